@@ -1,0 +1,1 @@
+../lightning_sharded/demos/demo.yaml

@@ -1,0 +1,40 @@
+"""Saves and removals that run one after another, off the training thread."""
+
+import atexit
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+
+class Background:
+    """After a job fails, later ones are dropped until the failure has been raised."""
+
+    def __init__(self) -> None:
+        self._executor: ThreadPoolExecutor | None = None
+        self._jobs: list[Future[None]] = []
+
+    @property
+    def is_idle(self) -> bool:
+        return all(job.done() for job in self._jobs)
+
+    def submit(self, work: Callable[[], None]) -> None:
+        if self._executor is None:
+            self._executor = ThreadPoolExecutor(1, "lightning_sharded-save")
+            atexit.register(self.wait)
+        previous = self._jobs[-1] if self._jobs else None
+
+        def run() -> None:
+            if previous is not None:
+                previous.result()
+            work()
+
+        self._jobs.append(self._executor.submit(run))
+
+    def wait(self) -> None:
+        """Raise the first failure, if there was one."""
+        if self._executor is None:
+            return
+        self._executor.shutdown()
+        atexit.unregister(self.wait)
+        jobs, self._jobs, self._executor = self._jobs, [], None
+        for job in jobs:
+            job.result()

@@ -1,0 +1,129 @@
+"""The manifest: the one file that makes a folder a checkpoint. docs/checkpoint-format.md has more."""
+
+import json
+import math
+import re
+import zlib
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+FORMAT = "lightning_sharded"
+VERSION = 1
+MANIFEST = "manifest.json"
+LARGEST_MANIFEST = 2**30
+OWN_FILE = re.compile(r"[0-9a-f]{16}\.(rank\d+\.bin|rest\.pt|manifest)")
+DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint is damaged, of an unknown kind, or does not fit the model."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A range of bytes in one of the checkpoint's files."""
+
+    file: str
+    start: int
+    length: int
+    crc32: int
+
+
+@dataclass(frozen=True)
+class Chunk:
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    extent: Extent
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    chunks: tuple[Chunk, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Manifest:
+    rest: Extent  # the checkpoint dict, less the tensors below
+    tensors: dict[str, TensorEntry]
+    files: dict[str, int]  # sizes
+    summary: dict[str, Any]  # for people and `inspect`; a load does not depend on it
+
+    def to_bytes(self) -> bytes:
+        tensors = {
+            key: {
+                "dtype": str(entry.dtype).removeprefix("torch."),
+                "shape": entry.shape,
+                "chunks": [[c.offsets, c.sizes, *vars(c.extent).values()] for c in entry.chunks],
+            }
+            for key, entry in self.tensors.items()
+        }
+        body = {
+            "summary": self.summary,
+            "files": self.files,
+            "rest": asdict(self.rest),
+            "tensors": tensors,
+        }
+        head = {"format": FORMAT, "version": VERSION, "crc32": _checksum(body)}
+        return json.dumps(head | body).encode()
+
+
+def parse_manifest(data: bytes, location: str) -> Manifest:
+    try:
+        body = json.loads(data)
+        if body.pop("format") != FORMAT:
+            raise ValueError("it is some other program's")
+        if (version := body.pop("version")) > VERSION:
+            raise CheckpointError(
+                f"{location} has format version {version}, and this release reads up to version "
+                f"{VERSION}. Upgrade lightning_sharded."
+            )
+        if body.pop("crc32") != _checksum(body) or version != VERSION:
+            raise ValueError("its checksum is wrong")
+        files = {name: _count(size) for name, size in body["files"].items()}
+        if strays := [name for name in files if not OWN_FILE.fullmatch(name)]:
+            raise ValueError(f"it names the file {strays[0]!r}")
+        tensors = {key: _entry(key, entry, files) for key, entry in body["tensors"].items()}
+        return Manifest(_extent(files, **body["rest"]), tensors, files, dict(body["summary"]))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        reason = error if isinstance(error, ValueError) else f"{type(error).__name__} {error}"
+        raise CheckpointError(f"{location} is damaged: {reason}.") from None
+
+
+def _checksum(body: dict[str, Any]) -> int:
+    # Over the parsed content, so that line ends and spacing do not matter.
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())
+
+
+def _count(value: object) -> int:
+    if type(value) is not int or not 0 <= value < 2**62:
+        raise ValueError(f"{value!r} is not a size")
+    return value
+
+
+def _extent(files: dict[str, int], file: str, start: int, length: int, crc32: int) -> Extent:
+    if _count(start) + _count(length) > files[file]:
+        raise ValueError(f"a range lies beyond the end of {file}")
+    return Extent(file, start, length, _count(crc32))
+
+
+def _entry(key: str, entry: dict[str, Any], files: dict[str, int]) -> TensorEntry:
+    dtype, shape = DTYPES[entry["dtype"]], tuple(map(_count, entry["shape"]))
+    chunks = tuple(
+        Chunk(tuple(map(_count, offsets)), tuple(map(_count, sizes)), _extent(files, *extent))
+        for offsets, sizes, *extent in entry["chunks"]
+    )
+    for chunk in chunks:
+        inside = all(o + n <= d for o, n, d in zip(chunk.offsets, chunk.sizes, shape, strict=True))
+        if not inside or chunk.extent.length != math.prod(chunk.sizes) * dtype.itemsize:
+            raise ValueError(f"a chunk of {key} does not fit")
+    if sum(math.prod(chunk.sizes) for chunk in chunks) != math.prod(shape):
+        raise ValueError(f"the chunks of {key} do not cover it")
+    return TensorEntry(dtype, shape, chunks)

@@ -1,0 +1,27 @@
+"""The names under which parameters are saved: those of the model with no wrapper around it."""
+
+import copy
+from collections.abc import Collection, Mapping
+from typing import Any
+
+WRAPPERS = frozenset(
+    ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
+)
+
+
+def canonical(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
+
+
+def find_name(saved: str, known: Collection[str]) -> str:
+    """The known name that a saved one stands for. DDP's `module` may also be a real name."""
+    name = canonical(saved)
+    unwrapped = ".".join(part for part in name.split(".") if part != "module")
+    return unwrapped if name not in known and unwrapped in known else name
+
+
+def rekeyed(state: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+    renamed: dict[str, Any] = copy.copy(state)  # type: ignore[assignment]  # keeps its _metadata
+    renamed.clear()
+    renamed.update({keys[key]: value for key, value in state.items()})
+    return renamed

@@ -1,0 +1,229 @@
+"""Optimizer state keyed by id or by name. Pure functions on dicts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, count
+from typing import Any, Literal
+
+from torch import Tensor
+
+from lightning_sharded.checkpoint.manifest import CheckpointError
+from lightning_sharded.checkpoint.names import find_name
+
+# These choose a kernel and change no result, so the running optimizer's choice holds.
+KERNEL_CHOICES = ("fused", "foreach", "capturable", "param_names")
+
+OptimizerState = dict[str, Any]
+Numbering = Literal["groups", "model", "unknown"]
+
+
+@dataclass(frozen=True)
+class LiveOptimizer:
+    """What the running optimizer and its model say about names."""
+
+    groups: Sequence[Sequence[str]]
+    labels: Sequence[Sequence[str] | None]  # each group's own `param_names`
+    shapes: Mapping[str, Sequence[int]]  # of all the model's parameters, in the model's order
+    aliases: Mapping[str, str]  # from every name of a parameter to its first
+
+
+def rekey(state: OptimizerState, keys: Mapping[Any, Any]) -> OptimizerState:
+    groups = [{**g, "params": [keys[key] for key in g["params"]]} for g in state["param_groups"]]
+    return {
+        **state,
+        "state": {keys.get(key, key): value for key, value in state["state"].items()},
+        "param_groups": groups,
+    }
+
+
+def _listed(state: OptimizerState) -> list[Any]:
+    return [key for group in state["param_groups"] for key in group["params"]]
+
+
+def is_keyed_by_id(state: OptimizerState) -> bool:
+    return any(isinstance(key, int) for key in _listed(state))
+
+
+def names_to_ids(state: OptimizerState) -> OptimizerState:
+    """Ids count through the groups, as `Optimizer.state_dict` gives them."""
+    if is_keyed_by_id(state):
+        return state
+    return rekey(state, dict(zip(_listed(state), count())))
+
+
+def numbering_of(weights: Mapping[str, Any]) -> Numbering:
+    """How the strategy that saved these weights in a single file numbers optimizer state."""
+    modules = getattr(weights, "_metadata", None)
+    if modules is None:  # ModelParallelStrategy, or a hook that rebuilt the dict
+        return "unknown"
+    return "model" if any("_fsdp_wrapped_module" in name for name in modules) else "groups"
+
+
+def ids_to_names(
+    state: OptimizerState, live: LiveOptimizer, saved_order: Sequence[str], numbering: Numbering
+) -> OptimizerState:
+    """`saved_order` is the order of the parameters in the checkpoint's own state_dict."""
+    ids = _listed(state)
+    if all("param_names" in group or not group["params"] for group in state["param_groups"]):
+        if numbering == "groups":
+            return rekey(state, _by_labels(state, live))
+    by_model = _by_model_order(state, live, saved_order)
+    consecutive = ids == list(range(len(ids)))
+    if numbering == "model" or (numbering == "unknown" and not consecutive):
+        if by_model is None:
+            raise CheckpointError(
+                "The checkpoint numbers its optimizer state in the model's order, and its groups "
+                "hold other parameters than the optimizer's. Resume with the groups it was saved with."
+            )
+        return rekey(state, by_model)
+    by_groups = _by_group_order(state, live, saved_order)
+    if numbering == "groups" or by_model is None or by_model == by_groups:
+        return rekey(state, by_groups)
+    # State is created in the order of the groups, whatever the ids.
+    created = [key for key in state["state"] if key in by_groups]
+    fitting = [
+        names
+        for names in (by_groups, by_model)
+        if _wrong_shape(rekey(state, names), live) is None
+        and [names[key] for key in created]
+        == [n for n in chain(*live.groups) if n in {*map(names.get, created)}]
+    ]
+    if len(fitting) != 1:
+        clash = next(key for key in ids if by_model[key] != by_groups[key])
+        raise CheckpointError(
+            f"Optimizer state {clash} belongs to {by_groups[clash]} if one device or DDP saved it, "
+            f"or to {by_model[clash]} if a sharded strategy did, and the file does not say which. "
+            "Save it again as a folder, or load the weights alone."
+        )
+    return rekey(state, fitting[0])
+
+
+def _by_group_order(
+    state: OptimizerState, live: LiveOptimizer, saved_order: Sequence[str]
+) -> dict[int, str]:
+    saved_groups = state["param_groups"]
+    if len(saved_groups) != len(live.groups):
+        raise CheckpointError(
+            f"The checkpoint's optimizer has {len(saved_groups)} parameter groups and this one has "
+            f"{len(live.groups)}. State saved by id needs the groups that it was saved with."
+        )
+    position = {name: i for i, name in enumerate(live.shapes)}
+    saved_position = {name: i for i, name in enumerate(saved_order)}
+    names: dict[int, str] = {}
+    for number, (saved, group) in enumerate(zip(saved_groups, live.groups, strict=True)):
+        if len(saved["params"]) != len(group):
+            raise CheckpointError(
+                f"Parameter group {number} has {len(saved['params'])} parameters in the checkpoint "
+                f"and {len(group)} now{_first_misfit(state, saved['params'], group, live)}. State "
+                "saved by id needs the groups that it was saved with."
+            )
+        # A group that follows the model's order did so then too, when that order may have differed.
+        if saved_position.keys() >= set(group) and list(group) == sorted(
+            group, key=position.__getitem__
+        ):
+            group = sorted(group, key=saved_position.__getitem__)
+        names.update(zip(saved["params"], group, strict=True))
+    return names
+
+
+def _first_misfit(
+    state: OptimizerState, ids: Sequence[int], group: Sequence[str], live: LiveOptimizer
+) -> str:
+    for key, name in zip(ids, group, strict=False):
+        if _misfit(state["state"].get(key, {}), live.shapes[name]):
+            return f"; they differ from {name} on"
+    if len(group) > len(ids):
+        return f"; none is left for {group[len(ids)]}"
+    return f"; the last is {group[-1]}" if group else ""
+
+
+def _by_model_order(
+    state: OptimizerState, live: LiveOptimizer, saved_order: Sequence[str]
+) -> dict[int, str] | None:
+    names = dict(enumerate(saved_order))
+    saved = [{names.get(key) for key in group["params"]} for group in state["param_groups"]]
+    if saved != [set(group) for group in live.groups]:
+        return None
+    return {key: names[key] for key in _listed(state)}
+
+
+def _by_labels(state: OptimizerState, live: LiveOptimizer) -> dict[int, str]:
+    """`param_names` are as the user gave them, often relative to a submodule."""
+    labelled: dict[str, list[str]] = {}
+    for labels, group in zip(live.labels, live.groups, strict=True):
+        for label, name in zip(labels or (), group, strict=False):
+            labelled.setdefault(find_name(label, ()), []).append(name)
+    names = {}
+    for group in state["param_groups"]:
+        for key, saved in zip(group["params"], group.get("param_names", ()), strict=True):
+            label = find_name(saved, live.aliases)
+            if labelled.get(label):
+                names[key] = labelled[label].pop(0)
+                continue
+            found = {first for n, first in live.aliases.items() if f".{n}".endswith(f".{label}")}
+            if label in live.aliases:
+                found = {live.aliases[label]}
+            elif len(found) > 1:
+                found &= set(chain(*live.groups))
+            if len(found) != 1:
+                raise CheckpointError(
+                    f'The checkpoint has optimizer state for "{saved}", which names '
+                    f"{len(found)} of the model's parameters."
+                )
+            names[key] = found.pop()
+    return names
+
+
+def match_names(state: OptimizerState, live: LiveOptimizer, strict: bool) -> OptimizerState:
+    """Key the state by the live model's names, and check its shapes."""
+    names = {saved: find_name(saved, live.aliases) for saved in _listed(state)}
+    if strict and (unknown := [name for name in names.values() if name not in live.aliases]):
+        raise CheckpointError(
+            f"The checkpoint has optimizer state for {unknown[0]}, which the model lacks."
+        )
+    named = rekey(state, {saved: live.aliases.get(name, name) for saved, name in names.items()})
+    if (problem := _wrong_shape(named, live)) is not None:
+        raise CheckpointError(problem)
+    return named
+
+
+def _misfit(values: Mapping[str, Any], shape: Sequence[int]) -> str | None:
+    for key, value in values.items():
+        if isinstance(value, Tensor) and value.ndim and key != "step":
+            if tuple(value.shape) != tuple(shape):
+                return f"has the shape {tuple(shape)}, and its {key} has {tuple(value.shape)}"
+    return None
+
+
+def _wrong_shape(named: OptimizerState, live: LiveOptimizer) -> str | None:
+    for name in chain(*live.groups):
+        if problem := _misfit(named["state"].get(name, {}), live.shapes[name]):
+            return f"{name} {problem} in the checkpoint's optimizer state."
+    return None
+
+
+def match_groups(named: OptimizerState, groups: Sequence[Sequence[str]]) -> list[int | None]:
+    """For each live group, the saved one whose settings it takes."""
+    saved = [set(group["params"]) for group in named["param_groups"]]
+    matches: list[int | None] = []
+    for number, group in enumerate(groups):
+        overlaps = [len(members.intersection(group)) for members in saved]
+        if any(overlaps):
+            matches.append(overlaps.index(max(overlaps)))
+        else:
+            matches.append(number if len(saved) == len(groups) else None)
+    return matches
+
+
+def fit_to_groups(
+    named: OptimizerState, groups: Sequence[Sequence[str]], settings: Sequence[Mapping[str, Any]]
+) -> OptimizerState:
+    """State by id, for an optimizer whose parameters may have been frozen or thawed since."""
+    fitted = []
+    for group, own, match in zip(groups, settings, match_groups(named, groups), strict=True):
+        saved = {} if match is None else named["param_groups"][match]
+        taken = {key: value for key, value in saved.items() if key not in KERNEL_CHOICES}
+        fitted.append({**own, **taken, "params": list(group)})
+    dropped = set(_listed(named)) - set(chain(*groups))
+    state = {key: value for key, value in named["state"].items() if key not in dropped}
+    return names_to_ids({**named, "state": state, "param_groups": fitted})

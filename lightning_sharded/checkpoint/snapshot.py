@@ -1,0 +1,80 @@
+"""A checkpoint dict taken apart: this rank's pieces of the large tensors, and the rest."""
+
+import io
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_sharded.checkpoint.tree import PLACEHOLDER, STATE_KEYS, Path, map_leaves
+from lightning_sharded.shards import Piece, is_sharded, pieces_of
+
+
+@dataclass(frozen=True)
+class Held:
+    dtype: torch.dtype
+    shape: torch.Size
+    pieces: list[Piece]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tensors: dict[str, Held]
+    rest: bytes  # on the first rank alone
+    summary: dict[str, Any]
+
+    def copied(self) -> "Snapshot":
+        """With values that training can no longer change."""
+        tensors = {
+            key: replace(held, pieces=[_copy(piece) for piece in held.pieces])
+            for key, held in self.tensors.items()
+        }
+        return replace(self, tensors=tensors)
+
+    def has_values_of(self, other: "Snapshot") -> bool:
+        return self.tensors.keys() == other.tensors.keys() and all(
+            _same(held, other.tensors[key]) for key, held in self.tensors.items()
+        )
+
+
+def _copy(piece: Piece) -> Piece:
+    values = piece.values.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return Piece(piece.offsets, values)
+
+
+def _same(a: Held, b: Held) -> bool:
+    return (a.dtype, a.shape, len(a.pieces)) == (b.dtype, b.shape, len(b.pieces)) and all(
+        p.offsets == q.offsets and torch.equal(p.values.cpu(), q.values.cpu())
+        for p, q in zip(a.pieces, b.pieces, strict=True)
+    )
+
+
+def take_snapshot(checkpoint: dict[str, Any], is_first_rank: bool) -> Snapshot:
+    """Where ranks each hold a whole value, such as a buffer, the first rank's is saved."""
+    tensors: dict[str, Held] = {}
+    keys: dict[int, str] = {}  # Tied weights are one object under two names.
+
+    def extract(path: Path, value: Any) -> Any:
+        if not isinstance(value, Tensor) or not (is_sharded(value) or _is_bulk(path, value)):
+            return value
+        if id(value) not in keys:
+            key = "/".join(map(str, path))
+            while key in tensors:
+                key += "'"
+            keys[id(value)] = key
+            offered = is_first_rank or is_sharded(value)
+            tensors[key] = Held(value.dtype, value.shape, pieces_of(value) if offered else [])
+        return {PLACEHOLDER: keys[id(value)]}
+
+    rest, buffer = map_leaves(extract, checkpoint), io.BytesIO()
+    if is_first_rank:
+        torch.save(rest, buffer)
+    summary = {key: checkpoint.get(key) for key in ("global_step", "epoch")}
+    summary["layout"] = checkpoint.get("sharded2d", {}).get("layout")
+    return Snapshot(tensors, buffer.getvalue(), summary)
+
+
+def _is_bulk(path: Path, tensor: Tensor) -> bool:
+    dense = tensor.layout == torch.strided and not tensor.is_quantized
+    return path[0] in STATE_KEYS and type(tensor) is Tensor and dense and tensor.ndim > 0

@@ -1,0 +1,21 @@
+"""Walking a checkpoint dict."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+Path = tuple[Any, ...]
+PLACEHOLDER = "__lightning_sharded_tensor__"
+STATE_KEYS = ("state_dict", "optimizer_states")
+
+
+def map_leaves(function: Callable[[Path, Any], Any], value: Any, path: Path = ()) -> Any:
+    """A copy with the same containers. A placeholder for a tensor is a leaf."""
+    if isinstance(value, dict) and PLACEHOLDER not in value:
+        mapped = copy.copy(value)  # keeps the class, and a state_dict's _metadata
+        for key, item in value.items():
+            mapped[key] = map_leaves(function, item, (*path, key))
+        return mapped
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(function, v, (*path, i)) for i, v in enumerate(value))
+    return function(path, value)

@@ -1,0 +1,3 @@
+from lightning_sharded.cli.main import main
+
+main()

@@ -1,0 +1,89 @@
+"""`inspect` and `export`."""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from torch import Tensor
+
+from lightning_sharded.checkpoint.export import load_full_checkpoint, write_plain, write_safetensors
+from lightning_sharded.checkpoint.location import Location
+from lightning_sharded.checkpoint.manifest import DTYPES, MANIFEST, CheckpointError
+from lightning_sharded.checkpoint.read import locate, open_checkpoint, read_manifest, verify
+from lightning_sharded.checkpoint.stored import StoredTensor
+from lightning_sharded.checkpoint.tree import map_leaves
+
+
+def run(command: str, arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(f"lightning-sharded {command}")
+    parser.add_argument("checkpoint", help="a path or an fsspec URL")
+    parser.add_argument("--trust", action="store_true", help="let the file run code as it loads")
+    if command == "export":
+        parser.add_argument("out", help="OUT.ckpt for everything, OUT.safetensors for the weights")
+        parser.add_argument(
+            "--prefix", default="", help="only the weights under it, named without it"
+        )
+        parser.add_argument("--dtype", type=str.lower, choices=("float32", "bfloat16", "float16"))
+    options = parser.parse_args(arguments)
+    try:
+        (_export if command == "export" else _inspect)(options)
+    except (CheckpointError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+def _export(options: argparse.Namespace) -> None:
+    source, target = Location.of(options.checkpoint), Location.of(options.out)
+    if f"{os.path.realpath(target.path)}/".startswith(f"{os.path.realpath(source.path)}/"):
+        raise CheckpointError(f"{target} is the checkpoint itself, or inside it. Use another name.")
+    if target.name.lower().endswith(".safetensors"):
+        checkpoint = open_checkpoint(source, weights_only=not options.trust)
+        write_safetensors(checkpoint, target, options.prefix, DTYPES.get(options.dtype))
+    elif options.prefix or options.dtype:
+        raise CheckpointError("--prefix and --dtype are for an OUT that ends in .safetensors.")
+    else:
+        write_plain(
+            load_full_checkpoint(options.checkpoint, weights_only=not options.trust), target
+        )
+    print(f"Wrote {target}")
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    location = locate(Location.of(options.checkpoint))
+    ours = (location / MANIFEST).is_file()
+    if ours:  # The manifest says it all, so nothing is unpickled.
+        manifest = read_manifest(location)
+        facts = manifest.summary
+        sizes = [(key.partition("/")[0], entry.nbytes) for key, entry in manifest.tensors.items()]
+    else:
+        facts = open_checkpoint(location, weights_only=not options.trust)
+        facts["layout"] = facts.get("sharded2d", {}).get("layout")
+        sizes = _read_through(facts)
+    print(f"checkpoint: {location}")
+    print(f"step: {facts.get('global_step')}\nepoch: {facts.get('epoch')}")
+    print(f"layout: {facts.get('layout') or 'not recorded'}")
+    for label, part in (("weights", "state_dict"), ("optimizer state", "optimizer_states")):
+        own = [size for key, size in sizes if key == part]
+        print(f"{label}: {sum(own) / 1e6:,.1f} MB in {len(own)} tensors")
+    if not ours:
+        print("whole: it opens, and has no checksums to say more")
+        return
+    try:
+        verify(location, manifest)
+    except CheckpointError:
+        print("whole: no")
+        raise
+    print("whole: yes")
+
+
+def _read_through(checkpoint: dict[str, Any]) -> list[tuple[str, int]]:
+    tensors: dict[int, tuple[str, int]] = {}
+
+    def note(path: tuple[Any, ...], value: Any) -> None:
+        if isinstance(value, Tensor) and value.ndim:
+            tensors[id(value)] = path[0], value.numel() * value.element_size()
+        for chunk in value.chunks if isinstance(value, StoredTensor) else ():
+            chunk.read()
+
+    map_leaves(note, checkpoint)
+    return list(tensors.values())

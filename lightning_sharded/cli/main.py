@@ -1,0 +1,27 @@
+"""The entry point: Lightning's commands, and those for checkpoints."""
+
+import os
+import sys
+
+from lightning_sharded.cli import checkpoints, train
+
+USAGE = """usage: lightning-sharded COMMAND [options]
+
+  fit | validate | test | predict   run a LightningModule, or the demo if none is named
+  inspect CKPT                      show a checkpoint's step, layout and sizes, and check it
+  export CKPT OUT                   write a plain .ckpt, or the weights as .safetensors
+
+Each command has its own --help."""
+
+
+def main() -> None:
+    command, *arguments = sys.argv[1:] or ["--help"]
+    if command in ("inspect", "export"):
+        checkpoints.run(command, arguments)
+    elif command in ("fit", "validate", "test", "predict"):
+        sys.path.append(os.getcwd())  # for the user's own classes, as under `python -m`
+        train.run(command, arguments)
+    elif command in ("-h", "--help"):
+        print(USAGE)
+    else:
+        sys.exit(f"{command!r} is not a command.\n{USAGE}")

@@ -1,0 +1,16 @@
+"""`fit`, `validate`, `test` and `predict`: LightningCLI with our strategy as its default."""
+
+import warnings
+from importlib.resources import files
+
+from lightning.pytorch.cli import LightningCLI
+
+NAMES_A_MODEL = ("-c", "--config", "--model", "--model.class_path")
+
+
+def run(command: str, arguments: list[str]) -> None:
+    if not any(argument.partition("=")[0] in NAMES_A_MODEL for argument in arguments):
+        arguments = ["--config", str(files("lightning_sharded.demos") / "demo.yaml"), *arguments]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+        LightningCLI(trainer_defaults={"strategy": "sharded2d"}, args=[command, *arguments])

@@ -1,0 +1,42 @@
+"""Fine-tuning a pretrained causal language model from Hugging Face."""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from lightning_sharded.demos.llama import NextToken
+
+
+def import_transformers() -> ModuleType:
+    try:
+        import transformers
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            'This needs transformers. In the checkout, run: pip install ".[transformers]"'
+        ) from error
+    module: ModuleType = transformers
+    return module
+
+
+class PretrainedLM(NextToken):
+    """Fine-tunes all weights of a causal language model.
+
+    Args:
+        name: A model on the Hugging Face hub, or a local folder.
+    """
+
+    def __init__(
+        self,
+        name: str = "HuggingFaceTB/SmolLM2-135M",
+        learning_rate: float = 5e-5,
+        warmup_steps: int = 10,
+    ) -> None:
+        super().__init__(learning_rate, warmup_steps)
+        self.save_hyperparameters()
+        loader = import_transformers().AutoModelForCausalLM
+        self.net = loader.from_pretrained(name, dtype=torch.float32).train()
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.net(tokens, use_cache=False).logits
+        return logits

@@ -1,0 +1,1 @@
+"""Sharding over the data-parallel group, behind one interface."""

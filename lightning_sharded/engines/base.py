@@ -1,0 +1,108 @@
+"""What the strategy asks of an engine. All that crosses here is canonical state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_sharded.inflight.lockstep import Lockstep
+from lightning_sharded.inflight.registry import InflightStats
+from lightning_sharded.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    autocast_dtype: torch.dtype | None = None  # under mixed precision, what matrices are sent as
+    resident_bytes: int | Literal["auto"] = "auto"
+    split_dims: Mapping[nn.Parameter, int] = field(default_factory=dict)  # what TP has cut
+
+
+class GradientShard(NamedTuple):
+    """This rank's part of a gradient. Writing to `values` changes the gradient."""
+
+    parameter: Tensor
+    values: Tensor
+    copies: int  # the ranks that hold these same values
+
+
+class Engine(ABC):
+    """Shards one model over the data-parallel group, and lives as long as that model."""
+
+    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+        self.model = model
+        self.mesh = mesh
+        self.lockstep = Lockstep(mesh.dp)
+        # Run when a backward pass has left its gradients reduced over the data-parallel group.
+        self.after_backward: list[Callable[[], None]] = []
+
+    @abstractmethod
+    def attach(self, options: EngineOptions, training: bool) -> None:
+        """Get ready for one Trainer call, or refuse it."""
+
+    @abstractmethod
+    def step(self, loop: str, route: Hashable) -> AbstractContextManager[None]:
+        """Surround a `*_step`. Each route of a loop has its own order of units."""
+
+    @abstractmethod
+    def end_training_step(self) -> None:
+        """A step of fit lasts until here, after its last backward pass."""
+
+    @abstractmethod
+    def backward(self) -> AbstractContextManager[None]:
+        """Surround a backward pass. After it, the gradients are complete."""
+
+    @abstractmethod
+    def drain(self) -> None:
+        """Leave nothing in flight or gathered. Starts no collective."""
+
+    @abstractmethod
+    def recover(self) -> None:
+        """Drop what an exception left half done. Starts no collective."""
+
+    @abstractmethod
+    def inflight_stats(self) -> dict[str, InflightStats]: ...
+
+    def shape_of(self, parameter: Tensor) -> torch.Size:
+        """The logical shape."""
+        return parameter.shape
+
+    @abstractmethod
+    def held_elements(self) -> tuple[int, int]:
+        """How many of the model's parameter elements this rank holds, and how many there are."""
+
+    @abstractmethod
+    def adopt_optimizer(self, optimizer: Optimizer) -> None:
+        """Make the optimizer step on shards, or refuse it."""
+
+    @abstractmethod
+    def gradient_shards(self, parameters: Iterable[Tensor]) -> list[GradientShard]:
+        """For those of the parameters that have a gradient. The same ones on all ranks."""
+
+    @abstractmethod
+    def model_state(self) -> dict[str, Any]:
+        """As `state_dict`, with this rank's pieces of each logical tensor."""
+
+    @abstractmethod
+    def share_of(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        """Read this rank's pieces of a tensor that is shaped like `parameter`."""
+
+    @abstractmethod
+    def load_model_state(self, state: Mapping[str, Any], strict: bool) -> None:
+        """The values are whole tensors, or come from `share_of`."""
+
+    @abstractmethod
+    def optimizer_parameters(self, optimizer: Optimizer) -> list[list[Tensor]]:
+        """The model's parameters in each of the optimizer's groups."""
+
+    @abstractmethod
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """As `optimizer.state_dict`, with this rank's pieces of each logical tensor."""
+
+    @abstractmethod
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        """The inverse of `optimizer_state`. Tensors shaped like a parameter come from `share_of`."""

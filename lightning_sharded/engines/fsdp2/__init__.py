@@ -1,0 +1,1 @@
+"""The engine built on torch FSDP2."""

@@ -1,0 +1,151 @@
+"""Putting working weights on a module for as long as its forward runs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sharded.engines.fsdp2.backward import Backward
+from lightning_sharded.engines.fsdp2.reader import Reader
+from lightning_sharded.engines.fsdp2.traffic import Traffic
+from lightning_sharded.engines.fsdp2.unit import Unit, Weight
+from lightning_sharded.inflight.lockstep import Need
+from lightning_sharded.upstream import (
+    current_backward,
+    is_view,
+    parameter_slots,
+    tree_map_only,
+    version_of,
+)
+
+_OUTPUT_DEPTH = 4
+
+
+class _Slot(NamedTuple):
+    parameters: dict[str, Any]
+    name: str
+    weight: Weight
+    # cuDNN moves a recurrent layer's weights into a buffer of its own, so it gets copies.
+    copied: bool
+
+
+class CallSite:
+    """Goes around the forward of `module`, which gathers the parameters of `members`."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        members: list[nn.Module],
+        weights: Mapping[int, Weight],
+        traffic: Traffic,
+        backward: Backward,
+        reader: Reader,
+    ) -> None:
+        self._members = members
+        self._traffic, self._backward, self._reader = traffic, backward, reader
+        slots = [
+            (member, _Slot(parameter_slots(member), name, weights[id(p)], _is_recurrent(member)))
+            for member in members
+            for name, p in parameter_slots(member).items()
+            if p is not None
+        ]
+        self._units = list(dict.fromkeys(s.weight.unit for _, s in slots if s.weight.unit))
+        # A split or rounded weight suits only its own layer. Others go on seeing the true one.
+        self._slots = [s for owner, s in slots if owner is module or _is_exact(s.weight)]
+        self._backward_needs_weights = type(module).forward is not nn.Embedding.forward
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        units = [unit for unit in self._units if not unit.callers]
+        if not units:
+            return self._run(forward, args, kwargs)
+        recomputing = current_backward() != -1
+        visit = self._backward.begin_visit(units, self._backward_needs_weights)
+        for unit in units:
+            unit.callers += 1
+        try:
+            for unit in units:
+                self._traffic.fetch(unit, Need.GATHER_FOR_BACKWARD if recomputing else Need.GATHER)
+            if recomputing:
+                self._backward.keep_for_backward(units)
+            versions = _versions(units)
+            output = _own_storage(self._run(forward, args, kwargs), units)
+            if _versions(units) != versions:
+                raise RuntimeError(
+                    f"{type(self._members[0]).__name__} wrote to its own weights in forward, "
+                    "where they are a gathered copy. Do that outside forward, or use a buffer."
+                )
+        finally:
+            for unit in units:
+                unit.callers -= 1
+        self._traffic.after_use()
+        if torch.is_grad_enabled():
+            self._backward.end_visit(visit, self._made_here(output, [*args, *kwargs.values()]))
+        return output
+
+    def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        # A slot that holds something else was filled by an outer call, or replaced by the user.
+        slots = [s for s in self._slots if s.parameters.get(s.name) is s.weight.at_rest]
+        try:
+            for slot in slots:
+                working = self._reader.working_tensor(slot.weight)
+                slot.parameters[slot.name] = working.clone() if slot.copied else working
+            return forward(*args, **kwargs)
+        finally:
+            for slot in slots:
+                slot.parameters[slot.name] = slot.weight.at_rest
+
+    def _made_here(self, output: Any, inputs: list[Any]) -> Iterator[Tensor]:
+        """Every way by which backward can enter this call, such as a stored auxiliary loss."""
+        stored = [v for m in self._members for v in vars(m).values() if type(v) is Tensor]
+        for tensor in _tensors_in([output, stored], _OUTPUT_DEPTH):
+            if tensor.grad_fn is not None and not any(tensor is given for given in inputs):
+                yield tensor
+
+
+def _is_recurrent(module: nn.Module) -> bool:
+    return isinstance(module, nn.RNNBase)
+
+
+def _is_exact(weight: Weight) -> bool:
+    return weight.split_dim is None and not (weight.unit and weight.unit.lowers_precision)
+
+
+def _versions(units: list[Unit]) -> list[int]:
+    return [version_of(parameter) for unit in units for parameter in unit.at_work]
+
+
+def _own_storage(output: Any, units: list[Unit]) -> Any:
+    """Copy outputs that are views.
+
+    A view of a weight loses its storage on release, and a write to any view drops its hooks.
+    """
+
+    def is_borrowed(tensor: Tensor) -> bool:
+        if tensor.requires_grad and is_view(tensor):
+            return True
+        if tensor.layout != torch.strided or type(tensor) not in (Tensor, nn.Parameter):
+            return False
+        storage = tensor.untyped_storage()
+        return any(storage is p.untyped_storage() for unit in units for p in unit.at_work)
+
+    if not any(map(is_borrowed, _tensors_in(output, _OUTPUT_DEPTH, objects=False))):
+        return output
+    return tree_map_only(Tensor, lambda t: t.clone() if is_borrowed(t) else t, output)
+
+
+def _tensors_in(value: Any, depth: int, objects: bool = True) -> Iterator[Tensor]:
+    """Also those inside objects such as dataclasses and distributions."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth > 0:
+        if isinstance(value, Mapping):
+            children = value.values()
+        elif isinstance(value, list | tuple):
+            children = value
+        elif objects and not isinstance(value, nn.Module):
+            children = getattr(value, "__dict__", {}).values()
+        else:
+            return
+        for child in children:
+            yield from _tensors_in(child, depth - 1, objects)

@@ -1,0 +1,162 @@
+"""The FSDP2 engine: places the parameters, and wires their units to forward and backward."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_sharded.engines.base import EngineOptions
+from lightning_sharded.engines.fsdp2 import upstream
+from lightning_sharded.engines.fsdp2.backward import Backward
+from lightning_sharded.engines.fsdp2.calls import CallSite
+from lightning_sharded.engines.fsdp2.placement import place_parameters, replace_parameters
+from lightning_sharded.engines.fsdp2.reader import Reader
+from lightning_sharded.engines.fsdp2.resting import DTensorEngine, move_all_but_parameters
+from lightning_sharded.engines.fsdp2.traffic import Traffic
+from lightning_sharded.engines.fsdp2.unit import Holder
+from lightning_sharded.engines.units import choose_units, is_callable
+from lightning_sharded.forwards import wrap_forward
+from lightning_sharded.inflight.lockstep import Need
+from lightning_sharded.inflight.registry import InflightStats
+from lightning_sharded.mesh import DATA_PARALLEL, Mesh
+from lightning_sharded.upstream import as_plain_tensors, local_of, set_local
+
+
+class FSDP2Engine(DTensorEngine):
+    def __init__(self, model: nn.Module, mesh: Mesh, options: EngineOptions) -> None:
+        super().__init__(model, mesh)
+        callers = choose_units(model)
+        self._reader = Reader(mesh, self.lockstep)
+        self._units, self._weights, self._successors = place_parameters(
+            model, callers, mesh, options, self._reader
+        )
+        self._autocast_dtype = options.autocast_dtype
+        self._replicated = {w.at_rest: None for w in self._weights if w.unit is None}
+        self._root = self._start_fsdp()
+        self._traffic = Traffic(self._units, self.lockstep, mesh)
+        self._backward = Backward(self._traffic, self._end_backward)
+        self._reader.weights = self._weights
+        self._reader.before_write = self._traffic.drain
+        self._reader.on_gradient = self._backward.notice
+        self.lockstep.serve = self._serve
+
+        weights = {id(weight.at_rest): weight for weight in self._weights}
+        for module in model.modules():
+            # Each layer also gathers for itself, for code that calls it past its block.
+            members = callers.get(module, [module])
+            owns_weights = any(True for m in members for _ in m.parameters(recurse=False))
+            if owns_weights and is_callable(module) and module is not model:
+                site = CallSite(
+                    module, members, weights, self._traffic, self._backward, self._reader
+                )
+                wrap_forward(module, site)
+
+    def _start_fsdp(self) -> FSDPModule | None:
+        """A root with no parameters, called once, makes all units share FSDP2's streams."""
+        if not self._units:
+            return None
+        holder = Holder()
+        for unit in self._units:
+            holder.add_module(str(unit.index), unit.holder)  # type: ignore[arg-type]
+        root = fully_shard(holder, mesh=self.mesh.device_mesh[DATA_PARALLEL])
+        with as_plain_tensors():
+            holder()
+            working = {}
+            for unit in self._units:
+                unit.create_gathered_parameters()
+                working.update(zip(unit.at_rest, unit.at_work, strict=True))
+            for weight in self._weights:
+                weight.at_work = working.get(weight.at_rest, weight.at_work)
+                weight.shard = local_of(weight.at_rest)
+        return root
+
+    def _serve(self, need: Need, subject: int) -> None:
+        if need is Need.READ:
+            self._reader.serve(subject)
+        else:
+            self._traffic.serve(need, subject)
+
+    def _end_backward(self) -> None:
+        self.lockstep.meet("the end of a backward pass")
+        if self._root is not None:
+            upstream.wait_for_reductions(self._root)
+        self._average_replicated()
+
+    @override
+    def attach(self, options: EngineOptions, training: bool) -> None:
+        rounds = any(unit.lowers_precision for unit in self._units)
+        allowed = (self._autocast_dtype,) if training else (self._autocast_dtype, None)
+        if rounds and options.autocast_dtype not in allowed:
+            raise ValueError(
+                f"This model was sharded for mixed precision in {self._autocast_dtype}. Keep that "
+                "precision, or build the model again and load a checkpoint."
+            )
+        self.drain()
+        self._traffic.resident_bytes = options.resident_bytes
+        self._reclaim_shards()
+        move_all_but_parameters(self.model, self.mesh.device)
+        self._adopt_plain(self.model.parameters())
+
+    def _reclaim_shards(self) -> None:
+        """`model.cpu()` between Trainer calls gives the parameters other storage."""
+        for weight in self._weights:
+            local = local_of(weight.at_rest)
+            if local.dtype != weight.shard.dtype:
+                raise ValueError(
+                    f"{weight.name} was sharded as {weight.shard.dtype}, and is now {local.dtype}. "
+                    "Keep one dtype, or build the model again and load a checkpoint."
+                )
+            if local.data_ptr() != weight.shard.data_ptr():
+                self.model.to(self.mesh.device)
+                weight.shard.detach().copy_(local)
+                set_local(weight.at_rest, weight.shard)  # type: ignore[arg-type]
+
+    @override
+    def adopt_optimizer(self, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:  # It may have been made before the model was sharded.
+            replace_parameters(group["params"], self._successors)
+        super().adopt_optimizer(optimizer)
+
+    @override
+    @contextlib.contextmanager
+    def step(self, loop: str, route: Hashable) -> Iterator[None]:
+        self._traffic.begin_step(loop, route)
+        yield
+        self._reader.check_views()
+        # In fit, a backward pass may still follow. The strategy says when the step is over.
+        if loop != "fit":
+            self._traffic.end_step()
+
+    @override
+    def end_training_step(self) -> None:
+        self._backward.reset()
+        self._traffic.end_step()
+
+    @override
+    def backward(self) -> contextlib.AbstractContextManager[None]:
+        return self._backward.run()
+
+    @override
+    def drain(self) -> None:
+        self._backward.reset()
+        self._traffic.drain()
+        self._reader.check_views()
+
+    @override
+    def recover(self) -> None:
+        super().recover()
+        self._backward.reset()
+        with torch.inference_mode(False):
+            for weight in self._weights:
+                weight.at_work.grad = None
+        with contextlib.suppress(RuntimeError):  # A peer may be gone; its error came first.
+            self._traffic.end_step()
+            self._traffic.drain()
+
+    @override
+    def inflight_stats(self) -> dict[str, InflightStats]:
+        return {loop: registry.stats for loop, registry in self._traffic.registries.items()}

@@ -1,0 +1,150 @@
+"""Running the user's own optimizer on this rank's shards, as plain tensors."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_sharded.engines.fsdp2.logical import logical_like
+from lightning_sharded.shards import placed_like, take_share
+from lightning_sharded.upstream import as_plain_tensors, local_of, tree_map_only
+
+FUSABLE = (optim.SGD, optim.Adam, optim.AdamW)
+# torch's fused kernels on the CPU give wrong results for SGD in half precision.
+CPU_FUSABLE_DTYPES = (torch.float32, torch.float64)
+
+
+class LocalStep:
+    """Swaps shards in for the length of `optimizer.step`. Outside it the optimizer is unchanged."""
+
+    def __init__(self, optimizer: Optimizer, before_update: Callable[[Optimizer], None]) -> None:
+        self._before_update = before_update
+        self._swap = contextlib.ExitStack()
+        self._depth = 0  # A subclass that calls super().step() runs the hooks again.
+        optimizer.register_step_pre_hook(self._enter)
+        optimizer.register_step_post_hook(self._exit)
+
+    def recover(self) -> None:
+        self._depth = 0
+        self._swap.close()
+
+    def _enter(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if self._depth:
+            self._depth += 1
+            return args, kwargs
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is not None:  # Its hooks must see the real parameters, so it runs first.
+            with torch.enable_grad():
+                loss = closure()
+            args, kwargs = args[:1], {**kwargs, "closure": lambda: loss}
+        self._before_update(optimizer)
+        self._swap.enter_context(on_shards(optimizer))
+        self._swap.enter_context(_fused(optimizer))
+        self._depth = 1
+        return args, kwargs
+
+    def _exit(self, *_: Any) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._swap.close()
+
+
+@contextlib.contextmanager
+def on_shards(optimizer: Optimizer) -> Iterator[None]:
+    state, groups = optimizer.state, [(g, g["params"]) for g in optimizer.param_groups]
+    local_state: defaultdict[Any, Any] = defaultdict(dict)
+    local_state.update({key: value for key, value in state.items() if not isinstance(key, Tensor)})
+    originals: dict[Tensor, Tensor] = {}
+    with as_plain_tensors():
+        for group, parameters in groups:
+            group["params"] = [_stand_in(parameter) for parameter in parameters]
+            for shard, parameter in zip(group["params"], parameters, strict=True):
+                originals[shard] = parameter
+                if parameter in state:
+                    local_state[shard] = _local_state(parameter, state[parameter])
+    optimizer.state = local_state
+    try:
+        yield
+    finally:
+        optimizer.state = state
+        for group, parameters in groups:
+            group["params"] = parameters
+        with as_plain_tensors():
+            for key, value in local_state.items():
+                if isinstance(key, Tensor):
+                    _store(originals[key], value, state[originals[key]])
+                else:
+                    state[key] = value
+
+
+def _stand_in(parameter: Tensor) -> Tensor:
+    if not isinstance(parameter, DTensor):
+        return parameter
+    shard = local_of(parameter).detach().requires_grad_(parameter.requires_grad)
+    shard.grad = None if parameter.grad is None else local_of(parameter.grad)
+    return shard
+
+
+def _local_state(parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    def localize(value: Tensor) -> Tensor:
+        whole = (
+            type(value) is Tensor and value.shape == parameter.shape != local_of(parameter).shape
+        )
+        return local_of(take_share(parameter, value) if whole else value)
+
+    return {key: _map_tensors(localize, value) for key, value in state.items()}
+
+
+def _store(parameter: Tensor, local_state: dict[str, Any], state: dict[str, Any]) -> None:
+    def place(value: Tensor) -> Tensor:
+        if value.ndim == 0 or value.shape != local_of(parameter).shape:
+            return value
+        return logical_like(parameter, placed_like(parameter, value))
+
+    for key in state.keys() - local_state.keys():
+        del state[key]
+    for key, value in local_state.items():
+        if not (isinstance(state.get(key), DTensor) and local_of(state[key]) is value):
+            state[key] = value if key == "step" else _map_tensors(place, value)
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return function(value) if isinstance(value, Tensor) else tree_map_only(Tensor, function, value)
+
+
+@contextlib.contextmanager
+def _fused(optimizer: Optimizer) -> Iterator[None]:
+    """Only for the step, so that the choice reaches neither a checkpoint nor Lightning's AMP."""
+    groups = [group for group in optimizer.param_groups if _can_fuse(optimizer, group)]
+    for group in groups:
+        group["fused"] = True
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            if "step" in state and state["step"].device != parameter.device:
+                state["step"] = state["step"].to(parameter.device)
+    try:
+        yield
+    finally:
+        for group in groups:
+            group["fused"] = None
+
+
+def _can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    chosen = group.get("fused") is not None or group.get("foreach") is not None
+    if type(optimizer) not in FUSABLE or chosen or group["differentiable"]:
+        return False
+    stepping = [parameter for parameter in group["params"] if parameter.grad is not None]
+    # Fused SGD starts the momentum of all its parameters at once, or of none.
+    if len({optimizer.state.get(p, {}).get("momentum_buffer") is None for p in stepping}) > 1:
+        return False
+    return all(
+        (p.dtype in CPU_FUSABLE_DTYPES if p.is_cpu else p.is_floating_point())
+        and p.grad.layout == torch.strided
+        and p.stride() == p.grad.stride()
+        for p in stepping
+    )

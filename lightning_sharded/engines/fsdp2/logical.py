@@ -1,0 +1,258 @@
+"""A DTensor that the user's code can treat as the whole tensor it stands for."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_sharded.shards import (
+    fill_from_whole,
+    pieces_of,
+    placed_like,
+    sharding_groups,
+    take_share,
+)
+from lightning_sharded.upstream import (
+    as_plain_tensors,
+    is_view,
+    local_of,
+    tree_leaves,
+    tree_map_only,
+)
+
+_METADATA = frozenset(
+    "size dim ndimension numel nelement stride element_size is_contiguous is_floating_point "
+    "is_complex is_signed is_pinned is_shared is_inference is_conj is_neg get_device data_ptr "
+    "untyped_storage storage_offset requires_grad_ retain_grad register_hook _is_view "
+    "register_post_accumulate_grad_hook _has_compatible_shallow_copy_type __hash__ __len__ "
+    "__dir__".split()
+)
+_VALUE_PROPERTIES = frozenset(("T", "mT", "H", "mH", "real", "imag"))
+_SAME_SHARDS = frozenset(
+    "to cpu cuda float double half bfloat16 clone contiguous zeros_like ones_like empty_like "
+    "full_like".split()
+)
+_ELEMENTWISE_WRITES = frozenset(
+    "copy_ zero_ fill_ add_ sub_ mul_ div_ lerp_ clamp_ clamp_min_ clamp_max_ clip_ addcmul_ "
+    "addcdiv_ neg_ abs_ nan_to_num_ masked_fill_ __iadd__ __isub__ __imul__ __itruediv__".split()
+)
+_OTHER_WRITES = frozenset(("__setitem__", "__ipow__", "__imod__", "__ifloordiv__"))
+
+
+class Keeper(Protocol):
+    """The engine's side of a LogicalTensor."""
+
+    def read(self, tensor: "LogicalTensor") -> Tensor:
+        """The whole tensor, with a way back for gradients if it is a parameter. A collective."""
+
+    def before_write(self) -> None: ...
+
+    def before_collective(self) -> None: ...
+
+    def watch_view(self, view: Tensor) -> None:
+        """A write to this view of a gathered copy would be lost."""
+
+
+class LogicalTensor(DTensor):
+    """What parameters, gradients and optimizer state are at rest.
+
+    Copies and elementwise writes stay on the shards. Any other use gathers the whole tensor, so
+    that `F.linear(x, self.embedding.weight)` or a weight penalty gives what one device gives.
+    """
+
+    __slots__ = ()
+    keeper: Keeper
+    weight_index: int | None  # set for a parameter and for what aliases it
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        with as_plain_tensors():
+            return _dispatch(func, args, kwargs or {})
+
+    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+        with as_plain_tensors():
+            return self.keeper.read(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "A sharded tensor cannot be pickled, since this rank holds only a part of it. Use "
+            "trainer.save_checkpoint, or call full_tensor() on all ranks."
+        )
+
+
+def make_logical(tensor: Tensor, keeper: Keeper, weight_index: int | None = None) -> LogicalTensor:
+    tensor.__class__ = LogicalTensor
+    assert isinstance(tensor, LogicalTensor)
+    tensor.keeper, tensor.weight_index = keeper, weight_index
+    return tensor
+
+
+def logical_like(reference: Tensor, placed: Tensor) -> Tensor:
+    return (
+        make_logical(placed, reference.keeper) if isinstance(reference, LogicalTensor) else placed
+    )
+
+
+def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = func.__name__
+    first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
+    if name in ("__get__", "__set__", "__delete__"):
+        return _property(func, args)
+    if name in _METADATA:
+        return func(*args, **kwargs)
+    if name == "detach":
+        return _alias(func(*args), args[0])
+    if name.startswith("new") or (name in ("to", "type_as") and not isinstance(first, DTensor)):
+        return func(*tree_map_only(DTensor, local_of, args), **kwargs)
+    if "out" in kwargs or name in _ELEMENTWISE_WRITES or name in _OTHER_WRITES or _in_place(name):
+        targets = tree_leaves(kwargs.get("out", first))
+        if targets and all(isinstance(target, DTensor) for target in targets):
+            return _write(func, targets, args, kwargs)
+    elif isinstance(first, LogicalTensor):
+        differentiable = torch.is_grad_enabled() and first.requires_grad
+        if name in _SAME_SHARDS and (name.endswith("_like") or not differentiable):
+            local = func(local_of(first), *tree_map_only(DTensor, local_of, args[1:]), **kwargs)
+            if local is local_of(first):
+                return first
+            return logical_like(first, _placed_anywhere(first, local))
+        if "norm" in name and not differentiable and (order := _plain_norm(func, args, kwargs)):
+            return _norm(first, order)
+    keeper = _keeper_of(args, kwargs)
+    args, kwargs = tree_map_only(DTensor, functools.partial(_read, keeper), (args, kwargs))
+    return _watched(func(*args, **kwargs), keeper)
+
+
+def _placed_anywhere(reference: Tensor, local: Tensor) -> Tensor:
+    if local.device == reference.device:
+        return placed_like(reference, local)
+    moved = placed_like(reference, torch.empty_like(local, device="meta"))
+    moved = torch.empty_like(moved, device=local.device)  # from_local would move it to the mesh
+    local_of(moved).copy_(local)
+    return moved
+
+
+def _in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
+
+
+def _keeper_of(*arguments: Any) -> Keeper:
+    return next(t.keeper for t in tree_leaves(arguments) if isinstance(t, LogicalTensor))
+
+
+def _read(keeper: Keeper, tensor: DTensor) -> Tensor:
+    return keeper.read(tensor) if isinstance(tensor, LogicalTensor) else tensor.full_tensor()
+
+
+def _watched(result: Any, keeper: Keeper) -> Any:
+    for tensor in tree_leaves(result):
+        if isinstance(tensor, Tensor) and is_view(tensor):
+            keeper.watch_view(tensor)
+    return result
+
+
+def _alias(alias: Tensor, original: LogicalTensor) -> Tensor:
+    # Module.to() swaps a parameter's attributes for those of its alias, so none may be missing.
+    vars(alias).update({k: v for k, v in vars(original).items() if k != "_is_param"})
+    return make_logical(alias, original.keeper, original.weight_index)
+
+
+def _property(func: Any, args: tuple[Any, ...]) -> Any:
+    tensor, name = args[0], getattr(func.__self__, "__name__", "")
+    if func.__name__ == "__get__":
+        if name in _VALUE_PROPERTIES:
+            return _watched(func(tensor.keeper.read(tensor)), tensor.keeper)
+        if name == "data":
+            return _alias(tensor.detach(), tensor)
+        value = func(tensor)
+        is_gradient = name in ("grad", "_grad") and value is not None
+        return logical_like(tensor, value) if is_gradient else value
+    if name == "data":
+        raise TypeError(
+            "The .data of a sharded tensor cannot be replaced. Write to it in place instead: "
+            "`with torch.no_grad(): parameter.copy_(values)`."
+        )
+    if name == "grad" and type(args[-1]) is Tensor:
+        return func(tensor, take_share(tensor, args[-1]))
+    return func(*args)
+
+
+def _write(
+    func: Callable[..., Any], targets: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+    initializes = getattr(func, "__module__", None) == "torch.nn.init"
+    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors) and not initializes:
+        raise RuntimeError("A sharded tensor can be written in place only under torch.no_grad().")
+    keeper = _keeper_of(args, kwargs)
+    if any(getattr(target, "weight_index", None) is not None for target in targets):
+        keeper.before_write()
+    many = func.__name__.startswith("_foreach_")
+    if "out" not in kwargs and func.__name__.removeprefix("_foreach_") in _ELEMENTWISE_WRITES:
+        method = getattr(Tensor, func.__name__.removeprefix("_foreach_"))
+        for i, target in enumerate(targets):
+            own = [arg[i] if many and isinstance(arg, list | tuple) else arg for arg in args[1:]]
+            _write_elementwise(method, target, own, kwargs, keeper)
+    else:
+        with torch.no_grad():
+            wholes = {id(t): _read(keeper, t) for t in tensors if isinstance(t, DTensor)}
+            args, kwargs = tree_map_only(DTensor, lambda t: wholes[id(t)], (args, kwargs))
+            func(*args, **kwargs)
+        for target in targets:
+            fill_from_whole(target, wholes[id(target)])
+    return targets if many else targets[0]
+
+
+def _write_elementwise(
+    method: Any, target: DTensor, args: list[Any], kwargs: dict[str, Any], keeper: Keeper
+) -> None:
+    def own_values(operand: Tensor) -> Tensor:
+        if isinstance(operand, DTensor):
+            if (operand.shape, operand.placements) == (target.shape, target.placements):
+                return local_of(operand)
+            operand = _read(keeper, operand)
+        if operand.ndim == 0:
+            return operand
+        whole = operand if operand.shape == target.shape else operand.expand(target.shape)
+        return local_of(take_share(target, whole))
+
+    args, kwargs = tree_map_only(Tensor, own_values, (args, kwargs))
+    method(local_of(target), *args, **kwargs)
+
+
+def _plain_norm(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:
+    """The order of a norm over all elements, if that is what this call asks for."""
+    if func not in (torch.linalg.vector_norm, torch.norm, Tensor.norm) or len(args) > 2:
+        return None
+    if any(value not in (None, False) for key, value in kwargs.items() if key not in ("p", "ord")):
+        return None
+    order = args[1] if len(args) == 2 else kwargs.get("p", kwargs.get("ord", 2))
+    order = 2 if order == "fro" else order
+    return float(order) if isinstance(order, int | float) and order > 0 else None
+
+
+def _norm(tensor: LogicalTensor, order: float) -> Tensor:
+    """Spares `clip_grad_norm_` and gradient logging from gathering every gradient."""
+    device, infinite = tensor.device_mesh.device_type, math.isinf(order)
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for piece in pieces_of(tensor):
+        own = torch.linalg.vector_norm(piece.values.double(), order).to(device)
+        total = total.maximum(own) if infinite else total + own**order
+    if groups := sharding_groups(tensor):
+        tensor.keeper.before_collective()
+    for group in groups:
+        dist.all_reduce(total, dist.ReduceOp.MAX if infinite else dist.ReduceOp.SUM, group)
+    return (total if infinite else total ** (1 / order)).to(tensor.device, tensor.dtype)

@@ -1,0 +1,118 @@
+"""The values of weights, for their own layers and for code anywhere else."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_sharded.engines.fsdp2.logical import LogicalTensor
+from lightning_sharded.engines.fsdp2.unit import Weight
+from lightning_sharded.inflight.lockstep import Lockstep, Need
+from lightning_sharded.mesh import Mesh
+from lightning_sharded.shards import gather_whole
+from lightning_sharded.upstream import as_plain_tensors, share_gradient_hooks, version_of
+
+WATCHED_VIEWS = 256
+
+
+class _WithGradient(torch.autograd.Function):
+    """Gives gathered values a way back to the working tensor, which may have no storage now."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, at_work: Tensor, values: list[Tensor], back: Callable[..., Any]
+    ) -> Tensor:
+        ctx.back = back
+        return values[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(grad), None, None
+
+
+class Reader:
+    """The Keeper of one model's LogicalTensors."""
+
+    def __init__(self, mesh: Mesh, lockstep: Lockstep) -> None:
+        self.weights: Sequence[Weight] = []
+        self.before_write: Callable[[], None] = lambda: None
+        self.on_gradient: Callable[[], None] = lambda: None
+        self._mesh, self._lockstep = mesh, lockstep
+        self._views: deque[tuple[Tensor, int]] = deque(maxlen=WATCHED_VIEWS)
+
+    def working_tensor(self, weight: Weight) -> Tensor:
+        """What the weight's own layer computes with."""
+        with as_plain_tensors():
+            at_work = self._synced(weight)
+            rounded = weight.unit is not None and weight.unit.lowers_precision
+            if rounded and not torch.is_autocast_enabled(self._mesh.device.type):
+                assert isinstance(weight.at_rest, LogicalTensor)
+                return self._own_part(weight, self.read(weight.at_rest))
+        return at_work
+
+    def read(self, tensor: LogicalTensor) -> Tensor:
+        index = tensor.weight_index
+        if index is None:
+            if _is_sharded_over_dp(tensor):
+                self.before_collective()
+            return gather_whole(tensor)
+        weight = self.weights[index]
+        differentiable = torch.is_grad_enabled() and tensor.requires_grad
+        if weight.unit is None and weight.split_dim is None:
+            return self._synced(weight) if differentiable else weight.shard.detach()
+        if weight.unit is not None:
+            self._lockstep.ask(Need.READ, index)
+        whole = gather_whole(tensor)
+        if not differentiable:
+            return whole
+
+        def back(grad: Tensor) -> Tensor:
+            self.on_gradient()
+            return self._own_part(weight, grad)
+
+        tracked: Tensor = _WithGradient.apply(self._synced(weight), [whole], back)
+        return tracked
+
+    def serve(self, index: int) -> None:
+        with as_plain_tensors():
+            gather_whole(self.weights[index].at_rest)
+
+    def before_collective(self) -> None:
+        self._lockstep.meet("a use of a sharded tensor's values")
+
+    def watch_view(self, view: Tensor) -> None:
+        storage = view.untyped_storage()
+        held = (w.shard.untyped_storage() for w in self.weights if w.unit is None)
+        if view.is_inference() or any(storage is own for own in held):
+            return
+        counter = view.detach()  # shares the count of writes
+        counter.data = view.new_empty(0)
+        self._views.append((counter, version_of(counter)))
+
+    def check_views(self) -> None:
+        lost = any(version_of(counter) != version for counter, version in self._views)
+        self._views.clear()
+        if lost:
+            raise RuntimeError(
+                "A view of a sharded tensor was written to, as in `weight[0].zero_()`, and such a "
+                "view is a copy. Write to the tensor itself instead: `weight[0] = 0`."
+            )
+
+    def _synced(self, weight: Weight) -> Tensor:
+        at_rest, at_work = weight.at_rest, weight.at_work
+        if at_work.requires_grad != at_rest.requires_grad:  # as after toggle_optimizer
+            at_work.requires_grad_(at_rest.requires_grad)
+        share_gradient_hooks(at_rest, at_work)
+        return at_work
+
+    def _own_part(self, weight: Weight, whole: Tensor) -> Tensor:
+        if weight.split_dim is None:
+            return whole
+        return whole.chunk(self._mesh.tp.size, weight.split_dim)[self._mesh.tp.rank]
+
+
+def _is_sharded_over_dp(tensor: DTensor) -> bool:
+    return not tensor.placements[0].is_replicate()

@@ -1,0 +1,130 @@
+"""What follows from parameters that rest as DTensors: optimizers, gradients and state."""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_sharded.engines.base import Engine, GradientShard
+from lightning_sharded.engines.elementwise import require_elementwise
+from lightning_sharded.engines.fsdp2.local_step import LocalStep
+from lightning_sharded.engines.fsdp2.logical import logical_like
+from lightning_sharded.mesh import Mesh
+from lightning_sharded.ranks import together
+from lightning_sharded.replicas import average_gradients, broadcast_from_first
+from lightning_sharded.shards import copies_of, take_share
+from lightning_sharded.upstream import as_plain_tensors, local_of, parameter_slots
+
+
+class DTensorEngine(Engine):
+    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+        super().__init__(model, mesh)
+        # Held by every data-parallel rank, with the gradient averaged after each backward pass.
+        self._replicated: dict[Tensor, None] = {}
+        self._steps: weakref.WeakKeyDictionary[Optimizer, LocalStep] = weakref.WeakKeyDictionary()
+
+    def _adopt_plain(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Give an owner to each parameter that is not on the mesh. A collective."""
+        with as_plain_tensors():
+            new = [
+                p for p in parameters if not isinstance(p, DTensor) and p not in self._replicated
+            ]
+        for parameter in new:
+            if parameter.device != self.mesh.device:
+                parameter.data = parameter.data.to(self.mesh.device)
+        broadcast_from_first(new, self.mesh.world.group, self.mesh.device)
+        self._replicated.update(dict.fromkeys(new))
+        return new
+
+    def _average_replicated(self) -> None:
+        with as_plain_tensors():
+            average_gradients(list(self._replicated), self.mesh.dp.group, self.mesh.device)
+            for callback in self.after_backward:
+                callback()
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        self.drain()
+        self.lockstep.meet("an optimizer step")
+        # Callbacks may add parameters at any time.
+        if late := self._adopt_plain(p for g in optimizer.param_groups for p in g["params"]):
+            average_gradients(late, self.mesh.dp.group, self.mesh.device)
+
+    @override
+    def recover(self) -> None:
+        for step in self._steps.values():
+            step.recover()
+
+    @override
+    def held_elements(self) -> tuple[int, int]:
+        parameters = list(self.model.parameters())
+        return sum(local_of(p).numel() for p in parameters), sum(p.numel() for p in parameters)
+
+    @override
+    def adopt_optimizer(self, optimizer: Optimizer) -> None:
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        if optimizer in self._steps or not parameters:
+            return
+        if any(isinstance(parameter, DTensor) for parameter in parameters):
+            device, world = self.mesh.device, self.mesh.world.control
+            together(lambda: require_elementwise(optimizer, device), world)
+        self._adopt_plain(parameters)
+        self._steps[optimizer] = LocalStep(optimizer, self._before_update)
+
+    @override
+    def gradient_shards(self, parameters: Iterable[Tensor]) -> list[GradientShard]:
+        world_size = self.mesh.layout.world_size
+        with as_plain_tensors():
+            return [
+                GradientShard(p, local_of(p.grad), copies_of(p.grad, world_size))
+                for p in parameters
+                if p.grad is not None
+            ]
+
+    @override
+    def model_state(self) -> dict[str, Any]:
+        self.drain()
+        return self.model.state_dict()
+
+    @override
+    def share_of(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        return logical_like(parameter, take_share(parameter, whole))
+
+    @override
+    def load_model_state(self, state: Mapping[str, Any], strict: bool) -> None:
+        self.drain()
+        self.model.load_state_dict(state, strict=strict)
+
+    @override
+    def optimizer_parameters(self, optimizer: Optimizer) -> list[list[Tensor]]:
+        return [list(group["params"]) for group in optimizer.param_groups]
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return optimizer.state_dict()
+
+    @override
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        optimizer.load_state_dict(state)
+
+
+def move_all_but_parameters(model: nn.Module, device: torch.device) -> None:
+    with _parameters_set_aside(model):
+        model.to(device)
+
+
+@contextlib.contextmanager
+def _parameters_set_aside(model: nn.Module) -> Iterator[None]:
+    saved = [(parameter_slots(module), dict(parameter_slots(module))) for module in model.modules()]
+    for slots, _ in saved:
+        slots.update(dict.fromkeys(slots))
+    try:
+        yield
+    finally:
+        for slots, parameters in saved:
+            slots.update(parameters)

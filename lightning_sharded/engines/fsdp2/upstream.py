@@ -1,0 +1,34 @@
+"""The private names of FSDP2 that we use. tests/test_upstream.py holds each to its meaning."""
+
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
+
+__all__ = ["AllGather", "ReduceScatter"]
+
+
+def _group(holder: FSDPModule) -> Any:
+    return holder._get_fsdp_state()._fsdp_param_group
+
+
+def gather_as_local_tensors(holder: FSDPModule) -> None:
+    """Have gathered parameters be plain tensors, where FSDP2 would make TP DTensors of them."""
+    for parameter in _group(holder).fsdp_params:
+        parameter.is_dtensor = False
+        parameter._unsharded_dtensor_spec = None
+
+
+def gathered_parameters(holder: FSDPModule) -> list[nn.Parameter]:
+    """The same objects after every gather. Between gathers they have no storage."""
+    return [parameter.unsharded_param for parameter in _group(holder).fsdp_params]
+
+
+def reduce_gradients(holder: FSDPModule) -> None:
+    """Reduce-scatter the gradients of the gathered parameters, adding to those of the shards."""
+    _group(holder).post_backward()
+
+
+def wait_for_reductions(root: FSDPModule) -> None:
+    root._get_fsdp_state()._root_post_backward_final_callback()

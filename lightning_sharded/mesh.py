@@ -1,0 +1,109 @@
+"""The layout of a run: sizes, groups and ranks."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+DATA_PARALLEL = "data_parallel"
+TENSOR_PARALLEL = "tensor_parallel"
+LARGEST_AUTO_DEGREE = 8
+
+Size = int | Literal["auto"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    dp: int
+    tp: int
+
+    @property
+    def world_size(self) -> int:
+        return self.dp * self.tp
+
+    def __str__(self) -> str:
+        return f"{self.dp}x{self.tp}"
+
+
+def divisors(number: int) -> list[int]:
+    return [d for d in range(1, number + 1) if number % d == 0]
+
+
+def check_size(name: str, size: object) -> None:
+    if size != "auto" and (type(size) is not int or size < 1):
+        raise ValueError(f'{name}={size!r} is not a size. Use a whole number from 1 up, or "auto".')
+
+
+def resolve_layout(dp: Size, tp: Size, world_size: int, node_size: int) -> Layout:
+    """Fill in the "auto" sizes. The model has no say, so a plan never changes a global batch."""
+    if tp == "auto" and dp == "auto":
+        limit = min(LARGEST_AUTO_DEGREE, world_size**0.5)
+        layout_tp = max(d for d in divisors(node_size) if d <= limit)
+    else:
+        layout_tp = world_size // int(dp) if tp == "auto" else tp
+    layout_dp = world_size // layout_tp if dp == "auto" else dp
+    if layout_dp * layout_tp != world_size:
+        choices = ", ".join(f"{world_size // d}x{d}" for d in divisors(world_size))
+        raise ValueError(
+            f"data_parallel_size={dp} and tensor_parallel_size={tp} cannot multiply to the "
+            f"{world_size} processes of this run (devices x num_nodes). Change devices, or use "
+            f"one of these dp x tp layouts: {choices}."
+        )
+    return Layout(layout_dp, layout_tp)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One dimension of the mesh, as this rank sees it."""
+
+    group: dist.ProcessGroup
+    # A gloo group of the same ranks: decisions cross it without waiting for the device's queue.
+    control: dist.ProcessGroup
+
+    @property
+    def size(self) -> int:
+        return self.group.size()
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank()
+
+    @property
+    def global_ranks(self) -> list[int]:
+        return dist.get_process_group_ranks(self.group)
+
+
+class Mesh:
+    """The process groups of a layout. Tensor-parallel peers have consecutive ranks."""
+
+    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta | None) -> None:
+        self.layout = layout
+        self.device = device
+        self.timeout = timeout
+        grid = torch.arange(layout.world_size).view(layout.dp, layout.tp)
+        self.dp = self._new_axis(grid.T)
+        self.tp = self._new_axis(grid)
+        assert dist.group.WORLD is not None
+        self.world = Axis(dist.group.WORLD, self.new_control_group())
+        # init_device_mesh would give its groups torch's default timeout.
+        self.device_mesh = DeviceMesh.from_group(
+            [self.dp.group, self.tp.group],
+            device.type,
+            mesh=grid,
+            mesh_dim_names=(DATA_PARALLEL, TENSOR_PARALLEL),
+        )
+
+    def new_control_group(self) -> dist.ProcessGroup:
+        group: dist.ProcessGroup = dist.new_group(timeout=self.timeout, backend="gloo")
+        return group
+
+    def _new_axis(self, rows: torch.Tensor) -> Axis:
+        group, _ = dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout)
+        control, _ = dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout, "gloo")
+        return Axis(group, control)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Mesh":
+        return self

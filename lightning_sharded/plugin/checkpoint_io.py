@@ -1,0 +1,179 @@
+"""Lightning's CheckpointIO for sharded state."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch.plugins import CheckpointIO
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sharded.checkpoint.background import Background
+from lightning_sharded.checkpoint.commit import is_linked_to, remove_checkpoint
+from lightning_sharded.checkpoint.export import load_full_checkpoint, with_ids, write_plain
+from lightning_sharded.checkpoint.location import Location
+from lightning_sharded.checkpoint.read import open_checkpoint
+from lightning_sharded.checkpoint.snapshot import Snapshot, take_snapshot
+from lightning_sharded.checkpoint.tree import Path, map_leaves
+from lightning_sharded.checkpoint.write import write_checkpoint
+from lightning_sharded.mesh import Mesh
+from lightning_sharded.ranks import gather_objects, together
+from lightning_sharded.shards import gather_whole, is_sharded
+
+PathLike = str | os.PathLike[str]
+
+
+class ShardedCheckpointIO(CheckpointIO):
+    """Saves each rank's shards atomically, in a folder that resumes on any layout.
+
+    Args:
+        async_save: Block only to copy the state, and write in the background.
+        single_file: Write one plain Lightning file. Rank 0 then holds the whole state as it saves.
+        weights_only: False lets a file that you trust run code as it loads.
+        storage_options: For fsspec, such as the endpoint of an object store.
+    """
+
+    def __init__(
+        self,
+        *,
+        async_save: bool = False,
+        single_file: bool = False,
+        weights_only: bool = True,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.async_save = async_save
+        self.single_file = single_file
+        self.weights_only = weights_only
+        self.storage_options = storage_options
+        # Under another strategy there is no mesh, and rank 0 alone saves whole tensors.
+        self._mesh: Mesh | None = None
+        self._background_group: dist.ProcessGroup | None = None
+        self._background = Background()
+        self._being_written: Snapshot | None = None
+        self._must_block = False
+        self._unwanted: list[Location] = []
+
+    def connect(self, mesh: Mesh, links_checkpoints: bool) -> None:
+        """For the strategy, which calls this on all ranks."""
+        if self.async_save and mesh is not self._mesh:
+            self._background_group = mesh.new_control_group()
+        self._mesh = mesh
+        # Lightning links to a checkpoint as soon as the save returns, so it must exist by then.
+        self._must_block = links_checkpoints
+
+    @property
+    def _group(self) -> dist.ProcessGroup | None:
+        return None if self._mesh is None else self._mesh.world.control
+
+    @property
+    def _is_first_rank(self) -> bool:
+        return self._mesh is None or self._mesh.world.rank == 0
+
+    def _location(self, path: PathLike, options: dict[str, Any] | None = None) -> Location:
+        return Location.of(path, (self.storage_options or {}) | (options or {}))
+
+    @override
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any | None = None
+    ) -> None:
+        target = together(lambda: self._location(path, storage_options), self._group)
+        self._unwanted = [location for location in self._unwanted if location != target]
+        if self.single_file:
+            self._save_single_file(checkpoint, target)
+        else:
+            self._save_folder(checkpoint, target)
+        self._remove_unwanted()
+
+    def _save_folder(self, checkpoint: dict[str, Any], target: Location) -> None:
+        snapshot = together(lambda: take_snapshot(checkpoint, self._is_first_rank), self._group)
+        if not self.async_save or self._must_block:
+            self._wait()
+            write_checkpoint(snapshot, target, self._group)
+            return
+        # With save_last=True one step is saved twice, and one copy serves both.
+        earlier = self._being_written
+        repeated = earlier is not None and earlier.summary == snapshot.summary
+        same = repeated and earlier is not None and snapshot.has_values_of(earlier)
+        if all(gather_objects(same, self._group)) and earlier is not None:
+            snapshot = replace(snapshot, tensors=earlier.tensors)
+        else:
+            del earlier
+            self._wait()
+            snapshot = together(snapshot.copied, self._group)
+        self._being_written = snapshot
+        self._background.submit(partial(self._write_and_forget, snapshot, target))
+
+    def _write_and_forget(self, snapshot: Snapshot, target: Location) -> None:
+        try:
+            write_checkpoint(snapshot, target, self._background_group)
+        finally:
+            if self._being_written is snapshot:
+                self._being_written = None
+
+    def _save_single_file(self, checkpoint: dict[str, Any], target: Location) -> None:
+        self._wait()
+        copies: dict[int, Tensor] = {}
+
+        def whole(_: Path, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if id(value) not in copies:
+                gathered = gather_whole(value) if is_sharded(value) else value
+                kept = gathered if self._is_first_rank else gathered.new_empty(0)
+                copies[id(value)] = kept.detach().to("cpu", copy=True)
+            return copies[id(value)]
+
+        plain = with_ids(map_leaves(whole, checkpoint))
+        write = partial(write_plain, plain, target) if self._is_first_rank else lambda: None
+        if self.async_save and not self._must_block:
+            self._background.submit(partial(together, write, self._background_group))
+        else:
+            together(write, self._group)
+
+    @override
+    def load_checkpoint(
+        self, path: PathLike, map_location: Any | None = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        self._wait()
+        safely = self.weights_only if weights_only is None else weights_only
+        if self._mesh is None:
+            return load_full_checkpoint(
+                path, weights_only=safely, storage_options=self.storage_options
+            )
+        return together(lambda: open_checkpoint(self._location(path), safely), self._group)
+
+    @override
+    def remove_checkpoint(self, path: PathLike) -> None:
+        if self._is_first_rank:
+            self._unwanted.append(self._location(path))
+        self._remove_unwanted()
+
+    def _remove_unwanted(self) -> None:
+        """After the saves so far are committed, and once `last.ckpt` links elsewhere."""
+        due = [location for location in self._unwanted if not is_linked_to(location)]
+        self._unwanted = [location for location in self._unwanted if location not in due]
+
+        def remove() -> None:
+            for location in due:
+                remove_checkpoint(location)
+
+        if self.async_save and not self._must_block:
+            self._background.submit(partial(together, remove, self._background_group))
+        else:
+            together(remove, self._group)
+
+    def _wait(self) -> None:
+        self._background.wait()
+        self._being_written = None
+
+    @override
+    def teardown(self) -> None:
+        """Starts no collective of its own, since an exception may have led here."""
+        self._wait()
+        for location in self._unwanted:
+            if not is_linked_to(location):
+                remove_checkpoint(location)
+        self._unwanted = []

@@ -1,0 +1,106 @@
+"""Making loaders feed tensor-parallel peers alike, and noticing when they do not."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric.utilities.seed import pl_worker_init_function
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_sharded.mesh import Mesh
+from lightning_sharded.plugin.batches import EvaluationBatches, strided_batch_sampler
+from lightning_sharded.plugin.upstream import loader_with
+from lightning_sharded.ranks import gather_objects, values_agree
+from lightning_sharded.rng import rng_fingerprint, rng_state, set_rng_state
+
+
+def with_shared_randomness(
+    loader: DataLoader[Any], mesh: Mesh, seeds_workers: bool
+) -> DataLoader[Any]:
+    """Workers are seeded by data-parallel rank, from a generator that nothing else draws from."""
+    changes: dict[str, Any] = {}
+    if loader.generator is None:
+        changes["generator"] = OwnGenerator()
+        changes["generator"].start_epoch(0)
+    by_default = loader.worker_init_fn is None and seeds_workers
+    given = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
+    if by_default or given is pl_worker_init_function:
+        changes["worker_init_fn"] = partial(pl_worker_init_function, rank=mesh.dp.rank)
+    return loader_with(loader, **changes)
+
+
+class OwnGenerator(torch.Generator):
+    def start_epoch(self, epoch: int) -> None:
+        self.manual_seed(zlib.crc32(f"{torch.initial_seed()} {epoch}".encode()))
+
+
+def without_padding(loader: DataLoader[Any], mesh: Mesh) -> DataLoader[Any]:
+    batches = strided_batch_sampler(loader, mesh.dp.size)
+    if batches is None or batches.drop_last or batches.sampler.drop_last:  # type: ignore[attr-defined]
+        return loader
+    samples = len(batches.sampler.dataset)  # type: ignore[attr-defined]
+    if 0 < samples < mesh.dp.size:
+        rank_zero_warn(
+            f"An evaluation set of {samples} samples is smaller than the {mesh.dp.size} "
+            "data-parallel ranks, so some samples count twice."
+        )
+        return loader
+    return loader_with(loader, batch_sampler=EvaluationBatches(batches))
+
+
+def share_rng(mesh: Mesh) -> None:
+    """Give all tensor-parallel peers the random state of the first."""
+    if mesh.tp.size > 1:
+        set_rng_state(gather_objects(rng_state(mesh.device), mesh.tp.control)[0], mesh.device)
+
+
+class PeerWatch:
+    """Peers compute parts of one result, so they need one batch and one random state."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._checked: set[object] = set()
+
+    def check_next_batches(self) -> None:
+        self._checked.clear()
+
+    def before_step(self, batch: Any, source: object) -> None:
+        mesh = self._mesh
+        if mesh.tp.size == 1:
+            return
+        # Code that runs on rank 0 alone, such as a callback that samples, sets it apart.
+        drifted = not values_agree(rng_fingerprint(mesh.device), mesh.tp.control)
+        if drifted:
+            share_rng(mesh)
+        if drifted or source not in self._checked:
+            self._checked.add(source)
+            if not values_agree(_fingerprint(batch), mesh.tp.control):
+                raise RuntimeError(
+                    f"Ranks {mesh.tp.global_ranks} are tensor-parallel peers and got different "
+                    "batches. A sampler or an iterable dataset must divide the data by "
+                    "data-parallel rank, not global rank: take `rank` and `num_replicas` from "
+                    "`trainer.distributed_sampler_kwargs`. Augmentation must draw from the global "
+                    "generators of torch, NumPy or Python, and code that runs on rank 0 alone "
+                    "from a generator of its own."
+                )
+
+
+def _fingerprint(value: Any, checksum: int = 0, depth: int = 6) -> int:
+    if isinstance(value, Tensor):
+        dense = value.to_padded_tensor(0) if value.is_nested else value.to_dense()
+        value = dense.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return zlib.crc32(value.tobytes(), checksum)
+    if isinstance(value, str | bytes | int | float):
+        return zlib.crc32(repr(value).encode(), checksum)
+    if depth == 0 or isinstance(value, Iterator):
+        return checksum
+    fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    for child in value if isinstance(value, list | tuple) else fields.values():
+        checksum = _fingerprint(child, checksum, depth - 1)
+    return checksum

@@ -1,0 +1,101 @@
+"""Sharding a LightningModule once, and the record of it that stays with the module."""
+
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from lightning_sharded.engines.base import Engine, EngineOptions
+from lightning_sharded.engines.choice import create_engine, parallelizes_itself
+from lightning_sharded.mesh import Mesh
+from lightning_sharded.plugin import guards
+from lightning_sharded.plugin.settings import Settings
+from lightning_sharded.replicas import broadcast_from_first
+from lightning_sharded.tensor_parallel.apply import apply_plan
+from lightning_sharded.tensor_parallel.plan import Plan, PlanError
+from lightning_sharded.tensor_parallel.resolve import resolve_plan
+from lightning_sharded.tensor_parallel.shared import SharedParameters
+
+RECORD, PART_OF = "_sharded2d", "_sharded2d_part_of"
+
+
+@dataclass
+class ShardedModel:
+    """Each Trainer call runs `setup` again, maybe with another strategy object."""
+
+    mesh: Mesh
+    settings: Settings
+    plan: Plan
+    engine: Engine
+    shared: SharedParameters
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()  # A module that can be copied at all is whole, and so is its copy.
+
+
+def record_of(module: nn.Module) -> ShardedModel | None:
+    record: ShardedModel | None = vars(module).get(RECORD)
+    return record
+
+
+def engine_of(module: nn.Module) -> Engine | None:
+    """For the LightningModule or any module in it."""
+    record: ShardedModel | None = vars(module).get(RECORD) or vars(module).get(PART_OF)
+    return record and record.engine
+
+
+def shard_model(
+    model: LightningModule,
+    mesh: Mesh,
+    settings: Settings,
+    options: EngineOptions,
+) -> ShardedModel:
+    """The whole order: check, equalize, plan and prove, split, shard."""
+    guards.require_same_model(model, mesh)
+    _materialize(model, mesh.device if parallelizes_itself(model) else torch.device("cpu"))
+    if parallelizes_itself(model):
+        if settings.tp_plan:
+            raise PlanError("The module parallelizes itself in configure_model. Leave tp_plan out.")
+        plan = Plan(mesh.layout.tp, note="The module parallelizes itself in configure_model.")
+    else:
+        broadcast_from_first([*model.parameters(), *model.buffers()], mesh.world.group, mesh.device)
+        plan = resolve_plan(model, settings.tp_plan, mesh)
+        options = replace(options, split_dims=apply_plan(model, plan, mesh))
+    engine = create_engine(settings.engine, model, mesh, options)
+    shared = SharedParameters(model, mesh.tp.group, mesh.device)
+    engine.after_backward.append(shared.reduce)
+    record = vars(model)[RECORD] = ShardedModel(mesh, settings, plan, engine, shared)
+    for module in model.modules():
+        vars(module)[PART_OF] = record
+    return record
+
+
+def _materialize(model: nn.Module, device: torch.device) -> None:
+    """Give storage and initial values to what was built on the meta device."""
+    holders = {
+        name: module
+        for name, module in model.named_modules()
+        if any(t.is_meta for t in (*module.parameters(False), *module.buffers(False)))
+    }
+    for name, module in holders.items():
+        if not hasattr(module, "reset_parameters"):
+            _refuse_meta(name or type(model).__name__)
+    ties = [(n, id(p)) for n, p in model.named_parameters(remove_duplicate=False)]
+    for module in holders.values():
+        module.to_empty(device=device, recurse=False)
+    firsts: dict[int, str] = {}
+    for name, identity in ties if holders else ():
+        if (first := firsts.setdefault(identity, name)) != name:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
+    for module in holders.values():
+        module.reset_parameters()  # type: ignore[operator]
+
+
+def _refuse_meta(name: str) -> NoReturn:
+    raise ValueError(
+        f"{name} is on the meta device and has no reset_parameters() to give it values. Add that "
+        "method, or build the module on the CPU."
+    )

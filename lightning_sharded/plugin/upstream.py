@@ -1,0 +1,35 @@
+"""The private names of Lightning that we use. tests/test_upstream.py holds each to its meaning."""
+
+import copy
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.data import DataLoader
+
+
+def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
+    module._device_mesh = mesh
+
+
+def rebuild_train_loader_on_next_use(trainer: Trainer) -> None:
+    """`estimated_stepping_batches` builds the loader before the checkpoint's position is known."""
+    trainer.fit_loop._combined_loader = None
+
+
+def loader_with(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """A copy, made without the constructor, whose arguments a subclass may have changed."""
+    changed = copy.copy(loader)
+    vars(changed).update(attributes, _iterator=None)
+    return changed
+
+
+def unwrap_index_recorder(batch_sampler: Any) -> Any:
+    """In predict, Lightning wraps the batch sampler to record the indices that it gives."""
+    return getattr(batch_sampler, "_batch_sampler", None)
+
+
+def check_overflow_with(scaler: Any, replacement: Any) -> None:
+    """Put `replacement(original, optimizer, *args)` in place of the scaler's look at gradients."""
+    original = type(scaler)._unscale_grads_.__get__(scaler)
+    scaler._unscale_grads_ = lambda *args: replacement(original, *args)

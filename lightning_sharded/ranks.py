@@ -1,0 +1,62 @@
+"""Ranks decide together: an error on one becomes the same error on all."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def gather_objects(value: T, group: dist.ProcessGroup | None) -> list[T]:
+    """Every rank's value, in rank order. A group of None is this process alone."""
+    if group is None or group.size() == 1:
+        return [value]
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def together(work: Callable[[], T], group: dist.ProcessGroup | None) -> T:
+    """Run `work`, which holds no collective, and raise the first rank's error on every rank."""
+    failure: Exception | None = None
+    try:
+        result = work()
+    except Exception as error:
+        failure = error
+    for rank, first in enumerate(gather_objects(_portable(failure), group)):
+        if first is None:
+            continue
+        if failure is not None and str(failure) == str(first):
+            raise failure
+        first.add_note(f"This error comes from rank {rank}.")
+        raise first
+    return result
+
+
+def _portable(error: Exception | None) -> Exception | None:
+    try:
+        copy: Exception | None = pickle.loads(pickle.dumps(error))
+    except Exception:  # An exception class with its own constructor often cannot be rebuilt.
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return copy
+
+
+def describe_by_rank(descriptions: Sequence[str], ranks: Sequence[int]) -> str:
+    """For example "ranks 0, 2: a; rank 1: b"."""
+    grouped: dict[str, list[int]] = {}
+    for rank, description in zip(ranks, descriptions, strict=True):
+        grouped.setdefault(description, []).append(rank)
+    return "; ".join(
+        f"rank{'s' if len(members) > 1 else ''} {', '.join(map(str, members))}: {description}"
+        for description, members in grouped.items()
+    )
+
+
+def values_agree(value: int, group: dist.ProcessGroup) -> bool:
+    extremes = torch.tensor([value, -value], device="cpu")
+    dist.all_reduce(extremes, dist.ReduceOp.MIN, group=group)
+    lowest, negated_highest = extremes.tolist()
+    return bool(lowest == -negated_highest)

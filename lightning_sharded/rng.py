@@ -1,0 +1,60 @@
+"""The random number generators that a step may draw from: Python's, NumPy's and torch's."""
+
+import contextlib
+import random
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    module.init()
+    generator: torch.Generator = module.default_generators[device.index]
+    return generator
+
+
+def rng_state(device: torch.device) -> dict[str, Any]:
+    """In types that a checkpoint can hold without running code."""
+    name, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (name, torch.from_numpy(np.asarray(keys, dtype=np.int64)), *rest),
+        "cpu": torch.get_rng_state(),
+        device.type: default_generator(device).get_state(),
+    }
+
+
+def set_rng_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    name, keys, position, has_gauss, gauss = state["numpy"]
+    np.random.set_state((name, keys.numpy().astype(np.uint32), position, has_gauss, gauss))
+    torch.set_rng_state(state["cpu"])
+    if device.type in state:
+        default_generator(device).set_state(state[device.type])
+
+
+@contextlib.contextmanager
+def isolated_rng(device: torch.device, seed: int) -> Iterator[None]:
+    before = rng_state(device)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    default_generator(device).manual_seed(seed)
+    try:
+        yield
+    finally:
+        set_rng_state(before, device)
+
+
+def rng_fingerprint(device: torch.device) -> int:
+    _, keys, position, *_ = np.random.get_state()
+    checksum = zlib.crc32(np.asarray(keys).data, hash((random.getstate()[1], position)) % 2**32)
+    for generator in {torch.default_generator: None, default_generator(device): None}:
+        checksum = zlib.crc32(generator.get_state().numpy().data, checksum)
+    return checksum

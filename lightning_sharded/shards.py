@@ -1,0 +1,112 @@
+"""Which part of a logical tensor a rank holds."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from lightning_sharded.upstream import as_plain_tensors, local_of
+
+
+class Piece(NamedTuple):
+    """A box of a logical tensor. `values` aliases this rank's storage."""
+
+    offsets: tuple[int, ...]
+    values: Tensor
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        sizes = self.values.shape
+        return tuple(slice(o, o + n) for o, n in zip(self.offsets, sizes, strict=True))
+
+
+def placed_like(reference: Tensor, local: Tensor) -> Tensor:
+    """Give `local` the logical shape and the place on the mesh that `reference` has."""
+    if not isinstance(reference, DTensor):
+        return local
+    with as_plain_tensors():
+        shape, stride = reference.shape, reference.stride()
+    return DTensor.from_local(
+        local, reference.device_mesh, reference.placements, shape=shape, stride=stride
+    )
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this rank may hold only some pieces of the tensor."""
+    return isinstance(tensor, DTensor)
+
+
+def pieces_of(tensor: Tensor) -> list[Piece]:
+    """The non-empty boxes of `tensor` on this rank."""
+    local = local_of(tensor).detach()
+    if local.numel() == 0:
+        return []
+    if not isinstance(tensor, DTensor):
+        return [Piece((0,) * local.ndim, local)]
+    offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
+    # FSDP2 shards what TP has already split, and marks that with a strided placement.
+    cuts = sorted(enumerate(tensor.placements), key=lambda cut: type(cut[1]) is not Shard)
+    for mesh_dim, placement in cuts:
+        if placement.is_partial():
+            raise ValueError("A DTensor with a Partial placement holds no box of its values.")
+        if isinstance(placement, Replicate):
+            continue
+        dim: int = placement.dim  # type: ignore[attr-defined]
+        chunk = math.ceil(sizes[dim] / tensor.device_mesh.size(mesh_dim))
+        start = chunk * tensor.device_mesh.get_local_rank(mesh_dim)
+        offsets[dim] += start
+        sizes[dim] = min(chunk, sizes[dim] - start)
+    if tuple(sizes) != local.shape:
+        raise ValueError(f"Cannot locate a shard of {tuple(local.shape)} in {tensor.placements}.")
+    return [Piece(tuple(offsets), local)]
+
+
+def copies_of(tensor: Tensor, world_size: int) -> int:
+    """How many ranks of the world hold the same values as this one."""
+    return world_size // math.prod(group.size() for group in sharding_groups(tensor))
+
+
+def sharding_groups(tensor: Tensor) -> list[dist.ProcessGroup]:
+    if not isinstance(tensor, DTensor):
+        return []
+    mesh = tensor.device_mesh
+    return [
+        mesh.get_group(dim)
+        for dim, placement in enumerate(tensor.placements)
+        if not placement.is_replicate() and mesh.size(dim) > 1
+    ]
+
+
+@torch.no_grad()
+def gather_whole(tensor: Tensor) -> Tensor:
+    """The logical tensor, on every rank. A collective."""
+    local, groups = local_of(tensor), sharding_groups(tensor)
+    if not groups:
+        return local
+    assert isinstance(tensor, DTensor)
+    whole = torch.zeros(tensor.shape, dtype=local.dtype, device=tensor.device_mesh.device_type)
+    for piece in pieces_of(tensor):
+        whole[piece.index] = piece.values
+    for group in groups:
+        dist.all_reduce(whole, group=group)
+    return whole.to(local.device)
+
+
+@torch.no_grad()
+def fill_from_whole(target: Tensor, whole: Tensor) -> Tensor:
+    """Copy this rank's boxes out of `whole`, which may be lazy or mapped: nothing else is read."""
+    for piece in pieces_of(target):
+        if hasattr(whole, "read_into"):
+            whole.read_into(piece.values, piece.offsets)
+        else:
+            piece.values.copy_(whole[piece.index])
+    return target
+
+
+def take_share(reference: Tensor, whole: Tensor) -> Tensor:
+    """A new tensor placed like `reference`, with the values and the dtype of `whole`."""
+    local = torch.empty_like(local_of(reference), dtype=whole.dtype, requires_grad=False)
+    return fill_from_whole(placed_like(reference, local), whole)

@@ -1,0 +1,1 @@
+"""Splitting layers over the tensor-parallel group: plans, their sources, their proof."""

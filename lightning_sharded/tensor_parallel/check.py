@@ -1,0 +1,265 @@
+"""The proof of a block: split and whole, it must give the same outputs and gradients."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_sharded.mesh import Mesh
+from lightning_sharded.ranks import gather_objects
+from lightning_sharded.rng import default_generator, isolated_rng
+from lightning_sharded.tensor_parallel.collectives import Fork, GatherColumns, Join, TakeColumns
+from lightning_sharded.tensor_parallel.layers import (
+    install_split_layers,
+    own_part,
+    split_parameters_of,
+)
+from lightning_sharded.tensor_parallel.plan import Block, Source
+from lightning_sharded.tensor_parallel.probe import Call
+from lightning_sharded.tensor_parallel.twin import make_twin
+from lightning_sharded.upstream import tree_leaves, tree_map_only
+
+# Relative errors. In fp32 a right block is near 1e-6, and a norm across a split width near 1e-2.
+TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+
+
+class UnusableInput(Exception):
+    """The whole block does not run on this input, or the input leaves a split layer idle."""
+
+
+class Disproved(Exception):
+    """The split block is not the whole block. The message says how."""
+
+
+@dataclass
+class _Outcome:
+    outputs: list[Tensor]
+    grads: dict[str, Tensor | None]  # of parameters by name, and of inputs
+    in_region: set[str]  # the parameters that work on split activations
+
+
+@contextlib.contextmanager
+def laboratory(device: torch.device) -> Iterator[None]:
+    """Seeded alike on all ranks, in full precision, and with no trace left in the RNG."""
+    precision = torch.get_float32_matmul_precision()
+    with (
+        isolated_rng(device, seed=0),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        # The first real batch may arrive inside the user's activation checkpointing.
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        torch.set_float32_matmul_precision("highest")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(precision)
+
+
+def check_block(module: nn.Module, block: Block, call: Call, mesh: Mesh) -> tuple[str, ...]:
+    """Prove the block on `call`, and return the parameters whose gradient is a sum over TP.
+
+    Only the structure of `module` counts: its weights may be on the meta device.
+    """
+    own_dtype = next(module.parameters()).dtype
+    try:
+        return _Experiment(module, block, call, mesh, torch.float32).prove()
+    except UnusableInput:  # Some attention kernels take half precision alone.
+        half = own_dtype if own_dtype != torch.float32 else torch.bfloat16
+        return _Experiment(module, block, call, mesh, half).prove()
+
+
+class _Experiment:
+    def __init__(
+        self, module: nn.Module, block: Block, call: Call, mesh: Mesh, dtype: torch.dtype
+    ) -> None:
+        self.module, self.block, self.call = module, block, call
+        self.mesh, self.dtype, self.group = mesh, dtype, mesh.tp.group
+        dims = split_parameters_of(module, block)
+        self.dims = {name: dims[p] for name, p in module.named_parameters() if p in dims}
+
+    def prove(self) -> tuple[str, ...]:
+        in_region: set[str] = set()
+        for training in (False, True):
+            whole = self._attempt(UnusableInput, "it raises", split=False, training=training)
+            self._agree(UnusableInput, self._idle_layer(whole))
+            split = self._attempt(Disproved, "once split it raises", split=True, training=training)
+            self._agree(Disproved, self._difference(whole, split))
+            in_region |= split.in_region
+        noisy = self._attempt(Disproved, "it raises", split=True, training=True, dropout=True)
+        self._agree(Disproved, self._drift(noisy))
+        return tuple(sorted(in_region))
+
+    def _agree(self, error: type[Exception], reason: str | None) -> None:
+        if found := [r for r in gather_objects(reason, self.mesh.tp.control) if r is not None]:
+            raise error(found[0])
+
+    def _attempt(self, error: type[Exception], verb: str, **how: bool) -> _Outcome:
+        reason = None
+        try:
+            outcome = self._run(**how)
+        except Exception as failure:
+            reason = f"{verb} {type(failure).__name__}: {str(failure).partition(chr(10))[0]}"
+        self._agree(error, reason)
+        return outcome
+
+    def _run(self, split: bool, training: bool, dropout: bool = False) -> _Outcome:
+        device = self.mesh.device
+        torch.default_generator.manual_seed(0)
+        default_generator(device).manual_seed(0)
+        twin = make_twin(self.module, self._random_weight).to(device, self.dtype).train(training)
+        args, kwargs, inputs = self._inputs()
+        if split:
+            for name, dim in self.dims.items():
+                parameter = twin.get_parameter(name)
+                parameter.data = own_part(parameter, dim, self.group)
+            install_split_layers(twin, self.block, self.group).separates_randomness = dropout
+        with contextlib.nullcontext() if dropout else _WithoutDropout():
+            outputs = [
+                t for t in tree_leaves(twin.forward(*args, **kwargs)) if isinstance(t, Tensor)
+            ]
+            leaves = {name: p for name, p in twin.named_parameters() if p.requires_grad}
+            roots = [output for output in outputs if output.requires_grad]
+            in_region = _reached_while_split(roots, leaves) - self.dims.keys()
+            leaves |= {f"input {i}": tensor for i, tensor in enumerate(inputs)}
+            seeds = torch.Generator(device).manual_seed(1)
+            weights = [torch.empty_like(root).normal_(generator=seeds) for root in roots]
+            torch.autograd.backward(roots, weights)
+        grads = {name: leaf.grad for name, leaf in leaves.items()}
+        return _Outcome([output.detach() for output in outputs], grads, in_region)
+
+    def _random_weight(self, weight: Tensor) -> Tensor:
+        # The real weights prove little: an output layer that starts at zero hides every error.
+        if not weight.is_floating_point():
+            return torch.zeros_like(weight, device=self.mesh.device) if weight.is_meta else weight
+        noise = torch.randn(weight.shape, device=self.mesh.device, dtype=self.dtype)
+        return noise.mul_(weight[0].numel() ** -0.5) if weight.ndim > 1 else noise.mul_(0.2).add_(1)
+
+    def _inputs(self) -> tuple[tuple[Any, ...], dict[str, Any], list[Tensor]]:
+        """The call's arguments, with random activations: an example input is often all zeros."""
+        call = self.call.copy()
+        activations: list[Tensor] = []
+        prepared: dict[Tensor, Tensor] = {}
+        floats = [t for t in tree_leaves((call.args, call.kwargs)) if _is_float(t)]
+
+        def prepare(tensor: Tensor) -> Tensor:
+            if tensor not in prepared:
+                dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+                prepared[tensor] = tensor.detach().to(self.mesh.device, dtype)
+                if tensor.requires_grad or (floats and tensor is floats[0]):
+                    activations.append(torch.randn_like(prepared[tensor]).requires_grad_())
+                    prepared[tensor] = activations[-1].clone()  # The block may write to it.
+            return prepared[tensor]
+
+        args, kwargs = tree_map_only(Tensor, prepare, (call.args, call.kwargs))
+        return args, kwargs, activations
+
+    def _idle_layer(self, whole: _Outcome) -> str | None:
+        if not all(output.isfinite().all() for output in whole.outputs):
+            return "it gives values that are not finite"
+        for name in self.dims:
+            grad = whole.grads.get(name)
+            if name.endswith("weight") and (grad is None or grad.norm() < 1e-6 * _scale(whole)):
+                return f"{name} has no effect on its output"
+        return None
+
+    def _difference(self, whole: _Outcome, split: _Outcome) -> str | None:
+        for name in sorted(split.in_region):
+            dist.all_reduce(split.grads[name], group=self.group)
+        tolerance = TOLERANCES[self.dtype]
+        if [o.shape for o in whole.outputs] != [o.shape for o in split.outputs]:
+            return "once split it returns only a part of an output"
+        for expected, found in zip(whole.outputs, split.outputs, strict=True):
+            if not (error := _relative_error(found, expected)) <= tolerance:
+                return f"once split its output is off by {error:.1%}"
+        for name, expected_grad in whole.grads.items():
+            found_grad = split.grads[name]
+            if expected_grad is None or found_grad is None:
+                if expected_grad is not found_grad or self.block.source is not Source.USER:
+                    if name.startswith("input ") and expected_grad is found_grad:
+                        continue
+                    return f"the check cannot follow the gradient of {name}"
+                continue
+            if name in self.dims:
+                expected_grad = own_part(expected_grad, self.dims[name], self.group)
+            # The floor is for gradients that are zero but for rounding, as that of a key's bias.
+            error = _relative_error(found_grad, expected_grad, floor=1e-2 * _scale(whole))
+            if not error <= tolerance:
+                return f"once split the gradient of {name} is off by {error:.1%}"
+        return None
+
+    def _drift(self, noisy: _Outcome) -> str | None:
+        """With dropout on, what is whole must still be the same on all ranks."""
+        partial = self.dims.keys() | noisy.in_region
+        grads = [g for name, g in noisy.grads.items() if g is not None and name not in partial]
+        errors = []
+        for own in (*noisy.outputs, *grads):
+            first = own.float().clone(memory_format=torch.contiguous_format)
+            dist.broadcast(first, group=self.group, group_src=0)
+            errors.append(_relative_error(own, first))
+        if max(errors) > TOLERANCES[self.dtype]:
+            return "it draws random numbers for a whole activation between its split layers"
+        return None
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _scale(outcome: _Outcome) -> float:
+    return max(
+        (float(g.float().norm()) for g in outcome.grads.values() if g is not None), default=1
+    )
+
+
+def _relative_error(found: Tensor, expected: Tensor, floor: float = 1e-12) -> float:
+    difference = float((found.float() - expected.float()).norm())
+    return difference / max(float(expected.float().norm()), floor)
+
+
+def _reached_while_split(roots: Sequence[Tensor], leaves: dict[str, nn.Parameter]) -> set[str]:
+    """Walk the graph back from the outputs, and note which leaves lie between a Join and a Fork."""
+    turns = {Join: True, GatherColumns: True, Fork: False, TakeColumns: False}
+    split_behind = {f"{function.__name__}Backward": split for function, split in turns.items()}
+    names = {id(parameter): name for name, parameter in leaves.items()}
+    pending: list[tuple[Any, bool]] = [(root.grad_fn, False) for root in roots]
+    seen, found = set(), set()
+    while pending:
+        node, split = visit = pending.pop()
+        if node is None or visit in seen:
+            continue
+        seen.add(visit)
+        if split and id(getattr(node, "variable", None)) in names:
+            found.add(names[id(node.variable)])
+        split = split_behind.get(node.name(), split)
+        pending += [(earlier, split) for earlier, _ in node.next_functions]
+    return found
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Training mode without its masks, which differ by design between split and whole."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in (F.dropout, F.dropout1d, F.dropout2d, F.alpha_dropout, torch.dropout):
+            return args[0]
+        if func is F.scaled_dot_product_attention:
+            if len(args) > 4:
+                args = (*args[:4], 0.0, *args[5:])
+            kwargs.pop("dropout_p", None)
+        return func(*args, **kwargs)

@@ -1,0 +1,112 @@
+"""A plan as data: what is split, how, and why the rest is not."""
+
+import re
+from dataclasses import dataclass, field
+from enum import Enum
+
+
+class PlanError(ValueError):
+    """The user's `tp_plan` cannot be honoured."""
+
+
+class Style(Enum):
+    COLWISE = "colwise"
+    ROWWISE = "rowwise"
+    REPLICATE = "replicate"
+    SHARED = "replicated_with_grad_allreduce"
+    COLWISE_GATHER_OUTPUT = "colwise_gather_output"
+    ROWWISE_SPLIT_INPUT = "rowwise_split_input"
+    EMBEDDING_ROWWISE = "embedding_rowwise"
+
+    @property
+    def splits_weights(self) -> bool:
+        return self not in (Style.REPLICATE, Style.SHARED)
+
+    @property
+    def needs_partner(self) -> bool:
+        """Whether activations stay split between this layer and another."""
+        return self in (Style.COLWISE, Style.ROWWISE)
+
+
+class Source(Enum):
+    USER = "tp_plan"
+    DECLARED = "declared by the model"
+    NAMES = "found by names"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a source says of one layer. A style that we do not know stays a string."""
+
+    style: Style | str
+    source: Source
+
+
+@dataclass
+class Block:
+    """Layers that are split together or not at all, and the module that calls them."""
+
+    path: str
+    source: Source
+    styles: dict[str, Style]  # by path within the block; "" is the block itself
+    divided: tuple[str, ...] = ()  # stored sizes, such as a head count, that become this rank's
+    summed: tuple[str, ...] = ()  # whole parameters that work on split activations
+    proved: bool = False
+    refusal: str | None = None  # why the block stays whole
+
+    def full_path(self, layer: str) -> str:
+        return join(self.path, layer)
+
+
+@dataclass
+class Plan:
+    """Print it to see what was split, how, and why the rest was not."""
+
+    tensor_parallel_size: int
+    blocks: list[Block] = field(default_factory=list)
+    whole: dict[str, str] = field(default_factory=dict)  # the layers in no block, with the reason
+    note: str | None = None  # why nothing is planned at all
+
+    @property
+    def styles(self) -> dict[str, str]:
+        """The style of each layer that is split, by its full name."""
+        return {
+            block.full_path(layer): style.value
+            for block in self.blocks
+            if block.refusal is None
+            for layer, style in block.styles.items()
+        }
+
+    def __str__(self) -> str:
+        if self.note is not None:
+            return self.note
+        lines = [(block.path, _describe(block)) for block in self.blocks]
+        lines += [(path, f"whole: {reason}") for path, reason in self.whole.items()]
+        alike: dict[tuple[str, str], list[str]] = {}
+        for path, text in lines:
+            alike.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "*", path), text), []).append(path)
+        return "\n".join(
+            f"{pattern} ({len(paths)}): {text}" if len(paths) > 1 else f"{paths[0]}: {text}"
+            for (pattern, text), paths in alike.items()
+        )
+
+
+def _describe(block: Block) -> str:
+    if block.refusal is not None:
+        return f"whole: {block.refusal}"
+    parts = [f"{layer} {style.value}".strip() for layer, style in block.styles.items()]
+    parts += [f"{name} summed" for name in block.summed]
+    proof = "checked" if block.proved else "to be checked on the first batch"
+    return f"{', '.join(parts)} [{block.source.value}, {proof}]"
+
+
+def join(*paths: str) -> str:
+    return ".".join(path for path in paths if path)
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def relative_to(path: str, ancestor: str) -> str:
+    return path[len(ancestor) :].lstrip(".")

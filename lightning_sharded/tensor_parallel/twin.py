@@ -1,0 +1,44 @@
+"""Copies of a module to experiment on, so that the user's own is never run or changed."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def make_twin(module: M, weights: Callable[[Tensor], Tensor]) -> M:
+    """Copy buffers, caches and settings. Each parameter holds `weights(parameter)`."""
+    memo: dict[int, Any] = {id(m): object.__new__(type(m)) for m in module.modules()}
+    for parameter in module.parameters():
+        values = weights(parameter.detach())
+        memo[id(parameter)] = nn.Parameter(values, requires_grad=values.is_floating_point())
+    for original in module.modules():
+        state = original.__getstate__()  # A LightningModule leaves its Trainer out here.
+        vars(memo[id(original)]).update({k: copy_or_share(v, memo) for k, v in state.items()})
+    twin: M = memo[id(module)]
+    return twin
+
+
+def copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
+    if isinstance(value, Dataset | DataLoader):
+        return value
+    if isinstance(value, Tensor) and not value.is_leaf:
+        return value.detach().clone()
+    known = len(memo)
+    try:
+        return copy.deepcopy(value, memo)
+    except Exception:  # Open files, locks and process groups have no copy.
+        for half_made in list(memo)[known:]:
+            if half_made != id(memo):
+                del memo[half_made]
+    if type(value) in (list, tuple):
+        return type(value)(copy_or_share(item, memo) for item in value)
+    if isinstance(value, dict):
+        shallow = copy.copy(value)
+        shallow.update({key: copy_or_share(item, memo) for key, item in value.items()})
+        return shallow
+    return value

@@ -1,0 +1,77 @@
+"""The private names of torch's core that we use. tests/test_upstream.py holds each to its meaning."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
+
+T = TypeVar("T", bound=Tensor)
+
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+"""A context in which no subclass's `__torch_function__` runs."""
+
+current_backward = torch._C._current_graph_task_id
+"""A number for the backward pass that is running, or -1."""
+
+
+def call_when_backward_ends(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def parameter_slots(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The module's own dict of parameters. Writing to it skips nn.Module's checks."""
+    return module._parameters
+
+
+def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """Have the hooks that `source.register_hook` took fire for `target`, and stay removable."""
+    hooks = source._backward_hooks
+    if hooks is not None and target._backward_hooks is not hooks:
+        target._backward_hooks = hooks
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count of the writes in place to a tensor and its views."""
+    return tensor._version
+
+
+def foreach_norm(tensors: list[Tensor], norm_type: float, dtype: torch.dtype) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, norm_type, dtype=dtype))
+
+
+def foreach_scale(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """This rank's values, outside autograd."""
+    # DTensor.to_local costs several times more, and this runs for each parameter in each step.
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def set_local(tensor: DTensor, local: Tensor) -> None:
+    tensor._local_tensor = local
+
+
+def tensor_without_storage(cls: type[T], shape: Sequence[int], dtype: torch.dtype) -> T:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+
+
+def customizes_loading(module: nn.Module) -> bool:
+    """Whether user code may rename or reshape what `load_state_dict` is given."""
+    for method in (type(module).load_state_dict, type(module)._load_from_state_dict):
+        if not method.__module__.startswith(("torch.", "torchmetrics.")):
+            return True
+    hooks = (getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values())
+    return any(
+        not getattr(hook, "__module__", "").startswith("torch.distributed") for hook in hooks
+    )

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from lightning.pytorch.overrides.distributed import UnrepeatedDistributedSamplerWrapper
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 # These give rank r every dp-th sample of one order, which does not depend on dp.
-STRIDED = (DistributedSampler, DistributedSamplerWrapper, UnrepeatedDistributedSamplerWrapper)
+STRIDED = (DistributedSampler, DistributedSamplerWrapper)
 
 
 def strided_batch_sampler(loader: object, dp: int) -> BatchSampler | None:
@@ -48,7 +47,12 @@ class EvaluationBatches(Iterable[list[int]]):
         self.sampler: Any = batches.sampler
         self.batch_size = batches.batch_size
 
+        # Lightning allows no rank an empty loader, so each runs all of so small a dataset.
+        self.on_every_rank = len(self.sampler.dataset) < self.sampler.num_replicas
+
     def _shape(self) -> tuple[int, int, int]:
+        if self.on_every_rank:
+            return self.batch_size, 1, 0
         return self.batch_size, self.sampler.num_replicas, self.sampler.rank
 
     def __iter__(self) -> Iterator[list[int]]:

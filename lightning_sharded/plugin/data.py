@@ -1,5 +1,6 @@
 """Making loaders feed tensor-parallel peers alike, and noticing when they do not."""
 
+import os
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -20,14 +21,17 @@ from lightning_sharded.rng import rng_fingerprint, rng_state, set_rng_state
 
 
 def with_shared_randomness(
-    loader: DataLoader[Any], mesh: Mesh, seeds_workers: bool
+    loader: DataLoader[Any], mesh: Mesh, interrupts_training: bool
 ) -> DataLoader[Any]:
-    """Workers are seeded by data-parallel rank, from a generator that nothing else draws from."""
+    """Workers are seeded by data-parallel rank, from a generator that nothing else draws from.
+
+    A validation loader gets one too: each pass over it draws a seed, and a resume may skip a pass.
+    """
     changes: dict[str, Any] = {}
-    if loader.generator is None:
+    if loader.generator is None and (loader.num_workers or interrupts_training):
         changes["generator"] = OwnGenerator()
         changes["generator"].start_epoch(0)
-    by_default = loader.worker_init_fn is None and seeds_workers
+    by_default = loader.worker_init_fn is None and os.environ.get("PL_SEED_WORKERS") == "1"
     given = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
     if by_default or given is pl_worker_init_function:
         changes["worker_init_fn"] = partial(pl_worker_init_function, rank=mesh.dp.rank)
@@ -43,14 +47,19 @@ def without_padding(loader: DataLoader[Any], mesh: Mesh) -> DataLoader[Any]:
     batches = strided_batch_sampler(loader, mesh.dp.size)
     if batches is None or batches.drop_last or batches.sampler.drop_last:  # type: ignore[attr-defined]
         return loader
-    samples = len(batches.sampler.dataset)  # type: ignore[attr-defined]
-    if 0 < samples < mesh.dp.size:
-        rank_zero_warn(
-            f"An evaluation set of {samples} samples is smaller than the {mesh.dp.size} "
-            "data-parallel ranks, so some samples count twice."
-        )
-        return loader
     return loader_with(loader, batch_sampler=EvaluationBatches(batches))
+
+
+def runs_on_every_rank(loaders: list[Any]) -> bool:
+    """Whether each rank sees all of the data, and so has nothing to sync."""
+    batches = [getattr(loader, "batch_sampler", None) for loader in loaders]
+    tiny = [isinstance(own, EvaluationBatches) and own.on_every_rank for own in batches]
+    if any(tiny) and not all(tiny):
+        rank_zero_warn(
+            "An evaluation loader has fewer samples than there are data-parallel ranks, so each "
+            "rank runs all of them. Means are right, but sums count each once for each rank."
+        )
+    return bool(tiny) and all(tiny)
 
 
 def share_rng(mesh: Mesh) -> None:

@@ -127,7 +127,9 @@ class Progress:
                 "That takes a checkpoint of this strategy, and either one plain DataLoader over "
                 "the same dataset, or a stateful loader and the same data_parallel_size."
             )
-        self.restore_rng()
+        # Starting the loader drew a seed, as the saved run had already done for this epoch.
+        if saved is not None and not saved.finished:
+            self.restore_rng()
         self._saved_rng = None
 
     def on_batch(self, loaders: list[Any]) -> None:

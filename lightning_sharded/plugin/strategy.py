@@ -1,7 +1,6 @@
 """The strategy. It orders and delegates."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Literal
@@ -25,7 +24,7 @@ from lightning_sharded.engines.base import Engine, EngineOptions
 from lightning_sharded.inflight.lockstep import Lockstep
 from lightning_sharded.inflight.registry import LOOPS, InflightStats
 from lightning_sharded.mesh import Mesh, resolve_layout
-from lightning_sharded.plugin import data, guards, precision, report, state, upstream
+from lightning_sharded.plugin import data, guards, precision, predictions, report, state, upstream
 from lightning_sharded.plugin.checkpoint_io import ShardedCheckpointIO
 from lightning_sharded.plugin.position import KEY, Progress
 from lightning_sharded.plugin.restore import Restore
@@ -92,6 +91,7 @@ class Sharded2DStrategy(DDPStrategy):
         self._record: ShardedModel | None = None
         self._restore: Restore | None = None
         self._progress: Progress | None = None
+        self._deals_batches = False
 
     @property
     def device_mesh(self) -> DeviceMesh:
@@ -108,6 +108,13 @@ class Sharded2DStrategy(DDPStrategy):
         if self._record is None:
             return dict.fromkeys(LOOPS, InflightStats())
         return self._engine.inflight_stats()
+
+    def gather_predictions(self, outputs: list[Any] | None) -> list[Any]:
+        """Turn what `trainer.predict` returned into what it returns on one device.
+
+        Call it on all ranks. Each gets every batch's result, once and in order.
+        """
+        return predictions.gather(outputs, self._module.trainer.predict_dataloaders, self._mesh)
 
     # Start-up
 
@@ -181,6 +188,8 @@ class Sharded2DStrategy(DDPStrategy):
         ):
             loop.inference_mode = False  # What FSDP2 allocates under it could never be trained.
         data.share_rng(mesh)
+        if trainer.predicting:  # Lightning's sampler for predict would deal samples, not batches.
+            self._deals_batches = upstream.set_sampler_injection(trainer, False)
 
         if fitting:
             self.setup_optimizers(trainer)
@@ -219,13 +228,15 @@ class Sharded2DStrategy(DDPStrategy):
     def process_dataloader(self, dataloader: object) -> object:
         if not isinstance(dataloader, DataLoader):
             return dataloader
-        trainer, seeds_workers = self._module.trainer, os.environ.get("PL_SEED_WORKERS") == "1"
-        loader = data.with_shared_randomness(dataloader, self._mesh, seeds_workers)
-        if trainer.evaluating or trainer.sanity_checking:
+        trainer = self._module.trainer
+        evaluating = trainer.evaluating or trainer.sanity_checking
+        in_fit = trainer.state.fn == TrainerFn.FITTING
+        loader = data.with_shared_randomness(dataloader, self._mesh, evaluating and in_fit)
+        if evaluating:
             return data.without_padding(loader, self._mesh)
-        return (
-            loader if trainer.predicting or not self._progress else self._progress.prepare(loader)
-        )
+        if trainer.predicting:
+            return predictions.dealt_in_turn(loader, self._mesh) if self._deals_batches else loader
+        return self._progress.prepare(loader) if self._progress else loader
 
     # Steps
 
@@ -316,14 +327,21 @@ class Sharded2DStrategy(DDPStrategy):
 
     def _start_evaluation(self) -> None:
         self._start_loop()
+        trainer = self._module.trainer
+        loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        self._syncs.has_all_data = not trainer.predicting and data.runs_on_every_rank(
+            tree_leaves(loaders)
+        )
         # As under DDP, all ranks evaluate with the first one's running statistics.
         norms = (m for m in self._module.modules() if isinstance(m, guards.BATCH_NORMS))
         buffers = [buffer for norm in norms for buffer in norm.buffers()]
         broadcast_from_first(buffers, self._mesh.dp.group, self.root_device)
 
     def _end_evaluation(self) -> None:
+        self._syncs.has_all_data = False
         self._engine.lockstep.meet("the end of an evaluation loop")
         self._engine.drain()
+        data.share_rng(self._mesh)
 
     on_validation_start = on_test_start = on_predict_start = _start_evaluation
     on_validation_end = on_test_end = on_predict_end = _end_evaluation
@@ -339,6 +357,9 @@ class Sharded2DStrategy(DDPStrategy):
         assert self.cluster_environment is not None
         assert self.accelerator is not None
         self._restore = None
+        if self._deals_batches:
+            upstream.set_sampler_injection(self._module.trainer, True)
+            self._deals_batches = False
         self.cluster_environment.teardown()
         self.precision_plugin.teardown()
         self.accelerator.teardown()

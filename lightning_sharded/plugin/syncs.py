@@ -22,9 +22,12 @@ class Syncs:
         self._lockstep, self._dp = lockstep, mesh.dp
         # The loader's index during an evaluation step. A rank may have no such step left.
         self.evaluation_step: int | None = None
+        self.has_all_data = False
 
     def _if_uneven(self, what: str, tensor: Tensor) -> list[Tensor] | None:
         """None if all ranks are here with one shape. Otherwise the tensors of those that are."""
+        if self.has_all_data:
+            return [tensor]
         need = Need.MEET if self.evaluation_step is None else Need.SYNC_IN_STEP
         detail = zlib.crc32(f"{what} {tensor.shape} {tensor.dtype}".encode())
         if self._lockstep.ask(need, self.evaluation_step or 0, detail):

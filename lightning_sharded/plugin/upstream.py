@@ -17,6 +17,13 @@ def rebuild_train_loader_on_next_use(trainer: Trainer) -> None:
     trainer.fit_loop._combined_loader = None
 
 
+def set_sampler_injection(trainer: Trainer, enabled: bool) -> bool:
+    """Change `use_distributed_sampler`, and return what it was."""
+    connector = trainer._accelerator_connector
+    before, connector.use_distributed_sampler = connector.use_distributed_sampler, enabled
+    return before
+
+
 def loader_with(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
     """A copy, made without the constructor, whose arguments a subclass may have changed."""
     changed = copy.copy(loader)

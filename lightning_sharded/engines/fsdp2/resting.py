@@ -1,14 +1,14 @@
 """What follows from parameters that rest as DTensors: optimizers, gradients and state."""
 
-import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_sharded.engines.base import Engine, GradientShard
@@ -19,7 +19,7 @@ from lightning_sharded.mesh import Mesh
 from lightning_sharded.ranks import together
 from lightning_sharded.replicas import average_gradients, broadcast_from_first
 from lightning_sharded.shards import copies_of, take_share
-from lightning_sharded.upstream import as_plain_tensors, local_of, parameter_slots
+from lightning_sharded.upstream import as_plain_tensors, local_of
 
 
 class DTensorEngine(Engine):
@@ -113,18 +113,14 @@ class DTensorEngine(Engine):
         optimizer.load_state_dict(state)
 
 
-def move_all_but_parameters(model: nn.Module, device: torch.device) -> None:
-    with _parameters_set_aside(model):
-        model.to(device)
-
-
-@contextlib.contextmanager
-def _parameters_set_aside(model: nn.Module) -> Iterator[None]:
-    saved = [(parameter_slots(module), dict(parameter_slots(module))) for module in model.modules()]
-    for slots, _ in saved:
-        slots.update(dict.fromkeys(slots))
-    try:
-        yield
-    finally:
-        for slots, parameters in saved:
-            slots.update(parameters)
+def move_all_but_parameters(module: nn.Module, device: torch.device) -> None:
+    if next(module.parameters(), None) is None:
+        module.to(device)  # also moves what is no buffer, such as a metric's state
+        return
+    for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+        if buffer.device != device:
+            setattr(module, name, buffer.to(device))
+    if isinstance(module, Metric):
+        module.to(device)
+    for child in module.children():
+        move_all_but_parameters(child, device)

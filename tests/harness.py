@@ -1,0 +1,215 @@
+"""Runs one scenario on a layout and in one plain process, and compares the two."""
+
+import contextlib
+import logging
+import os
+import sys
+import traceback
+import warnings
+from dataclasses import dataclass, field
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch.utils.data import DataLoader, DistributedSampler
+
+from benchmarks.launch import Failure, devices_for, results_of, run_ranks
+from lightning_sharded import Sharded2DStrategy
+
+LAYOUTS = ("2x1", "1x2", "2x2")
+GLOBAL_BATCH = 12
+ACCELERATOR = os.environ.get("SHARDED_TEST_ACCELERATOR", "cpu")
+
+
+@dataclass
+class Run:
+    """What a scenario is given. With no layout it is the reference: stock Lightning, one process."""
+
+    layout: str | None = None
+    accelerator: str = ACCELERATOR
+    defaults: dict = field(default_factory=dict)
+
+    def __post_init__(self):
+        self.dp, self.tp = map(int, (self.layout or "1x1").split("x"))
+        self.world_size = self.dp * self.tp
+
+    @property
+    def rank(self):
+        return int(os.environ["RANK"])
+
+    @property
+    def dp_rank(self):
+        return self.rank // self.tp
+
+    def trainer(self, strategy=None, **options):
+        quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+        options = {"enable_checkpointing": False, "max_epochs": 1, **quiet, **options}
+        if self.layout is None:
+            return Trainer(accelerator=self.accelerator, devices=1, **options)
+        strategy = Sharded2DStrategy(
+            data_parallel_size=self.dp,
+            tensor_parallel_size=self.tp,
+            parallel_devices=devices_for(self.accelerator, self.world_size),
+            **self.defaults | (strategy or {}),
+        )
+        return Trainer(accelerator=self.accelerator, strategy=strategy, **options)
+
+    def loader(self, dataset, shuffle=True, global_batch=GLOBAL_BATCH, **options):
+        """The reference replays the order that Lightning's injected sampler gives."""
+        if self.layout is None and shuffle:
+            options["sampler"] = DistributedSampler(dataset, num_replicas=1, rank=0)
+        elif "sampler" not in options:
+            options["shuffle"] = shuffle
+        return DataLoader(dataset, global_batch // self.dp, **options)
+
+    def fit(self, model, dataset, validation=None, callbacks=(), ckpt_path=None, **options):
+        recorder = Recorder()
+        trainer = self.trainer(callbacks=[recorder, *callbacks], **options)
+        val_loader = None if validation is None else self.loader(validation, shuffle=False)
+        trainer.fit(model, self.loader(dataset), val_loader, ckpt_path=ckpt_path)
+        self.last_trainer = trainer
+        return recorder.record | {"weights": weights_of(model)}
+
+
+def whole(tensor):
+    full = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return full.detach().cpu().clone()
+
+
+def weights_of(model):
+    return {name: whole(value) for name, value in model.state_dict().items()}
+
+
+class Recorder(Callback):
+    def __init__(self):
+        self.record = {"losses": [], "grads": [], "validation": []}
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if outputs:
+            self.record["losses"].append(whole(module.all_gather(whole_loss(outputs)).mean()))
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        named = [(n, p) for n, p in module.named_parameters() if id(p) in stepped]
+        self.record["grads"].append({n: whole(p.grad) for n, p in named if p.grad is not None})
+
+    def on_validation_end(self, trainer, module):
+        metrics = trainer.callback_metrics.items()
+        self.record["validation"].append({k: whole(v) for k, v in metrics if k.startswith("val")})
+
+
+def whole_loss(outputs):
+    return outputs["loss"].detach().float()
+
+
+def _prepared(scenario, run):
+    def work():
+        warnings.simplefilter("ignore")
+        logging.disable(logging.INFO)
+        torch.manual_seed(0)
+        return scenario(run)
+
+    return work
+
+
+def launch(layout, scenario, seconds=180, **options):
+    """Every rank's result."""
+    run = Run(layout, **options)
+    return results_of(run.world_size, _prepared(scenario, run), seconds)
+
+
+def reference(scenario, **options):
+    return launch(None, scenario, **options)[0]
+
+
+def outcomes(layout, scenario, seconds=90, **options):
+    run = Run(layout, **options)
+    return run_ranks(run.world_size, _prepared(scenario, run), seconds)
+
+
+def assert_refused(layout, scenario, *phrases, **options):
+    """Every rank raises, none hangs, and each message holds all the phrases."""
+    for outcome in outcomes(layout, scenario, **options):
+        assert isinstance(outcome, Failure), f"not refused: {outcome}"
+        for phrase in phrases:
+            assert phrase in outcome.message, f"{outcome.kind}: {outcome.trace}"
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+def assert_identical(found, expected):
+    torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
+
+
+def assert_matches_reference(layout, scenario, tolerance=1e-5, **options):
+    """Each rank gathers from its own replicas, so equal results mean bit-identical replicas."""
+    first, *others = launch(layout, scenario, **options)
+    assert_close(first, reference(scenario, **options), tolerance)
+    for other in others:
+        assert_identical(other, first)
+    return first
+
+
+def warnings_of(action):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        action()
+    return [str(warning.message) for warning in caught]
+
+
+COLLECTIVES = ("all_reduce", "all_gather", "all_gather_single", "reduce_scatter_single", "isend")
+
+
+@contextlib.contextmanager
+def collectives(mesh):
+    """Lists the real collectives on the mesh's own groups, as (name, dimension, dtype, elements)."""
+    dimensions = {mesh.get_group(name): name for name in mesh.mesh_dim_names}
+    calls = []
+
+    def watch(frame, event, _):
+        code = frame.f_code
+        if (
+            event == "call"
+            and code.co_name in COLLECTIVES
+            and "distributed_c10d" in code.co_filename
+        ):
+            if (dimension := dimensions.get(frame.f_locals["group"])) is not None:
+                tensor = next(v for v in frame.f_locals.values() if isinstance(v, torch.Tensor))
+                name = code.co_name
+                if name == "isend":  # gloo's gathers and reduce-scatters are direct sends
+                    files = "".join(entry.name for entry in traceback.extract_stack(frame, 8))
+                    name = "all_gather" if "foreach_all_gather" in files else "reduce_scatter"
+                calls.append((name, dimension, tensor.dtype, tensor.numel()))
+
+    sys.setprofile(watch)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
+
+
+class CollectiveLog(Callback):
+    """The collectives of each training and validation batch."""
+
+    def __init__(self):
+        self.training, self.validation = [], []
+
+    def start(self, module, batches):
+        self.stack = contextlib.ExitStack()
+        batches.append(self.stack.enter_context(collectives(module.device_mesh)))
+
+    def on_train_batch_start(self, trainer, module, *_):
+        self.start(module, self.training)
+
+    def on_validation_batch_start(self, trainer, module, *_):
+        self.start(module, self.validation)
+
+    def on_train_batch_end(self, *_):
+        self.stack.close()
+
+    on_validation_batch_end = on_train_batch_end
+
+
+def count(calls, name, dimension="data_parallel"):
+    return sum(call[:2] == (name, dimension) for call in calls)

@@ -1,0 +1,47 @@
+"""How much is sent in a step. These counts do not depend on the machine."""
+
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_sharded.demos.llama import SmallLlama
+from tests.harness import CollectiveLog, count, launch
+from tests.models import tokens
+
+LAYERS = 4
+
+
+class Quiet(SmallLlama):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+
+def last_step(layout, **options):
+    def scenario(run):
+        log = CollectiveLog()
+        model = Quiet(vocabulary=37, width=32, layers=LAYERS)
+        run.trainer(callbacks=[log], **options).fit(model, DataLoader(tokens(12), 2))
+        return log.training[-1]
+
+    return launch(layout, scenario, accelerator="cpu")[0]
+
+
+def test_one_all_reduce_per_block_in_each_direction():
+    calls = last_step("1x2")
+    assert count(calls, "all_reduce", "tensor_parallel") == len(calls) == 2 * 2 * LAYERS
+
+
+def test_each_unit_is_reduced_once_and_gathered_at_most_twice():
+    calls = last_step("2x2")
+    units = LAYERS + 2
+    assert count(calls, "reduce_scatter") == units
+    # Backward needs no embedding weights, and the head and the last layer are still there.
+    assert count(calls, "all_gather") == 2 * units - 3
+    assert count(calls, "all_reduce") == 1
+    assert count(calls, "all_reduce", "tensor_parallel") == 2 * 2 * LAYERS
+
+
+def test_mixed_precision_gathers_bfloat16_and_reduces_float32():
+    calls = last_step("2x1", precision="bf16-mixed")
+    gathers = [dtype for name, _, dtype, _ in calls if name == "all_gather"]
+    assert gathers == [torch.float32] + [torch.bfloat16] * (2 * LAYERS)  # the embedding is exact
+    assert {dtype for name, _, dtype, _ in calls if "reduce" in name} == {torch.float32}

@@ -1,0 +1,360 @@
+"""Where a plan comes from, and that it is proved before it is used."""
+
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from lightning_sharded import Sharded2DStrategy
+from tests.harness import (
+    LAYOUTS,
+    assert_close,
+    assert_identical,
+    assert_matches_reference,
+    assert_refused,
+    launch,
+    reference,
+)
+from tests.models import (
+    MLP,
+    WIDTH,
+    Attention,
+    Language,
+    Net,
+    Regression,
+    cross_entropy,
+    tokens,
+    vectors,
+)
+
+MLP_PLAN = {
+    "net.layers.*.mlp.gate_proj": "colwise",
+    "net.layers.*.mlp.up_proj": "colwise",
+    "net.layers.*.mlp.down_proj": "rowwise",
+}
+
+
+def plan_of_matching_run(make, data, layout="1x2", **strategy):
+    """Trains as the reference does, and returns the plan as (styles, text)."""
+
+    def scenario(run):
+        record = run.fit(make(), data, strategy=strategy)
+        plan = run.layout and run.last_trainer.strategy.plan
+        return record, plan and (plan.styles, str(plan))
+
+    (first, plan), *others = launch(layout, scenario)
+    assert_close(first, reference(scenario)[0])
+    for other, _ in others:
+        assert_identical(other, first)
+    return plan
+
+
+def test_usual_names_are_split_and_a_per_head_norm_is_summed():
+    styles, text = plan_of_matching_run(Language, tokens())
+    assert len(styles) == 14
+    assert styles["net.layers.1.attn.k_proj"] == "colwise"
+    assert styles["net.layers.1.mlp.down_proj"] == "rowwise"
+    assert "q_norm.weight summed" in text
+    assert "net.embed: whole" in text
+
+
+class RMS(nn.Module):
+    def forward(self, x):
+        return x * x.square().mean(-1, keepdim=True).rsqrt()
+
+
+class SoftmaxInTraining(nn.Module):
+    def forward(self, x):
+        return x.softmax(-1) if self.training else x
+
+
+class OnlyGradientMixes(nn.Module):
+    def forward(self, x):
+        return x + (x.mean(-1, keepdim=True) - x.mean(-1, keepdim=True).detach())
+
+
+@pytest.mark.parametrize(
+    ("between", "reason"),
+    [
+        (partial(nn.Softmax, -1), "its output is off"),
+        (RMS, "its output is off"),
+        (SoftmaxInTraining, "its output is off"),
+        (OnlyGradientMixes, "the gradient of"),
+        (partial(nn.LayerNorm, 42), "raises RuntimeError"),
+    ],
+)
+def test_wrong_guess_falls_back_with_the_reason(between, reason):
+    def make():
+        model = Language(mlp=lambda: MLP(between=between()))
+        for layer in model.net.layers:  # With these weights, any split gives the right output.
+            nn.init.zeros_(layer.mlp.down_proj.weight)
+        return model
+
+    styles, text = plan_of_matching_run(make, tokens())
+    assert "net.layers.0.attn.q_proj" in styles
+    assert not any(".mlp." in name for name in styles)
+    assert "net.layers.*.mlp (2): whole: once split" in text
+    assert reason in text
+
+
+def test_one_odd_block_among_alike_ones_is_checked_by_itself():
+    def make():
+        model = Language(layers=3)
+        model.net.layers[1].mlp.between = nn.Softmax(-1)
+        return model
+
+    styles, _ = plan_of_matching_run(make, tokens())
+    assert [f"net.layers.{i}.mlp.up_proj" in styles for i in range(3)] == [True, False, True]
+
+
+def test_dropout_on_a_whole_activation_between_split_layers_falls_back():
+    class Noisy(MLP):
+        def forward(self, x):
+            gate = self.gate_proj(x)
+            return self.down_proj(gate * self.up_proj(F.dropout(x, 0.5, self.training)))
+
+    def scenario(run):
+        run.fit(Regression(Noisy()), vectors())
+        return str(run.last_trainer.strategy.plan)
+
+    assert "draws random numbers" in launch("1x2", scenario)[0]
+
+
+def test_wrong_plan_of_the_user_names_the_block():
+    def scenario(run):
+        model = Language(mlp=lambda: MLP(between=nn.Softmax(-1)))
+        run.fit(model, tokens(), strategy={"tp_plan": MLP_PLAN})
+
+    assert_refused("2x2", scenario, "cannot split net.layers.0.mlp", "output is off", '"replicate"')
+
+
+class NeedsRealBatch(nn.Module):
+    """No made-up input gets through `forward`, or through the block's."""
+
+    def __init__(self, between=None):
+        super().__init__()
+
+        class Picky(MLP):
+            def forward(self, x, scale):
+                return super().forward(x) * scale
+
+        self.blocks = nn.ModuleList(Picky(between=between and between()) for _ in range(2))
+
+    def forward(self, x):
+        assert len(x) == 12 or x.shape == (3, WIDTH)
+        return self.blocks[1](x + self.blocks[0](x, 2.0), 0.5)
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return x * self.gain
+
+
+def test_block_that_no_probe_reaches_is_checked_on_the_first_batch():
+    styles, text = plan_of_matching_run(lambda: Regression(NeedsRealBatch(Gain)), vectors())
+    assert len(styles) == 6
+    assert "between.gain summed [found by names, checked]" in text
+
+    def wrong(example):
+        model = Regression(NeedsRealBatch(partial(nn.Softmax, -1)))
+        model.example_input_array = example
+        return model
+
+    assert_refused(
+        "1x2", lambda run: run.fit(wrong(None), vectors()), "net.blocks.0", "on the first batch"
+    )
+    assert plan_of_matching_run(lambda: wrong(torch.zeros(3, WIDTH)), vectors())[0] == {}
+
+
+def test_check_leaves_no_trace_and_holds_one_block_at_a_time():
+    class Stateful(MLP):
+        def __init__(self):
+            super().__init__(between=nn.Dropout(0.5))
+            self.register_buffer("calls", torch.zeros(()))
+            self.cache = {"seen": []}
+
+        def forward(self, x):
+            self.calls += 1
+            self.cache["seen"].append(random.random() + np.random.rand())
+            return super().forward(x)
+
+    def draws():
+        return torch.rand(()).item(), random.random(), np.random.rand()
+
+    class Watched(Language):
+        def on_fit_start(self):
+            self.found = draws(), [(int(x.mlp.calls), x.mlp.cache) for x in self.net.layers]
+
+    def scenario(run):
+        model = Watched(mlp=Stateful)
+        random.seed(1)
+        np.random.seed(1)
+        run.fit(model, tokens(), limit_train_batches=0)
+        return model.found, run.layout and len(run.last_trainer.strategy.plan.styles)
+
+    found, split = launch("1x2", scenario)[1]
+    assert split == 14
+    assert found == reference(scenario)[0]
+    assert found[1] == [(0, {"seen": []})] * 2
+
+
+def test_users_entries_override_and_name_any_layers():
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pair = nn.Sequential(nn.Linear(WIDTH, 10), nn.Tanh(), nn.Linear(10, WIDTH))
+            self.wide, self.narrow = nn.Linear(WIDTH, 14), nn.Linear(14, WIDTH)
+            self.known, self.left = MLP(), MLP()
+
+        def forward(self, x):
+            return self.left(self.known(self.narrow(self.wide(self.pair(x)).softmax(-1))))
+
+    plan = {
+        "net.pair.0": " Colwise",
+        "net.pair.2": "rowwise",
+        "net.wide": "colwise_gather_output",
+        "net.narrow": "rowwise_split_input",
+        "net.left": "replicate",
+    }
+    styles, text = plan_of_matching_run(lambda: Regression(Odd()), vectors(), "2x2", tp_plan=plan)
+    assert {name.split(".")[1] for name in styles} == {"pair", "wide", "narrow", "known"}
+    assert "net.left.up_proj: whole: tp_plan says so" in text
+
+
+def test_guess_that_sizes_rule_out_stays_whole():
+    styles, text = plan_of_matching_run(
+        lambda: Language(attn=partial(Attention, 9, 3), mlp=partial(MLP, 41)), tokens()
+    )
+    assert styles == {}
+    assert "9 heads and 3 KV heads" in text
+    assert "a width of 41" in text
+
+
+def test_layer_called_past_its_block_is_an_error():
+    class Reaching(Language):
+        def training_step(self, batch, batch_idx):
+            return self.net.layers[0].mlp.up_proj(self.net.embed(batch)).sum()
+
+    assert_refused(
+        "1x2", lambda run: run.fit(Reaching(), tokens()), '"net.layers.0.mlp": "replicate"'
+    )
+
+
+class CausalLM(Language):
+    def loss(self, batch):
+        return cross_entropy(self.net(batch[:, :-1]).logits, batch)
+
+
+def tiny(family, **options):
+    sizes = {"vocab_size": 38, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+    ids = {"pad_token_id": 20, "bos_token_id": 1, "eos_token_id": 2}
+    config = AutoConfig.for_model(family, **sizes | heads | ids | options)
+    return CausalLM(net=AutoModelForCausalLM.from_config(config))
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "expected"),
+    [
+        ("llama", {"tie_word_embeddings": True}, {"net.lm_head": "colwise_gather_output"}),
+        ("qwen3", {}, {"net.model.layers.1.self_attn.q_proj": "colwise"}),
+        ("phi3", {}, {"net.model.layers.1.mlp.down_proj": "rowwise_split_input"}),
+    ],
+)
+def test_declared_plan_of_a_hugging_face_model(family, options, expected):
+    styles, text = plan_of_matching_run(partial(tiny, family, **options), tokens(), "2x2")
+    assert expected.items() <= styles.items(), text
+    assert "declared by the model, checked" in text
+    assert "whole: once" not in text
+
+
+def test_unknown_declared_style_keeps_its_block_whole():
+    def make():
+        model = tiny("llama")
+        model.net.tp_plan["model.layers.*.mlp.act_fn"] = "from_the_future"
+        return model
+
+    styles, text = plan_of_matching_run(make, tokens())
+    assert "net.model.layers.0.self_attn.q_proj" in styles
+    assert not any(".mlp." in name for name in styles)
+    assert "from_the_future" in text
+
+
+@pytest.mark.parametrize(
+    ("plan", "phrases"),
+    [
+        ({"net.layer.*.mlp.up_proj": "colwise"}, ['Did you mean "net.layers.*.mlp.up_proj"']),
+        (
+            {"net.layers.*.attn.q_proj": "colwise"},
+            ["cannot split net.layers.0.attn", "3 heads", "1 or 3"],
+        ),
+        ({"net.head": "colwise"}, ["colwise_gather_output"]),
+        ({"net.norm": "colwise_gather_output"}, ["LayerNorm, not a plain nn.Linear"]),
+        ({"net.head": "rowwise_split_input"}, ["shares net.embed.weight"]),
+    ],
+)
+def test_bad_plan_is_refused(plan, phrases):
+    def scenario(run):
+        run.fit(Language(attn=partial(Attention, 3, 3)), tokens(), strategy={"tp_plan": plan})
+
+    assert_refused("1x2", scenario, *phrases)
+
+
+def test_unknown_style_is_refused_at_once():
+    with pytest.raises(ValueError, match='Did you mean "colwise"'):
+        Sharded2DStrategy(tp_plan={"net.a": "columnwise"})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("on_meta", [False, True])
+def test_module_written_for_model_parallel_strategy(layout, on_meta):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    class ByHand(Regression):
+        def configure_model(self):
+            if self.device_mesh is None:
+                return
+            tp, dp = self.device_mesh["tensor_parallel"], self.device_mesh["data_parallel"]
+            plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
+            for block in self.net[:2]:
+                if tp.size() > 1:
+                    parallelize_module(block, tp, plan | {"down_proj": RowwiseParallel()})
+                if dp.size() > 1:
+                    fully_shard(block, mesh=dp)
+
+    def make():
+        return ByHand(nn.Sequential(MLP(48), MLP(48), nn.Linear(WIDTH, WIDTH)))
+
+    def scenario(run):
+        run.fit(make(), vectors(), callbacks=[], gradient_clip_val=0.1)
+        run.last_trainer.save_checkpoint(f"{run.layout}.ckpt")
+        with torch.device("meta" if on_meta and run.layout else "cpu"):
+            model = make()
+        return run.fit(
+            model, vectors(), ckpt_path=f"{run.layout}.ckpt", max_epochs=2, gradient_clip_val=0.1
+        )
+
+    assert len(assert_matches_reference(layout, scenario)["losses"]) == 4
+
+
+def test_meta_model_without_a_way_to_initialize_is_refused():
+    def scenario(run):
+        with torch.device("meta"):
+            net = Net()
+        run.fit(Language(net=net), tokens())
+
+    assert_refused("1x2", scenario, "net is on the meta device", "reset_parameters")

@@ -1,5 +1,6 @@
 """The way in from Lightning's own checkpoints, and the way out."""
 
+import os
 import sys
 from collections import OrderedDict
 from functools import partial
@@ -199,21 +200,21 @@ def test_checkpoints_of_lightnings_strategies(source, optimizer):
         return save_with(run, strategy, Sharded(optimizer=optimizer))
 
     launch("2x1", save)
-    assert_resumes_as_the_reference(optimizer)
+    if (source, optimizer) == ("file", b_first):  # Ids 0 to 3, all of whose shapes fit both ways.
+        resume = partial(train_pair, model=Pair(optimizer=optimizer), path="theirs.ckpt")
+        assert_refused("2x1", resume, "belongs to b.weight", "or to a.weight")
+    else:
+        assert_resumes_as_the_reference(optimizer)
 
 
-def test_file_that_hides_how_it_numbers_is_refused():
+def test_file_whose_hook_rebuilt_the_state_dict():
     class RebuildsItsDict(Pair):
         def on_save_checkpoint(self, checkpoint):
             checkpoint["state_dict"] = OrderedDict(checkpoint["state_dict"])
 
     reference(lambda run: train_pair(run, RebuildsItsDict(optimizer=b_first)))
-    assert_refused(
-        "2x1",
-        lambda run: train_pair(run, Pair(optimizer=b_first), "pair.ckpt"),
-        "belongs to b.weight",
-        "or to a.weight",
-    )
+    os.rename("pair.ckpt", "theirs.ckpt")
+    assert_resumes_as_the_reference(b_first)
 
 
 def test_our_io_under_other_strategies():

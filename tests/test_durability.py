@@ -48,7 +48,7 @@ class Stamped(Regression):
         super().optimizer_step(*args, **kwargs)
         with torch.no_grad():
             for parameter in self.parameters():
-                parameter.fill_(self.global_step / 1024)
+                parameter.fill_((self.global_step + 1) / 1024)
 
 
 def whole_step(path, **options):
@@ -347,4 +347,4 @@ def test_odd_characters_in_paths():
         return train_stamped(run, 3, [top], ckpt_path=top.best_model_path)
 
     assert launch("2x1", scenario) == [3, 3]
-    assert os.listdir("my runs/été [1]*") == ["step=3 $x.ckpt"]
+    assert sorted(os.listdir("my runs/été [1]*")) == ["step=2 $x.ckpt", "step=3 $x.ckpt"]

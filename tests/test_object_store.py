@@ -73,7 +73,7 @@ def test_kill_before_the_manifest_keeps_the_old_checkpoint(bucket):
         trainer.fit(trainer.lightning_module, trainer.train_dataloader)
 
         def die_at_commit(frame, event, _):
-            if event == "call" and frame.f_code.co_name == "commit":
+            if event == "call" and frame.f_code.co_qualname == "Transaction.commit":
                 signal.raise_signal(signal.SIGKILL)
 
         sys.setprofile(die_at_commit)

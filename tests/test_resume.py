@@ -379,3 +379,25 @@ def test_weights_only_checkpoint_evaluates_and_best_is_found():
 def test_checkpoint_of_another_model_is_refused(make, phrase):
     launch("1x1", lambda run: save_after(run, Language(), 1))
     assert_refused("2x1", lambda run: run.fit(make(), tokens(), ckpt_path="saved.ckpt"), phrase)
+
+
+@pytest.mark.parametrize("on_epoch_end", [True, False])
+def test_plateau_scheduler_loses_no_step(on_epoch_end):
+    class Plateau(Language):
+        def on_validation_epoch_end(self):
+            self.log("flat", 1.0)
+
+        def configure_optimizers(self):
+            optimizer = adamw(self)
+            schedule = optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+            return {"optimizer": optimizer, "lr_scheduler": schedule, "monitor": "flat"}
+
+    def scenario(run, ckpt_path=None):
+        each = ModelCheckpoint(".", "{epoch}", save_top_k=-1, save_on_train_epoch_end=on_epoch_end)
+        options = {"max_epochs": 4, "enable_checkpointing": True, "ckpt_path": ckpt_path}
+        weights = run.fit(Plateau(), tokens(24), tokens(12), [each], **options)["weights"]
+        return weights, run.last_trainer.optimizers[0].param_groups[0]["lr"]
+
+    expected = launch("2x1", scenario)[0]
+    assert expected[1] == 1e-2 / 8
+    assert_close(launch("1x2", partial(scenario, ckpt_path="epoch=1.ckpt"))[0], expected)

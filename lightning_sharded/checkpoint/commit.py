@@ -129,9 +129,13 @@ def write_file(location: Location, write: Callable[[IO[bytes]], object]) -> None
         with location.open("wb") as file:
             write(file)
         location.flush_to_disk()
-    except OSError as error:
-        error.filename = error.filename or str(location)
-        raise
+    except (OSError, RuntimeError) as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, OSError):
+            cause = cause.__context__  # torch.save hides a full disk behind its own error.
+        if cause is None or cause.errno is None:
+            raise
+        raise OSError(cause.errno, cause.strerror, str(location)) from None
 
 
 def remove_checkpoint(target: Location) -> None:

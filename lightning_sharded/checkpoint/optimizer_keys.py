@@ -79,15 +79,12 @@ def ids_to_names(
     by_groups = _by_group_order(state, live, saved_order)
     if numbering == "groups" or by_model is None or by_model == by_groups:
         return rekey(state, by_groups)
-    # State is created in the order of the groups, whatever the ids.
-    created = [key for key in state["state"] if key in by_groups]
     fitting = [
-        names
-        for names in (by_groups, by_model)
-        if _wrong_shape(rekey(state, names), live) is None
-        and [names[key] for key in created]
-        == [n for n in chain(*live.groups) if n in {*map(names.get, created)}]
+        names for names in (by_groups, by_model) if not _wrong_shape(rekey(state, names), live)
     ]
+    # State comes in the order of the groups. Renumbered by the model's, its ids would not ascend.
+    if len(fitting) != 1 and list(state["state"]) == sorted(state["state"]):
+        fitting = [by_groups]
     if len(fitting) != 1:
         clash = next(key for key in ids if by_model[key] != by_groups[key])
         raise CheckpointError(

@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 STRIDED = (DistributedSampler, DistributedSamplerWrapper)
 
 
-def strided_batch_sampler(loader: object, dp: int) -> BatchSampler | None:
+def strided_batch_sampler(loader: object, dp: int) -> Any | None:
     """The loader's batch sampler, if we know how it divides the samples."""
     batches = loader.batch_sampler if isinstance(loader, DataLoader) else None
     sampler = getattr(batches, "sampler", None)
@@ -88,3 +88,8 @@ class ResumedBatches(Iterable[list[int]]):
         # Training needs as many batches on each rank. Only where that forces it, a sample repeats.
         shortfall = math.ceil(len(rest) / (size * dp)) * dp - len(rest)
         return list(even_batches(rest + (order * dp)[: max(shortfall, 0)], size, dp, rank))
+
+
+def batch_size_of(loader: object) -> int | None:
+    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+    return size if isinstance(size, int) else None

@@ -5,7 +5,7 @@ import textwrap
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_sharded.mesh import Layout
-from lightning_sharded.plugin.position import batch_size_of
+from lightning_sharded.plugin.batches import batch_size_of
 from lightning_sharded.plugin.sharded_model import ShardedModel
 from lightning_sharded.ranks import gather_objects
 

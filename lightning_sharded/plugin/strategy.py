@@ -250,6 +250,11 @@ class Sharded2DStrategy(DDPStrategy):
         self._start_loop()
 
     @override
+    def on_train_end(self) -> None:
+        assert self._progress is not None
+        self._progress.end()
+
+    @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         trainer = self._module.trainer
         assert self._progress is not None

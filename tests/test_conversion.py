@@ -8,12 +8,13 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from safetensors.torch import load_file
 from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 
+from benchmarks.launch import devices_for
 from lightning_sharded import ShardedCheckpointIO, load_from_checkpoint, load_full_checkpoint
 from lightning_sharded.cli.main import main
 from lightning_sharded.demos.llama import SmallLlama
@@ -172,9 +173,14 @@ def b_first(model):
     return optim.AdamW([*model.b.parameters(), *model.a.parameters()], 1e-2, eps=1e-3)
 
 
-def save_with(run, strategy, model, **options):
+def save_with(run, strategy, model, accelerator="cpu", **options):
     trainer = Trainer(
-        strategy=strategy, accelerator="cpu", devices=2, max_epochs=1, **QUIET, **options
+        strategy=strategy,
+        accelerator=accelerator,
+        devices=2 if accelerator == "cpu" else "auto",
+        max_epochs=1,
+        **QUIET,
+        **options,
     )
     trainer.fit(model, run.loader(vectors()))
     trainer.save_checkpoint("theirs.ckpt")
@@ -215,6 +221,21 @@ def test_file_whose_hook_rebuilt_the_state_dict():
     reference(lambda run: train_pair(run, RebuildsItsDict(optimizer=b_first)))
     os.rename("pair.ckpt", "theirs.ckpt")
     assert_resumes_as_the_reference(b_first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("optimizer", [weights_then_biases, b_first])
+@pytest.mark.parametrize("kind", ["sharded", "full"])
+def test_checkpoints_of_fsdp_strategy(kind, optimizer):
+    def save(run):
+        devices = devices_for("cuda", 2)
+        strategy = FSDPStrategy(
+            parallel_devices=devices, state_dict_type=kind, auto_wrap_policy={nn.Linear}
+        )
+        save_with(run, strategy, Pair(optimizer=optimizer), accelerator="cuda")
+
+    launch("2x1", save)
+    assert_resumes_as_the_reference(optimizer)
 
 
 def test_our_io_under_other_strategies():

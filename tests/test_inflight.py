@@ -42,9 +42,10 @@ class Stats(Callback):
 
     on_validation_batch_end = on_train_batch_end
 
-    def between(self, first, last, loop):
-        a, b = (vars(self.history[index][loop]) for index in (first, last))
-        return {key: b[key] - a[key] for key in a}
+
+def since_first_round(history, loop):
+    a, b = vars(history[2][loop]), vars(history[-1][loop])
+    return {key: b[key] - a[key] for key in a}
 
 
 def on_cpu(scenario):
@@ -59,16 +60,16 @@ def test_validation_on_other_routes_costs_training_nothing():
         )
         validation = [run.loader(tokens(12), shuffle=False)] * 2
         trainer.fit(Routed(), run.loader(tokens()), validation)
-        return stats, log.training, log.validation
+        return stats.history, log.training, log.validation
 
-    stats, training, validation = on_cpu(scenario)
-    assert {s.in_flight for each in stats.history for s in each.values()} == {0}
+    history, training, validation = on_cpu(scenario)
+    assert {s.in_flight for each in history for s in each.values()} == {0}
     # Over the last three rounds, only the first unit of each step waits.
     gathers = 2 * UNITS - 3
     expected = {"prefetched": 3 * (gathers - 1), "on_demand": 3, "wasted": 0, "in_flight": 0}
-    assert stats.between(2, -1, "fit") == expected
+    assert since_first_round(history, "fit") == expected
     expected = {"prefetched": 3 * (4 + 5), "on_demand": 3 * 2, "wasted": 0, "in_flight": 0}
-    assert stats.between(2, -1, "validate") == expected
+    assert since_first_round(history, "validate") == expected
     assert [count(calls, "all_gather") for calls in training[1:]] == [gathers] * 3
     assert [count(calls, "all_gather") for calls in validation] == [5, 6] * 4
 
@@ -149,7 +150,7 @@ def test_recomputation_and_no_grad_passes_gather_no_unit_twice():
         record = run.fit(model, tokens(), callbacks=[log] if run.layout else [])
         if run.layout:
             assert run.last_trainer.strategy.inflight_stats()["fit"].wasted == 0
-            assert count(log.training[-1], "all_gather") == 3 * UNITS - 3
+            assert count(log.training[-1], "all_gather") == 3 * UNITS - 3 + 1  # and the loss
             assert count(log.training[-1], "reduce_scatter") == UNITS
         return record
 

@@ -1,5 +1,6 @@
 """Loops in any order, routes that change, and several models."""
 
+import contextlib
 import copy
 
 import pytest
@@ -28,7 +29,8 @@ def test_validation_inside_an_accumulation_window(layout):
 def test_every_loop_in_turn_on_one_model(layout, style):
     class Inferring(Language):
         def forward(self, ids):
-            with torch.inference_mode(style == "inference mode" and not self.training):
+            forced = style == "inference mode" and not self.training
+            with torch.inference_mode() if forced else contextlib.nullcontext():
                 return super().forward(ids)
 
     def scenario(run):

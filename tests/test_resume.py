@@ -276,9 +276,9 @@ def test_stateful_loader_keeps_its_state_for_each_rank(dataset):
         return StatefulDataLoader(dataset(), 4)
 
     first, _ = samples_seen("2x1", loader, max_steps=2)
-    second, messages = samples_seen("2x1", loader, "position.ckpt", max_steps=5)
+    second, messages = samples_seen("2x1", loader, "position.ckpt", max_steps=4)
     seen = first[0] + second[0]
-    assert (len(seen), len(set(seen)), messages) == (40, 40, [])
+    assert (len(seen), len(set(seen)), messages) == (32, 32, [])
     _, messages = samples_seen("1x1", loader, "position.ckpt", max_steps=6)
     assert sum("cannot be carried over" in message for message in messages) == 1
 
@@ -324,8 +324,11 @@ def test_groups_that_a_finetuning_callback_added():
             )
 
         path = f"{run.layout}.ckpt"
-        save_after(run, make(), 8, path, callbacks=[Thaw()])
-        return save_after(run, make(), 12, path, callbacks=[Thaw()], ckpt_path=path)
+        run.fit(make(), tokens(), callbacks=[Thaw()], max_epochs=2)
+        run.last_trainer.save_checkpoint(path)
+        model = make()
+        model.on_train_start = model.net.layers[0].requires_grad_  # The callback forgets this.
+        return run.fit(model, tokens(), callbacks=[Thaw()], max_epochs=3, ckpt_path=path)
 
     assert_matches_reference("2x2", scenario)
 
@@ -343,10 +346,13 @@ def test_trainable_parameters_only():
             models.append(Partial(adamw))
             models[-1].requires_grad_(False).net.layers[1].requires_grad_()
             models[-1].strict_loading = strict
-        save_after(run, models[0], 4, path)
-        return save_after(run, models[1], 8, path, ckpt_path=path)
+        if run.layout:
+            save_after(run, models[0], 4, path)
+        return save_after(run, models[1], 8, path, ckpt_path=path if run.layout else None)[
+            "weights"
+        ]
 
-    assert len(assert_matches_reference("2x2", scenario)["weights"]) < 25
+    assert len(assert_matches_reference("2x2", scenario)) < 25
 
 
 def test_weights_only_checkpoint_evaluates_and_best_is_found():

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.plugin import loop_state
@@ -92,13 +92,14 @@ class Progress:
         for sampler in samplers:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
+            if saved and saved.seed is not None and isinstance(sampler, DistributedSampler):
+                sampler.seed = saved.seed
         if hasattr(loader, "state_dict"):
             return loader
         # With these two, Lightning leaves the warning about a lost position to us.
         changes: dict[str, Any] = {"state_dict": dict, "load_state_dict": id}
         batches = strided_batch_sampler(loader, self._mesh.dp.size)
         if saved and batches is not None and saved.samples == len(batches.sampler.dataset):
-            batches.sampler.seed = saved.seed
             if saved.seen is not None and not saved.finished:
                 split = (self._mesh.dp.size, batches.batch_size)
                 self._regular = saved.regular and (saved.dp, saved.batch_size) == split
@@ -112,7 +113,8 @@ class Progress:
         if saved is not None:
             self._epoch = saved.epoch
             self._warn_of_new_global_batch(saved)
-            loop_state.stop_restarting(trainer, mid_epoch=not saved.finished)
+            if saved.finished or not saved.exhausted:
+                loop_state.stop_restarting(trainer, mid_epoch=not saved.finished)
             loop_state.take_plateau_steps(trainer, saved.plateau)
             self._prepare_next_epoch(trainer.current_epoch)
         if saved is not None and isinstance(batches, ResumedBatches):
@@ -179,10 +181,12 @@ class Progress:
         if exhausted and counts.completed == counts.processed:
             position.plateau = loop_state.due_plateau_steps(trainer, epoch)
         batches: Any = self._loaders[0].batch_sampler if size else None
+        if isinstance(getattr(batches, "sampler", None), DistributedSampler):
+            position.seed = batches.sampler.seed
         if size and (
             isinstance(batches, ResumedBatches) or strided_batch_sampler(self._loaders[0], dp)
         ):
-            position.samples, position.seed = len(batches.sampler.dataset), batches.sampler.seed
+            position.samples = len(batches.sampler.dataset)
             position.regular = self._regular and not exhausted
             if exhausted:
                 position.seen = position.samples

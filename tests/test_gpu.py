@@ -1,0 +1,91 @@
+"""What gloo cannot show. With one GPU, the ranks share it and still talk over NCCL.
+
+SHARDED_TEST_ACCELERATOR=cuda runs the other tests on the GPU too.
+"""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.harness import (
+    LAYOUTS,
+    assert_close,
+    assert_identical,
+    assert_matches_reference,
+    launch,
+    weights_of,
+)
+from tests.models import MLP, WIDTH, Attention, Language, Regression, adamw, tokens, vectors
+from tests.test_resume import save_after
+
+pytestmark = pytest.mark.gpu
+on_gpu = partial(assert_matches_reference, accelerator="cuda")
+
+
+@pytest.mark.parametrize("layout", ["1x1", *LAYOUTS])
+def test_training_over_nccl(layout):
+    def scenario(run):
+        options = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.2}
+        record = run.fit(Language(adamw), tokens(), tokens(24), **options)
+        assert not run.layout or dist.get_backend() == "nccl"
+        return record
+
+    on_gpu(layout, scenario)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("16-mixed", 5e-3), ("bf16-mixed", 3e-2)])
+def test_mixed_precision(precision, tolerance):
+    on_gpu("2x2", lambda run: run.fit(Language(), tokens(), precision=precision), tolerance)
+
+
+def test_streams_hold_when_the_device_lags_behind():
+    class Lags(nn.Module):
+        def forward(self, x):
+            torch.cuda._sleep(20_000_000)
+            if x.requires_grad:
+                x.register_hook(lambda _: torch.cuda._sleep(20_000_000))
+            return x
+
+    def scenario(run):
+        model = Language(layers=4, mlp=lambda: MLP(between=Lags()))
+        run.trainer(max_epochs=2).fit(model, run.loader(tokens()))
+        return weights_of(model)
+
+    on_gpu("2x1", scenario)
+
+
+def test_train_after_evaluation_and_a_move_to_the_cpu():
+    def scenario(run):
+        model = Language()
+        run.trainer().validate(model, run.loader(tokens(12), shuffle=False), verbose=False)
+        run.fit(model, tokens())
+        return run.fit(model.cpu(), tokens())
+
+    on_gpu("2x2", scenario)
+
+
+def test_sync_batchnorm():
+    def scenario(run):
+        net = nn.Sequential(MLP(), nn.BatchNorm1d(WIDTH), MLP())
+        return run.fit(Regression(net), vectors(), sync_batchnorm=bool(run.layout))
+
+    on_gpu("2x2", scenario)
+
+
+def test_resume_is_bit_exact_with_dropout_and_moves_to_the_cpu():
+    def scenario(run):
+        def make():
+            torch.manual_seed(0)
+            return Language(adamw, attn=partial(Attention, dropout=0.2), dropout=0.2)
+
+        expected = save_after(run, make(), 6, "end.ckpt")["weights"]
+        save_after(run, make(), 3)
+        assert_identical(save_after(run, make(), 6, ckpt_path="saved.ckpt")["weights"], expected)
+        return expected
+
+    expected = launch("2x2", scenario, accelerator="cuda")[0]
+    resume = partial(save_after, model=Language(adamw), steps=6, ckpt_path="end.ckpt")
+    assert_close(launch("3x1", resume, accelerator="cpu")[0]["weights"], expected, 0)

@@ -1,5 +1,6 @@
 """Starting ranks by fork, so that each pays no import. Tests use this too."""
 
+import gc
 import os
 import pickle
 import signal
@@ -36,6 +37,7 @@ def run_ranks(world_size: int, work: Callable[[], Any], seconds: float = 120) ->
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     sys.stdout.flush()
+    gc.freeze()  # or each rank's collector would copy every page of this process
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, str(rank)) for rank in range(world_size)]
         running = []

@@ -14,7 +14,7 @@ def _status(field: str) -> int:
 
 
 class PeakMemory:
-    """On the CPU this makes malloc return freed tensors at once, which is slow: time no such run."""
+    """This makes malloc return freed tensors at once, which is slow: time no such run."""
 
     def __init__(self, accelerator: str) -> None:
         self._cuda = accelerator == "cuda"

@@ -18,7 +18,7 @@ class Piece(NamedTuple):
     values: Tensor
 
     @property
-    def index(self) -> tuple[slice, ...]:
+    def box(self) -> tuple[slice, ...]:
         sizes = self.values.shape
         return tuple(slice(o, o + n) for o, n in zip(self.offsets, sizes, strict=True))
 
@@ -89,7 +89,7 @@ def gather_whole(tensor: Tensor) -> Tensor:
     assert isinstance(tensor, DTensor)
     whole = torch.zeros(tensor.shape, dtype=local.dtype, device=tensor.device_mesh.device_type)
     for piece in pieces_of(tensor):
-        whole[piece.index] = piece.values
+        whole[piece.box] = piece.values
     for group in groups:
         dist.all_reduce(whole, group=group)
     return whole.to(local.device)
@@ -102,7 +102,7 @@ def fill_from_whole(target: Tensor, whole: Tensor) -> Tensor:
         if hasattr(whole, "read_into"):
             whole.read_into(piece.values, piece.offsets)
         else:
-            piece.values.copy_(whole[piece.index])
+            piece.values.copy_(whole[piece.box])
     return target
 
 

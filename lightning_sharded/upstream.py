@@ -1,4 +1,4 @@
-"""The private names of torch's core that we use. tests/test_upstream.py holds each to its meaning."""
+"""The private names of torch's core that we use. tests/test_upstream.py checks each."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -63,7 +63,7 @@ def set_local(tensor: DTensor, local: Tensor) -> None:
 
 
 def tensor_without_storage(cls: type[T], shape: Sequence[int], dtype: torch.dtype) -> T:
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
 
 
 def customizes_loading(module: nn.Module) -> bool:

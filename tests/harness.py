@@ -22,7 +22,7 @@ ACCELERATOR = os.environ.get("SHARDED_TEST_ACCELERATOR", "cpu")
 
 @dataclass
 class Run:
-    """What a scenario is given. With no layout it is the reference: stock Lightning, one process."""
+    """What a scenario is given. With no layout it is the reference: stock Lightning, alone."""
 
     layout: str | None = None
     accelerator: str = ACCELERATOR
@@ -163,7 +163,7 @@ COLLECTIVES = ("all_reduce", "all_gather", "all_gather_single", "reduce_scatter_
 
 @contextlib.contextmanager
 def collectives(mesh):
-    """Lists the real collectives on the mesh's own groups, as (name, dimension, dtype, elements)."""
+    """Lists the collectives on the mesh's own groups, as (name, dimension, dtype, elements)."""
     dimensions = {mesh.get_group(name): name for name in mesh.mesh_dim_names}
     calls = []
 

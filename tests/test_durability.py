@@ -156,8 +156,8 @@ def test_a_hundred_random_kills():
 
         assert "hang" not in [end.kind for end in outcomes("2x2", scenario)]
         if step or os.path.exists("saves/last.ckpt"):
-            assert (found := whole_step("saves/last.ckpt")) >= step
-            step = found
+            earlier, step = step, whole_step("saves/last.ckpt")
+            assert step >= earlier
     assert step > 20
 
 

@@ -62,7 +62,7 @@ def test_bad_setting_is_refused_before_any_process_starts(options, message):
 def test_unknown_accelerator_and_precision_are_refused():
     methods = dict.fromkeys(Accelerator.__abstractmethods__, staticmethod(lambda *_: 1))
     methods["get_parallel_devices"] = staticmethod(lambda _: [torch.device("meta")])
-    with pytest.raises(ValueError, match='Abacus is not supported.*accelerator="cuda"'):
+    with pytest.raises(ValueError, match=r'Abacus is not supported.*accelerator="cuda"'):
         Trainer(strategy="sharded2d", accelerator=type("Abacus", (Accelerator,), methods)())
 
     class Quantizing(Precision):

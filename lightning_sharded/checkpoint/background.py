@@ -12,10 +12,6 @@ class Background:
         self._executor: ThreadPoolExecutor | None = None
         self._jobs: list[Future[None]] = []
 
-    @property
-    def is_idle(self) -> bool:
-        return all(job.done() for job in self._jobs)
-
     def submit(self, work: Callable[[], None]) -> None:
         if self._executor is None:
             self._executor = ThreadPoolExecutor(1, "lightning_sharded-save")

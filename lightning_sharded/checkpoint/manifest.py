@@ -1,4 +1,4 @@
-"""The manifest: the one file that makes a folder a checkpoint. docs/checkpoint-format.md has more."""
+"""The one file that makes a folder a checkpoint. See docs/checkpoint-format.md."""
 
 import json
 import math

@@ -21,7 +21,7 @@ def find_name(saved: str, known: Collection[str]) -> str:
 
 
 def rekeyed(state: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
-    renamed: dict[str, Any] = copy.copy(state)  # type: ignore[assignment]  # keeps its _metadata
+    renamed: Any = copy.copy(state)  # keeps its _metadata
     renamed.clear()
     renamed.update({keys[key]: value for key, value in state.items()})
     return renamed

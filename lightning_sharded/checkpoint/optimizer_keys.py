@@ -73,7 +73,7 @@ def ids_to_names(
         if by_model is None:
             raise CheckpointError(
                 "The checkpoint numbers its optimizer state in the model's order, and its groups "
-                "hold other parameters than the optimizer's. Resume with the groups it was saved with."
+                "hold other parameters than the optimizer's. Resume with the same groups."
             )
         return rekey(state, by_model)
     by_groups = _by_group_order(state, live, saved_order)

@@ -1,6 +1,8 @@
 """A checkpoint dict taken apart: this rank's pieces of the large tensors, and the rest."""
 
 import io
+import math
+import mmap
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +11,8 @@ from torch import Tensor
 
 from lightning_sharded.checkpoint.tree import PLACEHOLDER, STATE_KEYS, Path, map_leaves
 from lightning_sharded.shards import Piece, is_sharded, pieces_of
+
+ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -24,23 +28,36 @@ class Snapshot:
     rest: bytes  # on the first rank alone
     summary: dict[str, Any]
 
-    def copied(self) -> "Snapshot":
-        """With values that training can no longer change."""
-        tensors = {
-            key: replace(held, pieces=[_copy(piece) for piece in held.pieces])
-            for key, held in self.tensors.items()
-        }
-        return replace(self, tensors=tensors)
-
     def has_values_of(self, other: "Snapshot") -> bool:
         return self.tensors.keys() == other.tensors.keys() and all(
             _same(held, other.tensors[key]) for key, held in self.tensors.items()
         )
 
 
-def _copy(piece: Piece) -> Piece:
-    values = piece.values.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return Piece(piece.offsets, values)
+class Staging:
+    """Host memory for one snapshot. It is kept, since fresh pages cost more than the copy."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.uint8)
+
+    def copy(self, snapshot: Snapshot) -> Snapshot:
+        """With values that training cannot change. They last until the next copy."""
+        pieces = [piece for held in snapshot.tensors.values() for piece in held.pieces]
+        sizes = [math.ceil(piece.values.nbytes / ALIGNMENT) * ALIGNMENT for piece in pieces]
+        if sum(sizes) > len(self._memory):
+            flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
+            self._memory = torch.frombuffer(mmap.mmap(-1, sum(sizes), flags), dtype=torch.uint8)
+        slots = iter(self._memory[: sum(sizes)].split(sizes))
+
+        def stage(piece: Piece) -> Piece:
+            slot = next(slots)[: piece.values.nbytes].view(piece.values.dtype)
+            return Piece(piece.offsets, slot.view(piece.values.shape).copy_(piece.values))
+
+        tensors = {
+            key: replace(held, pieces=[stage(piece) for piece in held.pieces])
+            for key, held in snapshot.tensors.items()
+        }
+        return replace(snapshot, tensors=tensors)
 
 
 def _same(a: Held, b: Held) -> bool:

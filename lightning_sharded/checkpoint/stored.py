@@ -11,7 +11,8 @@ from lightning_sharded.upstream import as_plain_tensors, tensor_without_storage,
 
 _METADATA = frozenset(
     "shape dtype device ndim layout requires_grad is_meta is_cuda is_cpu is_sparse is_quantized "
-    "is_leaf grad_fn size dim numel element_size is_floating_point is_complex __len__ __hash__".split()
+    "is_leaf grad_fn size dim numel element_size is_floating_point is_complex __len__ "
+    "__hash__".split()
 )
 
 

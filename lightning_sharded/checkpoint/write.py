@@ -59,7 +59,7 @@ def write_checkpoint(snapshot: Snapshot, target: Location, group: dist.ProcessGr
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    """DCP's global plan drops the pieces that several ranks hold, and checks that none is missing."""
+    """DCP's global plan picks one holder for each piece, and checks that none is missing."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(flatten_state_dict=False)

@@ -17,7 +17,7 @@ class TokenReport(Callback):
         self._tokens, self._seconds, self._started = 0, 0.0, 0.0
 
     @override
-    def on_train_batch_start(self, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_start(self, *_: Any) -> None:
         self._started = time.perf_counter()
 
     @override
@@ -47,7 +47,7 @@ class LastStepCheckpoint(ModelCheckpoint):
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.fast_dev_run:
+        if not trainer.fast_dev_run:  # type: ignore[attr-defined]
             path = self.format_checkpoint_name({})
             trainer.save_checkpoint(path)
             rank_zero_info(f"Saved step {trainer.global_step} to {path}")

@@ -62,8 +62,8 @@ class TextData(LightningDataModule):
         ids, tokens, global_batch_size = self._encode(), self.tokens, self.global_batch_size
         if len(ids) < (needed := 2 * global_batch_size * tokens + 1):
             raise ValueError(
-                f"{self.path or 'The text'} has {len(ids)} tokens, and two batches take {needed}. Use a longer text, "
-                "or lower tokens or global_batch_size."
+                f"{self.path or 'The text'} has {len(ids)} tokens, and two batches take "
+                f"{needed}. Use a longer text, or lower tokens or global_batch_size."
             )
         windows = torch.tensor(ids).unfold(0, tokens + 1, tokens)
         spacing = min(HELD_OUT_EVERY, len(windows) // global_batch_size)

@@ -105,4 +105,4 @@ class Engine(ABC):
 
     @abstractmethod
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        """The inverse of `optimizer_state`. Tensors shaped like a parameter come from `share_of`."""
+        """The inverse of `optimizer_state`. Its large tensors come from `share_of`."""

@@ -82,7 +82,7 @@ def _trial(
             for weight, grad in zip(parts, parts_of(shape, 10.0 ** (step % 5 - 3)), strict=True):
                 weight.grad = grad
         closure_calls: list[None] = []
-        trial.step(lambda calls=closure_calls: calls.append(None))  # type: ignore[misc,arg-type]
+        trial.step(lambda calls=closure_calls: calls.append(None))  # type: ignore[misc]
         if len(closure_calls) > 1:
             raise ValueError("it evaluates the loss more than once in a step")
     return [

@@ -1,4 +1,4 @@
-"""Data-parallel ranks name each collective before they start it, so different routes never clash."""
+"""Data-parallel ranks name each collective before they start it, so that none clash."""
 
 import zlib
 from collections.abc import Callable

@@ -17,7 +17,7 @@ def strided_batch_sampler(loader: object, dp: int) -> Any | None:
     batches = loader.batch_sampler if isinstance(loader, DataLoader) else None
     sampler = getattr(batches, "sampler", None)
     known = type(batches) is BatchSampler and type(sampler) in STRIDED
-    return batches if known and sampler.num_replicas == dp else None  # type: ignore[return-value,union-attr]
+    return batches if known and sampler.num_replicas == dp else None  # type: ignore[union-attr]
 
 
 def global_order(sampler: Any) -> list[int]:
@@ -43,7 +43,7 @@ def even_batches(order: Sequence[int], batch_size: int, dp: int, rank: int) -> I
 
 
 class EvaluationBatches(Iterable[list[int]]):
-    def __init__(self, batches: BatchSampler) -> None:
+    def __init__(self, batches: Any) -> None:
         self.sampler: Any = batches.sampler
         self.batch_size = batches.batch_size
 
@@ -65,7 +65,7 @@ class EvaluationBatches(Iterable[list[int]]):
 class ResumedBatches(Iterable[list[int]]):
     """The rest of one epoch, and then whole epochs. Its length is that of a whole one."""
 
-    def __init__(self, batches: BatchSampler, epoch: int, seen: int, same_split: bool) -> None:
+    def __init__(self, batches: Any, epoch: int, seen: int, same_split: bool) -> None:
         self.sampler: Any = batches.sampler
         self.batch_size, self.drop_last = batches.batch_size, batches.drop_last
         self._whole, self._epoch, self._seen = batches, epoch, seen

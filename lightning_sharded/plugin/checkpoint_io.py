@@ -15,7 +15,7 @@ from lightning_sharded.checkpoint.commit import is_linked_to, remove_checkpoint
 from lightning_sharded.checkpoint.export import load_full_checkpoint, with_ids, write_plain
 from lightning_sharded.checkpoint.location import Location
 from lightning_sharded.checkpoint.read import open_checkpoint
-from lightning_sharded.checkpoint.snapshot import Snapshot, take_snapshot
+from lightning_sharded.checkpoint.snapshot import Snapshot, Staging, take_snapshot
 from lightning_sharded.checkpoint.tree import Path, map_leaves
 from lightning_sharded.checkpoint.write import write_checkpoint
 from lightning_sharded.mesh import Mesh
@@ -52,7 +52,8 @@ class ShardedCheckpointIO(CheckpointIO):
         self._mesh: Mesh | None = None
         self._background_group: dist.ProcessGroup | None = None
         self._background = Background()
-        self._being_written: Snapshot | None = None
+        self._staging = Staging()
+        self._staged: Snapshot | None = None
         self._must_block = False
         self._unwanted: list[Location] = []
 
@@ -90,31 +91,25 @@ class ShardedCheckpointIO(CheckpointIO):
     def _save_folder(self, checkpoint: dict[str, Any], target: Location) -> None:
         snapshot = together(lambda: take_snapshot(checkpoint, self._is_first_rank), self._group)
         if not self.async_save or self._must_block:
-            self._wait()
+            self._background.wait()
             write_checkpoint(snapshot, target, self._group)
             return
         # With save_last=True one step is saved twice, and one copy serves both.
-        earlier = self._being_written
-        repeated = earlier is not None and earlier.summary == snapshot.summary
-        same = repeated and earlier is not None and snapshot.has_values_of(earlier)
-        if all(gather_objects(same, self._group)) and earlier is not None:
-            snapshot = replace(snapshot, tensors=earlier.tensors)
+        staged = self._staged
+        same = bool(
+            staged and staged.summary == snapshot.summary and snapshot.has_values_of(staged)
+        )
+        if all(gather_objects(same, self._group)) and staged:
+            self._staged = replace(snapshot, tensors=staged.tensors)
         else:
-            del earlier
-            self._wait()
-            snapshot = together(snapshot.copied, self._group)
-        self._being_written = snapshot
-        self._background.submit(partial(self._write_and_forget, snapshot, target))
-
-    def _write_and_forget(self, snapshot: Snapshot, target: Location) -> None:
-        try:
-            write_checkpoint(snapshot, target, self._background_group)
-        finally:
-            if self._being_written is snapshot:
-                self._being_written = None
+            self._background.wait()
+            self._staged = together(partial(self._staging.copy, snapshot), self._group)
+        self._background.submit(
+            partial(write_checkpoint, self._staged, target, self._background_group)
+        )
 
     def _save_single_file(self, checkpoint: dict[str, Any], target: Location) -> None:
-        self._wait()
+        self._background.wait()
         copies: dict[int, Tensor] = {}
 
         def whole(_: Path, value: Any) -> Any:
@@ -137,7 +132,7 @@ class ShardedCheckpointIO(CheckpointIO):
     def load_checkpoint(
         self, path: PathLike, map_location: Any | None = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        self._wait()
+        self._background.wait()
         safely = self.weights_only if weights_only is None else weights_only
         if self._mesh is None:
             return load_full_checkpoint(
@@ -165,14 +160,11 @@ class ShardedCheckpointIO(CheckpointIO):
         else:
             together(remove, self._group)
 
-    def _wait(self) -> None:
-        self._background.wait()
-        self._being_written = None
-
     @override
     def teardown(self) -> None:
         """Starts no collective of its own, since an exception may have led here."""
-        self._wait()
+        self._background.wait()
+        self._staging, self._staged = Staging(), None
         for location in self._unwanted:
             if not is_linked_to(location):
                 remove_checkpoint(location)

@@ -45,7 +45,7 @@ class OwnGenerator(torch.Generator):
 
 def without_padding(loader: DataLoader[Any], mesh: Mesh) -> DataLoader[Any]:
     batches = strided_batch_sampler(loader, mesh.dp.size)
-    if batches is None or batches.drop_last or batches.sampler.drop_last:  # type: ignore[attr-defined]
+    if batches is None or batches.drop_last or batches.sampler.drop_last:
         return loader
     return loader_with(loader, batch_sampler=EvaluationBatches(batches))
 

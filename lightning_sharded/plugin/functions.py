@@ -37,7 +37,7 @@ def grad_norm(
         }
     else:
         shards = engine.gradient_shards(module.parameters())
-        values = gradient_norms(engine, shards, order) if shards else []
+        values = gradient_norms(engine, shards, order).unbind() if shards else ()
         norms = {names[id(s.parameter)]: norm for s, norm in zip(shards, values, strict=True)}
     result = {f"grad_{order}_norm{group_separator}{name}": norm for name, norm in norms.items()}
     if norms:
@@ -55,5 +55,5 @@ def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], **kwargs: A
     torch.save(map_leaves(lambda _, value: loaded(value), checkpoint), buffer)
     del checkpoint
     buffer.seek(0)
-    module: M = cls.load_from_checkpoint(buffer, weights_only=weights_only, **kwargs)
+    module: Any = cls.load_from_checkpoint(buffer, weights_only=weights_only, **kwargs)
     return module

@@ -72,7 +72,7 @@ def settle_batch_norm(model: LightningModule, mesh: Mesh, synchronize: bool) -> 
     if not synchronize:
         rank_zero_warn(
             f"{names[0]} takes its statistics from each rank's own batch, so the result depends "
-            "on data_parallel_size, as under DDP. Trainer(sync_batchnorm=True) uses the global batch."
+            "on data_parallel_size, as under DDP. Trainer(sync_batchnorm=True) cures that."
         )
     elif mesh.device.type == "cpu":
         raise ValueError("torch synchronizes BatchNorm on GPUs alone. Set sync_batchnorm=False.")

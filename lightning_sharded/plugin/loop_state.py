@@ -20,7 +20,7 @@ def reopen_epoch(loop: dict[str, Any], epoch: int) -> None:
 
 
 def close_epoch(loop: dict[str, Any], epoch: int) -> None:
-    """Lightning tells that an epoch is over by its count of batches, which depends on the layout."""
+    """Lightning tells that an epoch is over by its count of batches, which a layout changes."""
     for counts in loop["epoch_progress"].values():
         counts.update(dict.fromkeys(STAGES, epoch + 1))
     total = loop[BATCHES]["total"]
@@ -32,7 +32,7 @@ def close_epoch(loop: dict[str, Any], epoch: int) -> None:
 
 
 def go_to_batch(trainer: Trainer, batch: int) -> None:
-    counts = trainer.fit_loop.epoch_loop.batch_progress.current
+    counts: Any = trainer.fit_loop.epoch_loop.batch_progress.current
     shift = batch - counts.processed
     for stage in STAGES:
         setattr(counts, stage, getattr(counts, stage) + shift)

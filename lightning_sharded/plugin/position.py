@@ -167,8 +167,9 @@ class Progress:
         if self._epoch is None:
             return None
         trainer, dp, epoch = self._trainer, self._mesh.dp.size, self._epoch
-        progress = trainer.fit_loop.epoch_loop.batch_progress
-        counts, epochs = progress.current, trainer.fit_loop.epoch_progress.current
+        loop: Any = trainer.fit_loop
+        progress, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
+        counts = progress.current
         exhausted = (
             epochs.started > epoch + 1
             or (progress.is_last_batch and counts.processed == counts.ready)

@@ -35,7 +35,8 @@ class Settings:
             )
         if not isinstance(timeout, timedelta | None):
             raise TypeError(f"timeout={timeout!r} has no unit. Use timedelta(seconds={timeout}).")
-        return cls(**given | {"engine": spelled, "tp_plan": parse_user_plan(given["tp_plan"])})
+        given.update(engine=spelled, tp_plan=parse_user_plan(given["tp_plan"]))
+        return cls(**given)
 
     def require_as_sharded(
         self, earlier: "Settings", layout: Layout, earlier_layout: Layout

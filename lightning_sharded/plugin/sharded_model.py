@@ -43,7 +43,7 @@ def record_of(module: nn.Module) -> ShardedModel | None:
 def engine_of(module: nn.Module) -> Engine | None:
     """For the LightningModule or any module in it."""
     record: ShardedModel | None = vars(module).get(RECORD) or vars(module).get(PART_OF)
-    return record and record.engine
+    return record.engine if record else None
 
 
 def shard_model(
@@ -91,7 +91,7 @@ def _materialize(model: nn.Module, device: torch.device) -> None:
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
     for module in holders.values():
-        module.reset_parameters()  # type: ignore[operator]
+        module.reset_parameters()
 
 
 def _refuse_meta(name: str) -> NoReturn:

@@ -79,7 +79,7 @@ def read_weights(engine: Engine, saved: Mapping[str, Any], strict: bool) -> dict
         _require_fit(state, live, strict)
     shares: dict[tuple[int, tuple[int, ...]], Tensor] = {}
     for key, value in list(state.items()):
-        target = live.get(key)
+        target: Any = live.get(key)
         both = isinstance(value, Tensor) and isinstance(target, Tensor)
         if both and is_sharded(target) and value.shape == target.shape:
             tie = id(value), tuple(_storage(target))
@@ -97,7 +97,8 @@ def _require_fit(state: Mapping[str, Any], live: Mapping[str, Any], strict: bool
         saved, own = getattr(state[key], "shape", None), getattr(live[key], "shape", None)
         if saved != own and not key.endswith("_extra_state"):
             raise CheckpointError(
-                f"{key} has the shape {tuple(own or ())}, and {tuple(saved or ())} in the checkpoint."
+                f"{key} has the shape {tuple(own or ())}, and {tuple(saved or ())} in the "
+                "checkpoint."
             )
     for odd, holder, lacker in (
         ([key for key in live if key not in state], "model", "checkpoint"),
@@ -106,8 +107,8 @@ def _require_fit(state: Mapping[str, Any], live: Mapping[str, Any], strict: bool
         if strict and odd:
             more = f" and {len(odd) - 5} more" if len(odd) > 5 else ""
             raise CheckpointError(
-                f"The {holder} has {', '.join(odd[:5])}{more}, which the {lacker} lacks. If that is "
-                "meant, set `self.strict_loading = False` in the LightningModule."
+                f"The {holder} has {', '.join(odd[:5])}{more}, which the {lacker} lacks. If that "
+                "is meant, set `self.strict_loading = False` in the LightningModule."
             )
 
 

@@ -14,7 +14,12 @@ from lightning_sharded.inflight.lockstep import Lockstep, Need
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.shards import gather_whole, is_sharded
 
-_COMBINE = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "product": torch.prod}
+_COMBINE: dict[str, Any] = {
+    "sum": torch.sum,
+    "max": torch.amax,
+    "min": torch.amin,
+    "product": torch.prod,
+}
 
 
 class Syncs:

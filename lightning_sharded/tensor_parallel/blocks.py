@@ -1,7 +1,7 @@
 """From entries per layer to blocks, and what rules a block out before anything runs."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from torch import nn
 
@@ -145,7 +145,7 @@ def sizes_to_divide(module: nn.Module, block: Block) -> list[tuple[str, ...]]:
     return list(dict.fromkeys([heads, heads + wide, ()]))
 
 
-def kind_of(module: nn.Module, block: Block) -> Hashable:
+def kind_of(module: nn.Module, block: Block) -> object:
     """Equal for blocks that differ only in their weights and their place in the stack."""
     settings = tuple(
         (path, type(part), name, _setting(value))
@@ -157,7 +157,7 @@ def kind_of(module: nn.Module, block: Block) -> Hashable:
     return block.source, tuple(block.styles.items()), settings, shapes
 
 
-def _setting(value: object) -> Hashable:
+def _setting(value: object) -> object:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, dict):  # hooks, among others

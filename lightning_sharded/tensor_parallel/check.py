@@ -127,7 +127,9 @@ class _Experiment:
             outputs = [
                 t for t in tree_leaves(twin.forward(*args, **kwargs)) if isinstance(t, Tensor)
             ]
-            leaves = {name: p for name, p in twin.named_parameters() if p.requires_grad}
+            leaves: dict[str, Tensor] = {
+                name: p for name, p in twin.named_parameters() if p.requires_grad
+            }
             roots = [output for output in outputs if output.requires_grad]
             in_region = _reached_while_split(roots, leaves) - self.dims.keys()
             leaves |= {f"input {i}": tensor for i, tensor in enumerate(inputs)}
@@ -226,7 +228,7 @@ def _relative_error(found: Tensor, expected: Tensor, floor: float = 1e-12) -> fl
     return difference / max(float(expected.float().norm()), floor)
 
 
-def _reached_while_split(roots: Sequence[Tensor], leaves: dict[str, nn.Parameter]) -> set[str]:
+def _reached_while_split(roots: Sequence[Tensor], leaves: dict[str, Tensor]) -> set[str]:
     """Walk the graph back from the outputs, and note which leaves lie between a Join and a Fork."""
     turns = {Join: True, GatherColumns: True, Fork: False, TakeColumns: False}
     split_behind = {f"{function.__name__}Backward": split for function, split in turns.items()}

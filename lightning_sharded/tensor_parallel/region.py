@@ -1,4 +1,4 @@
-"""The stretch of a block, from its colwise layers to its rowwise one, where activations are split."""
+"""The stretch from a block's colwise layers to its rowwise one, where activations are split."""
 
 import zlib
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """From a model and the user's entries to a plan in which every block is proved or stays whole."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import nn
@@ -92,7 +92,7 @@ def _settle_ties(model: nn.Module, blocks: list[Block]) -> None:
 
 
 def _prove_each_kind(model: nn.Module, blocks: list[Block], mesh: Mesh) -> None:
-    kinds: dict[Hashable, list[Block]] = {}
+    kinds: dict[object, list[Block]] = {}
     for block in blocks:
         if block.refusal is None:
             kinds.setdefault(kind_of(model.get_submodule(block.path), block), []).append(block)

@@ -1,6 +1,6 @@
 """Putting working weights on a module for as long as its forward runs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -140,7 +140,7 @@ def _tensors_in(value: Any, depth: int, objects: bool = True) -> Iterator[Tensor
         yield value
     elif depth > 0:
         if isinstance(value, Mapping):
-            children = value.values()
+            children: Iterable[Any] = value.values()
         elif isinstance(value, list | tuple):
             children = value
         elif objects and not isinstance(value, nn.Module):

@@ -65,7 +65,7 @@ class FSDP2Engine(DTensorEngine):
         root = fully_shard(holder, mesh=self.mesh.device_mesh[DATA_PARALLEL])
         with as_plain_tensors():
             holder()
-            working = {}
+            working: dict[torch.Tensor, torch.Tensor] = {}
             for unit in self._units:
                 unit.create_gathered_parameters()
                 working.update(zip(unit.at_rest, unit.at_work, strict=True))

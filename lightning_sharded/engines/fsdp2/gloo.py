@@ -1,4 +1,4 @@
-"""FSDP2's two collectives from gloo's faster ones: its own all-gather and reduce-scatter copy more."""
+"""FSDP2's two collectives as direct sends, which on gloo beat all-gather and reduce-scatter."""
 
 from collections.abc import Sequence
 from datetime import timedelta

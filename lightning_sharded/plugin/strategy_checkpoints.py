@@ -1,0 +1,89 @@
+"""The strategy's hooks for saving and loading."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_sharded.plugin import state, upstream
+from lightning_sharded.plugin.checkpoint_io import ShardedCheckpointIO
+from lightning_sharded.plugin.position import KEY
+from lightning_sharded.plugin.restore import Restore
+from lightning_sharded.plugin.strategy_base import StrategyBase
+from lightning_sharded.ranks import gather_objects
+
+
+class CheckpointHooks(StrategyBase):
+    _restore: Restore | None = None
+    _is_set_up = False
+
+    @property
+    @override
+    def checkpoint_io(self) -> ShardedCheckpointIO:
+        if self._checkpoint_io is None:
+            self._checkpoint_io = ShardedCheckpointIO()
+        if not isinstance(self._checkpoint_io, ShardedCheckpointIO):
+            raise ValueError(
+                f"{type(self._checkpoint_io).__name__} would save rank 0's shards alone. Use "
+                "ShardedCheckpointIO: single_file=True writes plain files, async_save=True saves "
+                "in the background, and it takes fsspec URLs."
+            )
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: CheckpointIO) -> None:
+        self._checkpoint_io = io
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._meet("a save")
+        return state.canonical_weights(self._engine)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return state.canonical_optimizer_state(
+            self._engine, getattr(optimizer, "optimizer", optimizer)
+        )
+
+    @override
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any | None = None
+    ) -> None:
+        checkpoint[KEY] = {"layout": str(self._layout)}
+        if self._progress is not None and "optimizer_states" in checkpoint:
+            self._progress.write(checkpoint)
+        # A name may hold a metric that was not synced. Rank 0's name counts.
+        path = gather_objects(filepath, self._mesh.world.control)[0]
+        self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options)
+
+    @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        self.checkpoint_io.remove_checkpoint(filepath)
+
+    @override
+    def load_checkpoint(
+        self, checkpoint_path: Any, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        path = gather_objects(checkpoint_path, self._mesh.world.control)[0]
+        return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """At start-up the model is not sharded yet, so `setup` applies the weights."""
+        self._restore = Restore(checkpoint, strict)
+        trainer = self._module.trainer
+        if self._progress is not None and trainer.state.fn == TrainerFn.FITTING:
+            self._progress.read(dict(checkpoint))
+        if self._is_set_up:
+            self._restore.load_weights(self._engine, trainer, [])
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        restore, self._restore = self._restore or Restore(checkpoint, strict=True), None
+        restore.load_optimizers(self._engine, self._module.trainer)
+        upstream.rebuild_train_loader_on_next_use(self._module.trainer)
+        if self._progress is not None:
+            self._progress.restore_rng()

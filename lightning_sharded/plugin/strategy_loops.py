@@ -1,0 +1,157 @@
+"""The strategy's hooks in the loops: loaders, steps and backward."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from typing_extensions import override
+
+from lightning_sharded.plugin import data, guards, predictions, report
+from lightning_sharded.plugin.strategy_base import StrategyBase
+from lightning_sharded.plugin.syncs import sync_metrics_over_data
+from lightning_sharded.replicas import broadcast_from_first
+from lightning_sharded.upstream import tree_leaves
+
+
+class LoopHooks(StrategyBase):
+    _deals_batches = False
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self._layout.dp, "rank": self.global_rank // self._layout.tp}
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        if not isinstance(dataloader, DataLoader):
+            return dataloader
+        trainer = self._module.trainer
+        evaluating = trainer.evaluating or trainer.sanity_checking
+        in_fit = trainer.state.fn == TrainerFn.FITTING
+        loader = data.with_shared_randomness(dataloader, self._mesh, evaluating and in_fit)
+        if evaluating:
+            return data.without_padding(loader, self._mesh)
+        if trainer.predicting:
+            return predictions.dealt_in_turn(loader, self._mesh) if self._deals_batches else loader
+        return self._progress.prepare(loader) if self._progress else loader
+
+    @override
+    def on_train_start(self) -> None:
+        trainer = self._module.trainer
+        assert self._progress is not None
+        loaders = tree_leaves(trainer.train_dataloader)
+        report.report_global_batch(loaders, self._layout, trainer.accumulate_grad_batches)
+        self._progress.start(loaders)
+        self._start_loop()
+
+    @override
+    def on_train_end(self) -> None:
+        assert self._progress is not None
+        self._progress.end()
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        trainer = self._module.trainer
+        assert self._progress is not None
+        self._progress.on_batch(tree_leaves(trainer.train_dataloader))
+        if batch_idx == 0:
+            self._peers.check_next_batches()
+        last = "the last" if trainer.is_last_batch else "a"
+        self._engine.lockstep.meet(f"{last} training batch of epoch {trainer.current_epoch}")
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        self._peers.before_step(args[0], "fit")
+        with self._guarded(), self._engine.step("fit", route=None):
+            output = super().training_step(*args, **kwargs)
+            # Lightning clears the gradients next, so no rank may be sending any by then.
+            self._engine.lockstep.meet("the end of training_step")
+        if output is None or not self._module.automatic_optimization:
+            self._engine.end_training_step()
+        return output
+
+    @override
+    def backward(
+        self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        model, plugin = self._module, self.precision_plugin
+        loss = plugin.pre_backward(closure_loss, model)
+        with self._guarded(), self._engine.backward():
+            plugin.backward(loss, model, optimizer, *args, **kwargs)
+        if model.automatic_optimization:
+            self._engine.end_training_step()
+        return plugin.post_backward(loss, model)
+
+    @override
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._guarded():
+            return super().optimizer_step(*args, **kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        with self._evaluation_step("validate", args):
+            return super().validation_step(*args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        with self._evaluation_step("test", args):
+            return super().test_step(*args, **kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._evaluation_step("predict", args):
+            return super().predict_step(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _evaluation_step(self, loop: str, args: tuple[Any, ...]) -> Iterator[None]:
+        loader_index = args[2] if len(args) > 2 else 0
+        self._peers.before_step(args[0], (loop, loader_index))
+        self._syncs.evaluation_step = loader_index
+        try:
+            with self._guarded(), self._engine.step(loop, route=loader_index):
+                yield
+        finally:
+            self._syncs.evaluation_step = None
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._engine.recover()
+            raise
+
+    def _start_loop(self) -> None:
+        model = self._module
+        sync_metrics_over_data([model, *model.trainer.callbacks], self._syncs)  # type: ignore[attr-defined]
+
+    def _start_evaluation(self) -> None:
+        self._start_loop()
+        trainer = self._module.trainer
+        loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        self._syncs.has_all_data = not trainer.predicting and data.runs_on_every_rank(
+            tree_leaves(loaders)
+        )
+        # As under DDP, all ranks evaluate with the first one's running statistics.
+        norms = (m for m in self._module.modules() if isinstance(m, guards.BATCH_NORMS))
+        buffers = [buffer for norm in norms for buffer in norm.buffers()]
+        broadcast_from_first(buffers, self._mesh.dp.group, self.root_device)
+
+    def _end_evaluation(self) -> None:
+        self._syncs.has_all_data = False
+        self._engine.lockstep.meet("the end of an evaluation loop")
+        self._engine.drain()
+        data.share_rng(self._mesh)
+
+    on_validation_start = on_test_start = on_predict_start = _start_evaluation
+    on_validation_end = on_test_end = on_predict_end = _end_evaluation
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        if self._record is not None:
+            self._engine.recover()

@@ -1,0 +1,134 @@
+"""Each private name of torch and Lightning that we use still means what we take it to mean."""
+
+import inspect
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_sharded import upstream
+from lightning_sharded.engines.fsdp2 import upstream as fsdp
+from lightning_sharded.engines.fsdp2.unit import Holder
+from lightning_sharded.plugin import upstream as lightning
+from tests.harness import launch, reference
+from tests.models import Language, tokens
+
+
+def test_autograd():
+    events, source, x = [], torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+
+    def on_gradient(grad):
+        events.append(upstream.current_backward() != -1)
+        upstream.call_when_backward_ends(lambda: events.append(x.grad.item()))
+        return grad * 3
+
+    handle = source.register_hook(on_gradient)
+    upstream.share_gradient_hooks(source, x)
+    x.sum().backward()
+    handle.remove()
+    x.sum().backward()
+    assert (events, x.grad.item(), upstream.current_backward()) == ([True, 3.0], 4.0, -1)
+
+
+def test_autograd_runs_the_newest_node_first():
+    x, order = torch.ones(1, requires_grad=True), []
+    branches = [x.exp().sin() for _ in range(3)]
+    for number, branch in enumerate(branches):
+        branch.grad_fn.next_functions[0][0].register_hook(lambda *_, n=number: order.append(-n))
+        branch.register_hook(lambda _, n=number: order.append(n))
+    (branches[1] + branches[2] + branches[0]).backward()
+    assert order == [2, -2, 1, -1, 0, 0]
+
+
+def test_tensors_and_modules():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            raise AssertionError
+
+        __torch_dispatch__ = __torch_function__
+
+    with upstream.as_plain_tensors():
+        assert upstream.tensor_without_storage(Loud, (2, 3), torch.half).shape == (2, 3)
+    x = torch.full((4,), 2.0)
+    view = x[1:]
+    upstream.foreach_scale([view], torch.tensor(2.0))
+    assert (upstream.is_view(x), upstream.is_view(view), upstream.version_of(x)) == (False, True, 1)
+    assert upstream.foreach_norm([x], 1, torch.float64)[0] == 14
+    layer = nn.Linear(1, 4)
+    upstream.parameter_slots(layer)["bias"] = x
+    assert layer.bias is x
+    assert not upstream.customizes_loading(layer)
+    layer.register_load_state_dict_pre_hook(lambda *_: None)
+    assert upstream.customizes_loading(layer)
+
+
+def test_fsdp2_driven_by_hand():
+    def scenario(run):
+        dist.init_process_group("gloo")
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        root, holder = Holder(), Holder()
+        holder.weight = nn.Parameter(distribute_tensor(torch.ones(4, 2), mesh["tp"], [Shard(0)]))
+        root.holder, at_rest = fully_shard(holder, mesh=mesh["dp"]), holder.weight
+        fsdp.gather_as_local_tensors(holder)
+        fully_shard(root, mesh=mesh["dp"])()
+        holder.unshard()
+        (at_work,) = fsdp.gathered_parameters(holder)
+        assert not isinstance(at_work, DTensor)
+        at_work.grad = torch.full((2, 2), float(run.rank))
+        fsdp.reduce_gradients(holder)
+        fsdp.wait_for_reductions(root)
+        holder.unshard()
+        assert fsdp.gathered_parameters(holder)[0] is at_work
+        upstream.set_local(at_rest, local := torch.zeros(1, 2))
+        assert upstream.local_of(at_rest) is local
+        return at_rest.grad.to_local().tolist()
+
+    assert launch("2x2", scenario) == [[[1, 1]], [[2, 2]]] * 2
+
+
+def test_lightning():
+    module = LightningModule()
+    lightning.set_device_mesh(module, "mesh")
+    assert module.device_mesh == "mesh"
+    assert "_configure_launcher" in vars(DDPStrategy)
+    assert {"_layer_sync", "_checkpoint_io"} <= vars(DDPStrategy()).keys()
+
+    def scenario(run):
+        model, trainer = Language(), run.trainer()
+        loader = DataLoader(tokens(4), 2, num_workers=1, persistent_workers=True)
+        list(loader)
+        assert [len(b) for b in lightning.loader_with(loader, batch_sampler=[[0, 1, 2]])] == [3]
+        trainer.fit(model, DataLoader(tokens(4), 2))
+        assert "_batches_that_stepped" in trainer.fit_loop.state_dict()["epoch_loop.state_dict"]
+        lightning.rebuild_train_loader_on_next_use(trainer)
+        assert trainer.train_dataloader is None
+        trainer.predict(model, DataLoader(tokens(4), 2))
+        recorder = trainer.predict_dataloaders.batch_sampler
+        assert list(lightning.unwrap_index_recorder(recorder)) == [[0, 1], [2, 3]]
+
+    reference(scenario)
+
+    def injects(run, enabled):
+        trainer = Trainer(strategy="ddp", accelerator="cpu", devices=1, logger=False)
+        assert lightning.set_sampler_injection(trainer, enabled) is True
+        trainer.predict(Language(), DataLoader(tokens(4), 2))
+        return isinstance(trainer.predict_dataloaders.batch_sampler.sampler, DistributedSampler)
+
+    assert reference(lambda run: [injects(run, True), injects(run, False)]) == [True, False]
+
+
+def test_grad_scaler():
+    scaler, parameter = torch.amp.GradScaler("cpu", 8.0), nn.Parameter(torch.ones(1))
+    assert next(iter(inspect.signature(scaler._unscale_grads_).parameters)) == "optimizer"
+    lightning.check_overflow_with(scaler, lambda *_: {torch.device("cpu"): torch.ones(())})
+    scaler.scale(parameter.sum()).backward()
+    scaler.step(torch.optim.SGD([parameter], 1.0))
+    scaler.update()
+    assert (parameter.item(), scaler.get_scale()) == (1.0, 4.0)

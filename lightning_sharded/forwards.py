@@ -1,10 +1,15 @@
-"""Putting code around one module's `forward`, without changing its class."""
+"""Putting code around one module's `forward`, and finding the tensors that come out of it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
+
+from lightning_sharded.shards import is_sharded
+
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_LONGEST_SEARCHED = 256
 
 
 class _WrappedForward:
@@ -30,3 +35,28 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     Unlike a hook, this also holds for code that calls `forward` directly.
     """
     module.forward = _WrappedForward(module.forward, around)
+
+
+def stored_values(module: nn.Module) -> list[Any]:
+    """The tensors and plain containers that a module keeps as attributes."""
+    return [
+        value
+        for name, value in vars(module).items()
+        if name not in _BOOKKEEPING and isinstance(value, Tensor | dict | list | tuple)
+    ]
+
+
+def tensors_in(value: Any, objects: bool = True, depth: int = 6) -> Iterator[Tensor]:
+    """With `objects`, also those in dataclasses and distributions. Of a long list, the newest."""
+    children: Iterable[Any] = ()
+    if isinstance(value, Tensor):
+        if not is_sharded(value):
+            yield value
+    elif isinstance(value, Mapping):
+        children = value.values()
+    elif isinstance(value, list | tuple):
+        children = value[-_LONGEST_SEARCHED:]
+    elif objects and not isinstance(value, nn.Module):
+        children = getattr(value, "__dict__", {}).values()
+    for child in children if depth else ():
+        yield from tensors_in(child, objects, depth - 1)

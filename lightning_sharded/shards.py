@@ -39,6 +39,11 @@ def is_sharded(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor)
 
 
+def is_placed_by_engine(tensor: Tensor) -> bool:
+    """Our engines' tensors are of a subclass. A plain DTensor is the user's own."""
+    return is_sharded(tensor) and type(tensor) is not DTensor
+
+
 def pieces_of(tensor: Tensor) -> list[Piece]:
     """The non-empty boxes of `tensor` on this rank."""
     local = local_of(tensor).detach()

@@ -1,6 +1,7 @@
 """The private names of torch's core that we use. tests/test_upstream.py checks each."""
 
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import TypeVar
 
 import torch
@@ -75,3 +76,24 @@ def customizes_loading(module: nn.Module) -> bool:
     return any(
         not getattr(hook, "__module__", "").startswith("torch.distributed") for hook in hooks
     )
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def drop_closure_hooks(module: nn.Module) -> None:
+    """A copy of a module shares these with the original, and so would write to the user's lists."""
+    for key, hook in list(module._forward_hooks.items()):
+        if isinstance(hook, FunctionType):
+            del module._forward_hooks[key]
+
+
+def undo_compile(module: nn.Module) -> bool:
+    """Make a module that torch.compile wrapped run eagerly. Returns whether it was one."""
+    wrapped, in_place = "_orig_mod" in module._modules, module._compiled_call_impl is not None
+    if wrapped:
+        vars(module)["forward"] = module.get_submodule("_orig_mod").__call__
+    if in_place:
+        module._compiled_call_impl = None
+    return wrapped or in_place

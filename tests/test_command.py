@@ -64,7 +64,8 @@ class Mine(LightningModule):
         return torch.utils.data.DataLoader(torch.ones(8, 2), 2)
 
 if __name__ == "__main__":
-    LightningCLI(Mine)
+    trainer = LightningCLI(Mine).trainer
+    trainer.save_checkpoint("at exit.ckpt")
 """
 
 
@@ -75,9 +76,12 @@ def test_users_own_class_and_own_lightning_cli():
     assert "layout 2x1" in run(*ours, *options)
     options += ["--trainer.strategy=lightning_sharded.Sharded2DStrategy", "--trainer.max_epochs=2"]
     options += ["--trainer.strategy.tensor_parallel_size=2", "--trainer.strategy.timeout=0:02:00"]
+    options += ["--trainer.plugins=lightning_sharded.ShardedCheckpointIO"]
+    options += ["--trainer.plugins.async_save=true"]
     saved = "lightning_logs/version_0/checkpoints/epoch=0-step=2.ckpt"
     assert "layout 1x2" in run(sys.executable, "mine.py", "fit", *options, f"--ckpt_path={saved}")
     assert Path("lightning_logs/version_1/checkpoints/epoch=1-step=6.ckpt").is_dir()
+    assert load_full_checkpoint("at exit.ckpt")["global_step"] == 6
 
 
 @pytest.mark.parametrize("config", ["smollm2", "distillation"])

@@ -133,8 +133,6 @@ class Counts(Language):
     def __init__(self):
         super().__init__()
         self.metrics = MetricCollection({"total": SumMetric()}).clone(prefix="val_")
-        self.unlisted = [CatMetric()]
-        self.rows = []
 
     def validation_step(self, batch, batch_idx):
         super().validation_step(batch, batch_idx)
@@ -148,9 +146,8 @@ class Counts(Language):
         self.log("val_mean", ids.mean(), sync_dist=True, on_step=True, on_epoch=True)
         self.in_step.append(self.all_gather(ids).flatten())
 
-    def on_validation_start(self):
-        self.in_step, self.rows = [], []
-        self.unlisted[0].reset()
+    def on_validation_epoch_start(self):
+        self.in_step, self.rows, self.unlisted = [], [], [CatMetric()]
 
     def on_validation_epoch_end(self):
         found = self.all_gather(torch.cat(self.rows)), self.unlisted[0].clone().compute()

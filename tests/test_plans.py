@@ -125,6 +125,37 @@ def test_dropout_on_a_whole_activation_between_split_layers_falls_back():
     assert "draws random numbers" in launch("1x2", scenario)[0]
 
 
+def test_block_that_stores_a_result_of_split_activations_falls_back():
+    class Stores(nn.Module):
+        def forward(self, x):
+            self.activity = x.abs().mean()
+            return x
+
+    class Penalized(Regression):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) + self.net.between.activity
+
+    assert plan_of_matching_run(lambda: Penalized(MLP(between=Stores())), vectors())[0] == {}
+
+
+def test_argument_that_the_probe_left_out_is_checked_when_it_comes():
+    class Scalable(MLP):
+        def forward(self, x, inner=1.0, outer=1.0):
+            return self.down_proj(self.gate_proj(x) * self.up_proj(x) * inner) * outer
+
+    class Conditioned(Regression):
+        def training_step(self, batch, batch_idx):
+            return self.net(batch, **{self.argument: self.scale.exp()}).square().mean()
+
+    def make(argument):
+        model = Conditioned(Scalable())
+        model.argument, model.scale = argument, nn.Parameter(torch.zeros(1))
+        return model
+
+    assert len(plan_of_matching_run(partial(make, "outer"), vectors())[0]) == 3
+    assert_refused("1x2", lambda run: run.fit(make("inner"), vectors()), "gradient of input 1")
+
+
 def test_wrong_plan_of_the_user_names_the_block():
     def scenario(run):
         model = Language(mlp=lambda: MLP(between=nn.Softmax(-1)))

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningDataModule, seed_everything
 from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn, optim
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SubsetRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_sharded import load_full_checkpoint
@@ -240,6 +240,15 @@ def test_each_sample_is_seen_once_when_dp_changes_in_the_middle_of_an_epoch():
     assert (len(first[0]), len(second[0])) == (16, 12)
     assert sorted(first[0] + second[0] + third[0]) == sorted(third[1]) == list(range(48))
     assert "was 8 samples and is now 12" in warning
+
+
+def test_random_sampler_of_the_users_own_gives_each_sample_once():
+    def loader():
+        return DataLoader(numbered(48), 3, sampler=SubsetRandomSampler(range(36)))
+
+    first, _ = samples_seen("2x1", loader, max_steps=2)
+    second, _ = samples_seen("3x1", loader, "position.ckpt")
+    assert sorted(first[0] + second[0]) == sorted(second[1]) == list(range(36))
 
 
 def test_finished_epoch_stays_finished_when_dp_changes():

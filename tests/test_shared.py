@@ -6,7 +6,13 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_sharded import mark_shared, unmark_shared
-from tests.harness import assert_close, assert_identical, assert_matches_reference, launch
+from tests.harness import (
+    assert_close,
+    assert_identical,
+    assert_matches_reference,
+    assert_refused,
+    launch,
+)
 from tests.models import WIDTH, Regression, vectors
 
 
@@ -74,6 +80,14 @@ def test_plain_torch_distributed(dtype):
     assert_close(results[0][1], [[260.0, 65.0, 1.0], [520.0, 130.0, 2.0]], 0)
     for other in results[1:]:
         assert_identical(other, results[0])
+
+
+def test_mark_that_comes_too_late_is_an_error():
+    class Late(Regression):
+        def on_train_start(self):
+            mark_shared(self.net, reduce="sum")
+
+    assert_refused("1x2", lambda run: run.fit(Late(nn.Linear(WIDTH, WIDTH)), vectors()), "__init__")
 
 
 def test_reduce_has_no_default():

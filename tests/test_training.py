@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import grad_norm as lightning_grad_norm
 from torch import nn, optim
@@ -210,14 +212,14 @@ def test_weights_used_outside_their_layers(layout):
     class Outside(Language):
         def __init__(self):
             super().__init__(tied=False)
-            self.matrices = [p for p in self.net.parameters() if p.ndim == 2]
+            self.penalized = list(self.net.parameters())
             self.extra = nn.ParameterList([torch.randn(WIDTH, WIDTH) * 0.1])
 
         def training_step(self, batch, batch_idx):
             layer = self.net.layers[0]
             x = layer.mlp(layer.mlp_norm(self.net.embed(batch[:, :-1]))) @ self.extra[0].T
             logits = F.linear(self.net.layers[1](x), self.net.embed.weight) + self.net.head(x)
-            penalty = sum(p.square().sum() for p in self.matrices)
+            penalty = sum(p.square().sum() for p in self.penalized)
             return cross_entropy(logits, batch) + 1e-3 * penalty
 
         def on_train_batch_end(self, *_):
@@ -234,18 +236,120 @@ def test_write_that_would_be_lost_is_an_error():
         def on_train_batch_end(self, *_):
             self.net.embed.weight.data[0].zero_()
 
-    class InForward(nn.Linear):
+    assert_refused("2x1", lambda run: run.fit(ThroughView(), tokens()), "weight[0] = 0")
+
+
+@each_layout
+def test_writes_to_weights(layout):
+    class Constrained(nn.Linear):
+        how = None
+
         def forward(self, x):
-            with torch.no_grad():
-                self.weight.clamp_(-0.1, 0.1)
+            if self.how == "assign":
+                self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.4)
+            elif self.how == "data":
+                self.weight.data.clamp_(-0.1, 0.1)
+            else:
+                with torch.no_grad():
+                    self.weight.mul_(0.9)
             return super().forward(x)
 
-    assert_refused("2x1", lambda run: run.fit(ThroughView(), tokens()), "weight[0] = 0")
-    assert_refused(
-        "2x1",
-        lambda run: run.fit(Regression(InForward(WIDTH, WIDTH)), vectors()),
-        "InForward wrote",
-    )
+    class Momentum(Regression):
+        def on_train_batch_end(self, *_):
+            key, query = self.net[3].up_proj.weight, self.net[3].gate_proj.weight
+            key.data = key.data * 0.9 + query.data * 0.1
+            key.data, query.data = query.data, key.data
+
+    def scenario(run):
+        net = nn.Sequential(*(Constrained(WIDTH, WIDTH) for _ in range(3)), MLP())
+        net[0].how, net[1].how = "assign", "data"
+        return run.fit(Momentum(net), vectors())
+
+    assert_matches_reference(layout, scenario)
+
+
+@each_layout
+def test_parameters_as_inputs_of_autograd(layout):
+    class Selective(Language):
+        def training_step(self, batch, batch_idx):
+            loss, attention = self.loss(batch), self.net.layers[1].attn
+            asked = [attention.q_proj.weight, attention.q_norm.weight, self.temperature]
+            for grad in torch.autograd.grad(loss, asked, retain_graph=True):
+                self.found.append(whole(self.all_gather(grad).view(-1, *grad.shape).mean(0)))
+            self.zero_grad()
+            self.manual_backward(loss, inputs=list(self.net.layers[0].parameters()))
+            self.optimizers().step()
+
+    def scenario(run):
+        model = Selective()
+        model.automatic_optimization, model.found = False, []
+        return run.fit(model, tokens(24)), model.found
+
+    assert_matches_reference(layout, scenario)
+
+
+def test_losses_on_what_hooks_and_layers_store():
+    class Storing(MLP):
+        def forward(self, x):
+            hidden = self.up_proj(x) * self.gate_proj(x)
+            output = self.down_proj(hidden)
+            self.extras = {"activity": F.linear(x, self.up_proj.weight).abs().mean()}
+            return output
+
+    class Featured(Language):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch) + self.net.layers[1].mlp.extras["activity"]
+            return loss + self.features.pop().square().mean()
+
+    def scenario(run):
+        model = Featured(layers=3)
+        model.features, model.net.layers[1].mlp = [], Storing()
+        hooked = model.net.layers[0].attn.v_proj
+        hooked.register_forward_hook(lambda *call: model.features.append(call[2]))
+        record = run.fit(model, tokens())
+        assert model.features == []
+        return record
+
+    assert_matches_reference("2x2", scenario)
+
+
+def test_callbacks_that_hold_prune_and_average_weights():
+    class Holds(Callback):
+        def setup(self, trainer, module, stage):
+            self.held = list(module.net.layers[0].parameters())
+
+        def on_train_epoch_start(self, trainer, module):
+            for parameter in self.held:
+                parameter.requires_grad = trainer.current_epoch == 1
+
+    def scenario(run):
+        averaging = StochasticWeightAveraging(
+            0.05, swa_epoch_start=2, annealing_epochs=1, device=None
+        )
+        pruning = ModelPruning(
+            "l1_unstructured",
+            parameter_names=["weight"],
+            amount=0.2,
+            use_global_unstructured=False,
+            use_lottery_ticket_hypothesis=False,
+        )
+        return [
+            run.fit(Language(tied=False), tokens(24), callbacks=[each], max_epochs=3)["losses"]
+            for each in (Holds(), averaging, pruning)
+        ]
+
+    assert_matches_reference("2x2", scenario)
+
+
+def test_compiled_modules_run_eagerly():
+    def scenario(run):
+        model = Language()
+        if run.layout:
+            model.net.layers[0].compile(backend="aot_eager")
+            model.net = torch.compile(model.net, backend="aot_eager")
+        return run.fit(model, tokens())["losses"]
+
+    assert_matches_reference("2x2", scenario)
 
 
 def test_layers_of_many_kinds():

@@ -7,7 +7,15 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import SumMetric
 
-from tests.harness import assert_matches_reference, assert_refused, weights_of
+from tests.harness import (
+    assert_close,
+    assert_matches_reference,
+    assert_refused,
+    launch,
+    outcomes,
+    reference,
+    weights_of,
+)
 from tests.models import MLP, WIDTH, Language, Regression, adamw, sgd, tokens, vectors
 
 
@@ -126,3 +134,23 @@ def test_sync_on_only_some_ranks_is_an_error():
         lambda run: run.fit(Lopsided(), tokens()),
         "rank 0: the end of training_step; rank 1: a sum over ranks",
     )
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end"])
+def test_sampling_on_rank_zero_alone_works_or_is_an_error(hook):
+    def scenario(run):
+        model, samples = Language(), []
+
+        def sample(*_):
+            if model.trainer.is_global_zero:
+                samples.append(model.net.generate(tokens(1).to(model.device), 2).cpu())
+
+        setattr(model, hook, sample)
+        run.fit(model, tokens(24), max_epochs=2)
+        return samples
+
+    assert_close(launch("2x1", scenario)[0], reference(scenario))
+    assert_refused("1x2", scenario, "rank 0: a call of net.layers.0.attn", "is_global_zero")
+    ends = outcomes("2x2", scenario)
+    assert "is_global_zero" in ends[0].message
+    assert "hang" not in [end.kind for end in ends]

@@ -64,6 +64,13 @@ def test_tensors_and_modules():
     layer = nn.Linear(1, 4)
     upstream.parameter_slots(layer)["bias"] = x
     assert layer.bias is x
+    layer.register_forward_hook(lambda *_: None)
+    assert upstream.has_forward_hooks(layer)
+    upstream.drop_closure_hooks(layer)
+    assert not upstream.has_forward_hooks(layer)
+    compiled = torch.compile(nn.Tanh(), backend=lambda *_: 1 / 0)
+    assert (upstream.undo_compile(compiled), upstream.undo_compile(layer)) == (True, False)
+    assert torch.equal(compiled(x), x.tanh())
     assert not upstream.customizes_loading(layer)
     layer.register_load_state_dict_pre_hook(lambda *_: None)
     assert upstream.customizes_loading(layer)
@@ -97,6 +104,8 @@ def test_lightning():
     module = LightningModule()
     lightning.set_device_mesh(module, "mesh")
     assert module.device_mesh == "mesh"
+    advance = inspect.getsource(type(Trainer(accelerator="cpu").fit_loop.epoch_loop).advance)
+    assert "self._broadcast_sigterm_tensor()" in advance
     assert "_configure_launcher" in vars(DDPStrategy)
     assert {"_layer_sync", "_checkpoint_io"} <= vars(DDPStrategy()).keys()
 

@@ -36,7 +36,7 @@ class Engine(ABC):
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self.model = model
         self.mesh = mesh
-        self.lockstep = Lockstep(mesh.dp)
+        self.lockstep = Lockstep(mesh.dp, peers=mesh.tp)
         # Run when a backward pass has left its gradients reduced over the data-parallel group.
         self.after_backward: list[Callable[[], None]] = []
 

@@ -38,8 +38,11 @@ def _refuse(need: Need, subject: int) -> None:
 class Lockstep:
     """A rank that waits here serves the others, so it may skip layers or stop early."""
 
-    def __init__(self, axis: Axis) -> None:
+    def __init__(self, axis: Axis, peers: Axis | None = None) -> None:
         self._axis = axis
+        # Tensor-parallel peers cannot serve each other. Between steps they check that all came.
+        self._peers = Lockstep(peers) if peers else None
+        self.in_step = False
         self.serve: Callable[[Need, int], None] = _refuse
 
     def ask(self, need: Need, subject: int, detail: int = 0) -> bool:
@@ -59,10 +62,22 @@ class Lockstep:
             else:
                 self.serve(wanted, wanted_subject)
 
-    def meet(self, place: str) -> None:
+    def meet(self, place: str, with_peers: bool = True) -> None:
         """Wait for all ranks to reach `place`. If one reaches another, all raise."""
+        if with_peers:
+            self.meet_peers(place)
         if not self.ask(Need.MEET, 0, zlib.crc32(place.encode())):
             self.exchange(place, None)
+
+    def meet_peers(self, place: str) -> None:
+        if self._peers is not None and not self.in_step:
+            self._peers.meet(place)
+
+    def peers_agree(self, place: str, value: int) -> bool:
+        if self._peers is None or self._peers.ask(Need.MEET, 0, zlib.crc32(place.encode(), value)):
+            return True
+        self._peers.exchange(place, None)
+        return False
 
     def exchange(self, place: str | None, value: T | None) -> list[T]:
         """Follows an `ask` that gave False. Returns the values of the ranks that are at `place`."""
@@ -70,9 +85,10 @@ class Lockstep:
         if len(set(places) - {None}) > 1:
             where = describe_by_rank([p or "done" for p in places], self._axis.global_ranks)
             raise RanksDiverged(
-                f"The data-parallel ranks are out of step ({where}). Every rank must have the "
-                "same number of training batches, and make the same calls to backward, to "
-                "optimizers and to anything that syncs."
+                f"The ranks are out of step ({where}). Every rank must have the same number of "
+                "training batches, and make the same calls to backward, to optimizers and to "
+                "anything that syncs. Code under `is_global_zero` must not call a split model or "
+                "read sharded tensors: do that on all ranks, and log on rank 0."
             )
         return [value for value in values if value is not None]
 

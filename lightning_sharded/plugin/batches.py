@@ -2,21 +2,38 @@
 
 import copy
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from lightning_sharded.rng import isolated_rng
+
 # These give rank r every dp-th sample of one order, which does not depend on dp.
 STRIDED = (DistributedSampler, DistributedSamplerWrapper)
+
+
+def _drawing_alike(sampler: Any) -> AbstractContextManager[None]:
+    """A sampler that Lightning wraps may draw its order from each rank's own global generator."""
+    return isolated_rng(torch.device("cpu"), zlib.crc32(f"{sampler.seed} {sampler.epoch}".encode()))
+
+
+class SeededBatches(BatchSampler):
+    def __iter__(self) -> Iterator[list[int]]:
+        with _drawing_alike(self.sampler):
+            batches = list(super().__iter__())
+        yield from batches
 
 
 def strided_batch_sampler(loader: object, dp: int) -> Any | None:
     """The loader's batch sampler, if we know how it divides the samples."""
     batches = loader.batch_sampler if isinstance(loader, DataLoader) else None
     sampler = getattr(batches, "sampler", None)
-    known = type(batches) is BatchSampler and type(sampler) in STRIDED
+    known = type(batches) in (BatchSampler, SeededBatches) and type(sampler) in STRIDED
     return batches if known and sampler.num_replicas == dp else None  # type: ignore[union-attr]
 
 
@@ -24,7 +41,8 @@ def global_order(sampler: Any) -> list[int]:
     alone = copy.copy(sampler)
     alone.num_replicas, alone.rank = 1, 0
     alone.num_samples = alone.total_size = len(sampler.dataset)
-    return list(alone)
+    with _drawing_alike(sampler):
+        return list(alone)
 
 
 def even_batch_count(samples: int, batch_size: int, dp: int, rank: int) -> int:

@@ -11,10 +11,11 @@ import torch
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
+from lightning_sharded.inflight.lockstep import Lockstep
 from lightning_sharded.mesh import Mesh
-from lightning_sharded.plugin.batches import EvaluationBatches, strided_batch_sampler
+from lightning_sharded.plugin.batches import EvaluationBatches, SeededBatches, strided_batch_sampler
 from lightning_sharded.plugin.upstream import loader_with
 from lightning_sharded.ranks import gather_objects, values_agree
 from lightning_sharded.rng import rng_fingerprint, rng_state, set_rng_state
@@ -35,6 +36,11 @@ def with_shared_randomness(
     given = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
     if by_default or given is pl_worker_init_function:
         changes["worker_init_fn"] = partial(pl_worker_init_function, rank=mesh.dp.rank)
+    batches = strided_batch_sampler(loader, mesh.dp.size)
+    if batches is not None and type(batches.sampler) is not DistributedSampler:
+        changes["batch_sampler"] = SeededBatches(
+            batches.sampler, batches.batch_size, batches.drop_last
+        )
     return loader_with(loader, **changes)
 
 
@@ -71,8 +77,8 @@ def share_rng(mesh: Mesh) -> None:
 class PeerWatch:
     """Peers compute parts of one result, so they need one batch and one random state."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, mesh: Mesh, lockstep: Lockstep) -> None:
+        self._mesh, self._lockstep = mesh, lockstep
         self._checked: set[object] = set()
 
     def check_next_batches(self) -> None:
@@ -83,7 +89,9 @@ class PeerWatch:
         if mesh.tp.size == 1:
             return
         # Code that runs on rank 0 alone, such as a callback that samples, sets it apart.
-        drifted = not values_agree(rng_fingerprint(mesh.device), mesh.tp.control)
+        drifted = not self._lockstep.peers_agree(
+            "the start of a step", rng_fingerprint(mesh.device)
+        )
         if drifted:
             share_rng(mesh)
         if drifted or source not in self._checked:

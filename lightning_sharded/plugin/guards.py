@@ -1,16 +1,20 @@
 """What is refused at start-up, before it can give a wrong number."""
 
+import contextlib
 import zlib
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.compile import to_uncompiled
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.ranks import gather_objects, values_agree
+from lightning_sharded.upstream import undo_compile
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -30,6 +34,18 @@ def require_accelerator(accelerator: object) -> None:
             f"{type(accelerator).__name__} is not supported, since the strategy needs NCCL or "
             'gloo. Use accelerator="cuda" or accelerator="cpu".'
         )
+
+
+def require_safe_callbacks(trainer: Trainer, mesh: Mesh) -> None:
+    for callback in trainer.checkpoint_callbacks if mesh.layout.world_size > 1 else ():
+        if isinstance(callback, OnExceptionCheckpoint) or getattr(
+            callback, "save_on_exception", False
+        ):
+            raise ValueError(
+                f"{type(callback).__name__} would save on the one rank that raised, and a sharded "
+                "save needs all ranks. Use ModelCheckpoint with every_n_train_steps or "
+                "train_time_interval, and without save_on_exception."
+            )
 
 
 def require_same_model(model: nn.Module, mesh: Mesh) -> None:
@@ -78,3 +94,17 @@ def settle_batch_norm(model: LightningModule, mesh: Mesh, synchronize: bool) -> 
         raise ValueError("torch synchronizes BatchNorm on GPUs alone. Set sync_batchnorm=False.")
     else:
         nn.SyncBatchNorm.convert_sync_batchnorm(model, mesh.dp.group)
+
+
+def run_eagerly(model: LightningModule, mesh: Mesh) -> None:
+    """torch.compile would trace the gathers, and capture weights that are there only for a call."""
+    if mesh.layout.world_size == 1:
+        return
+    compiled = [name for name, module in model.named_modules() if undo_compile(module)]
+    with contextlib.suppress(ValueError):  # its word for a module that is not compiled
+        to_uncompiled(model)
+        compiled.append(type(model).__name__)
+    if compiled:
+        rank_zero_warn(
+            f"torch.compile does not apply to a sharded model: {compiled[0]} runs eagerly."
+        )

@@ -1,7 +1,8 @@
 """Sharding a LightningModule once, and the record of it that stays with the module."""
 
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch import LightningModule
@@ -9,6 +10,7 @@ from torch import nn
 
 from lightning_sharded.engines.base import Engine, EngineOptions
 from lightning_sharded.engines.choice import create_engine, parallelizes_itself
+from lightning_sharded.forwards import wrap_forward
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.plugin import guards
 from lightning_sharded.plugin.settings import Settings
@@ -17,6 +19,7 @@ from lightning_sharded.tensor_parallel.apply import apply_plan
 from lightning_sharded.tensor_parallel.plan import Plan, PlanError
 from lightning_sharded.tensor_parallel.resolve import resolve_plan
 from lightning_sharded.tensor_parallel.shared import SharedParameters
+from lightning_sharded.upstream import current_backward
 
 RECORD, PART_OF = "_sharded2d", "_sharded2d_part_of"
 
@@ -60,16 +63,26 @@ def shard_model(
             raise PlanError("The module parallelizes itself in configure_model. Leave tp_plan out.")
         plan = Plan(mesh.layout.tp, note="The module parallelizes itself in configure_model.")
     else:
+        guards.run_eagerly(model, mesh)
         broadcast_from_first([*model.parameters(), *model.buffers()], mesh.world.group, mesh.device)
         plan = resolve_plan(model, settings.tp_plan, mesh)
         options = replace(options, split_dims=apply_plan(model, plan, mesh))
     engine = create_engine(settings.engine, model, mesh, options)
+    for block in plan.blocks:
+        if block.refusal is None:
+            wrap_forward(model.get_submodule(block.path), partial(_with_peers, engine, block.path))
     shared = SharedParameters(model, mesh.tp.group, mesh.device)
     engine.after_backward.append(shared.reduce)
     record = vars(model)[RECORD] = ShardedModel(mesh, settings, plan, engine, shared)
     for module in model.modules():
         vars(module)[PART_OF] = record
     return record
+
+
+def _with_peers(engine: Engine, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if current_backward() == -1:
+        engine.lockstep.meet_peers(f"a call of {path}")
+    return forward(*args, **kwargs)
 
 
 def _materialize(model: nn.Module, device: torch.device) -> None:

@@ -129,13 +129,13 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
             self._current_mesh = self._record.mesh
         elif self._current_mesh is None:
             self._current_mesh = Mesh(self._layout, self.root_device, self._settings.timeout)
+        guards.require_safe_callbacks(model.trainer, self._mesh)
         upstream.set_device_mesh(model, self.device_mesh)
         links = any(
             getattr(c, "save_last", None) == "link" for c in model.trainer.checkpoint_callbacks
         )
         self.checkpoint_io.connect(self._mesh, links_checkpoints=links)
         data.share_rng(self._mesh)  # before the data is split or shuffled in `setup`
-        self._peers = data.PeerWatch(self._mesh)
         self._syncs = Syncs(self._mesh, Lockstep(self._mesh.dp))
         self._is_set_up = False
         if model.trainer.state.fn == TrainerFn.FITTING:
@@ -163,7 +163,9 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         engine.attach(options, training=fitting)
         self._sharded.shared.collect()
         self._syncs = Syncs(mesh, engine.lockstep)
+        self._peers = data.PeerWatch(mesh, engine.lockstep)
         self._is_set_up = True
+        upstream.before_each_training_batch(trainer, lambda: self._meet("the next training batch"))
         precision.adapt_precision(self.precision_plugin, engine)
         for loop in (
             trainer.fit_loop.epoch_loop.val_loop,

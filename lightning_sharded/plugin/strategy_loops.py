@@ -20,6 +20,7 @@ from lightning_sharded.upstream import tree_leaves
 
 class LoopHooks(StrategyBase):
     _deals_batches = False
+    _awaits_first_step = True
 
     @property
     @override
@@ -47,11 +48,12 @@ class LoopHooks(StrategyBase):
         loaders = tree_leaves(trainer.train_dataloader)
         report.report_global_batch(loaders, self._layout, trainer.accumulate_grad_batches)
         self._progress.start(loaders)
-        self._start_loop()
+        self._awaits_first_step = True
 
     @override
     def on_train_end(self) -> None:
         assert self._progress is not None
+        self._meet("the end of training")
         self._progress.end()
 
     @override
@@ -61,13 +63,15 @@ class LoopHooks(StrategyBase):
         self._progress.on_batch(tree_leaves(trainer.train_dataloader))
         if batch_idx == 0:
             self._peers.check_next_batches()
+            self._awaits_first_step = True
         last = "the last" if trainer.is_last_batch else "a"
-        self._engine.lockstep.meet(f"{last} training batch of epoch {trainer.current_epoch}")
+        self._engine.lockstep.meet(
+            f"{last} training batch of epoch {trainer.current_epoch}", with_peers=False
+        )
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        self._peers.before_step(args[0], "fit")
-        with self._guarded(), self._engine.step("fit", route=None):
+        with self._step("fit", 0, args[0]):
             output = super().training_step(*args, **kwargs)
             # Lightning clears the gradients next, so no rank may be sending any by then.
             self._engine.lockstep.meet("the end of training_step")
@@ -110,13 +114,27 @@ class LoopHooks(StrategyBase):
     @contextlib.contextmanager
     def _evaluation_step(self, loop: str, args: tuple[Any, ...]) -> Iterator[None]:
         loader_index = args[2] if len(args) > 2 else 0
-        self._peers.before_step(args[0], (loop, loader_index))
         self._syncs.evaluation_step = loader_index
+        try:
+            with self._step(loop, loader_index, args[0]):
+                yield
+        finally:
+            self._syncs.evaluation_step = None
+
+    @contextlib.contextmanager
+    def _step(self, loop: str, loader_index: int, batch: Any) -> Iterator[None]:
+        self._peers.before_step(batch, (loop, loader_index))
+        is_first, self._awaits_first_step = self._awaits_first_step, False
+        if is_first:  # Hooks and the first step make metrics too.
+            self._find_metrics()
+        self._engine.lockstep.in_step = True
         try:
             with self._guarded(), self._engine.step(loop, route=loader_index):
                 yield
         finally:
-            self._syncs.evaluation_step = None
+            self._engine.lockstep.in_step = False
+        if is_first:
+            self._find_metrics()
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -126,12 +144,13 @@ class LoopHooks(StrategyBase):
             self._engine.recover()
             raise
 
-    def _start_loop(self) -> None:
+    def _find_metrics(self) -> None:
         model = self._module
         sync_metrics_over_data([model, *model.trainer.callbacks], self._syncs)  # type: ignore[attr-defined]
 
     def _start_evaluation(self) -> None:
-        self._start_loop()
+        self._meet("the start of an evaluation loop")
+        self._awaits_first_step = True
         trainer = self._module.trainer
         loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
         self._syncs.has_all_data = not trainer.predicting and data.runs_on_every_rank(

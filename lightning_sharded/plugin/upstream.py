@@ -1,6 +1,7 @@
 """The private names of Lightning that we use. tests/test_upstream.py holds each to its meaning."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -40,3 +41,15 @@ def check_overflow_with(scaler: Any, replacement: Any) -> None:
     """Put `replacement(original, optimizer, *args)` in place of the scaler's look at gradients."""
     original = type(scaler)._unscale_grads_.__get__(scaler)
     scaler._unscale_grads_ = lambda *args: replacement(original, *args)
+
+
+def before_each_training_batch(trainer: Trainer, action: Callable[[], None]) -> None:
+    """Ahead of the broadcast with which Lightning starts a batch, past the strategy."""
+    loop = trainer.fit_loop.epoch_loop
+    broadcast = type(loop)._broadcast_sigterm_tensor
+
+    def act_then_broadcast() -> None:
+        action()
+        broadcast(loop)
+
+    vars(loop)["_broadcast_sigterm_tensor"] = act_then_broadcast

@@ -16,7 +16,7 @@ from lightning_sharded.tensor_parallel.plan import (
     parent_of,
     relative_to,
 )
-from lightning_sharded.upstream import parameter_slots
+from lightning_sharded.upstream import has_forward_hooks, parameter_slots
 
 QUERY_HEAD_COUNTS = ("n_head", "n_heads", "nhead", "heads", "num_heads", "num_attention_heads")
 KV_HEAD_COUNTS = ("n_kv_head", "n_kv_heads", "kv_heads", "num_kv_heads", "num_key_value_heads")
@@ -82,6 +82,9 @@ def _unpaired(path: str, entry: Entry) -> Block:
 
 def obstacle(module: nn.Module, block: Block, tp: int) -> str | None:
     """Why these layers cannot be split `tp` ways, judging by their types and sizes."""
+    inner = (name for name, part in module.named_modules() if name and has_forward_hooks(part))
+    if hooked := next(inner, None):
+        return f"a hook on {hooked} could see split activations"
     widths = []
     for name, style in block.styles.items():
         layer, subject = module.get_submodule(name), name or "it"

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_sharded.forwards import stored_values, tensors_in
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.ranks import gather_objects
 from lightning_sharded.rng import default_generator, isolated_rng
@@ -124,9 +125,14 @@ class _Experiment:
                 parameter.data = own_part(parameter, dim, self.group)
             install_split_layers(twin, self.block, self.group).separates_randomness = dropout
         with contextlib.nullcontext() if dropout else _WithoutDropout():
-            outputs = [
-                t for t in tree_leaves(twin.forward(*args, **kwargs)) if isinstance(t, Tensor)
+            returned = twin.forward(*args, **kwargs)
+            # What a block stores, such as an auxiliary loss, is an output too.
+            stored = [[*stored_values(m), *m.buffers(recurse=False)] for m in twin.modules()]
+            filled = [
+                value for value in (*args, *kwargs.values()) if isinstance(value, list | dict)
             ]
+            found = tensors_in([returned, stored, filled], objects=False)
+            outputs = [t for t in found if not isinstance(t, nn.Parameter)]
             leaves: dict[str, Tensor] = {
                 name: p for name, p in twin.named_parameters() if p.requires_grad
             }
@@ -166,8 +172,8 @@ class _Experiment:
         return args, kwargs, activations
 
     def _idle_layer(self, whole: _Outcome) -> str | None:
-        if not all(output.isfinite().all() for output in whole.outputs):
-            return "it gives values that are not finite"
+        if not whole.outputs or any(output.isnan().any() for output in whole.outputs):
+            return "it gives no tensor, or NaN"
         for name in self.dims:
             grad = whole.grads.get(name)
             if name.endswith("weight") and (grad is None or grad.norm() < 1e-6 * _scale(whole)):
@@ -179,7 +185,7 @@ class _Experiment:
             dist.all_reduce(split.grads[name], group=self.group)
         tolerance = TOLERANCES[self.dtype]
         if [o.shape for o in whole.outputs] != [o.shape for o in split.outputs]:
-            return "once split it returns only a part of an output"
+            return "once split it returns or stores only a part of a result"
         for expected, found in zip(whole.outputs, split.outputs, strict=True):
             if not (error := _relative_error(found, expected)) <= tolerance:
                 return f"once split its output is off by {error:.1%}"
@@ -205,9 +211,9 @@ class _Experiment:
         grads = [g for name, g in noisy.grads.items() if g is not None and name not in partial]
         errors = []
         for own in (*noisy.outputs, *grads):
-            first = own.float().clone(memory_format=torch.contiguous_format)
+            first = own.float().to(self.mesh.device).clone(memory_format=torch.contiguous_format)
             dist.broadcast(first, group=self.group, group_src=0)
-            errors.append(_relative_error(own, first))
+            errors.append(_relative_error(own.float().to(first.device), first))
         if max(errors) > TOLERANCES[self.dtype]:
             return "it draws random numbers for a whole activation between its split layers"
         return None
@@ -224,6 +230,8 @@ def _scale(outcome: _Outcome) -> float:
 
 
 def _relative_error(found: Tensor, expected: Tensor, floor: float = 1e-12) -> float:
+    if torch.equal(found, expected):  # also a stored mask, whose infinities have no difference
+        return 0.0
     difference = float((found.float() - expected.float()).norm())
     return difference / max(float(expected.float().norm()), floor)
 

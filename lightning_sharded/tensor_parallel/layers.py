@@ -55,8 +55,20 @@ def install_split_layers(module: nn.Module, block: Block, group: dist.ProcessGro
     return region
 
 
+def _part(tensor: Any, dim: int, whole_size: int, region: Region) -> Any:
+    """Pruning and functional_call put a whole tensor where this rank's part was."""
+    if tensor is None or tensor.shape[dim] != whole_size:
+        return tensor
+    return TakeColumns.apply(tensor.transpose(dim, -1), region.group).transpose(dim, -1)
+
+
+def _own_outputs(layer: nn.Linear, region: Region, forked: Tensor) -> Tensor:
+    weight, bias = (_part(p, 0, layer.out_features, region) for p in (layer.weight, layer.bias))
+    return F.linear(forked, weight, bias)
+
+
 def _colwise(layer: nn.Linear, region: Region, _: Any, input: Tensor) -> Tensor:
-    return F.linear(region.enter(input, layer.training), layer.weight, layer.bias)
+    return _own_outputs(layer, region, region.enter(input, layer.training))
 
 
 def _rowwise(layer: nn.Linear, region: Region, _: Any, input: Tensor) -> Tensor:
@@ -65,7 +77,7 @@ def _rowwise(layer: nn.Linear, region: Region, _: Any, input: Tensor) -> Tensor:
 
 
 def _colwise_gather_output(layer: nn.Linear, region: Region, _: Any, input: Tensor) -> Tensor:
-    part = F.linear(Fork.apply(input, region.group), layer.weight, layer.bias)
+    part = _own_outputs(layer, region, Fork.apply(input, region.group))
     whole: Tensor = GatherColumns.apply(part, region.group)
     return whole
 
@@ -75,18 +87,20 @@ def _rowwise_split_input(layer: nn.Linear, region: Region, _: Any, input: Tensor
 
 
 def _joined_product(layer: nn.Linear, region: Region, part: Tensor) -> Tensor:
-    whole: Tensor = Join.apply(F.linear(part, layer.weight), region.group)
+    weight = _part(layer.weight, 1, layer.in_features, region)
+    whole: Tensor = Join.apply(F.linear(part, weight), region.group)
     return whole if layer.bias is None else whole + layer.bias.to(whole.dtype)
 
 
 def _embedding_rowwise(layer: nn.Embedding, region: Region, _: Any, input: Tensor) -> Tensor:
-    rows, rank = layer.weight.shape[0], region.group.rank()
+    weight = _part(layer.weight, 0, layer.num_embeddings, region)
+    rows, rank = weight.shape[0], region.group.rank()
     index = input - rank * rows
     # An id outside the whole vocabulary stays in, so that it fails as it does on one device.
     elsewhere = ((index < 0) | (index >= rows)) & (input >= 0) & (input < layer.num_embeddings)
     padding = layer.padding_idx
     own_padding = padding % rows if padding is not None and padding // rows == rank else None
-    found = F.embedding(index.masked_fill(elsewhere, 0), layer.weight, own_padding)
+    found = F.embedding(index.masked_fill(elsewhere, 0), weight, own_padding)
     whole: Tensor = Join.apply(found.masked_fill(elsewhere.unsqueeze(-1), 0), region.group)
     return whole
 

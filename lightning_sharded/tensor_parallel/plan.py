@@ -52,6 +52,7 @@ class Block:
     divided: tuple[str, ...] = ()  # stored sizes, such as a head count, that become this rank's
     summed: tuple[str, ...] = ()  # whole parameters that work on split activations
     proved: bool = False
+    proved_with: frozenset[object] = frozenset()  # the features of the calls that were checked
     refusal: str | None = None  # why the block stays whole
 
     def full_path(self, layer: str) -> str:

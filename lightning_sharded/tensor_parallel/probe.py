@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.forwards import tensors_in
 from lightning_sharded.tensor_parallel.plan import parent_of, relative_to
 from lightning_sharded.tensor_parallel.twin import copy_or_share, make_twin
 from lightning_sharded.upstream import tree_map, tree_map_only
@@ -21,6 +22,18 @@ class Call:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    def features(self) -> frozenset[object]:
+        """What a proof must cover: side inputs that need a gradient, and flags that are on."""
+        found: set[object] = set()
+        main = next((v for v in (*self.args, *self.kwargs.values()) if isinstance(v, Tensor)), None)
+        for key, value in (*enumerate(self.args), *self.kwargs.items()):
+            if value is True:
+                found.add((key, True))
+            elif value is not main:
+                tensors = enumerate(tensors_in(value, objects=False))
+                found.update((key, f"tensor {i}") for i, t in tensors if t.requires_grad)
+        return frozenset(found)
 
     def copy(self) -> "Call":
         memo: dict[int, Any] = {}
@@ -70,8 +83,14 @@ def _made_inputs(module: nn.Module) -> Iterator[Call]:
         yield Call((torch.randn(TOKENS, first.in_features),), {})
 
 
+def _stand_in(weight: Tensor) -> Tensor:
+    """One value for all elements: it takes no memory, and a write cannot reach the real weight."""
+    value = 1 / max(weight.shape[1:].numel(), 1)
+    return weight.new_full((), value).expand(weight.shape)
+
+
 def _capture(outer: nn.Module, path: str, call: Call) -> Call | None:
-    twin = make_twin(outer, lambda weight: weight).eval()
+    twin = make_twin(outer, _stand_in).eval()
     first = next(twin.parameters())
     captured: list[Call] = []
 

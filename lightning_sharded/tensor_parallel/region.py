@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_sharded.rng import default_generator
 from lightning_sharded.tensor_parallel.collectives import Fork
-from lightning_sharded.upstream import current_backward
+from lightning_sharded.upstream import current_backward, parameter_slots
 
 
 class Region:
@@ -20,6 +20,8 @@ class Region:
         self.path = path
         self.group = group
         self.separates_randomness = True
+        # Whole parameters that work on split activations, each as (its module, its name).
+        self.summed: list[tuple[nn.Module, str]] = []
         self._in_block = False
         self._forked: tuple[Tensor, Tensor] | None = None
         self._shared_rng: tuple[torch.Generator, Tensor, Tensor] | None = None
@@ -28,11 +30,36 @@ class Region:
         # A partial recomputation may have entered and never left; it restored the RNG itself.
         self._forked = self._shared_rng = None
         outer, self._in_block = self._in_block, True
+        summed = self.summed if torch.is_grad_enabled() else []
+        slots = [self._slot(owner, name) for owner, name in summed]
         try:
+            for slot, name, parameter in slots:
+                slot[name] = self._counting_for_all_ranks(parameter)
             return forward(*args, **kwargs)
         finally:
+            for slot, name, parameter in slots:
+                slot[name] = parameter
             self._in_block = outer
             self._close()
+
+    def _slot(self, owner: nn.Module, name: str) -> tuple[dict[str, Any], str, Any]:
+        slots = parameter_slots(owner)
+        for current in (name, f"{name}_orig"):  # as torch's pruning renames it
+            if current in slots:
+                return slots, current, slots[current]
+        raise RuntimeError(
+            f"A {type(owner).__name__} in {self.path} lost its {name} after the block was split. "
+            f'Change the model before the Trainer runs, or set "{self.path}": "replicate" in '
+            "tp_plan."
+        )
+
+    def _counting_for_all_ranks(self, parameter: Tensor) -> Any:
+        """The mean over ranks that follows is then a sum for this use, and not for any outside."""
+        if not parameter.requires_grad:
+            return parameter
+        stand_in = parameter.clone()
+        stand_in.register_hook(lambda grad: grad * self.group.size())
+        return stand_in
 
     def enter(self, whole: Tensor, training: bool) -> Tensor:
         self._require_block()

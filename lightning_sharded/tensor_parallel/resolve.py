@@ -103,6 +103,7 @@ def _prove_each_kind(model: nn.Module, blocks: list[Block], mesh: Mesh) -> None:
         verdict = next((v for v in verdicts if v.refusal is not None), verdicts[0])
         for block in alike:
             block.divided, block.summed = verdict.divided, verdict.summed
+            block.proved_with = verdict.proved_with
             block.proved, block.refusal = verdict.proved, verdict.refusal
 
 
@@ -113,7 +114,8 @@ def _prove(model: nn.Module, block: Block, mesh: Mesh) -> Block:
         reasons = []
         for guess in guesses:
             try:
-                return replace(guess, summed=check_block(module, guess, call, mesh), proved=True)
+                summed = check_block(module, guess, call, mesh)
+                return replace(guess, summed=summed, proved=True, proved_with=call.features())
             except Disproved as disproof:
                 reasons.append(str(disproof))
             except UnusableInput:

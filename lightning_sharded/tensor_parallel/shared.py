@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_sharded.replicas import average_gradients, broadcast_from_first
+from lightning_sharded.shards import is_placed_by_engine
 from lightning_sharded.upstream import call_when_backward_ends, current_backward, local_of
 
 MARK = "_sharded2d_mark"
@@ -23,6 +24,7 @@ class _Mark:
     reduce: str
     group: dist.ProcessGroup | None
     hook: RemovableHandle | None = None
+    by_plan: bool = False  # The plan's marks are proved, so the user's leave them as they are.
     # Set in plain torch.distributed. Under the strategy, the engine says when backward is over.
     reducer: "_GroupReducer | None" = None
 
@@ -80,9 +82,13 @@ def mark_shared(
             f'reduce={reduce!r} is unknown. Use "sum" if each rank finds a part of the gradient, '
             'or "mean" if each finds all of it.'
         )
-    parameters = _parameters_of(module_or_parameter, recurse)
+    parameters = [p for p in _parameters_of(module_or_parameter, recurse) if _can_mark(p)]
     for parameter in parameters:
-        set_mark(parameter, reduce, group)
+        if is_placed_by_engine(parameter):
+            raise RuntimeError(
+                "The model is already sharded. Call mark_shared in __init__ or configure_model."
+            )
+        _set_mark(parameter, _Mark(reduce, group))
     if group is not None and parameters:
         broadcast_from_first(parameters, group, parameters[0].device)
         reducer = _REDUCERS.setdefault(group, _GroupReducer(group))
@@ -94,17 +100,25 @@ def mark_shared(
 def unmark_shared(module_or_parameter: nn.Module | nn.Parameter, recurse: bool = True) -> None:
     """Undo `mark_shared`. A parameter with no mark is left alone."""
     for parameter in _parameters_of(module_or_parameter, recurse):
-        if (mark := mark_of(parameter)) is not None:
+        if (mark := mark_of(parameter)) is not None and not mark.by_plan:
             if mark.hook is not None:
                 mark.hook.remove()
             delattr(parameter, MARK)
 
 
-def set_mark(parameter: nn.Parameter, reduce: str, group: dist.ProcessGroup | None) -> None:
+def mark_for_plan(parameter: nn.Parameter, group: dist.ProcessGroup) -> None:
+    """A mean. The block scales the gradient of its own use, where that is a part of a sum."""
+    if _can_mark(parameter):
+        _set_mark(parameter, _Mark("mean", group, by_plan=True))
+
+
+def _can_mark(parameter: nn.Parameter) -> bool:
+    mark = mark_of(parameter)
+    return (parameter.is_floating_point() or parameter.is_complex()) and not (mark and mark.by_plan)
+
+
+def _set_mark(parameter: nn.Parameter, mark: _Mark) -> None:
     unmark_shared(parameter)
-    if not (parameter.is_floating_point() or parameter.is_complex()):
-        return
-    mark = _Mark(reduce, group)
     trainable = parameter.requires_grad  # A frozen parameter takes no hook, but may thaw later.
     mark.hook = parameter.requires_grad_().register_hook(mark.on_gradient)
     parameter.requires_grad_(trainable)

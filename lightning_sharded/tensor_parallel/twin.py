@@ -5,7 +5,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
+
+from lightning_sharded.upstream import drop_closure_hooks
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -19,18 +22,27 @@ def make_twin(module: M, weights: Callable[[Tensor], Tensor]) -> M:
     for original in module.modules():
         state = original.__getstate__()  # A LightningModule leaves its Trainer out here.
         vars(memo[id(original)]).update({k: copy_or_share(v, memo) for k, v in state.items()})
+        drop_closure_hooks(memo[id(original)])
     twin: M = memo[id(module)]
     return twin
+
+
+class _CopiesActivations(TorchFunctionMode):
+    """deepcopy refuses a tensor that has a history, as those in a cache do."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
 def copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
     if isinstance(value, Dataset | DataLoader):
         return value
-    if isinstance(value, Tensor) and not value.is_leaf:
-        return value.detach().clone()
     known = len(memo)
     try:
-        return copy.deepcopy(value, memo)
+        with _CopiesActivations():
+            return copy.deepcopy(value, memo)
     except Exception:  # Open files, locks and process groups have no copy.
         for half_made in list(memo)[known:]:
             if half_made != id(memo):

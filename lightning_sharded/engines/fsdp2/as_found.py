@@ -60,7 +60,7 @@ class AsFoundEngine(DTensorEngine):
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         yield
-        self.lockstep.meet("the end of a backward pass")
+        self.lockstep.meet("the end of a backward pass", with_peers=False)
         self._complete_gradients()
         self._backward_is_ours = True
 

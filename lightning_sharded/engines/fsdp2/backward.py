@@ -1,6 +1,7 @@
 """Gathering units again for backward, and reducing their gradients as it leaves them."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +22,7 @@ class Visit:
     units: list[Unit]
     needs_weights: bool
     began: int
-    ended: int = 0
+    ended: float = math.inf
     recomputed: bool = False
 
 
@@ -43,9 +44,11 @@ class Backward:
         self._clock += 1
         return Visit(units, needs_weights, self._clock, recomputed=current_backward() != -1)
 
-    def end_visit(self, visit: Visit, outputs: Iterable[Tensor]) -> None:
+    def end_visit(self, visit: Visit) -> None:
         self._clock += 1
         visit.ended = self._clock
+
+    def add_entries(self, visit: Visit, outputs: Iterable[Tensor]) -> None:
         for output in outputs:
             output.register_hook(partial(self._enter, visit))
 

@@ -1,6 +1,6 @@
 """Putting working weights on a module for as long as its forward runs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,9 @@ from lightning_sharded.engines.fsdp2.backward import Backward
 from lightning_sharded.engines.fsdp2.reader import Reader
 from lightning_sharded.engines.fsdp2.traffic import Traffic
 from lightning_sharded.engines.fsdp2.unit import Unit, Weight
+from lightning_sharded.forwards import stored_values, tensors_in
 from lightning_sharded.inflight.lockstep import Need
+from lightning_sharded.shards import is_sharded
 from lightning_sharded.upstream import (
     current_backward,
     is_view,
@@ -18,8 +20,6 @@ from lightning_sharded.upstream import (
     tree_map_only,
     version_of,
 )
-
-_OUTPUT_DEPTH = 4
 
 
 class _Slot(NamedTuple):
@@ -58,29 +58,34 @@ class CallSite:
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         units = [unit for unit in self._units if not unit.callers]
         if not units:
-            return self._run(forward, args, kwargs)
+            output = self._run(forward, args, kwargs)
+            # A loss on features that a hook captured enters the outer call here.
+            if self._units and torch.is_grad_enabled():
+                inner = _made_by_call(output, args, kwargs)
+                self._backward.add_entries(self._units[0].visit, inner)
+            return output
         recomputing = current_backward() != -1
         visit = self._backward.begin_visit(units, self._backward_needs_weights)
         for unit in units:
             unit.callers += 1
+            unit.visit = visit
         try:
             for unit in units:
                 self._traffic.fetch(unit, Need.GATHER_FOR_BACKWARD if recomputing else Need.GATHER)
             if recomputing:
                 self._backward.keep_for_backward(units)
-            versions = _versions(units)
+            versions = [[version_of(p) for p in unit.at_work] for unit in units]
             output = _own_storage(self._run(forward, args, kwargs), units)
-            if _versions(units) != versions:
-                raise RuntimeError(
-                    f"{type(self._members[0]).__name__} wrote to its own weights in forward, "
-                    "where they are a gathered copy. Do that outside forward, or use a buffer."
-                )
+            for unit, before in zip(units, versions, strict=True):
+                unit.keep_writes(before)
         finally:
             for unit in units:
                 unit.callers -= 1
         self._traffic.after_use()
-        if torch.is_grad_enabled():
-            self._backward.end_visit(visit, self._made_here(output, [*args, *kwargs.values()]))
+        self._backward.end_visit(visit)
+        if torch.is_grad_enabled():  # Backward may also enter by a stored auxiliary loss.
+            stored = [stored_values(member) for member in self._members]
+            self._backward.add_entries(visit, _made_by_call([output, stored], args, kwargs))
         return output
 
     def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -95,12 +100,10 @@ class CallSite:
             for slot in slots:
                 slot.parameters[slot.name] = slot.weight.at_rest
 
-    def _made_here(self, output: Any, inputs: list[Any]) -> Iterator[Tensor]:
-        """Every way by which backward can enter this call, such as a stored auxiliary loss."""
-        stored = [v for m in self._members for v in vars(m).values() if type(v) is Tensor]
-        for tensor in _tensors_in([output, stored], _OUTPUT_DEPTH):
-            if tensor.grad_fn is not None and not any(tensor is given for given in inputs):
-                yield tensor
+
+def _made_by_call(result: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    given = {id(value) for value in (*args, *kwargs.values())}
+    return (t for t in tensors_in(result) if t.grad_fn is not None and id(t) not in given)
 
 
 def _is_recurrent(module: nn.Module) -> bool:
@@ -109,10 +112,6 @@ def _is_recurrent(module: nn.Module) -> bool:
 
 def _is_exact(weight: Weight) -> bool:
     return weight.split_dim is None and not (weight.unit and weight.unit.lowers_precision)
-
-
-def _versions(units: list[Unit]) -> list[int]:
-    return [version_of(parameter) for unit in units for parameter in unit.at_work]
 
 
 def _own_storage(output: Any, units: list[Unit]) -> Any:
@@ -124,28 +123,11 @@ def _own_storage(output: Any, units: list[Unit]) -> Any:
     def is_borrowed(tensor: Tensor) -> bool:
         if tensor.requires_grad and is_view(tensor):
             return True
-        if tensor.layout != torch.strided or type(tensor) not in (Tensor, nn.Parameter):
+        if tensor.layout != torch.strided or is_sharded(tensor):
             return False
         storage = tensor.untyped_storage()
         return any(storage is p.untyped_storage() for unit in units for p in unit.at_work)
 
-    if not any(map(is_borrowed, _tensors_in(output, _OUTPUT_DEPTH, objects=False))):
+    if not any(map(is_borrowed, tensors_in(output, objects=False))):
         return output
     return tree_map_only(Tensor, lambda t: t.clone() if is_borrowed(t) else t, output)
-
-
-def _tensors_in(value: Any, depth: int, objects: bool = True) -> Iterator[Tensor]:
-    """Also those inside objects such as dataclasses and distributions."""
-    if isinstance(value, Tensor):
-        yield value
-    elif depth > 0:
-        if isinstance(value, Mapping):
-            children: Iterable[Any] = value.values()
-        elif isinstance(value, list | tuple):
-            children = value
-        elif objects and not isinstance(value, nn.Module):
-            children = getattr(value, "__dict__", {}).values()
-        else:
-            return
-        for child in children:
-            yield from _tensors_in(child, depth - 1, objects)

@@ -31,9 +31,7 @@ class FSDP2Engine(DTensorEngine):
         super().__init__(model, mesh)
         callers = choose_units(model)
         self._reader = Reader(mesh, self.lockstep)
-        self._units, self._weights, self._successors = place_parameters(
-            model, callers, mesh, options, self._reader
-        )
+        self._units, self._weights = place_parameters(model, callers, mesh, options, self._reader)
         self._autocast_dtype = options.autocast_dtype
         self._replicated = {w.at_rest: None for w in self._weights if w.unit is None}
         self._root = self._start_fsdp()
@@ -81,7 +79,7 @@ class FSDP2Engine(DTensorEngine):
             self._traffic.serve(need, subject)
 
     def _end_backward(self) -> None:
-        self.lockstep.meet("the end of a backward pass")
+        self.lockstep.meet("the end of a backward pass", with_peers=False)
         if self._root is not None:
             upstream.wait_for_reductions(self._root)
         self._average_replicated()
@@ -116,10 +114,10 @@ class FSDP2Engine(DTensorEngine):
                 set_local(weight.at_rest, weight.shard)  # type: ignore[arg-type]
 
     @override
-    def adopt_optimizer(self, optimizer: Optimizer) -> None:
-        for group in optimizer.param_groups:  # It may have been made before the model was sharded.
-            replace_parameters(group["params"], self._successors)
-        super().adopt_optimizer(optimizer)
+    def _parameters_of(self, optimizer: Optimizer) -> list[torch.Tensor]:
+        for group in optimizer.param_groups:  # They may be from before the model was sharded.
+            replace_parameters(group["params"])
+        return super()._parameters_of(optimizer)
 
     @override
     @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
@@ -21,6 +22,7 @@ from lightning_sharded.upstream import (
     as_plain_tensors,
     is_view,
     local_of,
+    set_local,
     tree_leaves,
     tree_map_only,
 )
@@ -28,10 +30,11 @@ from lightning_sharded.upstream import (
 _METADATA = frozenset(
     "size dim ndimension numel nelement stride element_size is_contiguous is_floating_point "
     "is_complex is_signed is_pinned is_shared is_inference is_conj is_neg get_device data_ptr "
-    "untyped_storage storage_offset requires_grad_ retain_grad register_hook _is_view "
+    "storage_offset requires_grad_ retain_grad register_hook _is_view "
     "register_post_accumulate_grad_hook _has_compatible_shallow_copy_type __hash__ __len__ "
     "__dir__".split()
 )
+_DATA_ALIASES = "_sharded2d_data_aliases"
 _VALUE_PROPERTIES = frozenset(("T", "mT", "H", "mH", "real", "imag"))
 _SAME_SHARDS = frozenset(
     "to cpu cuda float double half bfloat16 clone contiguous zeros_like ones_like empty_like "
@@ -50,9 +53,15 @@ class Keeper(Protocol):
     def read(self, tensor: "LogicalTensor") -> Tensor:
         """The whole tensor, with a way back for gradients if it is a parameter. A collective."""
 
+    def leaf_of(self, tensor: "LogicalTensor") -> Tensor:
+        """What stands for this parameter in autograd's graph."""
+
+    def whole_gradient(self, tensor: "LogicalTensor", grad: Tensor) -> Tensor:
+        """From the gradient of `leaf_of(tensor)`."""
+
     def before_write(self) -> None: ...
 
-    def before_collective(self) -> None: ...
+    def before_collective(self, tensor: DTensor) -> None: ...
 
     def watch_view(self, view: Tensor) -> None:
         """A write to this view of a gathered copy would be lost."""
@@ -88,10 +97,15 @@ class LogicalTensor(DTensor):
         return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError(
-            "A sharded tensor cannot be pickled, since this rank holds only a part of it. Use "
-            "trainer.save_checkpoint, or call full_tensor() on all ranks."
-        )
+        _refuse_raw_bytes()
+
+
+def _refuse_raw_bytes() -> NoReturn:
+    raise TypeError(
+        "A sharded tensor cannot be pickled or written out, since this rank holds only a part of "
+        "it. Use trainer.save_checkpoint and `lightning-sharded export`, or call full_tensor() "
+        "on all ranks."
+    )
 
 
 def make_logical(tensor: Tensor, keeper: Keeper, weight_index: int | None = None) -> LogicalTensor:
@@ -114,6 +128,10 @@ def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         return _property(func, args)
     if name in _METADATA:
         return func(*args, **kwargs)
+    if name in ("untyped_storage", "storage"):
+        _refuse_raw_bytes()
+    if func in (torch.autograd.backward, torch.autograd.grad):
+        return _differentiate(func, args, kwargs)
     if name == "detach":
         return _alias(func(*args), args[0])
     if name.startswith("new") or (name in ("to", "type_as") and not isinstance(first, DTensor)):
@@ -134,6 +152,19 @@ def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     keeper = _keeper_of(args, kwargs)
     args, kwargs = tree_map_only(DTensor, functools.partial(_read, keeper), (args, kwargs))
     return _watched(func(*args, **kwargs), keeper)
+
+
+def _differentiate(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    leaf_args, leaf_kwargs = tree_map_only(
+        LogicalTensor, lambda t: t.keeper.leaf_of(t), (args, kwargs)
+    )
+    grads = func(*leaf_args, **leaf_kwargs)
+    return grads and tuple(
+        t.keeper.whole_gradient(t, grad)
+        if isinstance(t, LogicalTensor) and grad is not None
+        else grad
+        for t, grad in zip(args[1], grads, strict=True)
+    )
 
 
 def _placed_anywhere(reference: Tensor, local: Tensor) -> Tensor:
@@ -166,7 +197,9 @@ def _watched(result: Any, keeper: Keeper) -> Any:
 
 def _alias(alias: Tensor, original: LogicalTensor) -> Tensor:
     # Module.to() swaps a parameter's attributes for those of its alias, so none may be missing.
-    vars(alias).update({k: v for k, v in vars(original).items() if k != "_is_param"})
+    vars(alias).update(
+        {k: v for k, v in vars(original).items() if k not in ("_is_param", _DATA_ALIASES)}
+    )
     return make_logical(alias, original.keeper, original.weight_index)
 
 
@@ -176,18 +209,28 @@ def _property(func: Any, args: tuple[Any, ...]) -> Any:
         if name in _VALUE_PROPERTIES:
             return _watched(func(tensor.keeper.read(tensor)), tensor.keeper)
         if name == "data":
-            return _alias(tensor.detach(), tensor)
+            alias = _alias(tensor.detach(), tensor)
+            vars(tensor).setdefault(_DATA_ALIASES, weakref.WeakValueDictionary())[id(alias)] = alias
+            return alias
         value = func(tensor)
         is_gradient = name in ("grad", "_grad") and value is not None
         return logical_like(tensor, value) if is_gradient else value
     if name == "data":
-        raise TypeError(
-            "The .data of a sharded tensor cannot be replaced. Write to it in place instead: "
-            "`with torch.no_grad(): parameter.copy_(values)`."
-        )
+        return _replace_data(tensor, args[1])
     if name == "grad" and type(args[-1]) is Tensor:
         return func(tensor, take_share(tensor, args[-1]))
     return func(*args)
+
+
+def _replace_data(tensor: LogicalTensor, values: Tensor) -> None:
+    """The shard keeps its storage, so what `.data` gave earlier takes a copy of the old values."""
+    if (values.shape, values.dtype) != (tensor.shape, tensor.dtype):
+        raise TypeError("A sharded tensor cannot change its shape or dtype. Do that in __init__.")
+    for alias in list(vars(tensor).pop(_DATA_ALIASES, {}).values()):
+        set_local(alias, local_of(alias).clone())
+        alias.weight_index = None
+    with torch.no_grad():
+        _write(Tensor.copy_, [tensor], (tensor, values), {})
 
 
 def _write(
@@ -195,7 +238,8 @@ def _write(
 ) -> Any:
     tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
     initializes = getattr(func, "__module__", None) == "torch.nn.init"
-    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors) and not initializes:
+    tracked = any(t.requires_grad for t in targets) or any(not t.is_leaf for t in tensors)
+    if torch.is_grad_enabled() and tracked and not initializes:
         raise RuntimeError("A sharded tensor can be written in place only under torch.no_grad().")
     keeper = _keeper_of(args, kwargs)
     if any(getattr(target, "weight_index", None) is not None for target in targets):
@@ -216,6 +260,7 @@ def _write(
     return targets if many else targets[0]
 
 
+@torch.no_grad()
 def _write_elementwise(
     method: Any, target: DTensor, args: list[Any], kwargs: dict[str, Any], keeper: Keeper
 ) -> None:
@@ -252,7 +297,7 @@ def _norm(tensor: LogicalTensor, order: float) -> Tensor:
         own = torch.linalg.vector_norm(piece.values.double(), order).to(device)
         total = total.maximum(own) if infinite else total + own**order
     if groups := sharding_groups(tensor):
-        tensor.keeper.before_collective()
+        tensor.keeper.before_collective(tensor)
     for group in groups:
         dist.all_reduce(total, dist.ReduceOp.MAX if infinite else dist.ReduceOp.SUM, group)
     return (total if infinite else total ** (1 / order)).to(tensor.device, tensor.dtype)

@@ -12,7 +12,12 @@ from lightning_sharded.engines.fsdp2.logical import make_logical
 from lightning_sharded.engines.fsdp2.reader import Reader
 from lightning_sharded.engines.fsdp2.unit import Unit, Weight, local_working_copy
 from lightning_sharded.mesh import TENSOR_PARALLEL, Mesh
-from lightning_sharded.upstream import local_of, parameter_slots, share_gradient_hooks
+from lightning_sharded.upstream import (
+    local_of,
+    parameter_slots,
+    share_gradient_hooks,
+    tree_map_only,
+)
 
 # Autocast rounds the weights of these layers anyway, so sending them rounded changes no result.
 ROUNDED_BY_AUTOCAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -22,12 +27,10 @@ Callers = Mapping[nn.Module, list[nn.Module]]
 
 def place_parameters(
     model: nn.Module, callers: Callers, mesh: Mesh, options: EngineOptions, reader: Reader
-) -> tuple[list[Unit], list[Weight], dict[Tensor, Tensor]]:
-    """Return the units, the weights, and the new parameter for each old one."""
+) -> tuple[list[Unit], list[Weight]]:
     names = {parameter: name for name, parameter in model.named_parameters()}
     units: list[Unit] = []
     weights: list[Weight] = []
-    successors: dict[Tensor, Tensor] = {}
     for (sharded, dtype), parameters in _group_parameters(model, callers, mesh, options):
         dims = [options.split_dims.get(parameter) for parameter in parameters]
         placed = [_on_mesh(p, d, mesh, not sharded) for p, d in zip(parameters, dims, strict=True)]
@@ -43,10 +46,12 @@ def place_parameters(
             share_gradient_hooks(old, new)
             make_logical(new, reader, len(weights))
             weights.append(Weight(names[old], new, working, local_of(new), dim, unit))
-            successors[old] = new
             old.grad, old.data = None, old.new_empty(0)
-    _replace_references(model, successors)
-    return units, weights, successors
+            vars(old)["successor"], old.__class__ = new, _Superseded
+    for module in model.modules():
+        for value in vars(module).values():
+            replace_parameters(value)
+    return units, weights
 
 
 def _group_parameters(
@@ -86,20 +91,22 @@ def _on_mesh(parameter: Tensor, split_dim: int | None, mesh: Mesh, with_dp: bool
     return placed.requires_grad_(parameter.requires_grad)
 
 
-def _replace_references(model: nn.Module, successors: Mapping[Tensor, Tensor]) -> None:
-    for module in model.modules():
-        for value in vars(module).values():
-            replace_parameters(value, successors)
-        for name, value in vars(module).items():
-            if type(value) is tuple and any(isinstance(item, nn.Parameter) for item in value):
-                vars(module)[name] = tuple(replace_parameters(list(value), successors))
+class _Superseded(nn.Parameter):
+    """A parameter from before sharding, which a callback may still hold. It acts as the new one."""
+
+    successor: Tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(_Superseded, lambda old: old.successor, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
-def replace_parameters(value: Any, successors: Mapping[Tensor, Tensor], depth: int = 3) -> Any:
+def replace_parameters(value: Any, depth: int = 3) -> Any:
     """In place, also in lists and dicts such as parameter groups that `__init__` made."""
-    if isinstance(value, nn.Parameter):
-        return successors.get(value, value)
+    if isinstance(value, _Superseded):
+        return value.successor
     if depth and type(value) in (list, dict):
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            value[key] = replace_parameters(item, successors, depth - 1)
+            value[key] = replace_parameters(item, depth - 1)
     return value

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -16,6 +17,7 @@ from lightning_sharded.shards import gather_whole
 from lightning_sharded.upstream import as_plain_tensors, share_gradient_hooks, version_of
 
 WATCHED_VIEWS = 256
+USING_VALUES = "a use of a sharded tensor's values"
 
 
 class _WithGradient(torch.autograd.Function):
@@ -56,13 +58,14 @@ class Reader:
     def read(self, tensor: LogicalTensor) -> Tensor:
         index = tensor.weight_index
         if index is None:
-            if _is_sharded_over_dp(tensor):
-                self.before_collective()
+            self.before_collective(tensor)
             return gather_whole(tensor)
         weight = self.weights[index]
         differentiable = torch.is_grad_enabled() and tensor.requires_grad
         if weight.unit is None and weight.split_dim is None:
             return self._synced(weight) if differentiable else weight.shard.detach()
+        if weight.split_dim is not None:
+            self._lockstep.meet_peers(USING_VALUES)
         if weight.unit is not None:
             self._lockstep.ask(Need.READ, index)
         whole = gather_whole(tensor)
@@ -76,12 +79,33 @@ class Reader:
         tracked: Tensor = _WithGradient.apply(self._synced(weight), [whole], back)
         return tracked
 
+    def leaf_of(self, tensor: LogicalTensor) -> Tensor:
+        index = tensor.weight_index
+        return tensor if index is None else self._synced(self.weights[index])
+
+    def whole_gradient(self, tensor: LogicalTensor, grad: Tensor) -> Tensor:
+        """Of this data-parallel rank's own batch, as under DDP."""
+        tp, grad = self._mesh.tp, grad.to(tensor.dtype).contiguous()
+        if tp.size == 1 or tensor.weight_index is None:
+            return grad
+        if grad.requires_grad:
+            raise RuntimeError(
+                "autograd.grad of a weight with create_graph=True needs tensor_parallel_size=1."
+            )
+        parts = [torch.empty_like(grad) for _ in range(tp.size)]
+        dist.all_gather(parts, grad, group=tp.group)
+        dim = self.weights[tensor.weight_index].split_dim
+        return torch.stack(parts).mean(0) if dim is None else torch.cat(parts, dim)
+
     def serve(self, index: int) -> None:
         with as_plain_tensors():
             gather_whole(self.weights[index].at_rest)
 
-    def before_collective(self) -> None:
-        self._lockstep.meet("a use of a sharded tensor's values")
+    def before_collective(self, tensor: DTensor) -> None:
+        if not tensor.placements[0].is_replicate():
+            self._lockstep.meet(USING_VALUES)
+        elif not tensor.placements[1].is_replicate():
+            self._lockstep.meet_peers(USING_VALUES)
 
     def watch_view(self, view: Tensor) -> None:
         storage = view.untyped_storage()
@@ -112,7 +136,3 @@ class Reader:
         if weight.split_dim is None:
             return whole
         return whole.chunk(self._mesh.tp.size, weight.split_dim)[self._mesh.tp.rank]
-
-
-def _is_sharded_over_dp(tensor: DTensor) -> bool:
-    return not tensor.placements[0].is_replicate()

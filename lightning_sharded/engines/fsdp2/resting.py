@@ -48,11 +48,14 @@ class DTensorEngine(Engine):
             for callback in self.after_backward:
                 callback()
 
+    def _parameters_of(self, optimizer: Optimizer) -> list[Tensor]:
+        return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
     def _before_update(self, optimizer: Optimizer) -> None:
         self.drain()
         self.lockstep.meet("an optimizer step")
         # Callbacks may add parameters at any time.
-        if late := self._adopt_plain(p for g in optimizer.param_groups for p in g["params"]):
+        if late := self._adopt_plain(self._parameters_of(optimizer)):
             average_gradients(late, self.mesh.dp.group, self.mesh.device)
 
     @override
@@ -67,7 +70,7 @@ class DTensorEngine(Engine):
 
     @override
     def adopt_optimizer(self, optimizer: Optimizer) -> None:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        parameters = self._parameters_of(optimizer)
         if optimizer in self._steps or not parameters:
             return
         if any(isinstance(parameter, DTensor) for parameter in parameters):

@@ -1,5 +1,6 @@
 """Parameters that are gathered, used and reduced together."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -14,7 +15,7 @@ from lightning_sharded.engines.fsdp2 import upstream
 from lightning_sharded.engines.fsdp2.gloo import DirectAllGather, DirectReduceScatter
 from lightning_sharded.mesh import DATA_PARALLEL, Mesh
 from lightning_sharded.shards import placed_like
-from lightning_sharded.upstream import as_plain_tensors, local_of
+from lightning_sharded.upstream import as_plain_tensors, local_of, version_of
 
 
 @dataclass(eq=False)
@@ -27,6 +28,24 @@ class Weight:
     shard: Tensor  # the storage of `at_rest`
     split_dim: int | None
     unit: "Unit | None"  # None for a weight that every data-parallel rank holds
+
+
+class WorkingParameter(nn.Parameter):
+    """Notes the use of `.data`, through which a layer can write without a trace."""
+
+    may_be_written = False
+
+    @property
+    def data(self) -> Tensor:
+        self.may_be_written = True
+        values: Tensor = Tensor.data.__get__(self)  # type: ignore[attr-defined]
+        return values
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if values.shape != self.shape:
+            raise ValueError("A sharded weight cannot change its shape.")
+        self.data.copy_(values)  # Other storage would cut it off from its shard.
 
 
 class State(Enum):
@@ -53,7 +72,9 @@ class Unit:
         self.callers = 0  # forward calls in progress
         self.holds = 0  # backward passes, in progress or to come, that need the weights
         self.lowers_precision = dtype is not None
+        self.visit: Any = None  # that of the forward call in progress
         self._handle: Any = None
+        self._dp = mesh.dp
 
         holder = Holder()
         for position, parameter in enumerate(parameters):
@@ -78,6 +99,8 @@ class Unit:
         """FSDP2 makes them in the first gather, and autograd may need them before any call."""
         self.finish_gather()
         self.at_work = list(upstream.gathered_parameters(self.holder))
+        for parameter in self.at_work:
+            parameter.__class__ = WorkingParameter
         self.gathered_bytes = sum(p.numel() * p.element_size() for p in self.at_work)
         self.release()
 
@@ -101,6 +124,16 @@ class Unit:
             self.holder.reshard()
             self.state = State.SHARDED
 
+    @torch.no_grad()
+    def keep_writes(self, versions: Sequence[int]) -> None:
+        """Copy to the shards what a forward wrote to the gathered weights, as a clamp does."""
+        for at_rest, at_work, version in zip(self.at_rest, self.at_work, versions, strict=True):
+            if vars(at_work).pop("may_be_written", False) or version_of(at_work) != version:
+                shard = local_of(at_rest).detach()
+                start = math.ceil(len(at_work) / self._dp.size) * self._dp.rank
+                own = at_work[start : start + len(shard)]
+                shard.copy_(torch.where(own == shard.to(own.dtype), shard, own))
+
     def gradient_mask(self) -> list[bool]:
         return [parameter.grad is not None for parameter in self.at_work]
 
@@ -117,7 +150,7 @@ class Unit:
 
 def local_working_copy(at_rest: Tensor, on_gradient: Callable[[], None]) -> Tensor:
     """A plain alias of a parameter that needs no gather. Its gradient lands on the parameter."""
-    at_work = local_of(at_rest).detach()
+    at_work = WorkingParameter(local_of(at_rest).detach(), requires_grad=False)
     if not (at_work.is_floating_point() or at_work.is_complex()):
         return at_work
 

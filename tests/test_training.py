@@ -218,12 +218,15 @@ def test_weights_used_outside_their_layers(layout):
         def training_step(self, batch, batch_idx):
             layer = self.net.layers[0]
             x = layer.mlp(layer.mlp_norm(self.net.embed(batch[:, :-1]))) @ self.extra[0].T
-            logits = F.linear(self.net.layers[1](x), self.net.embed.weight) + self.net.head(x)
+            bias = torch.ones(37, device=self.device)
+            logits = F.linear(self.net.layers[1](x), self.net.embed.weight, bias)
+            logits += self.net.head(x)
             penalty = sum(p.square().sum() for p in self.penalized)
             return cross_entropy(logits, batch) + 1e-3 * penalty
 
         def on_train_batch_end(self, *_):
             self.temperature.data.clamp_(max=1.0)
+            self.net.layers[1].attn.k_proj.weight.data[-1].zero_()
             with torch.no_grad():
                 self.net.layers[1].mlp.gate_proj.weight.mul_(0.9)
                 self.net.layers[1].mlp.down_proj.weight[3] = 0.5
@@ -234,7 +237,9 @@ def test_weights_used_outside_their_layers(layout):
 def test_write_that_would_be_lost_is_an_error():
     class ThroughView(Language):
         def on_train_batch_end(self, *_):
-            self.net.embed.weight.data[0].zero_()
+            row = self.net.embed.weight.data[0]
+            self.net.head.weight.sum()
+            row.zero_()
 
     assert_refused("2x1", lambda run: run.fit(ThroughView(), tokens()), "weight[0] = 0")
 

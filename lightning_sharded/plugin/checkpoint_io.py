@@ -66,6 +66,10 @@ class ShardedCheckpointIO(CheckpointIO):
         self._must_block = links_checkpoints
 
     @property
+    def _in_background(self) -> bool:
+        return self.async_save and not self._must_block
+
+    @property
     def _group(self) -> dist.ProcessGroup | None:
         return None if self._mesh is None else self._mesh.world.control
 
@@ -90,7 +94,7 @@ class ShardedCheckpointIO(CheckpointIO):
 
     def _save_folder(self, checkpoint: dict[str, Any], target: Location) -> None:
         snapshot = together(lambda: take_snapshot(checkpoint, self._is_first_rank), self._group)
-        if not self.async_save or self._must_block:
+        if not self._in_background:
             self._background.wait()
             write_checkpoint(snapshot, target, self._group)
             return
@@ -123,7 +127,7 @@ class ShardedCheckpointIO(CheckpointIO):
 
         plain = with_ids(map_leaves(whole, checkpoint))
         write = partial(write_plain, plain, target) if self._is_first_rank else lambda: None
-        if self.async_save and not self._must_block:
+        if self._in_background:
             self._background.submit(partial(together, write, self._background_group))
         else:
             together(write, self._group)
@@ -148,24 +152,16 @@ class ShardedCheckpointIO(CheckpointIO):
 
     def _remove_unwanted(self) -> None:
         """After the saves so far are committed, and once `last.ckpt` links elsewhere."""
-        due = [location for location in self._unwanted if not is_linked_to(location)]
-        self._unwanted = [location for location in self._unwanted if location not in due]
-
-        def remove() -> None:
-            for location in due:
+        for location in [own for own in self._unwanted if not is_linked_to(own)]:
+            self._unwanted.remove(location)
+            if self._in_background:
+                self._background.submit(partial(remove_checkpoint, location))
+            else:
                 remove_checkpoint(location)
-
-        if self.async_save and not self._must_block:
-            self._background.submit(partial(together, remove, self._background_group))
-        else:
-            together(remove, self._group)
 
     @override
     def teardown(self) -> None:
         """Starts no collective of its own, since an exception may have led here."""
-        self._background.wait()
+        self._remove_unwanted()
         self._staging, self._staged = Staging(), None
-        for location in self._unwanted:
-            if not is_linked_to(location):
-                remove_checkpoint(location)
-        self._unwanted = []
+        self._background.wait()

@@ -108,7 +108,7 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         """Runs as the Trainer is built, so these errors come before any process starts."""
         guards.require_accelerator(self.accelerator)
         precision.require_supported(self.precision_plugin)
-        _ = self.checkpoint_io
+        _ = self.checkpoint_io  # refuses any but ours
         self._layout = resolve_layout(
             self._settings.dp,
             self._settings.tp,
@@ -162,21 +162,9 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         engine = self._engine
         engine.attach(options, training=fitting)
         self._sharded.shared.collect()
-        self._syncs = Syncs(mesh, engine.lockstep)
-        self._peers = data.PeerWatch(mesh, engine.lockstep)
-        self._is_set_up = True
-        upstream.before_each_training_batch(trainer, lambda: self._meet("the next training batch"))
         precision.adapt_precision(self.precision_plugin, engine)
-        for loop in (
-            trainer.fit_loop.epoch_loop.val_loop,
-            trainer.validate_loop,
-            trainer.test_loop,
-            trainer.predict_loop,
-        ):
-            loop.inference_mode = False  # What FSDP2 allocates under it could never be trained.
-        data.share_rng(mesh)
-        if trainer.predicting:  # Lightning's sampler for predict would deal samples, not batches.
-            self._deals_batches = upstream.set_sampler_injection(trainer, False)
+        self._join_loops(trainer)
+        self._is_set_up = True
 
         if fitting:
             self.setup_optimizers(trainer)
@@ -210,9 +198,7 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         assert self.cluster_environment is not None
         assert self.accelerator is not None
         self._restore = None
-        if self._deals_batches:
-            upstream.set_sampler_injection(self._module.trainer, True)
-            self._deals_batches = False
+        self._leave_loops()
         self.cluster_environment.teardown()
         self.precision_plugin.teardown()
         self.accelerator.teardown()

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
@@ -11,9 +12,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
-from lightning_sharded.plugin import data, guards, predictions, report
+from lightning_sharded.plugin import data, guards, predictions, report, upstream
 from lightning_sharded.plugin.strategy_base import StrategyBase
-from lightning_sharded.plugin.syncs import sync_metrics_over_data
+from lightning_sharded.plugin.syncs import Syncs, sync_metrics_over_data
 from lightning_sharded.replicas import broadcast_from_first
 from lightning_sharded.upstream import tree_leaves
 
@@ -21,6 +22,22 @@ from lightning_sharded.upstream import tree_leaves
 class LoopHooks(StrategyBase):
     _deals_batches = False
     _awaits_first_step = True
+
+    def _join_loops(self, trainer: Trainer) -> None:
+        mesh, lockstep = self._mesh, self._engine.lockstep
+        self._syncs, self._peers = Syncs(mesh, lockstep), data.PeerWatch(mesh, lockstep)
+        data.share_rng(mesh)
+        upstream.before_each_training_batch(trainer, lambda: self._meet("the next training batch"))
+        in_fit = trainer.fit_loop.epoch_loop.val_loop
+        for loop in (in_fit, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            loop.inference_mode = False  # What FSDP2 allocates under it could never be trained.
+        if trainer.predicting:  # Lightning's sampler for predict would deal samples, not batches.
+            self._deals_batches = upstream.set_sampler_injection(trainer, False)
+
+    def _leave_loops(self) -> None:
+        if self._deals_batches:
+            upstream.set_sampler_injection(self._module.trainer, True)
+            self._deals_batches = False
 
     @property
     @override

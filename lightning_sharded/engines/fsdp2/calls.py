@@ -56,6 +56,7 @@ class CallSite:
         self._backward_needs_weights = type(module).forward is not nn.Embedding.forward
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._reader.views.carry_back()
         units = [unit for unit in self._units if not unit.callers]
         if not units:
             output = self._run(forward, args, kwargs)

@@ -38,7 +38,7 @@ class FSDP2Engine(DTensorEngine):
         self._traffic = Traffic(self._units, self.lockstep, mesh)
         self._backward = Backward(self._traffic, self._end_backward)
         self._reader.weights = self._weights
-        self._reader.before_write = self._traffic.drain
+        self._reader.views.before_write = self._traffic.drain
         self._reader.on_gradient = self._backward.notice
         self.lockstep.serve = self._serve
 
@@ -124,7 +124,7 @@ class FSDP2Engine(DTensorEngine):
     def step(self, loop: str, route: Hashable) -> Iterator[None]:
         self._traffic.begin_step(loop, route)
         yield
-        self._reader.check_views()
+        self._reader.views.check()
         # In fit, a backward pass may still follow. The strategy says when the step is over.
         if loop != "fit":
             self._traffic.end_step()
@@ -142,7 +142,7 @@ class FSDP2Engine(DTensorEngine):
     def drain(self) -> None:
         self._backward.reset()
         self._traffic.drain()
-        self._reader.check_views()
+        self._reader.views.check()
 
     @override
     def recover(self) -> None:

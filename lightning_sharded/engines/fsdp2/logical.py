@@ -1,6 +1,5 @@
 """A DTensor that the user's code can treat as the whole tensor it stands for."""
 
-import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_sharded.engines.fsdp2.views import Views
 from lightning_sharded.shards import (
     fill_from_whole,
     pieces_of,
@@ -50,6 +50,8 @@ _OTHER_WRITES = frozenset(("__setitem__", "__ipow__", "__imod__", "__ifloordiv__
 class Keeper(Protocol):
     """The engine's side of a LogicalTensor."""
 
+    views: Views
+
     def read(self, tensor: "LogicalTensor") -> Tensor:
         """The whole tensor, with a way back for gradients if it is a parameter. A collective."""
 
@@ -59,12 +61,7 @@ class Keeper(Protocol):
     def whole_gradient(self, tensor: "LogicalTensor", grad: Tensor) -> Tensor:
         """From the gradient of `leaf_of(tensor)`."""
 
-    def before_write(self) -> None: ...
-
     def before_collective(self, tensor: DTensor) -> None: ...
-
-    def watch_view(self, view: Tensor) -> None:
-        """A write to this view of a gathered copy would be lost."""
 
 
 class LogicalTensor(DTensor):
@@ -128,6 +125,8 @@ def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         return _property(func, args)
     if name in _METADATA:
         return func(*args, **kwargs)
+    keeper = first.keeper if isinstance(first, LogicalTensor) else _keeper_of(args, kwargs)
+    keeper.views.carry_back()
     if name in ("untyped_storage", "storage"):
         _refuse_raw_bytes()
     if func in (torch.autograd.backward, torch.autograd.grad):
@@ -149,9 +148,14 @@ def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
             return logical_like(first, _placed_anywhere(first, local))
         if "norm" in name and not differentiable and (order := _plain_norm(func, args, kwargs)):
             return _norm(first, order)
-    keeper = _keeper_of(args, kwargs)
-    args, kwargs = tree_map_only(DTensor, functools.partial(_read, keeper), (args, kwargs))
-    return _watched(func(*args, **kwargs), keeper)
+    copies: list[tuple[Tensor, Tensor]] = []
+
+    def read(tensor: DTensor) -> Tensor:
+        copies.append((tensor, _read(keeper, tensor)))
+        return copies[-1][1]
+
+    args, kwargs = tree_map_only(DTensor, read, (args, kwargs))
+    return _watched(func(*args, **kwargs), copies, keeper)
 
 
 def _differentiate(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -188,10 +192,11 @@ def _read(keeper: Keeper, tensor: DTensor) -> Tensor:
     return keeper.read(tensor) if isinstance(tensor, LogicalTensor) else tensor.full_tensor()
 
 
-def _watched(result: Any, keeper: Keeper) -> Any:
-    for tensor in tree_leaves(result):
-        if isinstance(tensor, Tensor) and is_view(tensor):
-            keeper.watch_view(tensor)
+def _watched(result: Any, copies: list[tuple[Tensor, Tensor]], keeper: Keeper) -> Any:
+    views = [t for t in tree_leaves(result) if isinstance(t, Tensor) and is_view(t)]
+    for sharded, copy in copies:
+        if any(view.untyped_storage() is copy.untyped_storage() for view in views):
+            keeper.views.watch(sharded, copy)
     return result
 
 
@@ -207,7 +212,8 @@ def _property(func: Any, args: tuple[Any, ...]) -> Any:
     tensor, name = args[0], getattr(func.__self__, "__name__", "")
     if func.__name__ == "__get__":
         if name in _VALUE_PROPERTIES:
-            return _watched(func(tensor.keeper.read(tensor)), tensor.keeper)
+            whole = tensor.keeper.read(tensor)
+            return _watched(func(whole), [(tensor, whole)], tensor.keeper)
         if name == "data":
             alias = _alias(tensor.detach(), tensor)
             vars(tensor).setdefault(_DATA_ALIASES, weakref.WeakValueDictionary())[id(alias)] = alias
@@ -243,7 +249,7 @@ def _write(
         raise RuntimeError("A sharded tensor can be written in place only under torch.no_grad().")
     keeper = _keeper_of(args, kwargs)
     if any(getattr(target, "weight_index", None) is not None for target in targets):
-        keeper.before_write()
+        keeper.views.before_write()
     many = func.__name__.startswith("_foreach_")
     if "out" not in kwargs and func.__name__.removeprefix("_foreach_") in _ELEMENTWISE_WRITES:
         method = getattr(Tensor, func.__name__.removeprefix("_foreach_"))

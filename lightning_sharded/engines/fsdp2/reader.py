@@ -1,6 +1,5 @@
 """The values of weights, for their own layers and for code anywhere else."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +10,12 @@ from torch.distributed.tensor import DTensor
 
 from lightning_sharded.engines.fsdp2.logical import LogicalTensor
 from lightning_sharded.engines.fsdp2.unit import Weight
+from lightning_sharded.engines.fsdp2.views import Views
 from lightning_sharded.inflight.lockstep import Lockstep, Need
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.shards import gather_whole
-from lightning_sharded.upstream import as_plain_tensors, share_gradient_hooks, version_of
+from lightning_sharded.upstream import as_plain_tensors, share_gradient_hooks
 
-WATCHED_VIEWS = 256
 USING_VALUES = "a use of a sharded tensor's values"
 
 
@@ -40,10 +39,9 @@ class Reader:
 
     def __init__(self, mesh: Mesh, lockstep: Lockstep) -> None:
         self.weights: Sequence[Weight] = []
-        self.before_write: Callable[[], None] = lambda: None
+        self.views = Views()
         self.on_gradient: Callable[[], None] = lambda: None
         self._mesh, self._lockstep = mesh, lockstep
-        self._views: deque[tuple[Tensor, int]] = deque(maxlen=WATCHED_VIEWS)
 
     def working_tensor(self, weight: Weight) -> Tensor:
         """What the weight's own layer computes with."""
@@ -56,6 +54,7 @@ class Reader:
         return at_work
 
     def read(self, tensor: LogicalTensor) -> Tensor:
+        self.views.carry_back()
         index = tensor.weight_index
         if index is None:
             self.before_collective(tensor)
@@ -106,24 +105,6 @@ class Reader:
             self._lockstep.meet(USING_VALUES)
         elif not tensor.placements[1].is_replicate():
             self._lockstep.meet_peers(USING_VALUES)
-
-    def watch_view(self, view: Tensor) -> None:
-        storage = view.untyped_storage()
-        held = (w.shard.untyped_storage() for w in self.weights if w.unit is None)
-        if view.is_inference() or any(storage is own for own in held):
-            return
-        counter = view.detach()  # shares the count of writes
-        counter.data = view.new_empty(0)
-        self._views.append((counter, version_of(counter)))
-
-    def check_views(self) -> None:
-        lost = any(version_of(counter) != version for counter, version in self._views)
-        self._views.clear()
-        if lost:
-            raise RuntimeError(
-                "A view of a sharded tensor was written to, as in `weight[0].zero_()`, and such a "
-                "view is a copy. Write to the tensor itself instead: `weight[0] = 0`."
-            )
 
     def _synced(self, weight: Weight) -> Tensor:
         at_rest, at_work = weight.at_rest, weight.at_work

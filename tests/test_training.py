@@ -418,6 +418,15 @@ def test_the_users_own_activation_checkpointing(reentrant):
     assert_matches_reference("2x2", scenario)
 
 
+def test_model_that_was_given_other_storage_between_fits():
+    def scenario(run):
+        model = Language()
+        run.fit(model, tokens(24))
+        return run.fit(model.double().float(), tokens(24))
+
+    assert_matches_reference("2x2", scenario)
+
+
 def test_gradient_penalty():
     class Penalty(Regression):
         def training_step(self, batch, batch_idx):

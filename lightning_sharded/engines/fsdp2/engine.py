@@ -13,6 +13,7 @@ from lightning_sharded.engines.base import EngineOptions
 from lightning_sharded.engines.fsdp2 import upstream
 from lightning_sharded.engines.fsdp2.backward import Backward
 from lightning_sharded.engines.fsdp2.calls import CallSite
+from lightning_sharded.engines.fsdp2.logical import make_logical
 from lightning_sharded.engines.fsdp2.placement import place_parameters, replace_parameters
 from lightning_sharded.engines.fsdp2.reader import Reader
 from lightning_sharded.engines.fsdp2.resting import DTensorEngine, move_all_but_parameters
@@ -62,7 +63,7 @@ class FSDP2Engine(DTensorEngine):
             holder.add_module(str(unit.index), unit.holder)  # type: ignore[arg-type]
         root = fully_shard(holder, mesh=self.mesh.device_mesh[DATA_PARALLEL])
         with as_plain_tensors():
-            holder()
+            holder(torch.empty(0))  # On CUDA, some releases of FSDP2 need an input.
             working: dict[torch.Tensor, torch.Tensor] = {}
             for unit in self._units:
                 unit.create_gathered_parameters()
@@ -101,7 +102,8 @@ class FSDP2Engine(DTensorEngine):
 
     def _reclaim_shards(self) -> None:
         """`model.cpu()` between Trainer calls gives the parameters other storage."""
-        for weight in self._weights:
+        for index, weight in enumerate(self._weights):
+            make_logical(weight.at_rest, self._reader, index)
             local = local_of(weight.at_rest)
             if local.dtype != weight.shard.dtype:
                 raise ValueError(
@@ -109,7 +111,9 @@ class FSDP2Engine(DTensorEngine):
                     "Keep one dtype, or build the model again and load a checkpoint."
                 )
             if local.data_ptr() != weight.shard.data_ptr():
-                self.model.to(self.mesh.device)
+                if local.device != weight.shard.device:
+                    self.model.to(self.mesh.device)
+                    make_logical(weight.at_rest, self._reader, index)
                 weight.shard.detach().copy_(local)
                 set_local(weight.at_rest, weight.shard)  # type: ignore[arg-type]
 

@@ -145,7 +145,8 @@ def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
             local = func(local_of(first), *tree_map_only(DTensor, local_of, args[1:]), **kwargs)
             if local is local_of(first):
                 return first
-            return logical_like(first, _placed_anywhere(first, local))
+            moved = _alias(_placed_anywhere(first, local), first)
+            return make_logical(moved, keeper)
         if "norm" in name and not differentiable and (order := _plain_norm(func, args, kwargs)):
             return _norm(first, order)
     copies: list[tuple[Tensor, Tensor]] = []

@@ -57,7 +57,7 @@ class State(Enum):
 class Holder(nn.Module):
     """Stands in for the user's modules, whose classes and hooks FSDP2 would otherwise change."""
 
-    def forward(self) -> None:
+    def forward(self, *_: Tensor) -> None:
         pass
 
 

@@ -55,8 +55,25 @@ def describe_by_rank(descriptions: Sequence[str], ranks: Sequence[int]) -> str:
     )
 
 
+def extremes(value: int, group: dist.ProcessGroup) -> tuple[int, int]:
+    """The lowest and highest value of a gloo group, in log2(size) rounds of direct sends.
+
+    gloo's all-reduce passes through a worker thread and around a ring, and this runs many times
+    a step.
+    """
+    size, rank, distance = group.size(), group.rank(), 1
+    known = torch.tensor([value, -value], device="cpu")
+    heard = torch.empty_like(known)
+    while distance < size:
+        receive: Any = dist.irecv(heard, group=group, group_src=(rank - distance) % size)
+        send: Any = dist.isend(known, group=group, group_dst=(rank + distance) % size)
+        receive.wait()
+        send.wait()
+        known = torch.minimum(known, heard)
+        distance *= 2
+    lowest, negated_highest = known.tolist()
+    return lowest, -negated_highest
+
+
 def values_agree(value: int, group: dist.ProcessGroup) -> bool:
-    extremes = torch.tensor([value, -value], device="cpu")
-    dist.all_reduce(extremes, dist.ReduceOp.MIN, group=group)
-    lowest, negated_highest = extremes.tolist()
-    return bool(lowest == -negated_highest)
+    return extremes(value, group) == (value, value)

@@ -5,11 +5,8 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import TypeVar
 
-import torch
-import torch.distributed as dist
-
 from lightning_sharded.mesh import Axis
-from lightning_sharded.ranks import describe_by_rank, gather_objects
+from lightning_sharded.ranks import describe_by_rank, extremes, gather_objects
 
 T = TypeVar("T")
 _SUBJECT_BITS, _DETAIL_BITS = 24, 32
@@ -51,11 +48,9 @@ class Lockstep:
             return True
         own = _encode(need, subject, detail)
         while True:
-            extremes = torch.tensor([own, -own], device="cpu")
-            dist.all_reduce(extremes, dist.ReduceOp.MIN, group=self._axis.control)
-            first, negated_last = extremes.tolist()
+            first, last = extremes(own, self._axis.control)
             if first >> _DETAIL_BITS == own >> _DETAIL_BITS:
-                return bool(first == -negated_last)
+                return first == last
             wanted, wanted_subject = _decode(first)
             if wanted is Need.SYNC_IN_STEP:
                 self.exchange(None, None)

@@ -8,7 +8,7 @@ trainer:
     init_args:
       data_parallel_size: auto
       tensor_parallel_size: auto
-  max_steps: 300
+  max_steps: 200
   val_check_interval: 50
   check_val_every_n_epoch: null
   gradient_clip_val: 1.0

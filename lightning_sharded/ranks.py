@@ -1,7 +1,9 @@
 """Ranks decide together: an error on one becomes the same error on all."""
 
+import contextlib
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -73,6 +75,21 @@ def extremes(value: int, group: dist.ProcessGroup) -> tuple[int, int]:
         distance *= 2
     lowest, negated_highest = known.tolist()
     return lowest, -negated_highest
+
+
+@contextlib.contextmanager
+def hanging_up_if_a_rank_is_lost(group: dist.ProcessGroup | None) -> Iterator[None]:
+    """For a thread whose failure does not end the process: others would wait for it forever."""
+    try:
+        yield
+    except RuntimeError as error:
+        if group is not None and "gloo" in str(error):
+            # gloo has no call that closes a group, but a wait that times out closes all its links.
+            for peer in set(range(group.size())) - {group.rank()}:
+                with contextlib.suppress(RuntimeError):
+                    never: Any = dist.irecv(torch.empty(1), group=group, group_src=peer)
+                    never.wait(timedelta(milliseconds=1))
+        raise
 
 
 def values_agree(value: int, group: dist.ProcessGroup) -> bool:

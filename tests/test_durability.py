@@ -140,6 +140,26 @@ def test_kill_at_each_point_of_a_save(before, victim):
     assert found[0] == old and found[-1] == 2
 
 
+def test_rank_lost_during_a_background_save_leaves_none_waiting():
+    def scenario(run):
+        def die_in_the_save(frame, event, _):
+            if frame.f_code.co_name == "create_local_plan":
+                time.sleep(0.5)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        if run.rank == 3:
+            threading.setprofile(die_in_the_save)
+        trainer = run.trainer(max_steps=1, plugins=[ShardedCheckpointIO(async_save=True)])
+        trainer.fit(Stamped(), run.loader(vectors()))
+        trainer.save_checkpoint("a.ckpt")
+        if run.rank == 0:  # It trains on, while rank 1 waits for the save before it leaves.
+            torch.distributed.recv(torch.empty(1), src=1)
+        trainer.strategy.checkpoint_io.teardown()
+
+    ends = outcomes("2x2", scenario, seconds=30, accelerator="cpu")
+    assert [end.kind for end in ends] == ["RuntimeError"] * 3 + ["killed"]
+
+
 @pytest.mark.slow
 def test_a_hundred_random_kills():
     seeds, step = random.Random(0), 0

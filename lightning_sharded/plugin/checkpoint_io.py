@@ -1,6 +1,7 @@
 """Lightning's CheckpointIO for sharded state."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from lightning_sharded.checkpoint.snapshot import Snapshot, Staging, take_snapsh
 from lightning_sharded.checkpoint.tree import Path, map_leaves
 from lightning_sharded.checkpoint.write import write_checkpoint
 from lightning_sharded.mesh import Mesh
-from lightning_sharded.ranks import gather_objects, together
+from lightning_sharded.ranks import gather_objects, hanging_up_if_a_rank_is_lost, together
 from lightning_sharded.shards import gather_whole, is_sharded
 
 PathLike = str | os.PathLike[str]
@@ -108,9 +109,16 @@ class ShardedCheckpointIO(CheckpointIO):
         else:
             self._background.wait()
             self._staged = together(partial(self._staging.copy, snapshot), self._group)
-        self._background.submit(
-            partial(write_checkpoint, self._staged, target, self._background_group)
-        )
+        self._save_in_background(partial(write_checkpoint, self._staged, target))
+
+    def _save_in_background(self, save: Callable[[dist.ProcessGroup | None], None]) -> None:
+        group = self._background_group
+
+        def job() -> None:
+            with hanging_up_if_a_rank_is_lost(group):
+                save(group)
+
+        self._background.submit(job)
 
     def _save_single_file(self, checkpoint: dict[str, Any], target: Location) -> None:
         self._background.wait()
@@ -128,7 +136,7 @@ class ShardedCheckpointIO(CheckpointIO):
         plain = with_ids(map_leaves(whole, checkpoint))
         write = partial(write_plain, plain, target) if self._is_first_rank else lambda: None
         if self._in_background:
-            self._background.submit(partial(together, write, self._background_group))
+            self._save_in_background(partial(together, write))
         else:
             together(write, self._group)
 

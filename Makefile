@@ -15,7 +15,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS)
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.training $(ARGS)
@@ -23,7 +23,7 @@ bench: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[transformers]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[deepspeed,transformers]"
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

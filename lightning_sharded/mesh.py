@@ -19,13 +19,18 @@ Size = int | Literal["auto"]
 class Layout:
     dp: int
     tp: int
+    replicas: int = 1  # copies of the weights, each sharded over dp / replicas ranks
+
+    @property
+    def shards(self) -> int:
+        return self.dp // self.replicas
 
     @property
     def world_size(self) -> int:
         return self.dp * self.tp
 
     def __str__(self) -> str:
-        return f"{self.dp}x{self.tp}"
+        return f"{self.dp}x{self.tp}" + (f" in {self.replicas} replicas" * (self.replicas > 1))
 
 
 def divisors(number: int) -> list[int]:
@@ -37,7 +42,7 @@ def check_size(name: str, size: object) -> None:
         raise ValueError(f'{name}={size!r} is not a size. Use a whole number from 1 up, or "auto".')
 
 
-def resolve_layout(dp: Size, tp: Size, world_size: int, node_size: int) -> Layout:
+def resolve_layout(dp: Size, tp: Size, replicas: int, world_size: int, node_size: int) -> Layout:
     """Fill in the "auto" sizes. The model has no say, so a plan never changes a global batch."""
     if tp == "auto" and dp == "auto":
         limit = min(LARGEST_AUTO_DEGREE, world_size**0.5)
@@ -52,7 +57,12 @@ def resolve_layout(dp: Size, tp: Size, world_size: int, node_size: int) -> Layou
             f"{world_size} processes of this run (devices x num_nodes). Change devices, or use "
             f"one of these dp x tp layouts: {choices}."
         )
-    return Layout(layout_dp, layout_tp)
+    if layout_dp % replicas:
+        raise ValueError(
+            f"replicate_size={replicas} does not divide the {layout_dp} data-parallel ranks. Use "
+            f"one of: {', '.join(map(str, divisors(layout_dp)))}."
+        )
+    return Layout(layout_dp, layout_tp, replicas)
 
 
 @dataclass(frozen=True)
@@ -95,6 +105,19 @@ class Mesh:
             mesh=grid,
             mesh_dim_names=(DATA_PARALLEL, TENSOR_PARALLEL),
         )
+        # The ranks that share one copy of the weights, and those that hold the same shard of it.
+        self.shard, self.weight_mesh = self.dp, self.device_mesh
+        self.replica: Axis | None = None
+        if layout.replicas > 1:
+            cube = grid.view(layout.replicas, layout.shards, layout.tp)
+            self.shard = self._new_axis(cube.transpose(1, 2).flatten(0, 1))
+            self.replica = self._new_axis(cube.flatten(1).T)
+            self.weight_mesh = DeviceMesh.from_group(
+                [self.replica.group, self.shard.group, self.tp.group],
+                device.type,
+                mesh=cube,
+                mesh_dim_names=("replica", DATA_PARALLEL, TENSOR_PARALLEL),
+            )[DATA_PARALLEL, TENSOR_PARALLEL]
 
     def new_control_group(self) -> dist.ProcessGroup:
         group: dist.ProcessGroup = dist.new_group(timeout=self.timeout, backend="gloo")

@@ -8,7 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from lightning_sharded.upstream import as_plain_tensors, local_of
+from lightning_sharded.cuts import Cut, chunk_span
+from lightning_sharded.upstream import local_of, with_local
+
+PLACE = "_sharded2d_place"
 
 
 class Piece(NamedTuple):
@@ -23,15 +26,50 @@ class Piece(NamedTuple):
         return tuple(slice(o, o + n) for o, n in zip(self.offsets, sizes, strict=True))
 
 
+class Place(NamedTuple):
+    """Where the local values lie, which placements cannot say for a fused weight."""
+
+    cut: Cut | None
+    boxes: list[tuple[tuple[int, ...], tuple[slice, ...]]]  # logical offsets, and local slices
+
+
+def place_of(
+    shape: torch.Size, cut: Cut | None, tp: tuple[int, int], rows: tuple[int, int]
+) -> Place:
+    """For a tensor that `tp` cuts, and whose part's rows are then sharded. Each is (rank, size)."""
+    if not shape:
+        return Place(None, [((), ())])
+    dim = cut.dim if cut else 0
+    spans = cut.spans(*tp) if cut else [(0, shape[0])]
+    first_row, row_count = chunk_span(sum(n for _, n in spans) if dim == 0 else shape[0], *rows)
+    boxes, position = [], 0
+    for start, length in spans:
+        offsets, index = [0] * len(shape), [slice(None)] * len(shape)
+        if dim == 0:
+            low, high = max(position, first_row), min(position + length, first_row + row_count)
+            offsets[0], index[0] = start + low - position, slice(low - first_row, high - first_row)
+        else:
+            low, high = position, position + length
+            offsets[0], offsets[dim], index[dim] = first_row, start, slice(low, high)
+        if low < high:
+            boxes.append((tuple(offsets), tuple(index)))
+        position += length
+    return Place(cut, boxes)
+
+
+def cut_of(tensor: Tensor) -> Cut | None:
+    place: Place | None = vars(tensor).get(PLACE)
+    return place.cut if place else None
+
+
 def placed_like(reference: Tensor, local: Tensor) -> Tensor:
     """Give `local` the logical shape and the place on the mesh that `reference` has."""
     if not isinstance(reference, DTensor):
         return local
-    with as_plain_tensors():
-        shape, stride = reference.shape, reference.stride()
-    return DTensor.from_local(
-        local, reference.device_mesh, reference.placements, shape=shape, stride=stride
-    )
+    placed = with_local(reference, local.detach() if local.requires_grad else local)
+    if PLACE in vars(reference):
+        vars(placed)[PLACE] = vars(reference)[PLACE]
+    return placed
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -51,6 +89,8 @@ def pieces_of(tensor: Tensor) -> list[Piece]:
         return []
     if not isinstance(tensor, DTensor):
         return [Piece((0,) * local.ndim, local)]
+    if PLACE in vars(tensor):
+        return [Piece(offsets, local[index]) for offsets, index in vars(tensor)[PLACE].boxes]
     offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
     # FSDP2 shards what TP has already split, and marks that with a strided placement.
     cuts = sorted(enumerate(tensor.placements), key=lambda cut: type(cut[1]) is not Shard)
@@ -60,10 +100,11 @@ def pieces_of(tensor: Tensor) -> list[Piece]:
         if isinstance(placement, Replicate):
             continue
         dim: int = placement.dim  # type: ignore[attr-defined]
-        chunk = math.ceil(sizes[dim] / tensor.device_mesh.size(mesh_dim))
-        start = chunk * tensor.device_mesh.get_local_rank(mesh_dim)
+        mesh = tensor.device_mesh
+        start, sizes[dim] = chunk_span(
+            sizes[dim], mesh.get_local_rank(mesh_dim), mesh.size(mesh_dim)
+        )
         offsets[dim] += start
-        sizes[dim] = min(chunk, sizes[dim] - start)
     if tuple(sizes) != local.shape:
         raise ValueError(f"Cannot locate a shard of {tuple(local.shape)} in {tensor.placements}.")
     return [Piece(tuple(offsets), local)]

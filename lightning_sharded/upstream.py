@@ -6,7 +6,8 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
@@ -63,8 +64,30 @@ def set_local(tensor: DTensor, local: Tensor) -> None:
     tensor._local_tensor = local
 
 
-def tensor_without_storage(cls: type[T], shape: Sequence[int], dtype: torch.dtype) -> T:
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+def with_local(reference: DTensor, local: Tensor) -> DTensor:
+    """As `DTensor.from_local`, which is ten times slower and moves `local` to the mesh's device."""
+    spec = reference._spec
+    assert spec.tensor_meta is not None
+    if spec.tensor_meta.dtype != local.dtype:
+        spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=local.dtype))
+    return DTensor(local, spec, requires_grad=False)
+
+
+def rows_of_split_rows(tp: int) -> Placement:
+    """The placement that shards rows which a later mesh dimension has already split."""
+    return _StridedShard(0, split_factor=tp)
+
+
+def run_accumulation_hooks(parameter: Tensor) -> None:
+    """Those of `register_post_accumulate_grad_hook`, for a gradient that autograd did not set."""
+    for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
+        hook(parameter)
+
+
+def tensor_without_storage(
+    cls: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
+) -> T:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
 
 
 def customizes_loading(module: nn.Module) -> bool:

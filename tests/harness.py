@@ -8,6 +8,7 @@ import traceback
 import warnings
 from dataclasses import dataclass, field
 
+import deepspeed  # noqa: F401  (once here, and not in each rank)
 import torch
 from lightning.pytorch import Callback, Trainer
 from torch.utils.data import DataLoader, DistributedSampler
@@ -16,6 +17,7 @@ from benchmarks.launch import Failure, devices_for, results_of, run_ranks
 from lightning_sharded import Sharded2DStrategy
 
 LAYOUTS = ("2x1", "1x2", "2x2")
+ENGINES = ("fsdp2", "zero3")
 GLOBAL_BATCH = 12
 ACCELERATOR = os.environ.get("SHARDED_TEST_ACCELERATOR", "cpu")
 
@@ -27,6 +29,7 @@ class Run:
     layout: str | None = None
     accelerator: str = ACCELERATOR
     defaults: dict = field(default_factory=dict)
+    engine = "fsdp2"  # A fixture sets it for each test.
 
     def __post_init__(self):
         self.dp, self.tp = map(int, (self.layout or "1x1").split("x"))
@@ -49,7 +52,7 @@ class Run:
             data_parallel_size=self.dp,
             tensor_parallel_size=self.tp,
             parallel_devices=devices_for(self.accelerator, self.world_size),
-            **self.defaults | (strategy or {}),
+            **{"engine": self.engine} | self.defaults | (strategy or {}),
         )
         return Trainer(accelerator=self.accelerator, strategy=strategy, **options)
 
@@ -161,10 +164,17 @@ def warnings_of(action):
 COLLECTIVES = ("all_reduce", "all_gather", "all_gather_single", "reduce_scatter_single", "isend")
 
 
-@contextlib.contextmanager
 def collectives(mesh):
     """Lists the collectives on the mesh's own groups, as (name, dimension, dtype, elements)."""
-    dimensions = {mesh.get_group(name): name for name in mesh.mesh_dim_names}
+    return _collectives({mesh.get_group(name): name for name in mesh.mesh_dim_names})
+
+
+def collectives_on(group):
+    return _collectives({group: ""})
+
+
+@contextlib.contextmanager
+def _collectives(dimensions):
     calls = []
 
     def watch(frame, event, _):
@@ -176,7 +186,7 @@ def collectives(mesh):
         ):
             if (dimension := dimensions.get(frame.f_locals["group"])) is not None:
                 tensor = next(v for v in frame.f_locals.values() if isinstance(v, torch.Tensor))
-                name = code.co_name
+                name = code.co_name.removesuffix("_single")
                 if name == "isend":  # gloo's gathers and reduce-scatters are direct sends
                     files = "".join(entry.name for entry in traceback.extract_stack(frame, 8))
                     name = "all_gather" if "foreach_all_gather" in files else "reduce_scatter"

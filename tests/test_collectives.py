@@ -1,11 +1,14 @@
 """How much is sent in a step. These counts do not depend on the machine."""
 
+import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from lightning_sharded.demos.llama import SmallLlama
 from tests.harness import CollectiveLog, count, launch
 from tests.models import tokens
+
+pytestmark = pytest.mark.both_engines
 
 LAYERS = 4
 

@@ -64,6 +64,7 @@ CASES = {
 }
 
 
+@pytest.mark.both_engines
 def test_ids_of_one_device_become_names():
     def second_epochs(run):
         records = {

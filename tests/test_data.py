@@ -28,6 +28,8 @@ from tests.harness import (
 )
 from tests.models import MLP, WIDTH, Attention, Language, Regression, numbered, tokens, vectors
 
+pytestmark = pytest.mark.both_engines
+
 
 class Augmented(Dataset):
     def __len__(self):

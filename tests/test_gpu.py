@@ -21,7 +21,7 @@ from tests.harness import (
 from tests.models import MLP, WIDTH, Attention, Language, Regression, adamw, tokens, vectors
 from tests.test_resume import save_after
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.both_engines]
 on_gpu = partial(assert_matches_reference, accelerator="cuda")
 
 
@@ -65,6 +65,19 @@ def test_train_after_evaluation_and_a_move_to_the_cpu():
         return run.fit(model.cpu(), tokens())
 
     on_gpu("2x2", scenario)
+
+
+@pytest.mark.parametrize("layout", ["1x1", "2x2"])
+def test_offloaded_state_stays_on_the_cpu(layout):
+    def scenario(run):
+        model, options = Language(adamw), {"accumulate_grad_batches": 2, "gradient_clip_val": 0.2}
+        record = run.fit(model, tokens(), strategy={"cpu_offload": True}, **options)
+        weight = model.net.layers[0].mlp.up_proj.weight
+        moment = run.last_trainer.optimizers[0].state[weight]["exp_avg"]
+        assert not run.layout or (weight.to_local().is_cpu and moment.to_local().is_cpu)
+        return record
+
+    on_gpu(layout, scenario)
 
 
 def test_sync_batchnorm():

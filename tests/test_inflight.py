@@ -18,6 +18,8 @@ from tests.harness import (
 )
 from tests.models import Language, Net, cross_entropy, tokens
 
+pytestmark = pytest.mark.both_engines
+
 LAYERS = 5
 UNITS = LAYERS + 2
 NOTHING_RESIDENT = {"resident_bytes": 0}

@@ -13,7 +13,7 @@ from torch import nn, optim
 from tests.harness import assert_matches_reference, weights_of, whole
 from tests.models import MLP, WIDTH, Language, Net, adamw, cross_entropy, sgd, tokens, vectors
 
-pytestmark = pytest.mark.parametrize("layout", ["2x1", "2x2"])
+pytestmark = [pytest.mark.both_engines, pytest.mark.parametrize("layout", ["2x1", "2x2"])]
 
 
 def test_validation_inside_an_accumulation_window(layout):

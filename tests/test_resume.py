@@ -27,6 +27,8 @@ from tests.harness import (
 from tests.models import MLP, WIDTH, Attention, Language, adamw, numbered, tokens
 from tests.test_training import grouped_with_schedule
 
+pytestmark = pytest.mark.both_engines
+
 
 def save_after(run, model, steps, path="saved.ckpt", **options):
     record = run.fit(model, tokens(), max_steps=steps, max_epochs=-1, **options)

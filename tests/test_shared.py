@@ -15,6 +15,8 @@ from tests.harness import (
 )
 from tests.models import WIDTH, Regression, vectors
 
+pytestmark = pytest.mark.both_engines
+
 
 class Halves(nn.Module):
     """Each tensor-parallel rank sends back the gradient of its own columns: a partial one."""

@@ -37,6 +37,8 @@ from tests.models import (
     vectors,
 )
 
+pytestmark = pytest.mark.both_engines
+
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 

@@ -18,6 +18,8 @@ from tests.harness import (
 )
 from tests.models import MLP, WIDTH, Language, Regression, adamw, sgd, tokens, vectors
 
+pytestmark = pytest.mark.both_engines
+
 
 class Listed(IterableDataset):
     def __init__(self, items):

@@ -9,14 +9,15 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import Shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_sharded import upstream
 from lightning_sharded.engines.fsdp2 import upstream as fsdp
-from lightning_sharded.engines.fsdp2.unit import Holder
+from lightning_sharded.engines.sharded.unit import Holder
+from lightning_sharded.engines.zero3.upstream import DeepSpeed
 from lightning_sharded.plugin import upstream as lightning
-from tests.harness import launch, reference
+from tests.harness import collectives_on, launch, reference
 from tests.models import Language, tokens
 
 
@@ -79,15 +80,13 @@ def test_tensors_and_modules():
 def test_fsdp2_driven_by_hand():
     def scenario(run):
         dist.init_process_group("gloo")
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-        root, holder = Holder(), Holder()
-        holder.weight = nn.Parameter(distribute_tensor(torch.ones(4, 2), mesh["tp"], [Shard(0)]))
-        root.holder, at_rest = fully_shard(holder, mesh=mesh["dp"]), holder.weight
-        fsdp.gather_as_local_tensors(holder)
-        fully_shard(root, mesh=mesh["dp"])()
+        mesh = init_device_mesh("cpu", (2,))
+        root, holder = Holder(), Holder([torch.ones(2, 2)])
+        root.holder = fully_shard(holder, mesh=mesh)
+        (at_rest,) = holder.parameters()
+        fully_shard(root, mesh=mesh)()
         holder.unshard()
         (at_work,) = fsdp.gathered_parameters(holder)
-        assert not isinstance(at_work, DTensor)
         at_work.grad = torch.full((2, 2), float(run.rank))
         fsdp.reduce_gradients(holder)
         fsdp.wait_for_reductions(root)
@@ -95,9 +94,43 @@ def test_fsdp2_driven_by_hand():
         assert fsdp.gathered_parameters(holder)[0] is at_work
         upstream.set_local(at_rest, local := torch.zeros(1, 2))
         assert upstream.local_of(at_rest) is local
+        twin = upstream.with_local(at_rest, local.double())
+        assert (twin.shape, twin.dtype, twin.placements) == ((2, 2), torch.double, (Shard(0),))
         return at_rest.grad.to_local().tolist()
 
-    assert launch("2x2", scenario) == [[[1, 1]], [[2, 2]]] * 2
+    assert launch("2x1", scenario) == [[[0.5, 0.5]]] * 2
+
+
+def test_deepspeed_driven_by_hand():
+    def scenario(run):
+        dist.init_process_group("gloo")
+        deepspeed = DeepSpeed(dist.group.WORLD, torch.device("cpu"))
+        values = torch.tensor([[1.0, 2.0], [3.0, 4.001]])
+        holder = Holder([values.clone(), values.clone()])
+        own, _ = deepspeed.partition(
+            holder, 0, torch.bfloat16, False, {"allgather_sequential": True}
+        )
+        assert torch.equal(own, values[run.rank])
+        own[0] = 9  # It is the partition itself.
+        coordinator, registry = deepspeed.new_coordinator()
+        with collectives_on(dist.group.WORLD) as calls:
+            deepspeed.start_gather(coordinator, holder)
+        assert (len(registry), len(calls)) == (2, 2)
+        with deepspeed.gathered(coordinator, holder):
+            assert next(holder.parameters()).tolist() == [[9, 2], [9, 4]]
+        assert (len(registry), next(holder.parameters()).numel()) == (0, 0)
+        return deepspeed.reduce_scatter([values.round() * run.rank])[0].tolist()
+
+    assert launch("2x1", scenario) == [[0.5, 1], [1.5, 2]]
+
+
+def test_accumulation_hooks():
+    parameter, seen = nn.Parameter(torch.ones(1)), []
+    upstream.run_accumulation_hooks(parameter)
+    parameter.register_post_accumulate_grad_hook(seen.append)
+    upstream.run_accumulation_hooks(parameter)
+    assert seen == [parameter]
+    assert upstream.rows_of_split_rows(3).split_factor == 3
 
 
 def test_lightning():

@@ -12,16 +12,9 @@ from torch.distributed.checkpoint import metadata as dcp_metadata
 from lightning_sharded.checkpoint.location import Location
 from lightning_sharded.checkpoint.manifest import DTYPES, CheckpointError
 from lightning_sharded.checkpoint.stored import StoredChunk, StoredTensor, loaded
-from lightning_sharded.checkpoint.unpickle import load_pickled, needs_trust
+from lightning_sharded.checkpoint.unpickle import Record, load_pickled, needs_trust
 
 METADATA, REST = ".metadata", "meta.pt"
-
-
-class _Record:
-    """Takes the fields of one of DCP's private classes, and none of its behaviour."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
 
 
 _PUBLIC = (
@@ -33,8 +26,8 @@ _ALLOWED: dict[tuple[str, str], Any] = {
     **{("torch", name): dtype for name, dtype in DTYPES.items()},
     **{(module, "PosixPath"): pathlib.PurePosixPath for module in ("pathlib", "pathlib._local")},
     ("torch", "Size"): torch.Size,
-    ("torch.serialization", "_get_layout"): _Record,
-    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"): _Record,
+    ("torch.serialization", "_get_layout"): Record,
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"): Record,
 }
 
 

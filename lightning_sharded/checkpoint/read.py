@@ -1,6 +1,5 @@
 """Opening any checkpoint that we read, as a Lightning checkpoint dict with lazy tensors."""
 
-import tempfile
 import zlib
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from lightning_sharded.checkpoint.commit import stand_in_for
 from lightning_sharded.checkpoint.dcp_import import is_dcp_folder, read_dcp_folder
+from lightning_sharded.checkpoint.deepspeed_import import is_deepspeed_folder, read_deepspeed_folder
 from lightning_sharded.checkpoint.location import Location
 from lightning_sharded.checkpoint.manifest import (
     LARGEST_MANIFEST,
@@ -22,7 +22,7 @@ from lightning_sharded.checkpoint.manifest import (
 )
 from lightning_sharded.checkpoint.stored import StoredChunk, StoredTensor, loaded
 from lightning_sharded.checkpoint.tree import PLACEHOLDER, STATE_KEYS, Path, map_leaves
-from lightning_sharded.checkpoint.unpickle import load_pickled
+from lightning_sharded.checkpoint.unpickle import load_mapped, load_pickled
 
 
 def locate(location: Location) -> Location:
@@ -37,9 +37,11 @@ def open_checkpoint(location: Location, weights_only: bool) -> dict[str, Any]:
     """Weights and optimizer state stay on disk until used. Needs no process group."""
     location = locate(location)
     if location.is_file():
-        checkpoint = _read_file(location, weights_only)
+        checkpoint = load_mapped(location, weights_only)
     elif is_dcp_folder(location):
         checkpoint = read_dcp_folder(location, weights_only)
+    elif is_deepspeed_folder(location):
+        checkpoint = read_deepspeed_folder(location, weights_only)
     else:
         checkpoint = _read_folder(location, weights_only)
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
@@ -118,11 +120,3 @@ def _read_folder(folder: Location, weights_only: bool) -> Any:
 
     rest = read_extent(folder, manifest.rest).numpy().tobytes()
     return map_leaves(restore, load_pickled(rest, folder / manifest.rest.file, weights_only))
-
-
-def _read_file(file: Location, weights_only: bool) -> Any:
-    if file.is_local:
-        return load_pickled(file.path, file, weights_only)
-    with tempfile.TemporaryDirectory() as folder:  # The mapping outlives the name.
-        file.fs.get_file(file.path, f"{folder}/download")
-        return load_pickled(f"{folder}/download", file, weights_only)

@@ -3,19 +3,47 @@
 import io
 import pickle
 import re
+import tempfile
+from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from lightning_sharded.checkpoint.location import Location
 from lightning_sharded.checkpoint.manifest import CheckpointError
 
 
-def load_pickled(source: str | bytes, name: object, weights_only: bool) -> Any:
+class Record:
+    """Takes the fields of another library's class, and none of its behaviour."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+
+def load_mapped(file: Location, weights_only: bool, stand_ins: Mapping[str, type] = {}) -> Any:
+    if file.is_local:
+        return load_pickled(file.path, file, weights_only, stand_ins)
+    with tempfile.TemporaryDirectory() as folder:  # The mapping outlives the name.
+        file.fs.get_file(file.path, f"{folder}/download")
+        return load_pickled(f"{folder}/download", file, weights_only, stand_ins)
+
+
+def load_pickled(
+    source: str | bytes, name: object, weights_only: bool, stand_ins: Mapping[str, type] = {}
+) -> Any:
     """A path is mapped into memory, so that only what is used gets read."""
     mapped = isinstance(source, str)
     file = source if isinstance(source, str) else io.BytesIO(source)
+
+    class Trusting(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return stand_ins.get(f"{module}.{name}") or super().find_class(module, name)
+
+    reader = None if weights_only else SimpleNamespace(__name__="pickle", Unpickler=Trusting)
     try:
-        return torch.load(file, "cpu", weights_only=weights_only, mmap=mapped)
+        with torch.serialization.safe_globals([(cls, key) for key, cls in stand_ins.items()]):
+            return torch.load(file, "cpu", reader, weights_only=weights_only, mmap=mapped)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
         if weights_only and (found := re.search(r"GLOBAL (\S+)", str(error))):
             raise needs_trust(name, found[1]) from None

@@ -1,7 +1,7 @@
 """What the strategy asks of an engine. All that crosses here is canonical state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_sharded.cuts import Cut
 from lightning_sharded.inflight.lockstep import Lockstep
 from lightning_sharded.inflight.registry import InflightStats
 from lightning_sharded.mesh import Mesh
@@ -19,7 +20,19 @@ from lightning_sharded.mesh import Mesh
 class EngineOptions:
     autocast_dtype: torch.dtype | None = None  # under mixed precision, what matrices are sent as
     resident_bytes: int | Literal["auto"] = "auto"
-    split_dims: Mapping[nn.Parameter, int] = field(default_factory=dict)  # what TP has cut
+    cpu_offload: bool = False
+    prefetch: bool = True
+    largest_unsharded: int = 0  # A parameter with at most so many elements stays whole over dp.
+    zero_options: Mapping[str, Any] = field(default_factory=dict)  # for DeepSpeed itself
+
+
+@dataclass(frozen=True)
+class Unsharded:
+    """How an engine finds a model: what tensor parallelism will cut, and where values come from."""
+
+    values_of: Callable[[nn.Parameter], Tensor]  # whole, and equal on all ranks; a collective
+    cuts: Mapping[nn.Parameter, Cut]
+    split_layers: Collection[nn.Module]  # those that compute with a part of their parameters
 
 
 class GradientShard(NamedTuple):

@@ -4,13 +4,16 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from lightning_sharded.engines.base import Engine, EngineOptions
-from lightning_sharded.engines.fsdp2.as_found import AsFoundEngine
-from lightning_sharded.engines.fsdp2.engine import FSDP2Engine
-from lightning_sharded.engines.fsdp2.logical import LogicalTensor
+from lightning_sharded.engines.as_found import AsFoundEngine
+from lightning_sharded.engines.base import Engine, EngineOptions, Unsharded
+from lightning_sharded.engines.fsdp2.unit import FSDP2Sharder
+from lightning_sharded.engines.sharded.engine import ShardedEngine
+from lightning_sharded.engines.sharded.logical import LogicalTensor
+from lightning_sharded.engines.sharded.unit import Sharder
+from lightning_sharded.engines.zero3.unit import Zero3Sharder
 from lightning_sharded.mesh import Mesh
 
-ENGINES = ("fsdp2",)
+ENGINES: dict[str, type[Sharder]] = {"fsdp2": FSDP2Sharder, "zero3": Zero3Sharder}
 
 
 def parallelizes_itself(model: nn.Module) -> bool:
@@ -26,8 +29,21 @@ def parallelizes_itself(model: nn.Module) -> bool:
     )
 
 
-def create_engine(name: str, model: nn.Module, mesh: Mesh, options: EngineOptions) -> Engine:
-    """Shard the model. A collective."""
-    if mesh.layout.world_size == 1 or parallelizes_itself(model):
+def needs_sharding(model: nn.Module, name: str, mesh: Mesh, options: EngineOptions) -> bool:
+    if not parallelizes_itself(model):
+        return mesh.layout.world_size > 1 or options.cpu_offload
+    if not ENGINES[name].allows_own_parallelism:
+        raise ValueError(
+            f'The module parallelizes itself with DTensor or fully_shard, which engine="{name}" '
+            'cannot shard. Use engine="fsdp2", or leave the parallelism to the strategy.'
+        )
+    return False
+
+
+def create_engine(
+    name: str, model: nn.Module, mesh: Mesh, options: EngineOptions, source: Unsharded | None
+) -> Engine:
+    """A collective. With no source, the model stays as it is."""
+    if source is None:
         return AsFoundEngine(model, mesh)
-    return FSDP2Engine(model, mesh, options)
+    return ShardedEngine(model, mesh, options, source, ENGINES[name](mesh, options))

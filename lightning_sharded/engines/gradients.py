@@ -17,8 +17,8 @@ def gradient_norms(engine: Engine, shards: Sequence[GradientShard], norm_type: f
     device = engine.mesh.device
     wide = any(shard.values.dtype == torch.float64 for shard in shards)
     values = [s.values if s.values.numel() else s.values.new_zeros(1) for s in shards]
-    norms = torch.stack(foreach_norm(values, norm_type, torch.float64 if wide else torch.float32))
-    norms = norms.to(device)
+    each = foreach_norm(values, norm_type, torch.float64 if wide else torch.float32)
+    norms = torch.stack([norm.to(device) for norm in each])  # Offloaded shards are on the CPU.
     if math.isinf(norm_type):
         dist.all_reduce(norms, dist.ReduceOp.MAX)
         return norms
@@ -33,7 +33,9 @@ def clip_by_norm(engine: Engine, parameters: Iterable[Tensor], limit: float) -> 
     if shards := engine.gradient_shards(parameters):
         total = torch.linalg.vector_norm(gradient_norms(engine, shards, 2.0))
         factor = (limit / (total + 1e-6)).clamp(max=1.0)  # as torch's clip_grad_norm_
-        foreach_scale([shard.values for shard in shards], factor.to(shards[0].values.device))
+        for device in {shard.values.device for shard in shards}:
+            there = [shard.values for shard in shards if shard.values.device == device]
+            foreach_scale(there, factor.to(device))
 
 
 @torch.no_grad()

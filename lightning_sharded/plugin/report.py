@@ -19,9 +19,9 @@ def report_model(sharded: ShardedModel) -> None:
     shares = [own / max(total, 1) for own in gather_objects(held, sharded.mesh.world.control)]
     least, most = f"{min(shares):.1%}", f"{max(shares):.1%}"
     rank_zero_info(
-        f"sharded2d: layout {layout} (data x tensor parallel). Each rank holds "
-        f"{least if least == most else f'{least} to {most}'} of {total:,} parameters.\n"
-        + textwrap.indent(str(sharded.plan), "  ")
+        f"sharded2d: layout {layout} (data x tensor parallel) on {sharded.settings.engine}. "
+        f"Each rank holds {least if least == most else f'{least} to {most}'} of {total:,} "
+        "parameters.\n" + textwrap.indent(str(sharded.plan), "  ")
     )
     if layout.tp == 1 or sharded.plan.note is not None:
         return

@@ -1,6 +1,6 @@
 """Sharding a LightningModule once, and the record of it that stays with the module."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -8,15 +8,15 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from lightning_sharded.engines.base import Engine, EngineOptions
-from lightning_sharded.engines.choice import create_engine, parallelizes_itself
+from lightning_sharded.engines.base import Engine, EngineOptions, Unsharded
+from lightning_sharded.engines.choice import create_engine, needs_sharding, parallelizes_itself
 from lightning_sharded.forwards import wrap_forward
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.plugin import guards
 from lightning_sharded.plugin.settings import Settings
 from lightning_sharded.replicas import broadcast_from_first
 from lightning_sharded.tensor_parallel.apply import apply_plan
-from lightning_sharded.tensor_parallel.plan import Plan, PlanError
+from lightning_sharded.tensor_parallel.plan import Plan
 from lightning_sharded.tensor_parallel.resolve import resolve_plan
 from lightning_sharded.tensor_parallel.shared import SharedParameters
 from lightning_sharded.upstream import current_backward
@@ -58,16 +58,21 @@ def shard_model(
     """The whole order: check, equalize, plan and prove, split, shard."""
     guards.require_same_model(model, mesh)
     _materialize(model, mesh.device if parallelizes_itself(model) else torch.device("cpu"))
-    if parallelizes_itself(model):
-        if settings.tp_plan:
-            raise PlanError("The module parallelizes itself in configure_model. Leave tp_plan out.")
+    source = None
+    if needs_sharding(model, settings.engine, mesh, options):
+        guards.run_eagerly(model, mesh)
+        broadcast_from_first(model.buffers(), mesh.world.group, mesh.device)
+        plan = resolve_plan(model, settings.tp_plan, mesh)
+        layers = set(map(model.get_submodule, plan.styles))
+        source = Unsharded(
+            partial(_first_ranks_values, mesh), apply_plan(model, plan, mesh), layers
+        )
+    elif parallelizes_itself(model):
+        settings.require_own_parallelism_allowed()
         plan = Plan(mesh.layout.tp, note="The module parallelizes itself in configure_model.")
     else:
-        guards.run_eagerly(model, mesh)
-        broadcast_from_first([*model.parameters(), *model.buffers()], mesh.world.group, mesh.device)
         plan = resolve_plan(model, settings.tp_plan, mesh)
-        options = replace(options, split_dims=apply_plan(model, plan, mesh))
-    engine = create_engine(settings.engine, model, mesh, options)
+    engine = create_engine(settings.engine, model, mesh, options, source)
     for block in plan.blocks:
         if block.refusal is None:
             wrap_forward(model.get_submodule(block.path), partial(_with_peers, engine, block.path))
@@ -77,6 +82,12 @@ def shard_model(
     for module in model.modules():
         vars(module)[PART_OF] = record
     return record
+
+
+def _first_ranks_values(mesh: Mesh, parameter: nn.Parameter) -> torch.Tensor:
+    values = parameter.detach().to(mesh.device).contiguous()
+    broadcast_from_first([values], mesh.world.group, mesh.device)
+    return values
 
 
 def _with_peers(engine: Engine, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -15,11 +16,11 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.distributed.device_mesh import DeviceMesh
 from typing_extensions import override
 
-from lightning_sharded.engines.base import EngineOptions
 from lightning_sharded.inflight.lockstep import Lockstep
 from lightning_sharded.inflight.registry import LOOPS, InflightStats
 from lightning_sharded.mesh import Mesh, resolve_layout
 from lightning_sharded.plugin import data, guards, precision, predictions, report, upstream
+from lightning_sharded.plugin.deepspeed_agreement import require_trainer_agrees
 from lightning_sharded.plugin.position import Progress
 from lightning_sharded.plugin.settings import Settings
 from lightning_sharded.plugin.sharded_model import record_of, shard_model
@@ -36,9 +37,12 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         tensor_parallel_size: How many ranks split each block. "auto" is the largest degree that
             divides a node's devices, up to 8 and up to the square root of the world size.
         data_parallel_size: How many ranks have distinct batches. "auto" is all that are left.
-        engine: What shards over the data-parallel ranks.
+        replicate_size: How many copies of the weights the data-parallel ranks keep (HSDP).
+        engine: What shards over the data-parallel ranks: "fsdp2" or "zero3".
         tp_plan: "auto", or styles by module name, which override the automatic ones.
+        cpu_offload: Keep shards, their gradients and the optimizer on the CPU.
         resident_bytes: A rank's budget for weights kept gathered through an evaluation loop.
+        deepspeed_config: An existing DeepSpeed config, or the path of its JSON file. For "zero3".
         timeout: For every process group.
     """
 
@@ -49,9 +53,12 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         *,
         tensor_parallel_size: int | Literal["auto"] = "auto",
         data_parallel_size: int | Literal["auto"] = "auto",
+        replicate_size: int = 1,
         engine: str = "fsdp2",
         tp_plan: dict[str, str] | Literal["auto"] = "auto",
+        cpu_offload: bool = False,
         resident_bytes: int | Literal["auto"] = "auto",
+        deepspeed_config: dict[str, Any] | str | Path | None = None,
         timeout: timedelta | None = default_pg_timeout,
         process_group_backend: str | None = None,
         start_method: str = "popen",
@@ -74,9 +81,12 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         self._settings = Settings.checked(
             dp=data_parallel_size,
             tp=tensor_parallel_size,
+            replicate_size=replicate_size,
             engine=engine,
             tp_plan=tp_plan,
+            cpu_offload=cpu_offload,
             resident_bytes=resident_bytes,
+            deepspeed_config=deepspeed_config,
             timeout=timeout,
         )
 
@@ -112,6 +122,7 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         self._layout = resolve_layout(
             self._settings.dp,
             self._settings.tp,
+            self._settings.replicate_size,
             self.num_nodes * self.num_processes,
             self.num_processes,
         )
@@ -148,9 +159,8 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         self.accelerator.setup(trainer)
         model, mesh = self._module, self._mesh
         fitting = trainer.state.fn == TrainerFn.FITTING
-        options = EngineOptions(
-            precision.autocast_dtype(self.precision_plugin), self._settings.resident_bytes
-        )
+        require_trainer_agrees(self._settings.deepspeed_config, trainer, mesh.layout, fitting)
+        options = self._settings.engine_options(precision.autocast_dtype(self.precision_plugin))
         if self._record is None:
             guards.require_shardable(model, mesh)
             guards.settle_batch_norm(model, mesh, synchronize=self._layer_sync is not None)
@@ -207,5 +217,6 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
     @classmethod
     @override
     def register_strategies(cls, strategy_registry: Any = StrategyRegistry) -> None:
-        description = "Tensor parallelism on a DTensor mesh, sharded with FSDP2"
-        strategy_registry.register(cls.strategy_name, cls, description, override=True)
+        for name, engine in ((cls.strategy_name, "fsdp2"), (f"{cls.strategy_name}_zero3", "zero3")):
+            description = f"Tensor parallelism on a DTensor mesh, sharded with {engine}"
+            strategy_registry.register(name, cls, description, override=True, engine=engine)

@@ -12,6 +12,7 @@ from lightning_sharded.engines.base import Engine
 from lightning_sharded.mesh import Layout, Mesh
 from lightning_sharded.plugin import data
 from lightning_sharded.plugin.position import Progress
+from lightning_sharded.plugin.settings import Settings
 from lightning_sharded.plugin.sharded_model import ShardedModel
 from lightning_sharded.plugin.syncs import Syncs
 from lightning_sharded.ranks import values_agree
@@ -19,6 +20,7 @@ from lightning_sharded.ranks import values_agree
 
 class StrategyBase(DDPStrategy):
     _layout: Layout
+    _settings: Settings
     # These last as long as the strategy drives one model.
     _current_mesh: Mesh | None = None
     _record: ShardedModel | None = None

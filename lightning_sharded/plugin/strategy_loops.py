@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lightning_sharded.plugin import data, guards, predictions, report, upstream
+from lightning_sharded.plugin.deepspeed_agreement import require_loader_agrees
 from lightning_sharded.plugin.strategy_base import StrategyBase
 from lightning_sharded.plugin.syncs import Syncs, sync_metrics_over_data
 from lightning_sharded.replicas import broadcast_from_first
@@ -30,7 +31,7 @@ class LoopHooks(StrategyBase):
         upstream.before_each_training_batch(trainer, lambda: self._meet("the next training batch"))
         in_fit = trainer.fit_loop.epoch_loop.val_loop
         for loop in (in_fit, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-            loop.inference_mode = False  # What FSDP2 allocates under it could never be trained.
+            loop.inference_mode = False  # What is allocated under it could never be trained.
         if trainer.predicting:  # Lightning's sampler for predict would deal samples, not batches.
             self._deals_batches = upstream.set_sampler_injection(trainer, False)
 
@@ -63,7 +64,9 @@ class LoopHooks(StrategyBase):
         trainer = self._module.trainer
         assert self._progress is not None
         loaders = tree_leaves(trainer.train_dataloader)
-        report.report_global_batch(loaders, self._layout, trainer.accumulate_grad_batches)
+        windows = trainer.accumulate_grad_batches
+        require_loader_agrees(self._settings.deepspeed_config, loaders, self._layout, windows)
+        report.report_global_batch(loaders, self._layout, windows)
         self._progress.start(loaders)
         self._awaits_first_step = True
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_sharded.cuts import Cut
 from lightning_sharded.forwards import wrap_forward
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.tensor_parallel.blocks import kind_of
@@ -18,7 +19,6 @@ from lightning_sharded.tensor_parallel.check import (
 )
 from lightning_sharded.tensor_parallel.layers import (
     install_split_layers,
-    own_part,
     split_parameters_of,
 )
 from lightning_sharded.tensor_parallel.plan import Block, Plan
@@ -29,7 +29,7 @@ from lightning_sharded.tensor_parallel.shared import mark_for_plan
 from lightning_sharded.tensor_parallel.twin import make_twin
 
 
-def apply_plan(model: nn.Module, plan: Plan, mesh: Mesh) -> dict[nn.Parameter, int]:
+def apply_plan(model: nn.Module, plan: Plan, mesh: Mesh) -> dict[nn.Parameter, Cut]:
     """Leave each split parameter with this rank's part. Return the dimension that each lost."""
     blocks = [(model.get_submodule(b.path), b) for b in plan.blocks if b.refusal is None]
     dims = {p: dim for pair in blocks for p, dim in split_parameters_of(*pair).items()}
@@ -50,9 +50,7 @@ def apply_plan(model: nn.Module, plan: Plan, mesh: Mesh) -> dict[nn.Parameter, i
                 mark_for_plan(parameter, mesh.tp.group)
         if block.path in kinds:
             late_checks[kinds[block.path]].add(module, block, region)
-    for parameter, dim in dims.items():
-        parameter.data = own_part(parameter, dim, mesh.tp.group)
-    return dims
+    return {p: Cut(dim, (p.shape[dim],)) for p, dim in dims.items()}
 
 
 def _owners(module: nn.Module, names: tuple[str, ...]) -> list[tuple[nn.Module, str]]:

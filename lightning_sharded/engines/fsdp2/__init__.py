@@ -1,1 +1,1 @@
-"""The engine built on torch FSDP2."""
+"""Units that torch's FSDP2 shards, gathers and reduces."""

@@ -13,13 +13,6 @@ def _group(holder: FSDPModule) -> Any:
     return holder._get_fsdp_state()._fsdp_param_group
 
 
-def gather_as_local_tensors(holder: FSDPModule) -> None:
-    """Have gathered parameters be plain tensors, where FSDP2 would make TP DTensors of them."""
-    for parameter in _group(holder).fsdp_params:
-        parameter.is_dtensor = False
-        parameter._unsharded_dtensor_spec = None
-
-
 def gathered_parameters(holder: FSDPModule) -> list[nn.Parameter]:
     """The same objects after every gather. Between gathers they have no storage."""
     return [parameter.unsharded_param for parameter in _group(holder).fsdp_params]

@@ -1,42 +1,48 @@
-"""The FSDP2 engine: places the parameters, and wires their units to forward and backward."""
+"""The engine for a model that we shard: it places parameters, and wires units to calls."""
 
 import contextlib
 from collections.abc import Hashable, Iterator
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_sharded.engines.base import EngineOptions
-from lightning_sharded.engines.fsdp2 import upstream
-from lightning_sharded.engines.fsdp2.backward import Backward
-from lightning_sharded.engines.fsdp2.calls import CallSite
-from lightning_sharded.engines.fsdp2.logical import make_logical
-from lightning_sharded.engines.fsdp2.placement import place_parameters, replace_parameters
-from lightning_sharded.engines.fsdp2.reader import Reader
-from lightning_sharded.engines.fsdp2.resting import DTensorEngine, move_all_but_parameters
-from lightning_sharded.engines.fsdp2.traffic import Traffic
-from lightning_sharded.engines.fsdp2.unit import Holder
-from lightning_sharded.engines.units import choose_units, is_callable
+from lightning_sharded.engines.base import EngineOptions, Unsharded
+from lightning_sharded.engines.resting import DTensorEngine, move_all_but_parameters
+from lightning_sharded.engines.sharded.backward import Backward
+from lightning_sharded.engines.sharded.calls import CallSite
+from lightning_sharded.engines.sharded.grouping import choose_units, is_callable
+from lightning_sharded.engines.sharded.logical import make_logical
+from lightning_sharded.engines.sharded.placement import place_parameters, replace_parameters
+from lightning_sharded.engines.sharded.reader import Reader
+from lightning_sharded.engines.sharded.traffic import Traffic
+from lightning_sharded.engines.sharded.unit import Sharder, Weight
 from lightning_sharded.forwards import wrap_forward
 from lightning_sharded.inflight.lockstep import Need
 from lightning_sharded.inflight.registry import InflightStats
-from lightning_sharded.mesh import DATA_PARALLEL, Mesh
+from lightning_sharded.mesh import Mesh
+from lightning_sharded.replicas import average_gradients
 from lightning_sharded.upstream import as_plain_tensors, local_of, set_local
 
 
-class FSDP2Engine(DTensorEngine):
-    def __init__(self, model: nn.Module, mesh: Mesh, options: EngineOptions) -> None:
+class ShardedEngine(DTensorEngine):
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        options: EngineOptions,
+        source: Unsharded,
+        sharder: Sharder,
+    ) -> None:
         super().__init__(model, mesh)
         callers = choose_units(model)
+        self.sharder = sharder
         self._reader = Reader(mesh, self.lockstep)
-        self._units, self._weights = place_parameters(model, callers, mesh, options, self._reader)
+        self._units, self._weights = place_parameters(model, source, sharder, self._reader)
         self._autocast_dtype = options.autocast_dtype
         self._replicated = {w.at_rest: None for w in self._weights if w.unit is None}
-        self._root = self._start_fsdp()
-        self._traffic = Traffic(self._units, self.lockstep, mesh)
+        self._traffic = Traffic(self._units, sharder, self.lockstep)
         self._backward = Backward(self._traffic, self._end_backward)
         self._reader.weights = self._weights
         self._reader.views.before_write = self._traffic.drain
@@ -50,28 +56,15 @@ class FSDP2Engine(DTensorEngine):
             owns_weights = any(True for m in members for _ in m.parameters(recurse=False))
             if owns_weights and is_callable(module) and module is not model:
                 site = CallSite(
-                    module, members, weights, self._traffic, self._backward, self._reader
+                    module,
+                    members,
+                    weights,
+                    source.split_layers,
+                    self._traffic,
+                    self._backward,
+                    self._reader,
                 )
                 wrap_forward(module, site)
-
-    def _start_fsdp(self) -> FSDPModule | None:
-        """A root with no parameters, called once, makes all units share FSDP2's streams."""
-        if not self._units:
-            return None
-        holder = Holder()
-        for unit in self._units:
-            holder.add_module(str(unit.index), unit.holder)  # type: ignore[arg-type]
-        root = fully_shard(holder, mesh=self.mesh.device_mesh[DATA_PARALLEL])
-        with as_plain_tensors():
-            holder(torch.empty(0))  # On CUDA, some releases of FSDP2 need an input.
-            working: dict[torch.Tensor, torch.Tensor] = {}
-            for unit in self._units:
-                unit.create_gathered_parameters()
-                working.update(zip(unit.at_rest, unit.at_work, strict=True))
-            for weight in self._weights:
-                weight.at_work = working.get(weight.at_rest, weight.at_work)
-                weight.shard = local_of(weight.at_rest)
-        return root
 
     def _serve(self, need: Need, subject: int) -> None:
         if need is Need.READ:
@@ -81,8 +74,13 @@ class FSDP2Engine(DTensorEngine):
 
     def _end_backward(self) -> None:
         self.lockstep.meet("the end of a backward pass", with_peers=False)
-        if self._root is not None:
-            upstream.wait_for_reductions(self._root)
+        self.sharder.wait_for_reductions()
+        for unit in self._units:
+            unit.finish_reductions()
+        if self.mesh.replica is not None:
+            with as_plain_tensors():
+                sharded = [p for unit in self._units for p in unit.at_rest if p.grad is not None]
+                average_gradients(sharded, self.mesh.replica.group, self.mesh.device)
         self._average_replicated()
 
     @override
@@ -112,10 +110,20 @@ class FSDP2Engine(DTensorEngine):
                 )
             if local.data_ptr() != weight.shard.data_ptr():
                 if local.device != weight.shard.device:
-                    self.model.to(self.mesh.device)
+                    self._move_back(weight)
                     make_logical(weight.at_rest, self._reader, index)
                 weight.shard.detach().copy_(local)
                 set_local(weight.at_rest, weight.shard)  # type: ignore[arg-type]
+
+    @staticmethod
+    def _move_back(weight: Weight) -> None:
+        """As `Module.to` does, but for one parameter, since offloaded ones belong on the CPU."""
+        with torch.no_grad():
+            moved = nn.Parameter(
+                weight.at_rest.to(weight.shard.device), weight.at_rest.requires_grad
+            )
+        weight.at_rest.grad = None
+        torch.utils.swap_tensors(weight.at_rest, moved)
 
     @override
     def _parameters_of(self, optimizer: Optimizer) -> list[torch.Tensor]:
@@ -155,6 +163,8 @@ class FSDP2Engine(DTensorEngine):
         with torch.inference_mode(False):
             for weight in self._weights:
                 weight.at_work.grad = None
+            for unit in self._units:
+                unit.drop_reductions()
         with contextlib.suppress(RuntimeError):  # A peer may be gone; its error came first.
             self._traffic.end_step()
             self._traffic.drain()

@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_sharded.engines.fsdp2.logical import LogicalTensor
-from lightning_sharded.engines.fsdp2.unit import Weight
-from lightning_sharded.engines.fsdp2.views import Views
+from lightning_sharded.cuts import gather_parts
+from lightning_sharded.engines.sharded.logical import LogicalTensor
+from lightning_sharded.engines.sharded.unit import Weight
+from lightning_sharded.engines.sharded.views import Views
 from lightning_sharded.inflight.lockstep import Lockstep, Need
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.shards import gather_whole
@@ -61,19 +62,21 @@ class Reader:
             return gather_whole(tensor)
         weight = self.weights[index]
         differentiable = torch.is_grad_enabled() and tensor.requires_grad
-        if weight.unit is None and weight.split_dim is None:
+        if weight.unit is None and weight.cut is None:
             return self._synced(weight) if differentiable else weight.shard.detach()
-        if weight.split_dim is not None:
+        if weight.cut is not None:
             self._lockstep.meet_peers(USING_VALUES)
         if weight.unit is not None:
             self._lockstep.ask(Need.READ, index)
         whole = gather_whole(tensor)
+        if self._lockstep.in_step:  # An offloaded weight is about to meet activations.
+            whole = whole.to(self._mesh.device)
         if not differentiable:
             return whole
 
         def back(grad: Tensor) -> Tensor:
             self.on_gradient()
-            return self._own_part(weight, grad)
+            return self._own_part(weight, grad).to(self._mesh.device)
 
         tracked: Tensor = _WithGradient.apply(self._synced(weight), [whole], back)
         return tracked
@@ -91,10 +94,10 @@ class Reader:
             raise RuntimeError(
                 "autograd.grad of a weight with create_graph=True needs tensor_parallel_size=1."
             )
-        parts = [torch.empty_like(grad) for _ in range(tp.size)]
-        dist.all_gather(parts, grad, group=tp.group)
-        dim = self.weights[tensor.weight_index].split_dim
-        return torch.stack(parts).mean(0) if dim is None else torch.cat(parts, dim)
+        if (cut := self.weights[tensor.weight_index].cut) is None:
+            dist.all_reduce(grad := grad / tp.size, group=tp.group)
+            return grad
+        return gather_parts(grad, cut, tp.group)
 
     def serve(self, index: int) -> None:
         with as_plain_tensors():
@@ -114,6 +117,5 @@ class Reader:
         return at_work
 
     def _own_part(self, weight: Weight, whole: Tensor) -> Tensor:
-        if weight.split_dim is None:
-            return whole
-        return whole.chunk(self._mesh.tp.size, weight.split_dim)[self._mesh.tp.rank]
+        tp = self._mesh.tp
+        return whole if weight.cut is None else weight.cut.part(whole, tp.rank, tp.size)

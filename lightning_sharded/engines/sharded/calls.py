@@ -1,15 +1,15 @@
 """Putting working weights on a module for as long as its forward runs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.engines.fsdp2.backward import Backward
-from lightning_sharded.engines.fsdp2.reader import Reader
-from lightning_sharded.engines.fsdp2.traffic import Traffic
-from lightning_sharded.engines.fsdp2.unit import Unit, Weight
+from lightning_sharded.engines.sharded.backward import Backward
+from lightning_sharded.engines.sharded.reader import Reader
+from lightning_sharded.engines.sharded.traffic import Traffic
+from lightning_sharded.engines.sharded.unit import Unit, Weight
 from lightning_sharded.forwards import stored_values, tensors_in
 from lightning_sharded.inflight.lockstep import Need
 from lightning_sharded.shards import is_sharded
@@ -38,6 +38,7 @@ class CallSite:
         module: nn.Module,
         members: list[nn.Module],
         weights: Mapping[int, Weight],
+        split_layers: Collection[nn.Module],
         traffic: Traffic,
         backward: Backward,
         reader: Reader,
@@ -52,7 +53,12 @@ class CallSite:
         ]
         self._units = list(dict.fromkeys(s.weight.unit for _, s in slots if s.weight.unit))
         # A split or rounded weight suits only its own layer. Others go on seeing the true one.
-        self._slots = [s for owner, s in slots if owner is module or _is_exact(s.weight)]
+        self._slots = [
+            slot
+            for owner, slot in slots
+            if _is_exact(slot.weight)
+            or (owner is module and (slot.weight.cut is None or module in split_layers))
+        ]
         self._backward_needs_weights = type(module).forward is not nn.Embedding.forward
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -112,7 +118,7 @@ def _is_recurrent(module: nn.Module) -> bool:
 
 
 def _is_exact(weight: Weight) -> bool:
-    return weight.split_dim is None and not (weight.unit and weight.unit.lowers_precision)
+    return weight.cut is None and not (weight.unit and weight.unit.lowers_precision)
 
 
 def _own_storage(output: Any, units: list[Unit]) -> Any:

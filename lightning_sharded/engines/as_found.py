@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
 from lightning_sharded.engines.base import EngineOptions
-from lightning_sharded.engines.fsdp2.resting import DTensorEngine, move_all_but_parameters
+from lightning_sharded.engines.resting import DTensorEngine, move_all_but_parameters
 from lightning_sharded.inflight.registry import LOOPS, InflightStats
 from lightning_sharded.mesh import DATA_PARALLEL, TENSOR_PARALLEL, Mesh
 from lightning_sharded.replicas import broadcast_from_first

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_sharded.engines.fsdp2.views import Views
+from lightning_sharded.engines.sharded.views import Views
 from lightning_sharded.shards import (
+    cut_of,
     fill_from_whole,
     pieces_of,
     placed_like,
@@ -145,7 +146,7 @@ def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
             local = func(local_of(first), *tree_map_only(DTensor, local_of, args[1:]), **kwargs)
             if local is local_of(first):
                 return first
-            moved = _alias(_placed_anywhere(first, local), first)
+            moved = _alias(placed_like(first, local), first)
             return make_logical(moved, keeper)
         if "norm" in name and not differentiable and (order := _plain_norm(func, args, kwargs)):
             return _norm(first, order)
@@ -170,15 +171,6 @@ def _differentiate(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
         else grad
         for t, grad in zip(args[1], grads, strict=True)
     )
-
-
-def _placed_anywhere(reference: Tensor, local: Tensor) -> Tensor:
-    if local.device == reference.device:
-        return placed_like(reference, local)
-    moved = placed_like(reference, torch.empty_like(local, device="meta"))
-    moved = torch.empty_like(moved, device=local.device)  # from_local would move it to the mesh
-    local_of(moved).copy_(local)
-    return moved
 
 
 def _in_place(name: str) -> bool:
@@ -273,8 +265,8 @@ def _write_elementwise(
 ) -> None:
     def own_values(operand: Tensor) -> Tensor:
         if isinstance(operand, DTensor):
-            if (operand.shape, operand.placements) == (target.shape, target.placements):
-                return local_of(operand)
+            if _layout(operand) == _layout(target):
+                return local_of(operand).to(local_of(target).device)
             operand = _read(keeper, operand)
         if operand.ndim == 0:
             return operand
@@ -283,6 +275,10 @@ def _write_elementwise(
 
     args, kwargs = tree_map_only(Tensor, own_values, (args, kwargs))
     method(local_of(target), *args, **kwargs)
+
+
+def _layout(tensor: DTensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.placements, cut_of(tensor)
 
 
 def _plain_norm(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:

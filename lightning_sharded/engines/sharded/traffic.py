@@ -8,10 +8,9 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 
-from lightning_sharded.engines.fsdp2.unit import State, Unit
+from lightning_sharded.engines.sharded.unit import Sharder, State, Unit
 from lightning_sharded.inflight.lockstep import Lockstep, Need
 from lightning_sharded.inflight.registry import LOOPS, Registry
-from lightning_sharded.mesh import Mesh
 
 AUTO_RESIDENT_SHARE = 0.25
 
@@ -19,11 +18,11 @@ AUTO_RESIDENT_SHARE = 0.25
 class Traffic:
     """Every gather and every reduction of one model's units starts here."""
 
-    def __init__(self, units: Sequence[Unit], lockstep: Lockstep, mesh: Mesh) -> None:
+    def __init__(self, units: Sequence[Unit], sharder: Sharder, lockstep: Lockstep) -> None:
         self.units = units
         self.registries = {loop: Registry[Unit]() for loop in LOOPS}
         self.resident_bytes: int | Literal["auto"] = 0
-        self._lockstep, self._mesh = lockstep, mesh
+        self._sharder, self._lockstep, self._mesh = sharder, lockstep, sharder.mesh
         self._loop: str | None = None
         self._registry: Registry[Unit] | None = None  # None outside steps
         self._gathered: list[Unit] = []  # for their next use, or for one in progress
@@ -35,14 +34,14 @@ class Traffic:
             self.drain()
             self._loop = loop
             self._room = 0 if loop == "fit" else self._budget()
-        self._registry = self.registries[loop]
+        self._registry, self._sharder.loop = self.registries[loop], loop
         self._registry.begin_step(route)
 
     def end_step(self) -> None:
         try:
             self.settle()
         finally:
-            self._registry = None
+            self._registry = self._sharder.loop = None
 
     def fetch(self, unit: Unit, need: Need) -> None:
         """Have the unit gathered, and the next one on its way."""
@@ -57,7 +56,7 @@ class Traffic:
                 registry.on_demand += 1
         unit.finish_gather()
         self._keep(unit)
-        if registry:
+        if registry and self._sharder.options.prefetch:
             self._prefetch(registry, upcoming, need)
 
     def after_use(self) -> None:

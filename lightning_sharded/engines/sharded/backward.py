@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_sharded.engines.fsdp2.traffic import Traffic
-from lightning_sharded.engines.fsdp2.unit import Unit
+from lightning_sharded.engines.sharded.traffic import Traffic
+from lightning_sharded.engines.sharded.unit import Unit
 from lightning_sharded.inflight.lockstep import Need
 from lightning_sharded.upstream import call_when_backward_ends, current_backward
 

@@ -13,8 +13,8 @@ from typing_extensions import override
 
 from lightning_sharded.engines.base import Engine, GradientShard
 from lightning_sharded.engines.elementwise import require_elementwise
-from lightning_sharded.engines.fsdp2.local_step import LocalStep
-from lightning_sharded.engines.fsdp2.logical import logical_like
+from lightning_sharded.engines.local_step import LocalStep
+from lightning_sharded.engines.sharded.logical import logical_like
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.ranks import together
 from lightning_sharded.replicas import average_gradients, broadcast_from_first

@@ -10,7 +10,7 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_sharded.engines.fsdp2.logical import logical_like
+from lightning_sharded.engines.sharded.logical import logical_like
 from lightning_sharded.shards import placed_like, take_share
 from lightning_sharded.upstream import as_plain_tensors, local_of, tree_map_only
 

@@ -1,0 +1,1 @@
+"""What both engines share: when weights are gathered, used, released and reduced."""

@@ -1,0 +1,1 @@
+"""Units that DeepSpeed's ZeRO-3 shards, gathers and reduces."""

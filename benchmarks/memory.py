@@ -9,7 +9,7 @@ import torch
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
-def _status(field: str) -> int:
+def status_bytes(field: str) -> int:
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
@@ -23,7 +23,7 @@ class PeakMemory:
         libc.mallopt(M_TRIM_THRESHOLD, 16384)
         self._trim = lambda: libc.malloc_trim(0)
         self._trim()
-        self._start = _status("RssAnon")
+        self._start = status_bytes("RssAnon")
 
     def reset(self) -> None:
         if self._cuda:
@@ -34,4 +34,4 @@ class PeakMemory:
     def read(self) -> int:
         if self._cuda:
             return torch.cuda.max_memory_allocated()
-        return _status("VmHWM") - _status("RssFile") - self._start
+        return status_bytes("VmHWM") - status_bytes("RssFile") - self._start

@@ -12,6 +12,15 @@ _BOOKKEEPING = frozenset(vars(nn.Module()))
 _LONGEST_SEARCHED = 256
 
 
+class PartialTensor(Tensor):
+    """Stands for a whole activation, of which this rank has computed `part`."""
+
+    part: Tensor
+
+    def whole(self) -> Tensor:
+        raise NotImplementedError
+
+
 class _WrappedForward:
     def __init__(self, inner: Callable[..., Any], around: Callable[..., Any]) -> None:
         # Callers inspect the signature of forward, as Hugging Face's generate does.
@@ -49,7 +58,9 @@ def stored_values(module: nn.Module) -> list[Any]:
 def tensors_in(value: Any, objects: bool = True, depth: int = 6) -> Iterator[Tensor]:
     """With `objects`, also those in dataclasses and distributions. Of a long list, the newest."""
     children: Iterable[Any] = ()
-    if isinstance(value, Tensor):
+    if isinstance(value, PartialTensor):
+        yield value.part
+    elif isinstance(value, Tensor):
         if not is_sharded(value):
             yield value
     elif isinstance(value, Mapping):
@@ -60,3 +71,16 @@ def tensors_in(value: Any, objects: bool = True, depth: int = 6) -> Iterator[Ten
         children = getattr(value, "__dict__", {}).values()
     for child in children if depth else ():
         yield from tensors_in(child, objects, depth - 1)
+
+
+def call_features(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> frozenset[object]:
+    """What sets a call apart: side inputs that need a gradient, and flags that are on."""
+    found: set[object] = set()
+    main = next((v for v in (*args, *kwargs.values()) if isinstance(v, Tensor)), None)
+    for key, value in (*enumerate(args), *kwargs.items()):
+        if value is True:
+            found.add((key, True))
+        elif value is not main and value is not None:
+            tensors = enumerate(tensors_in(value, objects=False))
+            found.update((key, f"tensor {i}") for i, t in tensors if t.requires_grad)
+    return frozenset(found)

@@ -5,6 +5,7 @@ from types import FunctionType
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -120,3 +121,11 @@ def undo_compile(module: nn.Module) -> bool:
     if in_place:
         module._compiled_call_impl = None
     return wrapped or in_place
+
+
+def gloo_group(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
+    """A group that torch.distributed keeps no record of, so that threads can be its ranks."""
+    group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, rank, size))
+    return group

@@ -9,8 +9,8 @@ from tests import harness
 torch.set_num_threads(1)
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
-# With no core to spare, gloo's thread preempts a rank and spins on its lock. This policy stops that,
-# and makes a collective of four ranks five times as fast.
+# With no core to spare, gloo's thread preempts a rank and spins on its lock. This policy stops
+# that, and makes a collective of four ranks five times as fast.
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 

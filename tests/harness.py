@@ -9,12 +9,14 @@ import warnings
 from dataclasses import dataclass, field
 
 import deepspeed  # noqa: F401  (once here, and not in each rank)
+import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.launch import Failure, devices_for, results_of, run_ranks
 from lightning_sharded import Sharded2DStrategy
+from lightning_sharded.cli.main import main
 
 LAYOUTS = ("2x1", "1x2", "2x2")
 ENGINES = ("fsdp2", "zero3")
@@ -223,3 +225,9 @@ class CollectiveLog(Callback):
 
 def count(calls, name, dimension="data_parallel"):
     return sum(call[:2] == (name, dimension) for call in calls)
+
+
+def command(*arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["lightning-sharded", *arguments])
+        main()

@@ -12,9 +12,8 @@ from transformers import PreTrainedTokenizerFast
 
 from lightning_sharded import load_full_checkpoint
 from lightning_sharded.demos.text import TextData, read_text
-from tests.harness import assert_close, launch
-from tests.test_conversion import command
-from tests.test_plans import tiny
+from tests.families import tiny
+from tests.harness import assert_close, command, launch
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 BIN = Path(sys.executable).parent

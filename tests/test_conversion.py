@@ -1,7 +1,6 @@
 """The way in from Lightning's own checkpoints, and the way out."""
 
 import os
-import sys
 from collections import OrderedDict
 from functools import partial
 
@@ -16,29 +15,23 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.launch import devices_for
 from lightning_sharded import ShardedCheckpointIO, load_from_checkpoint, load_full_checkpoint
-from lightning_sharded.cli.main import main
 from lightning_sharded.demos.llama import SmallLlama
+from tests.families import tiny
 from tests.harness import (
     assert_close,
     assert_identical,
     assert_refused,
+    command,
     launch,
     outcomes,
     reference,
     weights_of,
 )
 from tests.models import WIDTH, Language, Regression, adamw, tokens, vectors
-from tests.test_plans import tiny
 from tests.test_resume import Everything, save_after
 from tests.test_training import grouped_with_schedule
 
 QUIET = {"enable_progress_bar": False, "logger": False, "enable_checkpointing": False}
-
-
-def command(*arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", ["lightning-sharded", *arguments])
-        main()
 
 
 def frozen():

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import EMAWeightAveraging
 from torch import nn, optim
 
+from tests.families import tiny
 from tests.harness import assert_matches_reference, weights_of, whole
 from tests.models import MLP, WIDTH, Language, Net, adamw, cross_entropy, sgd, tokens, vectors
 
@@ -198,8 +199,6 @@ def test_lightnings_weight_averaging(layout):
 
 
 def test_hugging_face_generate_with_a_cache(layout):
-    from tests.test_plans import tiny
-
     def scenario(run):
         model, samples = tiny("llama"), []
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from lightning_sharded import Sharded2DStrategy
+from tests.families import tiny
 from tests.harness import (
     LAYOUTS,
     assert_close,
@@ -25,9 +25,7 @@ from tests.models import (
     WIDTH,
     Attention,
     Language,
-    Net,
     Regression,
-    cross_entropy,
     tokens,
     vectors,
 )
@@ -280,19 +278,6 @@ def test_layer_called_past_its_block_is_an_error():
     )
 
 
-class CausalLM(Language):
-    def loss(self, batch):
-        return cross_entropy(self.net(batch[:, :-1]).logits, batch)
-
-
-def tiny(family, **options):
-    sizes = {"vocab_size": 38, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
-    ids = {"pad_token_id": 20, "bos_token_id": 1, "eos_token_id": 2}
-    config = AutoConfig.for_model(family, **sizes | heads | ids | options)
-    return CausalLM(net=AutoModelForCausalLM.from_config(config))
-
-
 @pytest.mark.parametrize(
     ("family", "options", "expected"),
     [
@@ -380,12 +365,3 @@ def test_module_written_for_model_parallel_strategy(layout, on_meta):
         )
 
     assert len(assert_matches_reference(layout, scenario)["losses"]) == 4
-
-
-def test_meta_model_without_a_way_to_initialize_is_refused():
-    def scenario(run):
-        with torch.device("meta"):
-            net = Net()
-        run.fit(Language(net=net), tokens())
-
-    assert_refused("1x2", scenario, "net is on the meta device", "reset_parameters")

@@ -155,7 +155,7 @@ def test_another_version(monkeypatch):
 
 def test_name_of_the_strategy():
     assert (
-        Trainer(strategy="sharded2d_zero3", accelerator="cpu").strategy._settings.engine == "zero3"
+        Trainer(strategy="sharded2d_zero3", accelerator="cpu").strategy.settings.engine == "zero3"
     )
 
 

@@ -3,11 +3,12 @@
 import os
 import sys
 
-from lightning_sharded.cli import checkpoints, train
+from lightning_sharded.cli import checkpoints, plan, train
 
 USAGE = """usage: lightning-sharded COMMAND [options]
 
   fit | validate | test | predict   run a LightningModule, or the demo if none is named
+  plan                              show what `fit` would split, and each layout's memory
   inspect CKPT                      show a checkpoint's step, layout and sizes, and check it
   export CKPT OUT                   write a plain .ckpt, or the weights as .safetensors
 
@@ -16,10 +17,12 @@ Each command has its own --help."""
 
 def main() -> None:
     command, *arguments = sys.argv[1:] or ["--help"]
+    sys.path.append(os.getcwd())  # for the user's own classes, as under `python -m`
     if command in ("inspect", "export"):
         checkpoints.run(command, arguments)
+    elif command == "plan":
+        plan.run(arguments)
     elif command in ("fit", "validate", "test", "predict"):
-        sys.path.append(os.getcwd())  # for the user's own classes, as under `python -m`
         train.run(command, arguments)
     elif command in ("-h", "--help"):
         print(USAGE)

@@ -8,9 +8,14 @@ from lightning.pytorch.cli import LightningCLI
 NAMES_A_MODEL = ("-c", "--config", "--model", "--model.class_path")
 
 
+def with_demo_by_default(arguments: list[str]) -> list[str]:
+    if any(argument.partition("=")[0] in NAMES_A_MODEL for argument in arguments):
+        return arguments
+    return ["--config", str(files("lightning_sharded.demos") / "demo.yaml"), *arguments]
+
+
 def run(command: str, arguments: list[str]) -> None:
-    if not any(argument.partition("=")[0] in NAMES_A_MODEL for argument in arguments):
-        arguments = ["--config", str(files("lightning_sharded.demos") / "demo.yaml"), *arguments]
+    arguments = with_demo_by_default(arguments)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "LightningCLI's args parameter")
         LightningCLI(trainer_defaults={"strategy": "sharded2d"}, args=[command, *arguments])

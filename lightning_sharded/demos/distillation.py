@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sharded.demos.llama import Llama, NextToken
-from lightning_sharded.demos.pretrained import import_transformers
+from lightning_sharded.demos.pretrained import load_causal_lm
 
 
 class Distillation(NextToken):
@@ -28,8 +28,7 @@ class Distillation(NextToken):
     ) -> None:
         super().__init__(learning_rate, warmup_steps)
         self.save_hyperparameters()
-        loader = import_transformers().AutoModelForCausalLM
-        self.teacher = loader.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+        self.teacher = load_causal_lm(name).requires_grad_(False)
         self.student = Llama(self.teacher.config.vocab_size, width, layers, heads)
         self.longest_sample = longest_sample
 

@@ -1,10 +1,12 @@
 """Fine-tuning a pretrained causal language model from Hugging Face."""
 
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_sharded.deferred import values_are_wanted
 from lightning_sharded.demos.llama import NextToken
 
 
@@ -17,6 +19,14 @@ def import_transformers() -> ModuleType:
         ) from error
     module: ModuleType = transformers
     return module
+
+
+def load_causal_lm(name: str) -> Any:
+    transformers = import_transformers()
+    loader = transformers.AutoModelForCausalLM
+    if values_are_wanted():
+        return loader.from_pretrained(name, dtype=torch.float32)
+    return loader.from_config(transformers.AutoConfig.from_pretrained(name), dtype=torch.float32)
 
 
 class PretrainedLM(NextToken):
@@ -34,8 +44,7 @@ class PretrainedLM(NextToken):
     ) -> None:
         super().__init__(learning_rate, warmup_steps)
         self.save_hyperparameters()
-        loader = import_transformers().AutoModelForCausalLM
-        self.net = loader.from_pretrained(name, dtype=torch.float32).train()
+        self.net = load_causal_lm(name).train()
 
     def forward(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self.net(tokens, use_cache=False).logits

@@ -33,6 +33,7 @@ class Unsharded:
     values_of: Callable[[nn.Parameter], Tensor]  # whole, and equal on all ranks; a collective
     cuts: Mapping[nn.Parameter, Cut]
     split_layers: Collection[nn.Module]  # those that compute with a part of their parameters
+    compiled: Collection[nn.Module]  # from among `stacked_layers`
 
 
 class GradientShard(NamedTuple):
@@ -79,10 +80,6 @@ class Engine(ABC):
 
     @abstractmethod
     def inflight_stats(self) -> dict[str, InflightStats]: ...
-
-    def shape_of(self, parameter: Tensor) -> torch.Size:
-        """The logical shape."""
-        return parameter.shape
 
     @abstractmethod
     def held_elements(self) -> tuple[int, int]:

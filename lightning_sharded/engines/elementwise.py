@@ -33,17 +33,14 @@ def require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
 
 
 def _obstacle(optimizer: Optimizer, device: torch.device) -> str | None:
-    extras = {
-        k: v for k, v in vars(optimizer).items() if k not in ("param_groups", "state", "step")
-    }
-    for name, value in extras.items():
+    for name, value in _extras(optimizer).items():
         if name != "defaults" and any(
             isinstance(v, Tensor | Optimizer) for v in tree_leaves(value)
         ):
             return f"it keeps tensors or another optimizer in .{name}, outside its state"
     for group in optimizer.param_groups:
         try:
-            whole, parts = (_trial(optimizer, extras, group, device, cut) for cut in (False, True))
+            whole, parts = (_trial(optimizer, group, device, cut) for cut in (False, True))
         except Exception as error:
             return f"a trial step raises {type(error).__name__}: {error}"
         for expected, found in zip(whole, parts, strict=True):
@@ -52,9 +49,26 @@ def _obstacle(optimizer: Optimizer, device: torch.device) -> str | None:
     return None
 
 
+def _extras(optimizer: Optimizer) -> dict[str, Any]:
+    return {k: v for k, v in vars(optimizer).items() if k not in ("param_groups", "state", "step")}
+
+
+def copy_for_trial(
+    optimizer: Optimizer, group: dict[str, Any], weights: list[nn.Parameter]
+) -> Optimizer:
+    """With no state and no hooks, and with one group's settings for other weights."""
+    settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+    if "lr" in settings and not settings["lr"]:  # the start of a warm-up
+        settings["lr"] = settings.get("initial_lr") or 1e-3
+    own_groups = [{**copy.deepcopy(settings), "params": weights}]
+    trial, extras = object.__new__(type(optimizer)), _extras(optimizer)
+    vars(trial).update({k: type(v)() if k.endswith("_hooks") else v for k, v in extras.items()})
+    vars(trial).update(copy.deepcopy(vars(trial)), state=defaultdict(dict), param_groups=own_groups)
+    return trial
+
+
 def _trial(
     optimizer: Optimizer,
-    extras: dict[str, Any],
     group: dict[str, Any],
     device: torch.device,
     cut: bool,
@@ -70,13 +84,7 @@ def _trial(
 
     starts = [parts_of(shape, 1e-3) for shape in TRIAL_SHAPES]
     weights = [[nn.Parameter(part.clone()) for part in parts] for parts in starts]
-    settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-    if "lr" in settings and not settings["lr"]:  # the start of a warm-up
-        settings["lr"] = settings.get("initial_lr") or 1e-3
-    own_groups = [{**copy.deepcopy(settings), "params": [w for parts in weights for w in parts]}]
-    trial = object.__new__(type(optimizer))
-    vars(trial).update({k: type(v)() if k.endswith("_hooks") else v for k, v in extras.items()})
-    vars(trial).update(copy.deepcopy(vars(trial)), state=defaultdict(dict), param_groups=own_groups)
+    trial = copy_for_trial(optimizer, group, [w for parts in weights for w in parts])
     for step in range(TRIAL_STEPS):
         for shape, parts in zip(TRIAL_SHAPES, weights, strict=True):
             for weight, grad in zip(parts, parts_of(shape, 10.0 ** (step % 5 - 3)), strict=True):

@@ -106,5 +106,6 @@ def run_eagerly(model: LightningModule, mesh: Mesh) -> None:
         compiled.append(type(model).__name__)
     if compiled:
         rank_zero_warn(
-            f"torch.compile does not apply to a sharded model: {compiled[0]} runs eagerly."
+            f"Your own torch.compile does not apply to a sharded model, so it is undone for "
+            f"{compiled[0]}. The strategy's compile=True compiles each block."
         )

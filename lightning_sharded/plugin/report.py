@@ -8,6 +8,7 @@ from lightning_sharded.mesh import Layout
 from lightning_sharded.plugin.batches import batch_size_of
 from lightning_sharded.plugin.sharded_model import ShardedModel
 from lightning_sharded.ranks import gather_objects
+from lightning_sharded.shards import cut_of
 
 LITTLE_TO_SPLIT = 0.25
 
@@ -25,9 +26,7 @@ def report_model(sharded: ShardedModel) -> None:
     )
     if layout.tp == 1 or sharded.plan.note is not None:
         return
-    layers = map(engine.model.get_submodule, sharded.plan.styles)
-    weights = {id(layer.weight): layer.get_parameter("weight") for layer in layers}
-    split = sum(engine.shape_of(weight).numel() for weight in weights.values())
+    split = sum(parameter.numel() for parameter in engine.model.parameters() if cut_of(parameter))
     if split < LITTLE_TO_SPLIT * total:
         rank_zero_warn(
             f"Tensor parallelism splits only {split / total:.0%} of this model, so its "

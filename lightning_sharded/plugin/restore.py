@@ -1,6 +1,6 @@
 """Applying a checkpoint: all is read and checked on all ranks before anything changes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -20,6 +20,10 @@ class Restore:
     def __init__(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
         self._checkpoint, self._strict = checkpoint, strict
         self._optimizer_states: list[OptimizerState] | None = None
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._checkpoint["state_dict"].keys()  # type: ignore[no-any-return]
 
     def load_weights(
         self, engine: Engine, trainer: Trainer, optimizers: Sequence[Optimizer]

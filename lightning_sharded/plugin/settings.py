@@ -13,9 +13,9 @@ from lightning_sharded.mesh import Layout, Size, check_size
 from lightning_sharded.tensor_parallel.plan import Style
 from lightning_sharded.tensor_parallel.sources import parse_user_plan
 
-SWITCHES = ("cpu_offload",)
+SWITCHES = ("sequence_parallel", "compile", "cpu_offload", "split_logits")
 # These change the model for good. A later Trainer may leave them out, but not add or change them.
-LASTING = ("tp_plan", *SWITCHES)
+LASTING = ("tp_plan", "activation_checkpointing", *SWITCHES)
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,11 @@ class Settings:
     replicate_size: int
     engine: str
     tp_plan: dict[str, Style]
+    sequence_parallel: bool
+    activation_checkpointing: bool | tuple[str, ...]
+    compile: bool
     cpu_offload: bool
+    split_logits: bool
     resident_bytes: int | Literal["auto"]
     deepspeed_config: DeepSpeedConfig
     timeout: timedelta | None
@@ -52,6 +56,12 @@ class Settings:
         for name in SWITCHES:
             if not isinstance(given[name], bool):
                 raise TypeError(f"{name}={given[name]!r} is not a switch. Use True or False.")
+        if given["sequence_parallel"] and given["compile"]:
+            raise ValueError(
+                "sequence_parallel=True and compile=True cannot work together: the compiler cannot "
+                "trace activations that are split by token. Choose one."
+            )
+        given["activation_checkpointing"] = _checked_patterns(given["activation_checkpointing"])
         given["engine"] = _checked_engine(given["engine"])
         given["tp_plan"] = parse_user_plan(given["tp_plan"])
         _take_deepspeed_config(given)
@@ -91,6 +101,18 @@ class Settings:
                     f"This model is already sharded, with {name} {then} and not {now}. Build the "
                     "model again and pass a checkpoint as ckpt_path."
                 )
+
+
+def _checked_patterns(setting: Any) -> bool | tuple[str, ...]:
+    if isinstance(setting, bool):
+        return setting
+    patterns = [setting] if isinstance(setting, str) else setting
+    if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
+        raise TypeError(
+            f"activation_checkpointing={setting!r} names no modules. Use True, False, or patterns "
+            'such as ["net.layers.*.mlp"].'
+        )
+    return tuple(pattern.strip() for pattern in patterns)
 
 
 def _checked_engine(engine: object) -> str:

@@ -2,24 +2,25 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
 
-import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
+from lightning_sharded import deferred
 from lightning_sharded.engines.base import Engine, EngineOptions, Unsharded
 from lightning_sharded.engines.choice import create_engine, needs_sharding, parallelizes_itself
-from lightning_sharded.forwards import wrap_forward
 from lightning_sharded.mesh import Mesh
-from lightning_sharded.plugin import guards
+from lightning_sharded.plugin import guards, recompute
+from lightning_sharded.plugin.materialize import first_ranks_values
 from lightning_sharded.plugin.settings import Settings
 from lightning_sharded.replicas import broadcast_from_first
-from lightning_sharded.tensor_parallel.apply import apply_plan
-from lightning_sharded.tensor_parallel.plan import Plan
+from lightning_sharded.tensor_parallel.apply import apply_plan, output_layers, planned_cuts
+from lightning_sharded.tensor_parallel.check import Bench
+from lightning_sharded.tensor_parallel.collectives import Peers
+from lightning_sharded.tensor_parallel.plan import Plan, PlanError
 from lightning_sharded.tensor_parallel.resolve import resolve_plan
 from lightning_sharded.tensor_parallel.shared import SharedParameters
-from lightning_sharded.upstream import current_backward
 
 RECORD, PART_OF = "_sharded2d", "_sharded2d_part_of"
 
@@ -55,27 +56,25 @@ def shard_model(
     settings: Settings,
     options: EngineOptions,
 ) -> ShardedModel:
-    """The whole order: check, equalize, plan and prove, split, shard."""
+    """The whole order: check, plan and prove, split, compile, shard, recompute."""
     guards.require_same_model(model, mesh)
-    _materialize(model, mesh.device if parallelizes_itself(model) else torch.device("cpu"))
+    recomputed = recompute.modules_to_recompute(model, settings.activation_checkpointing)
+    peers = Peers(mesh.tp.group, settings.sequence_parallel, settings.split_logits)
     source = None
     if needs_sharding(model, settings.engine, mesh, options):
         guards.run_eagerly(model, mesh)
         broadcast_from_first(model.buffers(), mesh.world.group, mesh.device)
         plan = resolve_plan(model, settings.tp_plan, mesh)
-        layers = set(map(model.get_submodule, plan.styles))
-        source = Unsharded(
-            partial(_first_ranks_values, mesh), apply_plan(model, plan, mesh), layers
-        )
-    elif parallelizes_itself(model):
-        settings.require_own_parallelism_allowed()
-        plan = Plan(mesh.layout.tp, note="The module parallelizes itself in configure_model.")
+        _require_something_to_split(model, plan, settings)
+        apply_plan(model, plan, peers, Bench(mesh.tp, mesh.device))
+        compiled = _blocks_to_compile(model, plan, settings)
+        source = Unsharded(partial(first_ranks_values, mesh), *planned_cuts(model, plan), compiled)
     else:
-        plan = resolve_plan(model, settings.tp_plan, mesh)
+        plan = _leave_unsharded(model, mesh, settings)
     engine = create_engine(settings.engine, model, mesh, options, source)
-    for block in plan.blocks:
-        if block.refusal is None:
-            wrap_forward(model.get_submodule(block.path), partial(_with_peers, engine, block.path))
+    peers.meet = engine.lockstep.meet_peers
+    for module in recomputed:  # Around the gather, so that a recomputation gathers too.
+        recompute.recompute_in_backward(module)
     shared = SharedParameters(model, mesh.tp.group, mesh.device)
     engine.after_backward.append(shared.reduce)
     record = vars(model)[RECORD] = ShardedModel(mesh, settings, plan, engine, shared)
@@ -84,42 +83,40 @@ def shard_model(
     return record
 
 
-def _first_ranks_values(mesh: Mesh, parameter: nn.Parameter) -> torch.Tensor:
-    values = parameter.detach().to(mesh.device).contiguous()
-    broadcast_from_first([values], mesh.world.group, mesh.device)
-    return values
+def _leave_unsharded(model: nn.Module, mesh: Mesh, settings: Settings) -> Plan:
+    for parameter in model.parameters():
+        deferred.realize(parameter)
+    if parallelizes_itself(model):
+        settings.require_own_parallelism_allowed()
+        return Plan(mesh.layout.tp, note="The module parallelizes itself in configure_model.")
+    plan = resolve_plan(model, settings.tp_plan, mesh)
+    for block in _blocks_to_compile(model, plan, settings):
+        block.compile()
+    return plan
 
 
-def _with_peers(engine: Engine, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if current_backward() == -1:
-        engine.lockstep.meet_peers(f"a call of {path}")
-    return forward(*args, **kwargs)
+def _require_something_to_split(model: nn.Module, plan: Plan, settings: Settings) -> None:
+    if settings.split_logits and plan.tensor_parallel_size > 1 and not output_layers(model, plan):
+        raise PlanError(
+            "split_logits=True found no output layer that is split by vocabulary. Give that layer "
+            f'the style "colwise_gather_output" in tp_plan, or leave the option out.\n{plan}'
+        )
 
 
-def _materialize(model: nn.Module, device: torch.device) -> None:
-    """Give storage and initial values to what was built on the meta device."""
-    holders = {
-        name: module
-        for name, module in model.named_modules()
-        if any(t.is_meta for t in (*module.parameters(False), *module.buffers(False)))
+def _blocks_to_compile(model: nn.Module, plan: Plan, settings: Settings) -> set[nn.Module]:
+    if not settings.compile:
+        return set()
+    blocks = recompute.require_blocks(model, "compile", "Leave the option out")
+    unsafe = {
+        model.get_submodule(block.path): block.path
+        for block in plan.blocks
+        if block.refusal is None and (block.draws or not block.proved)
     }
-    for name, module in holders.items():
-        if not hasattr(module, "reset_parameters"):
-            _refuse_meta(name or type(model).__name__)
-    ties = [(n, id(p)) for n, p in model.named_parameters(remove_duplicate=False)]
-    for module in holders.values():
-        module.to_empty(device=device, recurse=False)
-    firsts: dict[int, str] = {}
-    for name, identity in ties if holders else ():
-        if (first := firsts.setdefault(identity, name)) != name:
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
-    for module in holders.values():
-        module.reset_parameters()
-
-
-def _refuse_meta(name: str) -> NoReturn:
-    raise ValueError(
-        f"{name} is on the meta device and has no reset_parameters() to give it values. Add that "
-        "method, or build the module on the CPU."
-    )
+    eager = {block: unsafe[m] for block in blocks for m in block.modules() if m in unsafe}
+    if eager:
+        rank_zero_warn(
+            f"compile=True leaves {len(eager)} of {len(blocks)} blocks eager: "
+            f"{next(iter(eager.values()))} has dropout on split activations, whose masks compiled "
+            "code would repeat on each rank, or its plan could not be checked at start-up."
+        )
+    return set(blocks) - eager.keys()

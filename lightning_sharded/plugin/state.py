@@ -64,7 +64,7 @@ def _describe(engine: Engine, optimizer: Optimizer) -> tuple[LiveOptimizer, dict
     live = LiveOptimizer(
         groups=[[names[id(parameter)] for parameter in group] for group in groups],
         labels=[group.get("param_names") for group in optimizer.param_groups],
-        shapes={name: engine.shape_of(parameter) for name, parameter in parameters.items()},
+        shapes={name: parameter.shape for name, parameter in parameters.items()},
         aliases={name: name for name in parameters} | _aliases(engine.model),
     )
     return live, parameters

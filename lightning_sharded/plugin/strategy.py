@@ -16,11 +16,13 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.distributed.device_mesh import DeviceMesh
 from typing_extensions import override
 
+from lightning_sharded.deferred import Draws, deferring
 from lightning_sharded.inflight.lockstep import Lockstep
 from lightning_sharded.inflight.registry import LOOPS, InflightStats
 from lightning_sharded.mesh import Mesh, resolve_layout
 from lightning_sharded.plugin import data, guards, precision, predictions, report, upstream
 from lightning_sharded.plugin.deepspeed_agreement import require_trainer_agrees
+from lightning_sharded.plugin.materialize import prepare_values
 from lightning_sharded.plugin.position import Progress
 from lightning_sharded.plugin.settings import Settings
 from lightning_sharded.plugin.sharded_model import record_of, shard_model
@@ -40,7 +42,11 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         replicate_size: How many copies of the weights the data-parallel ranks keep (HSDP).
         engine: What shards over the data-parallel ranks: "fsdp2" or "zero3".
         tp_plan: "auto", or styles by module name, which override the automatic ones.
+        sequence_parallel: Between blocks, each tensor-parallel rank keeps only its share of tokens.
+        activation_checkpointing: Recompute in backward: every block, or the modules of these names.
+        compile: Run `torch.compile` on each block.
         cpu_offload: Keep shards, their gradients and the optimizer on the CPU.
+        split_logits: Leave the logits split by vocabulary, for `F.cross_entropy`.
         resident_bytes: A rank's budget for weights kept gathered through an evaluation loop.
         deepspeed_config: An existing DeepSpeed config, or the path of its JSON file. For "zero3".
         timeout: For every process group.
@@ -56,7 +62,11 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         replicate_size: int = 1,
         engine: str = "fsdp2",
         tp_plan: dict[str, str] | Literal["auto"] = "auto",
+        sequence_parallel: bool = False,
+        activation_checkpointing: bool | list[str] = False,
+        compile: bool = False,
         cpu_offload: bool = False,
+        split_logits: bool = False,
         resident_bytes: int | Literal["auto"] = "auto",
         deepspeed_config: dict[str, Any] | str | Path | None = None,
         timeout: timedelta | None = default_pg_timeout,
@@ -78,13 +88,17 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
             process_group_backend=process_group_backend,
             timeout=timeout,
         )
-        self._settings = Settings.checked(
+        self.settings = Settings.checked(
             dp=data_parallel_size,
             tp=tensor_parallel_size,
             replicate_size=replicate_size,
             engine=engine,
             tp_plan=tp_plan,
+            sequence_parallel=sequence_parallel,
+            activation_checkpointing=activation_checkpointing,
+            compile=compile,
             cpu_offload=cpu_offload,
+            split_logits=split_logits,
             resident_bytes=resident_bytes,
             deepspeed_config=deepspeed_config,
             timeout=timeout,
@@ -120,9 +134,9 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         precision.require_supported(self.precision_plugin)
         _ = self.checkpoint_io  # refuses any but ours
         self._layout = resolve_layout(
-            self._settings.dp,
-            self._settings.tp,
-            self._settings.replicate_size,
+            self.settings.dp,
+            self.settings.tp,
+            self.settings.replicate_size,
             self.num_nodes * self.num_processes,
             self.num_processes,
         )
@@ -134,12 +148,12 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         model = self._module
         self._record = record_of(model)
         if self._record is not None:
-            self._settings.require_as_sharded(
+            self.settings.require_as_sharded(
                 self._record.settings, self._layout, self._record.mesh.layout
             )
             self._current_mesh = self._record.mesh
         elif self._current_mesh is None:
-            self._current_mesh = Mesh(self._layout, self.root_device, self._settings.timeout)
+            self._current_mesh = Mesh(self._layout, self.root_device, self.settings.timeout)
         guards.require_safe_callbacks(model.trainer, self._mesh)
         upstream.set_device_mesh(model, self.device_mesh)
         links = any(
@@ -159,13 +173,15 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         self.accelerator.setup(trainer)
         model, mesh = self._module, self._mesh
         fitting = trainer.state.fn == TrainerFn.FITTING
-        require_trainer_agrees(self._settings.deepspeed_config, trainer, mesh.layout, fitting)
-        options = self._settings.engine_options(precision.autocast_dtype(self.precision_plugin))
+        require_trainer_agrees(self.settings.deepspeed_config, trainer, mesh.layout, fitting)
+        options = self.settings.engine_options(precision.autocast_dtype(self.precision_plugin))
         if self._record is None:
             guards.require_shardable(model, mesh)
             guards.settle_batch_norm(model, mesh, synchronize=self._layer_sync is not None)
+            dtype = precision.TRUE_DTYPES.get(self.precision_plugin.precision)
+            prepare_values(model, mesh.device, dtype, self._restore.names if self._restore else ())
             self.precision_plugin.convert_module(model)
-            self._record = shard_model(model, mesh, self._settings, options)
+            self._record = shard_model(model, mesh, self.settings, options)
             report.report_model(self._record)
         else:
             precision.require_converted(self.precision_plugin, model)
@@ -193,9 +209,9 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
     @override
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        """Not on the accelerator, which the whole model may not fit."""
-        device = torch.device("meta") if empty_init else contextlib.nullcontext()
-        with device, self.precision_plugin.tensor_init_context():
+        """Large weights get their values as they are sharded, since the whole may fit nowhere."""
+        draws = Draws.ONE_SEED if empty_init else Draws.AS_USUAL
+        with deferring(draws), self.precision_plugin.tensor_init_context():
             yield
 
     @override

@@ -20,7 +20,7 @@ from lightning_sharded.ranks import values_agree
 
 class StrategyBase(DDPStrategy):
     _layout: Layout
-    _settings: Settings
+    settings: Settings
     # These last as long as the strategy drives one model.
     _current_mesh: Mesh | None = None
     _record: ShardedModel | None = None

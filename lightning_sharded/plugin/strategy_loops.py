@@ -17,6 +17,7 @@ from lightning_sharded.plugin.deepspeed_agreement import require_loader_agrees
 from lightning_sharded.plugin.strategy_base import StrategyBase
 from lightning_sharded.plugin.syncs import Syncs, sync_metrics_over_data
 from lightning_sharded.replicas import broadcast_from_first
+from lightning_sharded.tensor_parallel.split_tensor import made_whole
 from lightning_sharded.upstream import tree_leaves
 
 
@@ -65,7 +66,7 @@ class LoopHooks(StrategyBase):
         assert self._progress is not None
         loaders = tree_leaves(trainer.train_dataloader)
         windows = trainer.accumulate_grad_batches
-        require_loader_agrees(self._settings.deepspeed_config, loaders, self._layout, windows)
+        require_loader_agrees(self.settings.deepspeed_config, loaders, self._layout, windows)
         report.report_global_batch(loaders, self._layout, windows)
         self._progress.start(loaders)
         self._awaits_first_step = True
@@ -119,17 +120,17 @@ class LoopHooks(StrategyBase):
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         with self._evaluation_step("validate", args):
-            return super().validation_step(*args, **kwargs)
+            return made_whole(super().validation_step(*args, **kwargs))
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         with self._evaluation_step("test", args):
-            return super().test_step(*args, **kwargs)
+            return made_whole(super().test_step(*args, **kwargs))
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._evaluation_step("predict", args):
-            return super().predict_step(*args, **kwargs)
+            return made_whole(super().predict_step(*args, **kwargs))
 
     @contextlib.contextmanager
     def _evaluation_step(self, loop: str, args: tuple[Any, ...]) -> Iterator[None]:

@@ -5,12 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 
 def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
     module._device_mesh = mesh
+
+
+def optimizers_of(module: LightningModule) -> list[Optimizer]:
+    """From whichever form `configure_optimizers` returns."""
+    return _init_optimizers_and_lr_schedulers(module)[0]
 
 
 def rebuild_train_loader_on_next_use(trainer: Trainer) -> None:

@@ -1,27 +1,29 @@
 """From entries per layer to blocks, and what rules a block out before anything runs."""
 
+import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from torch import nn
 
-from lightning_sharded.mesh import divisors
-from lightning_sharded.tensor_parallel.layers import layer_type, split_dims
+from lightning_sharded.cuts import chunk_span
+from lightning_sharded.tensor_parallel.fittings import heads_of
+from lightning_sharded.tensor_parallel.linears import (
+    products_of,
+    why_no_weight,
+    why_not_plain,
+    widths_of,
+)
 from lightning_sharded.tensor_parallel.plan import (
     Block,
     Entry,
     Source,
     Style,
-    join,
     parent_of,
     relative_to,
 )
-from lightning_sharded.upstream import has_forward_hooks, parameter_slots
+from lightning_sharded.upstream import has_forward_hooks
 
-QUERY_HEAD_COUNTS = ("n_head", "n_heads", "nhead", "heads", "num_heads", "num_attention_heads")
-KV_HEAD_COUNTS = ("n_kv_head", "n_kv_heads", "kv_heads", "num_kv_heads", "num_key_value_heads")
-HEAD_COUNTS = (*QUERY_HEAD_COUNTS, *KV_HEAD_COUNTS, "n_local_heads", "n_local_kv_heads")
-HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "d_head", "dim_head")
 POSITIONS = ("layer_idx", "layer_id", "layer_index", "layer_number", "block_idx", "block_id")
 
 
@@ -43,7 +45,7 @@ def group_into_blocks(model: nn.Module, entries: Mapping[str, Entry]) -> list[Bl
         styles = {relative_to(layer, path): Style(entries[layer].style) for layer in layers}
         if len(set(styles.values())) == 2 and type(module).forward is not nn.Module.forward:
             sources = {entries[layer].source for layer in layers}
-            source = Source.USER if Source.USER in sources else sources.pop()
+            source = next(source for source in Source if source in sources)
             blocks.append(Block(path, source, styles))
         elif layers and _may_pair_further_up(path, layers, entries):
             loose.setdefault(parent_of(path), []).extend(layers)
@@ -87,65 +89,52 @@ def obstacle(module: nn.Module, block: Block, tp: int) -> str | None:
         return f"a hook on {hooked} could see split activations"
     widths = []
     for name, style in block.styles.items():
-        layer, subject = module.get_submodule(name), name or "it"
-        wanted = layer_type(style)
-        if type(layer).forward is not wanted.forward or "forward" in vars(layer):
-            return f"{subject} is a {type(layer).__name__}, not a plain nn.{wanted.__name__}"
-        if not isinstance(parameter_slots(layer).get("weight"), nn.Parameter):
-            return f"{subject} computes its weight from other parameters"
-        if isinstance(layer, nn.Embedding) and (layer.max_norm or layer.scale_grad_by_freq):
-            return f"{subject} uses max_norm or scale_grad_by_freq"
-        widths.append(layer.get_parameter("weight").shape[split_dims(style)["weight"]])
+        layer = module.get_submodule(name)
+        if reason := _why_unfit(layer, style):
+            return f"{name or 'it'} {reason}"
+        if isinstance(layer, nn.Embedding):
+            widths.append(layer.num_embeddings)
+        elif style is not Style.HEADWISE:
+            widths.append(widths_of(layer)[style.splits_outputs])
 
-    counts = sorted(_head_counts(module, block), reverse=True)
-    if any(count % tp for count in counts):
-        found = f"{counts[0]} heads" + (f" and {counts[-1]} KV heads" if len(counts) > 1 else "")
-        return f"it has {found}, which {_only(math.gcd(*counts))}"
-    if uneven := [width for width in widths if width % tp]:
-        return f"it has a width of {uneven[0]}, which {_only(math.gcd(*widths))}"
+    heads = heads_of(module, block)
+    if heads and not heads.allow(tp):
+        found = f"{heads.queries} heads" + f" and {heads.kv} KV heads" * (heads.kv != heads.queries)
+        return f"it has {found}, which {_only(heads.allow)}"
+    if "" in block.styles:  # A layer that stands alone may be cut unevenly.
+        empty = [width for width in widths if not chunk_span(width, tp - 1, tp)[1]]
+        return f"its width of {empty[0]} would leave a rank with nothing" if empty else None
+    if (uneven := [width for width in widths if width % tp]) and not (heads and heads.kv < tp):
+        return f"it has a width of {uneven[0]}, which {_only(lambda n: math.gcd(*widths) % n == 0)}"
     return None
 
 
-def _only(common: int) -> str:
-    *others, last = (str(degree) for degree in divisors(common) if degree <= 64)
+def _why_unfit(layer: nn.Module, style: Style) -> str | None:
+    if style is Style.HEADWISE:
+        if isinstance(layer, nn.MultiheadAttention):
+            if layer.bias_k is not None or layer.add_zero_attn:
+                return "uses add_bias_kv or add_zero_attn"
+            if any(True for child in layer.modules() if child not in (layer, layer.out_proj)):
+                return "computes its weights from other parameters"
+            if reason := why_not_plain(layer.out_proj, nn.Linear):
+                return f"has an out_proj that {reason}"
+        return why_not_plain(layer, nn.MultiheadAttention)
+    if style is Style.EMBEDDING_ROWWISE:
+        takes_ids = len(inspect.signature(layer.forward).parameters) == 1
+        if not (isinstance(layer, nn.Embedding) and takes_ids) or len(list(layer.parameters())) > 1:
+            return f"is a {type(layer).__name__}, not a plain nn.Embedding"
+        if layer.max_norm or layer.scale_grad_by_freq:
+            return "uses max_norm or scale_grad_by_freq"
+        return why_no_weight(layer)
+    reasons = (why_not_plain(p, nn.Linear) for p in products_of(layer, style.splits_outputs))
+    return next(filter(None, reasons), None)
+
+
+def _only(allows: Callable[[int], bool]) -> str:
+    *others, last = (str(degree) for degree in range(1, 65) if allows(degree))
     return (
         f"only a tensor_parallel_size of {', '.join(others)}{' or ' * bool(others)}{last} divides"
     )
-
-
-def _stored_sizes(module: nn.Module, block: Block) -> Iterator[tuple[str, str, int]]:
-    """The integers kept by the modules that call this block's layers: (path, name, value)."""
-    callers = {parent_of(name) for name, style in block.styles.items() if style.needs_partner}
-    for path in sorted(callers):
-        for name, value in vars(module.get_submodule(path)).items():
-            if type(value) is int and value > 0:
-                yield join(path, name), name, value
-
-
-def _split_widths(module: nn.Module, block: Block) -> set[int]:
-    colwise = (name for name, style in block.styles.items() if style is Style.COLWISE)
-    return {module.get_parameter(join(name, "weight")).shape[0] for name in colwise}
-
-
-def _head_counts(module: nn.Module, block: Block) -> set[int]:
-    sizes = list(_stored_sizes(module, block))
-    if stored := {value for _, name, value in sizes if name in HEAD_COUNTS}:
-        return stored
-    return {
-        width // value
-        for _, name, value in sizes
-        if name in HEAD_WIDTHS
-        for width in _split_widths(module, block)
-        if width % value == 0
-    }
-
-
-def sizes_to_divide(module: nn.Module, block: Block) -> list[tuple[str, ...]]:
-    """Guesses at which stored sizes describe split activations, likeliest first."""
-    sizes, widths = list(_stored_sizes(module, block)), _split_widths(module, block)
-    heads = tuple(path for path, name, _ in sizes if name in HEAD_COUNTS)
-    wide = tuple(p for p, name, value in sizes if value in widths and name not in HEAD_COUNTS)
-    return list(dict.fromkeys([heads, heads + wide, ()]))
 
 
 def kind_of(module: nn.Module, block: Block) -> object:

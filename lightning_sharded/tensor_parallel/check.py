@@ -3,8 +3,9 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,17 +14,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_sharded.forwards import stored_values, tensors_in
-from lightning_sharded.mesh import Mesh
+from lightning_sharded.mesh import Axis
 from lightning_sharded.ranks import gather_objects
 from lightning_sharded.rng import default_generator, isolated_rng
-from lightning_sharded.tensor_parallel.collectives import Fork, GatherColumns, Join, TakeColumns
-from lightning_sharded.tensor_parallel.layers import (
-    install_split_layers,
-    own_part,
-    split_parameters_of,
-)
+from lightning_sharded.tensor_parallel.collectives import Fork, GatherParts, Join, Peers, TakePart
+from lightning_sharded.tensor_parallel.layers import cuts_of, install_split_layers
 from lightning_sharded.tensor_parallel.plan import Block, Source
 from lightning_sharded.tensor_parallel.probe import Call
+from lightning_sharded.tensor_parallel.split_tensor import made_whole
 from lightning_sharded.tensor_parallel.twin import make_twin
 from lightning_sharded.upstream import tree_leaves, tree_map_only
 
@@ -39,11 +37,20 @@ class Disproved(Exception):
     """The split block is not the whole block. The message says how."""
 
 
+class Bench(NamedTuple):
+    """The ranks that run a check together."""
+
+    tp: Axis
+    device: torch.device
+    shares_generators: bool = False  # as threads do. Dropout then goes unchecked.
+
+
 @dataclass
 class _Outcome:
     outputs: list[Tensor]
     grads: dict[str, Tensor | None]  # of parameters by name, and of inputs
     in_region: set[str]  # the parameters that work on split activations
+    draws: bool
 
 
 @contextlib.contextmanager
@@ -66,42 +73,54 @@ def laboratory(device: torch.device) -> Iterator[None]:
             torch.set_float32_matmul_precision(precision)
 
 
-def check_block(module: nn.Module, block: Block, call: Call, mesh: Mesh) -> tuple[str, ...]:
-    """Prove the block on `call`, and return the parameters whose gradient is a sum over TP.
+def check_block(module: nn.Module, block: Block, call: Call, bench: Bench) -> Block:
+    """Prove the block on `call`, and return it with what the proof has found.
 
-    Only the structure of `module` counts: its weights may be on the meta device.
+    Only the structure of `module` counts: its weights may have no values.
     """
     own_dtype = next(module.parameters()).dtype
     try:
-        return _Experiment(module, block, call, mesh, torch.float32).prove()
+        return _Experiment(module, block, call, bench, torch.float32).prove()
     except UnusableInput:  # Some attention kernels take half precision alone.
         half = own_dtype if own_dtype != torch.float32 else torch.bfloat16
-        return _Experiment(module, block, call, mesh, half).prove()
+        return _Experiment(module, block, call, bench, half).prove()
 
 
 class _Experiment:
     def __init__(
-        self, module: nn.Module, block: Block, call: Call, mesh: Mesh, dtype: torch.dtype
+        self, module: nn.Module, block: Block, call: Call, bench: Bench, dtype: torch.dtype
     ) -> None:
         self.module, self.block, self.call = module, block, call
-        self.mesh, self.dtype, self.group = mesh, dtype, mesh.tp.group
-        dims = split_parameters_of(module, block)
-        self.dims = {name: dims[p] for name, p in module.named_parameters() if p in dims}
+        self.bench, self.dtype, self.peers = bench, dtype, Peers(bench.tp.group)
+        self.device, self.group = bench.device, bench.tp.group
+        cuts = cuts_of(module, block)
+        self.cuts = {name: cuts[p] for name, p in module.named_parameters() if p in cuts}
 
-    def prove(self) -> tuple[str, ...]:
-        in_region: set[str] = set()
-        for training in (False, True):
-            whole = self._attempt(UnusableInput, "it raises", split=False, training=training)
-            self._agree(UnusableInput, self._idle_layer(whole))
-            split = self._attempt(Disproved, "once split it raises", split=True, training=training)
-            self._agree(Disproved, self._difference(whole, split))
-            in_region |= split.in_region
-        noisy = self._attempt(Disproved, "it raises", split=True, training=True, dropout=True)
-        self._agree(Disproved, self._drift(noisy))
-        return tuple(sorted(in_region))
+    def prove(self) -> Block:
+        in_region = self._compare(training=False) | self._compare(training=True)
+        draws = False
+        if not self.bench.shares_generators:
+            noisy = self._attempt(Disproved, "it raises", split=True, training=True, dropout=True)
+            self._agree(Disproved, self._drift(noisy))
+            draws = noisy.draws
+        return replace(self.block, summed=tuple(sorted(in_region)), draws=draws)
+
+    def _compare(self, training: bool) -> set[str]:
+        whole = self._attempt(UnusableInput, "it raises", split=False, training=training)
+        self._agree(UnusableInput, self._idle_layer(whole))
+        for name in self.cuts:  # Only this rank's parts are compared, so the rest can go.
+            if (grad := whole.grads.get(name)) is not None:
+                whole.grads[name] = self._own_part(name, grad)
+        split = self._attempt(Disproved, "once split it raises", split=True, training=training)
+        self._agree(Disproved, self._difference(whole, split))
+        return split.in_region
+
+    def _own_part(self, name: str, whole: Tensor) -> Tensor:
+        part = self.cuts[name].part(whole.detach(), self.peers.rank, self.peers.size)
+        return part.clone(memory_format=torch.contiguous_format)
 
     def _agree(self, error: type[Exception], reason: str | None) -> None:
-        if found := [r for r in gather_objects(reason, self.mesh.tp.control) if r is not None]:
+        if found := [r for r in gather_objects(reason, self.bench.tp.control) if r is not None]:
             raise error(found[0])
 
     def _attempt(self, error: type[Exception], verb: str, **how: bool) -> _Outcome:
@@ -114,18 +133,21 @@ class _Experiment:
         return outcome
 
     def _run(self, split: bool, training: bool, dropout: bool = False) -> _Outcome:
-        device = self.mesh.device
+        device = self.device
         torch.default_generator.manual_seed(0)
         default_generator(device).manual_seed(0)
-        twin = make_twin(self.module, self._random_weight).to(device, self.dtype).train(training)
-        args, kwargs, inputs = self._inputs()
+        seeds = torch.Generator(device).manual_seed(2)
+        twin = make_twin(self.module, partial(self._random_weight, seeds))
+        twin.to(device, self.dtype).train(training)
+        args, kwargs, inputs = self._inputs(seeds)
+        region = None
         if split:
-            for name, dim in self.dims.items():
-                parameter = twin.get_parameter(name)
-                parameter.data = own_part(parameter, dim, self.group)
-            install_split_layers(twin, self.block, self.group).separates_randomness = dropout
+            region = install_split_layers(twin, self.block, self.peers)
+            region.randomness.separates = dropout
+            for name in self.cuts:
+                twin.get_parameter(name).data = self._own_part(name, twin.get_parameter(name))
         with contextlib.nullcontext() if dropout else _WithoutDropout():
-            returned = twin.forward(*args, **kwargs)
+            returned = made_whole(twin.forward(*args, **kwargs))
             # What a block stores, such as an auxiliary loss, is an output too.
             stored = [[*stored_values(m), *m.buffers(recurse=False)] for m in twin.modules()]
             filled = [
@@ -137,22 +159,30 @@ class _Experiment:
                 name: p for name, p in twin.named_parameters() if p.requires_grad
             }
             roots = [output for output in outputs if output.requires_grad]
-            in_region = _reached_while_split(roots, leaves) - self.dims.keys()
+            in_region = _reached_while_split(roots, leaves) - self.cuts.keys()
             leaves |= {f"input {i}": tensor for i, tensor in enumerate(inputs)}
             seeds = torch.Generator(device).manual_seed(1)
-            weights = [torch.empty_like(root).normal_(generator=seeds) for root in roots]
+            weights = [root.new_empty(root.shape).normal_(generator=seeds) for root in roots]
             torch.autograd.backward(roots, weights)
         grads = {name: leaf.grad for name, leaf in leaves.items()}
-        return _Outcome([output.detach() for output in outputs], grads, in_region)
+        draws = region is not None and region.randomness.has_drawn
+        twin.to_empty(device="meta")  # Its wrappers make cycles, which would hold the weights.
+        return _Outcome([output.detach() for output in outputs], grads, in_region, draws)
 
-    def _random_weight(self, weight: Tensor) -> Tensor:
+    def _random_weight(self, seeds: torch.Generator, weight: Tensor) -> Tensor:
         # The real weights prove little: an output layer that starts at zero hides every error.
         if not weight.is_floating_point():
-            return torch.zeros_like(weight, device=self.mesh.device) if weight.is_meta else weight
-        noise = torch.randn(weight.shape, device=self.mesh.device, dtype=self.dtype)
-        return noise.mul_(weight[0].numel() ** -0.5) if weight.ndim > 1 else noise.mul_(0.2).add_(1)
+            return torch.zeros_like(weight, device=self.device) if weight.is_meta else weight
+        noise = torch.randn(weight.shape, generator=seeds, device=self.device, dtype=self.dtype)
+        return (
+            noise.mul_(weight.shape[1:].numel() ** -0.5)
+            if weight.ndim > 1
+            else noise.mul_(0.2).add_(1)
+        )
 
-    def _inputs(self) -> tuple[tuple[Any, ...], dict[str, Any], list[Tensor]]:
+    def _inputs(
+        self, seeds: torch.Generator
+    ) -> tuple[tuple[Any, ...], dict[str, Any], list[Tensor]]:
         """The call's arguments, with random activations: an example input is often all zeros."""
         call = self.call.copy()
         activations: list[Tensor] = []
@@ -162,9 +192,10 @@ class _Experiment:
         def prepare(tensor: Tensor) -> Tensor:
             if tensor not in prepared:
                 dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
-                prepared[tensor] = tensor.detach().to(self.mesh.device, dtype)
+                prepared[tensor] = tensor.detach().to(self.device, dtype)
                 if tensor.requires_grad or (floats and tensor is floats[0]):
-                    activations.append(torch.randn_like(prepared[tensor]).requires_grad_())
+                    activations.append(torch.empty_like(prepared[tensor]))
+                    activations[-1].normal_(generator=seeds).requires_grad_()
                     prepared[tensor] = activations[-1].clone()  # The block may write to it.
             return prepared[tensor]
 
@@ -174,9 +205,9 @@ class _Experiment:
     def _idle_layer(self, whole: _Outcome) -> str | None:
         if not whole.outputs or any(output.isnan().any() for output in whole.outputs):
             return "it gives no tensor, or NaN"
-        for name in self.dims:
-            grad = whole.grads.get(name)
-            if name.endswith("weight") and (grad is None or grad.norm() < 1e-6 * _scale(whole)):
+        for name in self.cuts:
+            grad, optional = whole.grads.get(name), "lora_" in name or not name.endswith("weight")
+            if not optional and (grad is None or grad.norm() < 1e-6 * _scale(whole)):
                 return f"{name} has no effect on its output"
         return None
 
@@ -192,13 +223,12 @@ class _Experiment:
         for name, expected_grad in whole.grads.items():
             found_grad = split.grads[name]
             if expected_grad is None or found_grad is None:
-                if expected_grad is not found_grad or self.block.source is not Source.USER:
-                    if name.startswith("input ") and expected_grad is found_grad:
-                        continue
+                may_idle = (
+                    name.startswith("input ") or "lora_" in name or self.block.source is Source.USER
+                )
+                if expected_grad is not found_grad or not may_idle:
                     return f"the check cannot follow the gradient of {name}"
                 continue
-            if name in self.dims:
-                expected_grad = own_part(expected_grad, self.dims[name], self.group)
             # The floor is for gradients that are zero but for rounding, as that of a key's bias.
             error = _relative_error(found_grad, expected_grad, floor=1e-2 * _scale(whole))
             if not error <= tolerance:
@@ -207,11 +237,11 @@ class _Experiment:
 
     def _drift(self, noisy: _Outcome) -> str | None:
         """With dropout on, what is whole must still be the same on all ranks."""
-        partial = self.dims.keys() | noisy.in_region
-        grads = [g for name, g in noisy.grads.items() if g is not None and name not in partial]
+        parts = self.cuts.keys() | noisy.in_region
+        grads = [g for name, g in noisy.grads.items() if g is not None and name not in parts]
         errors = []
         for own in (*noisy.outputs, *grads):
-            first = own.float().to(self.mesh.device).clone(memory_format=torch.contiguous_format)
+            first = own.float().to(self.device).clone(memory_format=torch.contiguous_format)
             dist.broadcast(first, group=self.group, group_src=0)
             errors.append(_relative_error(own.float().to(first.device), first))
         if max(errors) > TOLERANCES[self.dtype]:
@@ -238,7 +268,7 @@ def _relative_error(found: Tensor, expected: Tensor, floor: float = 1e-12) -> fl
 
 def _reached_while_split(roots: Sequence[Tensor], leaves: dict[str, Tensor]) -> set[str]:
     """Walk the graph back from the outputs, and note which leaves lie between a Join and a Fork."""
-    turns = {Join: True, GatherColumns: True, Fork: False, TakeColumns: False}
+    turns = {Join: True, GatherParts: True, Fork: False, TakePart: False}
     split_behind = {f"{function.__name__}Backward": split for function, split in turns.items()}
     names = {id(parameter): name for name, parameter in leaves.items()}
     pending: list[tuple[Any, bool]] = [(root.grad_fn, False) for root in roots]
@@ -268,6 +298,8 @@ class _WithoutDropout(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func in (F.dropout, F.dropout1d, F.dropout2d, F.alpha_dropout, torch.dropout):
             return args[0]
+        if func is F.multi_head_attention_forward:
+            args = (*args[:10], 0.0, *args[11:])
         if func is F.scaled_dot_product_attention:
             if len(args) > 4:
                 args = (*args[:4], 0.0, *args[5:])

@@ -1,73 +1,123 @@
 """The collectives between split layers, each with its mirror image in backward."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-
-def _all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    dist.all_reduce(tensor, group=group)
-    return tensor
+from lightning_sharded.cuts import Cut, gather_parts, padded_to
 
 
-def _own_columns(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    return tensor.chunk(group.size(), dim=-1)[group.rank()].contiguous()
+@dataclass
+class Peers:
+    """The tensor-parallel ranks, and what they leave split beyond a block."""
 
+    group: dist.ProcessGroup
+    splits_sequence: bool = False
+    splits_logits: bool = False
+    # Outside a step, this makes an error of a collective that only some peers would start.
+    meet: Callable[[str], None] = lambda place: None
 
-def _all_columns(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    tensor = tensor.contiguous()
-    parts = [torch.empty_like(tensor) for _ in range(group.size())]
-    dist.all_gather(parts, tensor, group=group)
-    return torch.cat(parts, dim=-1)
+    def __post_init__(self) -> None:
+        self.rank, self.size = self.group.rank(), self.group.size()
 
 
 class Fork(torch.autograd.Function):
     """A whole activation goes into split layers: each rank finds a part of its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return whole
+    def forward(ctx: Any, whole: Tensor, peers: Peers) -> Tensor:
+        ctx.peers = peers
+        return whole.view_as(whole)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return Join.apply(grad.clone(memory_format=torch.contiguous_format), ctx.group), None
+        return Join.apply(grad.clone(memory_format=torch.contiguous_format), ctx.peers), None
 
 
 class Join(torch.autograd.Function):
     """Partial sums become the whole activation, in place."""
 
     @staticmethod
-    def forward(ctx: Any, partial: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        ctx.mark_dirty(partial)
-        return _all_reduce(partial, group)
+    def forward(ctx: Any, partial: Tensor, peers: Peers) -> Tensor:
+        ctx.peers = peers
+        if torch.compiler.is_compiling():
+            partial = partial.clone()
+        else:
+            ctx.mark_dirty(partial)
+        dist.all_reduce(partial, group=peers.group)
+        return partial
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         # Fork leaves the values alone, and makes a second derivative right.
-        return (Fork.apply(grad, ctx.group) if grad.requires_grad else grad), None
+        return (Fork.apply(grad, ctx.peers) if grad.requires_grad else grad), None
 
 
-class GatherColumns(torch.autograd.Function):
+class GatherParts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return _all_columns(part, group)
+    def forward(ctx: Any, part: Tensor, cut: Cut, peers: Peers) -> Tensor:
+        ctx.cut, ctx.peers = cut, peers
+        return gather_parts(part, cut, peers.group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return TakePart.apply(grad, ctx.cut, ctx.peers), None, None
+
+
+class TakePart(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, cut: Cut, peers: Peers) -> Tensor:
+        ctx.cut, ctx.peers = cut, peers
+        return cut.part(whole, peers.rank, peers.size).clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return GatherParts.apply(grad, ctx.cut, ctx.peers), None, None
+
+
+class JoinAndTake(torch.autograd.Function):
+    """A reduce-scatter: half the traffic of a Join."""
+
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, cut: Cut, peers: Peers) -> Tensor:
+        ctx.cut, ctx.peers = cut, peers
+        parts = [cut.part(partial, rank, peers.size) for rank in range(peers.size)]
+        padded = [padded_to(p, cut.dim, parts[0].shape[cut.dim]).contiguous() for p in parts]
+        own = torch.empty_like(padded[0])
+        dist.reduce_scatter(own, padded, group=peers.group)
+        return own.narrow(cut.dim, 0, parts[peers.rank].shape[cut.dim]).contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return GatherAndFork.apply(grad, ctx.cut, ctx.peers), None, None
+
+
+class GatherAndFork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, cut: Cut, peers: Peers) -> Tensor:
+        ctx.cut, ctx.peers = cut, peers
+        return gather_parts(part, cut, peers.group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return JoinAndTake.apply(grad, ctx.cut, ctx.peers), None, None
+
+
+class ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, factor: int) -> Tensor:
+        ctx.factor = factor
+        return tensor.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return TakeColumns.apply(grad, ctx.group), None
+        return grad * ctx.factor, None
 
 
-class TakeColumns(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return _own_columns(whole, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return GatherColumns.apply(grad, ctx.group), None
+def even_cut(tensor: Tensor, dim: int) -> Cut:
+    """Of one section. Its `dim` counts from the end, so that it survives broadcasting."""
+    return Cut(dim % tensor.ndim - tensor.ndim, (tensor.shape[dim],))

@@ -5,110 +5,223 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_sharded.cuts import Cut
 from lightning_sharded.forwards import wrap_forward
-from lightning_sharded.tensor_parallel.collectives import Fork, GatherColumns, Join, TakeColumns
+from lightning_sharded.tensor_parallel import split_rules  # noqa: F401  (fills Split's rules)
+from lightning_sharded.tensor_parallel.attention import headwise
+from lightning_sharded.tensor_parallel.collectives import (
+    GatherParts,
+    Join,
+    JoinAndTake,
+    Peers,
+    TakePart,
+    even_cut,
+)
+from lightning_sharded.tensor_parallel.linears import (
+    is_adapted,
+    is_transposed,
+    products_of,
+    widths_of,
+)
 from lightning_sharded.tensor_parallel.plan import Block, Style
-from lightning_sharded.tensor_parallel.region import Region
+from lightning_sharded.tensor_parallel.region import Region, forked
+from lightning_sharded.tensor_parallel.split_tensor import Split, stand_for_whole
+from lightning_sharded.upstream import parameter_slots
+
+Slot = tuple[nn.Module, str]
 
 
-def layer_type(style: Style) -> type[nn.Module]:
-    return nn.Embedding if style is Style.EMBEDDING_ROWWISE else nn.Linear
-
-
-def split_dims(style: Style) -> dict[str, int]:
-    """The dimension that the style splits, for each parameter that it splits."""
-    if style in (Style.ROWWISE, Style.ROWWISE_SPLIT_INPUT):
-        return {"weight": 1}
-    return {"weight": 0, "bias": 0}
-
-
-def split_parameters_of(module: nn.Module, block: Block) -> dict[nn.Parameter, int]:
-    return {
-        parameter: split_dims(style)[name]
-        for layer, style in block.styles.items()
-        for name, parameter in module.get_submodule(layer).named_parameters(recurse=False)
-        if name in split_dims(style)
-    }
-
-
-def own_part(whole: Tensor, dim: int, group: dist.ProcessGroup) -> Tensor:
-    part = whole.detach().chunk(group.size(), dim)[group.rank()]
-    return part.clone(memory_format=torch.contiguous_format)
-
-
-def install_split_layers(module: nn.Module, block: Block, group: dist.ProcessGroup) -> Region:
-    """Make the block compute on this rank's part of its weights, which the caller cuts."""
-    region = Region(block.path, group)
+def cut_slots(module: nn.Module, block: Block) -> dict[Slot, Cut]:
+    """Each place in the block that holds a parameter to split, with its cut."""
+    slots: dict[Slot, Cut] = {}
     for name, style in block.styles.items():
         layer = module.get_submodule(name)
-        wrap_forward(layer, partial(_FORWARDS[style], layer, region))
+        if isinstance(layer, nn.MultiheadAttention):
+            slots[layer.out_proj, "weight"] = Cut(1, (layer.embed_dim,))
+            slots |= {(layer, f"{x}_proj_weight"): Cut(0, (layer.embed_dim,)) for x in "qkv"}
+            slots |= {
+                (layer, f"in_proj_{x}"): Cut(0, (layer.embed_dim,) * 3) for x in ("weight", "bias")
+            }
+        elif isinstance(layer, nn.Embedding):
+            slots[layer, "weight"] = Cut(0, (layer.num_embeddings,))
+        elif not _makes_shared_heads(layer, name, block):
+            sections = _sections(layer, name, block)
+            for product in products_of(layer, style.splits_outputs):
+                dim = int(is_transposed(product) == style.splits_outputs)
+                slots[product, "weight"] = Cut(dim, sections)
+                if style.splits_outputs:
+                    slots[product, "bias"] = Cut(0, sections)
+    return {slot: cut for slot, cut in slots.items() if parameter_at(slot) is not None}
+
+
+def parameter_at(slot: Slot) -> Any:
+    return parameter_slots(slot[0]).get(slot[1])
+
+
+def cuts_of(module: nn.Module, block: Block) -> dict[nn.Parameter, Cut]:
+    return {parameter_at(slot): cut for slot, cut in cut_slots(module, block).items()}
+
+
+def _sections(layer: nn.Module, name: str, block: Block) -> tuple[int, ...]:
+    width = widths_of(layer)[block.styles[name].splits_outputs]
+    return block.fitting.sections.get(name, (width,))
+
+
+def _makes_shared_heads(layer: nn.Module, name: str, block: Block) -> bool:
+    shared = block.fitting.shared_kv
+    is_colwise = block.styles[name] is Style.COLWISE
+    return shared is not None and is_colwise and shared[1] in _sections(layer, name, block)
+
+
+def install_split_layers(
+    module: nn.Module, block: Block, peers: Peers, gives_logits: bool = False
+) -> Region:
+    """Make the block compute on this rank's part of its weights, which the caller cuts."""
+    region = Region(module, block, peers)
+    for name in block.styles:
+        layer = module.get_submodule(name)
+        if isinstance(layer, nn.MultiheadAttention):
+            wrap_forward(layer, partial(headwise, layer, region))
+            columns = Cut(-1, (layer.embed_dim,))
+            wrap_forward(layer.out_proj, partial(_by_inputs, layer.out_proj, columns, peers))
+        elif isinstance(layer, nn.Embedding):
+            wrap_forward(layer, partial(_embedding_rowwise, layer, peers))
+        else:
+            _install_linear(layer, name, block, region, gives_logits)
     if any(style.needs_partner for style in block.styles.values()):
+        for table in module.modules():  # as T5's bias for each relative position and head
+            if isinstance(table, nn.Embedding) and table.embedding_dim == block.fitting.heads:
+                wrap_forward(table, partial(_own_heads, region))
         wrap_forward(module, region.around_block)
-    for path in block.divided:
-        owner, _, name = path.rpartition(".")
-        holder = module.get_submodule(owner)
-        setattr(holder, name, getattr(holder, name) // group.size())
     return region
 
 
-def _part(tensor: Any, dim: int, whole_size: int, region: Region) -> Any:
+def _install_linear(
+    layer: nn.Module, name: str, block: Block, region: Region, gives_logits: bool
+) -> None:
+    style, cut = block.styles[name], Cut(-1, _sections(layer, name, block))
+    for product in products_of(layer, style.splits_outputs):
+        forward: Callable[..., Tensor]
+        if _makes_shared_heads(layer, name, block):
+            forward = partial(_shared_heads, product, _own_spans(cut, block, region.peers), region)
+        elif style.needs_partner:
+            forward = partial(_colwise if style.splits_outputs else _rowwise, product, cut, region)
+        elif style.splits_outputs:
+            forward = partial(_by_outputs, product, cut, region.peers, gives_logits)
+        else:
+            forward = partial(_by_inputs, product, cut, region.peers)
+        wrap_forward(product, forward)
+    if is_adapted(layer) and style.needs_partner:
+        wrap_forward(layer, partial(_adapted, region))
+        for dropout in layer.get_submodule("lora_dropout").children():
+            wrap_forward(dropout, partial(_adapter_dropout, region, style is Style.ROWWISE))
+
+
+def _own_spans(cut: Cut, block: Block, peers: Peers) -> list[tuple[int, int]]:
+    assert block.fitting.shared_kv is not None
+    heads, width = block.fitting.shared_kv
+    evenly = cut.spans(peers.rank, peers.size)
+    by_head = cut.spans(peers.rank * heads // peers.size, heads)
+    return [by_head[i] if size == width else evenly[i] for i, size in enumerate(cut.sections)]
+
+
+def _weight(layer: Any) -> Tensor:
+    weight: Tensor = layer.weight.T if is_transposed(layer) else layer.weight
+    return weight
+
+
+def _own(tensor: Any, dim: int, cut: Cut, peers: Peers) -> Any:
     """Pruning and functional_call put a whole tensor where this rank's part was."""
-    if tensor is None or tensor.shape[dim] != whole_size:
+    if tensor is None or tensor.shape[dim] != sum(cut.sections):
         return tensor
-    return TakeColumns.apply(tensor.transpose(dim, -1), region.group).transpose(dim, -1)
+    whole = tensor.whole() if isinstance(tensor, Split) else tensor
+    return TakePart.apply(whole, Cut(dim, cut.sections), peers)
 
 
-def _own_outputs(layer: nn.Linear, region: Region, forked: Tensor) -> Tensor:
-    weight, bias = (_part(p, 0, layer.out_features, region) for p in (layer.weight, layer.bias))
-    return F.linear(forked, weight, bias)
+def _own_outputs(layer: Any, cut: Cut, peers: Peers, input: Tensor) -> Tensor:
+    return F.linear(input, _own(_weight(layer), 0, cut, peers), _own(layer.bias, 0, cut, peers))
 
 
-def _colwise(layer: nn.Linear, region: Region, _: Any, input: Tensor) -> Tensor:
-    return _own_outputs(layer, region, region.enter(input, layer.training))
+def _colwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Tensor:
+    if not region.keeps_split():
+        return _by_outputs(layer, cut, region.peers, False, _, input)
+    return _own_outputs(layer, cut, region.peers, region.enter(input, layer.training))
 
 
-def _rowwise(layer: nn.Linear, region: Region, _: Any, input: Tensor) -> Tensor:
+def _shared_heads(
+    layer: Any, spans: list[tuple[int, int]], region: Region, forward: Any, input: Tensor
+) -> Tensor:
+    if not region.keeps_split():
+        return forward(input)  # type: ignore[no-any-return]
+
+    def own_rows(whole: Tensor) -> Tensor:
+        return torch.cat([whole.narrow(0, *span) for span in spans])
+
+    bias = None if layer.bias is None else own_rows(layer.bias)
+    return F.linear(region.enter(input, layer.training), own_rows(_weight(layer)), bias)
+
+
+def _rowwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Tensor:
+    if region.keeps_split() and input.shape[-1] == sum(cut.sections):
+        raise RuntimeError(f"A rowwise layer of {region.path} got an input that is not split.")
     region.leave()
-    return _joined_product(layer, region, input)
+    return _by_inputs(layer, cut, region.peers, _, input)
 
 
-def _colwise_gather_output(layer: nn.Linear, region: Region, _: Any, input: Tensor) -> Tensor:
-    part = _own_outputs(layer, region, Fork.apply(input, region.group))
-    whole: Tensor = GatherColumns.apply(part, region.group)
-    return whole
+def _by_outputs(layer: Any, cut: Cut, peers: Peers, is_logits: bool, _: Any, input: Tensor) -> Any:
+    part = _own_outputs(layer, cut, peers, forked(input, peers))
+    if is_logits and peers.splits_logits:
+        return stand_for_whole(part, cut, peers, is_logits=True)
+    return GatherParts.apply(part, cut, peers)
 
 
-def _rowwise_split_input(layer: nn.Linear, region: Region, _: Any, input: Tensor) -> Tensor:
-    return _joined_product(layer, region, TakeColumns.apply(input, region.group))
-
-
-def _joined_product(layer: nn.Linear, region: Region, part: Tensor) -> Tensor:
-    weight = _part(layer.weight, 1, layer.in_features, region)
-    whole: Tensor = Join.apply(F.linear(part, weight), region.group)
+def _by_inputs(layer: Any, cut: Cut, peers: Peers, _: Any, input: Tensor) -> Tensor:
+    partial_sum = F.linear(_own(input, -1, cut, peers), _own(_weight(layer), 1, cut, peers))
+    whole = _summed(partial_sum, peers)
     return whole if layer.bias is None else whole + layer.bias.to(whole.dtype)
 
 
-def _embedding_rowwise(layer: nn.Embedding, region: Region, _: Any, input: Tensor) -> Tensor:
-    weight = _part(layer.weight, 0, layer.num_embeddings, region)
-    rows, rank = weight.shape[0], region.group.rank()
-    index = input - rank * rows
-    # An id outside the whole vocabulary stays in, so that it fails as it does on one device.
-    elsewhere = ((index < 0) | (index >= rows)) & (input >= 0) & (input < layer.num_embeddings)
-    padding = layer.padding_idx
-    own_padding = padding % rows if padding is not None and padding // rows == rank else None
-    found = F.embedding(index.masked_fill(elsewhere, 0), weight, own_padding)
-    whole: Tensor = Join.apply(found.masked_fill(elsewhere.unsqueeze(-1), 0), region.group)
+def _summed(partial_sum: Tensor, peers: Peers) -> Tensor:
+    if peers.splits_sequence and partial_sum.ndim > 2:
+        tokens = even_cut(partial_sum, -2)
+        if tokens.length(peers.size - 1, peers.size):
+            return stand_for_whole(JoinAndTake.apply(partial_sum, tokens, peers), tokens, peers)
+    whole: Tensor = Join.apply(partial_sum, peers)
     return whole
 
 
-_FORWARDS: dict[Style, Callable[..., torch.Tensor]] = {
-    Style.COLWISE: _colwise,
-    Style.ROWWISE: _rowwise,
-    Style.COLWISE_GATHER_OUTPUT: _colwise_gather_output,
-    Style.ROWWISE_SPLIT_INPUT: _rowwise_split_input,
-    Style.EMBEDDING_ROWWISE: _embedding_rowwise,
-}
+def _embedding_rowwise(layer: nn.Embedding, peers: Peers, forward: Any, input: Tensor) -> Tensor:
+    """Through the layer's own forward, which may scale the rows."""
+    size, padding = layer.num_embeddings, layer.padding_idx
+    if len(layer.weight) == size:  # as after pruning
+        return forward(input)  # type: ignore[no-any-return]
+    ((start, rows),) = Cut(0, (size,)).spans(peers.rank, peers.size)
+    index = input - start
+    # An id outside the whole vocabulary stays in, so that it fails as it does on one device.
+    elsewhere = ((index < 0) | (index >= rows)) & (input >= 0) & (input < size)
+    if padding is not None:
+        layer.padding_idx = padding - start if 0 <= padding - start < rows else None
+    try:
+        found = forward(index.masked_fill(elsewhere, 0))
+    finally:
+        layer.padding_idx = padding
+    return _summed(found.masked_fill(elsewhere.unsqueeze(-1), 0), peers)
+
+
+def _own_heads(region: Region, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    whole = forward(*args, **kwargs)
+    if not region.is_running_split():
+        return whole
+    return TakePart.apply(whole, even_cut(whole, -1), region.peers)
+
+
+def _adapted(region: Region, forward: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return forward(region.true_input(input), *args, **kwargs)
+
+
+def _adapter_dropout(region: Region, on_split: bool, forward: Any, input: Tensor) -> Any:
+    """It runs after its base layer has entered or left the region."""
+    return region.randomness.run(on_split and region.is_running_split(), forward, input)

@@ -1,6 +1,7 @@
 """A plan as data: what is split, how, and why the rest is not."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -17,6 +18,7 @@ class Style(Enum):
     COLWISE_GATHER_OUTPUT = "colwise_gather_output"
     ROWWISE_SPLIT_INPUT = "rowwise_split_input"
     EMBEDDING_ROWWISE = "embedding_rowwise"
+    HEADWISE = "headwise"
 
     @property
     def splits_weights(self) -> bool:
@@ -27,11 +29,17 @@ class Style(Enum):
         """Whether activations stay split between this layer and another."""
         return self in (Style.COLWISE, Style.ROWWISE)
 
+    @property
+    def splits_outputs(self) -> bool:
+        return self in (Style.COLWISE, Style.COLWISE_GATHER_OUTPUT)
+
 
 class Source(Enum):
     USER = "tp_plan"
     DECLARED = "declared by the model"
     NAMES = "found by names"
+    DATAFLOW = "found by data flow"
+    KIND = "found by its kind"
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,19 @@ class Entry:
     source: Source
 
 
+@dataclass(frozen=True)
+class Fitting:
+    """How a block's own code is made to work on a part of its width. Guessed, then proved."""
+
+    sizes: Mapping[str, int] = field(default_factory=dict)  # stored ones, with this rank's values
+    sections: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of fused layers
+    heads: int = 0  # 0 if it is not known to have any
+    # With fewer KV heads than ranks: their count and their total width. Layers that make them stay
+    # whole, and each rank uses the rows of one.
+    shared_kv: tuple[int, int] | None = None
+    narrows_input: bool = False  # for code that takes its width from the shape of its input
+
+
 @dataclass
 class Block:
     """Layers that are split together or not at all, and the module that calls them."""
@@ -49,11 +70,15 @@ class Block:
     path: str
     source: Source
     styles: dict[str, Style]  # by path within the block; "" is the block itself
-    divided: tuple[str, ...] = ()  # stored sizes, such as a head count, that become this rank's
+    fitting: Fitting = Fitting()
     summed: tuple[str, ...] = ()  # whole parameters that work on split activations
     proved: bool = False
     proved_with: frozenset[object] = frozenset()  # the features of the calls that were checked
+    draws: bool = False  # random numbers, for split activations
     refusal: str | None = None  # why the block stays whole
+    late_refusal: str | None = (
+        None  # why it gathers its activations, with its weights already split
+    )
 
     def full_path(self, layer: str) -> str:
         return join(self.path, layer)
@@ -85,7 +110,7 @@ class Plan:
         lines += [(path, f"whole: {reason}") for path, reason in self.whole.items()]
         alike: dict[tuple[str, str], list[str]] = {}
         for path, text in lines:
-            alike.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "*", path), text), []).append(path)
+            alike.setdefault((without_numbers(path), text), []).append(path)
         return "\n".join(
             f"{pattern} ({len(paths)}): {text}" if len(paths) > 1 else f"{paths[0]}: {text}"
             for (pattern, text), paths in alike.items()
@@ -95,10 +120,19 @@ class Plan:
 def _describe(block: Block) -> str:
     if block.refusal is not None:
         return f"whole: {block.refusal}"
-    parts = [f"{layer} {style.value}".strip() for layer, style in block.styles.items()]
+    if block.late_refusal is not None:
+        return f"weights split, activations whole: {block.late_refusal}"
+    parts = []
+    for layer, style in block.styles.items():
+        sections = len(block.fitting.sections.get(layer, ()))
+        parts.append(f"{layer} {style.value}{f' in {sections} sections' * (sections > 1)}".strip())
     parts += [f"{name} summed" for name in block.summed]
     proof = "checked" if block.proved else "to be checked on the first batch"
     return f"{', '.join(parts)} [{block.source.value}, {proof}]"
+
+
+def without_numbers(path: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
 
 
 def join(*paths: str) -> str:

@@ -1,14 +1,17 @@
-"""Finding an input for a block when there is no batch yet."""
+"""Running a model when there is no batch yet, and with none of its weights."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.forwards import tensors_in
+from lightning_sharded.forwards import call_features
+from lightning_sharded.tensor_parallel.linears import is_linear, widths_of
 from lightning_sharded.tensor_parallel.plan import parent_of, relative_to
 from lightning_sharded.tensor_parallel.twin import copy_or_share, make_twin
 from lightning_sharded.upstream import tree_map, tree_map_only
@@ -24,16 +27,7 @@ class Call:
     kwargs: dict[str, Any]
 
     def features(self) -> frozenset[object]:
-        """What a proof must cover: side inputs that need a gradient, and flags that are on."""
-        found: set[object] = set()
-        main = next((v for v in (*self.args, *self.kwargs.values()) if isinstance(v, Tensor)), None)
-        for key, value in (*enumerate(self.args), *self.kwargs.items()):
-            if value is True:
-                found.add((key, True))
-            elif value is not main:
-                tensors = enumerate(tensors_in(value, objects=False))
-                found.update((key, f"tensor {i}") for i, t in tensors if t.requires_grad)
-        return frozenset(found)
+        return call_features(self.args, self.kwargs)
 
     def copy(self) -> "Call":
         memo: dict[int, Any] = {}
@@ -54,10 +48,13 @@ class _Reached(BaseException):
 
 def probe_calls(model: nn.Module, path: str) -> Iterator[Call]:
     """Calls that the block at `path` gets when a module around it runs, likeliest first."""
+    block = model.get_submodule(path)
+    if is_linear(block) or isinstance(block, nn.Embedding):  # Any input will do.
+        yield from made_inputs(block)
     ancestors = [path]
     while ancestors[0]:
         ancestors.insert(0, parent_of(ancestors[0]))
-    for inputs_for in (_given_inputs, _made_inputs):
+    for inputs_for in (given_inputs, made_inputs):
         for ancestor in ancestors:
             outer = model.get_submodule(ancestor)
             for call in inputs_for(outer):
@@ -65,49 +62,114 @@ def probe_calls(model: nn.Module, path: str) -> Iterator[Call]:
                     yield captured
 
 
-def _given_inputs(module: nn.Module) -> Iterator[Call]:
-    for name in ("example_input_array", "dummy_inputs"):
-        example = getattr(module, name, None)
+def given_inputs(module: nn.Module) -> Iterator[Call]:
+    given = (getattr(module, name, None) for name in ("example_input_array", "dummy_inputs"))
+    for example in (_described_by_config(module), *given):
         if isinstance(example, Mapping):
             yield Call((), dict(example))
         elif example is not None:
             yield Call(tuple(example) if isinstance(example, list | tuple) else (example,), {})
 
 
-def _made_inputs(module: nn.Module) -> Iterator[Call]:
-    first = next((m for m in module.modules() if isinstance(m, nn.Embedding | nn.Linear)), None)
+def made_inputs(module: nn.Module) -> Iterator[Call]:
+    if type(module).forward is nn.Module.forward:
+        return
+    seeds = torch.Generator().manual_seed(0)
+    first = next((m for m in module.modules() if isinstance(m, nn.Embedding) or is_linear(m)), None)
+    if first is None:
+        return
     if isinstance(first, nn.Embedding):
-        yield Call((torch.randint(first.num_embeddings, (BATCH, TOKENS)),), {})
-    elif first is not None:
-        yield Call((torch.randn(BATCH, TOKENS, first.in_features),), {})
-        yield Call((torch.randn(TOKENS, first.in_features),), {})
+        mains = [torch.randint(first.num_embeddings, (BATCH, TOKENS), generator=seeds)]
+        mains[0][0, :2] = torch.tensor([0, first.num_embeddings - 1])
+    else:
+        shapes = ((BATCH, TOKENS), (TOKENS,))
+        mains = [torch.randn(*shape, widths_of(first)[0], generator=seeds) for shape in shapes]
+    parameters = inspect.signature(module.forward).parameters.values()
+    required = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
+    for main in mains:
+        # The others are mostly a second sequence, or a mask.
+        for other in (main, None)[: 1 + (required > 1)]:
+            yield Call((main, *[other] * (required - 1)), {})
+
+
+def _described_by_config(module: Any) -> dict[str, Tensor] | None:
+    """For Hugging Face's models of images and sound, whose `dummy_inputs` are tokens."""
+    main = getattr(module, "main_input_name", None)
+    with contextlib.suppress(AttributeError, TypeError):
+        config = module.config
+        if main == "pixel_values":
+            sides = config.image_size
+            shape = (config.num_channels, *((sides, sides) if isinstance(sides, int) else sides))
+        elif main == "input_features":
+            shape = (config.num_mel_bins, 2 * config.max_source_positions)
+        else:
+            return None
+        inputs = {main: torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))}
+        if "decoder_input_ids" in inspect.signature(module.forward).parameters:
+            inputs["decoder_input_ids"] = torch.zeros(1, TOKENS, dtype=torch.long)
+        return inputs
+    return None
 
 
 def _stand_in(weight: Tensor) -> Tensor:
     """One value for all elements: it takes no memory, and a write cannot reach the real weight."""
     value = 1 / max(weight.shape[1:].numel(), 1)
-    return weight.new_full((), value).expand(weight.shape)
+    return torch.full((), value, dtype=weight.dtype, device=weight.device).expand(weight.shape)
+
+
+def hollow_twin(
+    module: nn.Module, on_product: Callable[[str, Tensor, Tensor], None] = lambda *_: None
+) -> nn.Module:
+    """A copy whose linear layers give noise, so that it costs little however large it is.
+
+    `on_product` gets the path, the input and that noise, which is a leaf of the graph.
+    """
+    twin, seeds = make_twin(module, _stand_in).eval(), torch.Generator().manual_seed(0)
+
+    def product(path: str, layer: nn.Module, input: Tensor) -> Tensor:
+        inputs, outputs = widths_of(layer)
+        if input.shape[-1] != inputs or not input.is_floating_point():
+            raise ValueError(f"{path} cannot take this input.")
+        noise = torch.randn(*input.shape[:-1], outputs, generator=seeds).to(input).requires_grad_()
+        on_product(path, input, noise)
+        return noise.clone()
+
+    for path, layer in twin.named_modules():
+        if is_linear(layer) and not (isinstance(layer, nn.Linear) and _has_own_forward(layer)):
+            layer.forward = partial(product, path, layer)
+    return twin
+
+
+def _has_own_forward(layer: nn.Linear) -> bool:
+    return type(layer).forward is not nn.Linear.forward
+
+
+def run_twin(twin: nn.Module, call: Call) -> Any:
+    first = next(twin.parameters())
+    prepared: dict[Tensor, Tensor] = {}
+
+    def prepare(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor.to(first.device)
+        leaf = tensor.detach().to(first.device, first.dtype).requires_grad_(tensor.requires_grad)
+        return prepared.setdefault(tensor, leaf.clone())
+
+    call = call.copy()
+    args, kwargs = tree_map_only(Tensor, prepare, (call.args, call.kwargs))
+    # The graph only shows what depends on what, so it keeps no activations.
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: first):
+        return twin(*args, **kwargs)
 
 
 def _capture(outer: nn.Module, path: str, call: Call) -> Call | None:
-    twin = make_twin(outer, _stand_in).eval()
-    first = next(twin.parameters())
+    twin = hollow_twin(outer)
     captured: list[Call] = []
 
     def capture(*args: Any, **kwargs: Any) -> None:
         captured.append(Call(args, kwargs).copy())
         raise _Reached
 
-    def prepare(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
-            return tensor.to(first.device)
-        return tensor.detach().to(first.device, first.dtype)
-
     twin.get_submodule(path).forward = capture
-    # The graph only shows which inputs need a gradient, so it keeps no activations.
-    no_activations = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: first)
-    with contextlib.suppress(Exception, _Reached), no_activations:
-        call = call.copy()
-        args, kwargs = tree_map_only(Tensor, prepare, (call.args, call.kwargs))
-        twin(*args, **kwargs)
+    with contextlib.suppress(Exception, _Reached):
+        run_twin(twin, call)
     return captured[0] if captured else None

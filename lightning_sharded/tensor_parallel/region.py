@@ -1,46 +1,127 @@
 """The stretch from a block's colwise layers to its rowwise one, where activations are split."""
 
-import zlib
+import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_sharded.rng import default_generator
-from lightning_sharded.tensor_parallel.collectives import Fork
-from lightning_sharded.upstream import current_backward, parameter_slots
+from lightning_sharded.cuts import Cut
+from lightning_sharded.tensor_parallel.collectives import (
+    Fork,
+    GatherAndFork,
+    Peers,
+    ScaleGradient,
+    TakePart,
+)
+from lightning_sharded.tensor_parallel.plan import Block
+from lightning_sharded.tensor_parallel.randomness import Randomness
+from lightning_sharded.tensor_parallel.split_tensor import Split, stand_for_whole
+from lightning_sharded.upstream import current_backward, has_forward_hooks, parameter_slots
+
+PER_HEAD_ARGUMENT = re.compile("bias|mask")
+
+
+def forked(whole: Tensor, peers: Peers) -> Tensor:
+    """The input of layers that each rank computes a part of."""
+    result: Tensor = whole
+    if isinstance(whole, Split):
+        if whole.has_current_part():
+            result = GatherAndFork.apply(whole.part, whole.cut, peers)
+            return result
+        result = whole.whole()
+    if torch.is_grad_enabled() and result.requires_grad:
+        result = Fork.apply(result, peers)
+    return result
 
 
 class Region:
-    """Shares one Fork among the layers that read one input, and gives each rank its own dropout."""
+    """Where someone could see a split activation, the layers gather it and the block runs whole."""
 
-    def __init__(self, path: str, group: dist.ProcessGroup) -> None:
-        self.path = path
-        self.group = group
-        self.separates_randomness = True
+    def __init__(self, module: nn.Module, block: Block, peers: Peers) -> None:
+        self.path, self.peers, self.fitting = block.path, peers, block.fitting
+        self.randomness = Randomness(peers.rank)
+        self.is_proved_wrong = False
         # Whole parameters that work on split activations, each as (its module, its name).
         self.summed: list[tuple[nn.Module, str]] = []
-        self._in_block = False
+        self._inner = [inner for inner in module.modules() if inner is not module]
+        self._arguments = list(inspect.signature(module.forward).parameters)
+        self._per_head = {name for name in self._arguments if PER_HEAD_ARGUMENT.search(name)}
+        self._sizes = []
+        for path, own in block.fitting.sizes.items():
+            owner, _, name = path.rpartition(".")
+            holder = module.get_submodule(owner)
+            self._sizes.append((holder, name, getattr(holder, name), own))
+        self._in_block = self._is_split = False
         self._forked: tuple[Tensor, Tensor] | None = None
-        self._shared_rng: tuple[torch.Generator, Tensor, Tensor] | None = None
+        self._narrowed: tuple[Tensor, Tensor] | None = None
+        self._switch(split=True)
+
+    def _switch(self, split: bool) -> None:
+        """It lasts past the call, for a recomputation of a part of the block."""
+        if split != self._is_split:
+            self._is_split = split
+            for holder, name, whole, own in self._sizes:
+                setattr(holder, name, own if split else whole)
 
     def around_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._switch(not (self.is_proved_wrong or any(map(has_forward_hooks, self._inner))))
         # A partial recomputation may have entered and never left; it restored the RNG itself.
-        self._forked = self._shared_rng = None
+        self._forked = None
+        self.randomness.forget()
         outer, self._in_block = self._in_block, True
-        summed = self.summed if torch.is_grad_enabled() else []
+        summed = self.summed if self._is_split and torch.is_grad_enabled() else []
         slots = [self._slot(owner, name) for owner, name in summed]
         try:
             for slot, name, parameter in slots:
-                slot[name] = self._counting_for_all_ranks(parameter)
-            return forward(*args, **kwargs)
+                # The mean over ranks that follows is then a sum for this use, and not for others.
+                slot[name] = ScaleGradient.apply(_as_tensor(parameter), self.peers.size)
+            if not self._is_split or not (self.fitting.heads or self.fitting.narrows_input):
+                return forward(*args, **kwargs)
+            own = tuple(self._own_argument(i, value) for i, value in enumerate(args))
+            result = forward(*own, **{k: self._own_argument(k, v) for k, v in kwargs.items()})
+            return self._with_all_heads(result, (*args, *kwargs.values()))
         finally:
             for slot, name, parameter in slots:
                 slot[name] = parameter
-            self._in_block = outer
-            self._close()
+            self._in_block, self._narrowed = outer, None
+            self.leave()
+
+    def _own_argument(self, key: int | str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        name = self._arguments[min(key, len(self._arguments) - 1)] if isinstance(key, int) else key
+        if self.fitting.narrows_input and name == self._arguments[0]:
+            # NaN, so that no use of it but for its shape can go unnoticed.
+            nothing = torch.full((), torch.nan, dtype=value.dtype, device=value.device)
+            narrow = nothing.expand(*value.shape[:-1], value.shape[-1] // self.peers.size)
+            self._narrowed = narrow, value
+            return narrow
+        if name in self._per_head and value.ndim == 4 and value.shape[1] == self.fitting.heads:
+            if isinstance(value, Split) and value.cut == self._by_head and value.has_current_part():
+                return value.part
+            return TakePart.apply(_as_tensor(value), self._by_head, self.peers)
+        return value
+
+    @property
+    def _by_head(self) -> Cut:
+        return Cut(-3, (self.fitting.heads,))
+
+    def _with_all_heads(self, result: Any, given: tuple[Any, ...]) -> Any:
+        """Attention also returns its weights or its position bias, which few callers look at."""
+        if type(result) is not tuple:
+            return result
+        own_heads = self.fitting.heads // self.peers.size
+
+        def complete(value: Any) -> Any:
+            per_head = isinstance(value, Tensor) and value.ndim == 4 and value.shape[1] == own_heads
+            if not per_head or any(value is argument for argument in given):
+                return value
+            return stand_for_whole(value, self._by_head, self.peers)
+
+        return (*result[:1], *[complete(value) for value in result[1:]])
 
     def _slot(self, owner: nn.Module, name: str) -> tuple[dict[str, Any], str, Any]:
         slots = parameter_slots(owner)
@@ -53,50 +134,41 @@ class Region:
             "tp_plan."
         )
 
-    def _counting_for_all_ranks(self, parameter: Tensor) -> Any:
-        """The mean over ranks that follows is then a sum for this use, and not for any outside."""
-        if not parameter.requires_grad:
-            return parameter
-        stand_in = parameter.clone()
-        stand_in.register_hook(lambda grad: grad * self.group.size())
-        return stand_in
+    def is_running_split(self) -> bool:
+        return self._is_split and (self._in_block or current_backward() != -1)
 
-    def enter(self, whole: Tensor, training: bool) -> Tensor:
-        self._require_block()
-        if training and self.separates_randomness and self._shared_rng is None:
-            self._separate_rng(default_generator(whole.device))
-        if not (torch.is_grad_enabled() and whole.requires_grad):
-            return whole
+    def keeps_split(self) -> bool:
+        """For a split layer that is being called: whether its activations stay split."""
+        if not self._in_block and current_backward() == -1:
+            if self._sizes:
+                raise RuntimeError(
+                    f"A split layer of {self.path} was called from outside that module's forward, "
+                    f'where its stored sizes do not fit. Set "{self.path}": "replicate" in '
+                    "tp_plan, or call the module itself."
+                )
+            self.peers.meet(f"a call of a layer of {self.path}")
+            self._switch(split=False)
+        return self._is_split
+
+    def true_input(self, given: Tensor) -> Tensor:
+        return self._narrowed[1] if self._narrowed and given is self._narrowed[0] else given
+
+    def enter(self, given: Tensor, training: bool) -> Tensor:
+        """Layers that read one input share one all-reduce of its gradient."""
+        whole = self.true_input(given)
+        if training:
+            self.randomness.separate(whole.device)
         if self._forked is None or self._forked[0] is not whole:
-            self._forked = whole, Fork.apply(whole, self.group)
+            self._forked = whole, forked(whole, self.peers)
         return self._forked[1]
 
     def leave(self) -> None:
-        self._require_block()
-        self._close()
-
-    def _require_block(self) -> None:
-        recomputing = current_backward() != -1
-        if not self._in_block and not recomputing:
-            raise RuntimeError(
-                f"A split layer of {self.path} was called from outside that module's forward, "
-                f'where it would give only a part of its result. Set "{self.path}": "replicate" '
-                "in tp_plan, or call the module itself."
-            )
-
-    def _separate_rng(self, generator: torch.Generator) -> None:
-        # Derived from the shared state alone, so that a recomputation draws the same masks.
-        shared = generator.get_state()
-        generator.manual_seed(zlib.crc32(shared.numpy().data, self.group.rank()))
-        self._shared_rng = generator, shared, generator.get_state()
-
-    def _close(self) -> None:
         self._forked = None
-        if self._shared_rng is None:
-            return
-        generator, shared, seeded = self._shared_rng
-        self._shared_rng = None
-        drew = not torch.equal(generator.get_state(), seeded)
-        generator.set_state(shared)
-        if drew:  # Move on, or the next region would draw the same masks.
-            torch.rand(1, device=generator.device)
+        self.randomness.share()
+
+
+def _as_tensor(value: Tensor) -> Tensor:
+    """An autograd.Function would not gather a tensor that only stands for the whole one."""
+    if isinstance(value, Split):
+        return value.whole()
+    return value.full_tensor() if hasattr(value, "full_tensor") else value  # type: ignore[no-any-return]

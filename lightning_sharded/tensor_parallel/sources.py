@@ -1,12 +1,21 @@
-"""Where the entries of a plan come from: the user, the model's own declaration, usual names."""
+"""Where the entries of a plan come from: the user, the model's declaration, names, kinds."""
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from torch import nn
 
-from lightning_sharded.tensor_parallel.plan import Entry, PlanError, Source, Style, join
+from lightning_sharded.tensor_parallel.dataflow import dataflow_entries
+from lightning_sharded.tensor_parallel.linears import base_of, is_linear, widths_of
+from lightning_sharded.tensor_parallel.plan import (
+    Entry,
+    PlanError,
+    Source,
+    Style,
+    join,
+    without_numbers,
+)
 
 # Each is (layers that widen, the layer that narrows again). The first that fits a module wins.
 USUAL_NAMES = (
@@ -19,6 +28,8 @@ USUAL_NAMES = (
     (("w1", "w2"), "w3"),
     (("w1",), "w2"),
 )
+LEAST_VOCABULARY_SHARE = 0.05
+_LORA_PART = re.compile(r"\.(base_layer|lora_[AB]\.\w+)$")
 STYLES = {style.value: style for style in Style}
 
 
@@ -48,14 +59,7 @@ def user_entries(model: nn.Module, user_plan: Mapping[str, Style]) -> dict[str, 
     paths = [path for path, _ in model.named_modules() if path]
     entries = {}
     for pattern, style in user_plan.items():
-        matched = _matching(pattern, paths)
-        if not matched:
-            patterns = {re.sub(r"(?<![^.])\d+(?![^.])", "*", path) for path in paths}
-            raise PlanError(
-                f'The tp_plan key "{pattern}" matches no module.{_suggest(pattern, patterns)} '
-                "Keys are names as the LightningModule's named_modules() gives them, with * for "
-                "any one part."
-            )
+        matched = matching_or_error(pattern, paths, "tp_plan key")
         for path in matched:
             covered = [path]
             if style is Style.REPLICATE:
@@ -64,10 +68,57 @@ def user_entries(model: nn.Module, user_plan: Mapping[str, Style]) -> dict[str, 
     return entries
 
 
-def automatic_entries(model: nn.Module) -> dict[str, Entry]:
+def matching_or_error(pattern: str, paths: list[str], subject: str) -> list[str]:
+    if matched := _matching(pattern, paths):
+        return matched
+    raise PlanError(
+        f'The {subject} "{pattern}" matches no module.'
+        f"{_suggest(pattern, set(map(without_numbers, paths)))} Use names as the LightningModule's "
+        "named_modules() gives them, with * for any one part."
+    )
+
+
+def all_entries(model: nn.Module, given: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Each source fills what those before it left open."""
     entries: dict[str, Entry] = {}
     _collect(model, "", entries)
+    entries |= given
+    for path, module in model.named_modules():
+        if isinstance(module, nn.MultiheadAttention):
+            entries.setdefault(path, Entry(Style.HEADWISE, Source.KIND))
+    paired = {p for p, e in entries.items() if isinstance(e.style, Style) and e.style.needs_partner}
+    tables, heads = vocabulary_layers(model, paired)
+    tied = {table.weight for table in tables.values()}
+    # Another layer may be as wide as the vocabulary by chance, so data flow goes first for those.
+    sure = {path for path, head in heads.items() if base_of(head).weight in tied}
+    entries |= dataflow_entries(model, {*entries, *sure})
+    for paths, style in ((tables, Style.EMBEDDING_ROWWISE), (heads, Style.COLWISE_GATHER_OUTPUT)):
+        for path in paths:
+            entries.setdefault(path, Entry(style, Source.KIND))
     return entries
+
+
+def vocabulary_layers(
+    model: nn.Module, paired: Collection[str] = ()
+) -> tuple[dict[str, nn.Embedding], dict[str, nn.Module]]:
+    """The token embeddings, and the layers that give logits for them."""
+    modules = dict(model.named_modules())
+    linears = {
+        path: module
+        for path, module in modules.items()
+        if is_linear(module) and path not in paired and not _LORA_PART.search(path)
+    }
+    widening = {widths_of(layer) for layer in linears.values()}
+    least = LEAST_VOCABULARY_SHARE * sum(parameter.numel() for parameter in model.parameters())
+    tables = {
+        path: table
+        for path, table in modules.items()
+        if isinstance(table, nn.Embedding)
+        and table.num_embeddings != table.embedding_dim
+        and (table.weight.shape[::-1] in widening or table.weight.numel() >= least)
+    }
+    shapes = {(table.embedding_dim, table.num_embeddings) for table in tables.values()}
+    return tables, {path: layer for path, layer in linears.items() if widths_of(layer) in shapes}
 
 
 def _collect(module: nn.Module, path: str, entries: dict[str, Entry]) -> None:
@@ -94,13 +145,13 @@ def _declared_entries(module: nn.Module, path: str) -> dict[str, Entry]:
 
 
 def _entries_by_name(module: nn.Module, path: str) -> dict[str, Entry]:
-    linears = {name: m for name, m in module.named_children() if isinstance(m, nn.Linear)}
+    linears = {name: m for name, m in module.named_children() if is_linear(m)}
     styles: dict[str, Style] = {}
     for widening, narrowing in USUAL_NAMES:
         if not {*widening, narrowing} <= linears.keys() - styles.keys():
             continue
-        if linears[widening[0]].out_features == linears[narrowing].in_features and (
-            len({linears[name].in_features for name in widening}) == 1 or len(widening) == 3
+        if widths_of(linears[widening[0]])[1] == widths_of(linears[narrowing])[0] and (
+            len({widths_of(linears[name])[0] for name in widening}) == 1 or len(widening) == 3
         ):
             styles |= dict.fromkeys(widening, Style.COLWISE) | {narrowing: Style.ROWWISE}
     return {join(path, name): Entry(style, Source.NAMES) for name, style in styles.items()}

@@ -1,5 +1,6 @@
 """Putting working weights on a module for as long as its forward runs."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from lightning_sharded.engines.sharded.backward import Backward
 from lightning_sharded.engines.sharded.reader import Reader
 from lightning_sharded.engines.sharded.traffic import Traffic
 from lightning_sharded.engines.sharded.unit import Unit, Weight
-from lightning_sharded.forwards import stored_values, tensors_in
+from lightning_sharded.forwards import PartialTensor, call_features, stored_values, tensors_in
 from lightning_sharded.inflight.lockstep import Need
 from lightning_sharded.shards import is_sharded
 from lightning_sharded.upstream import (
@@ -53,15 +54,14 @@ class CallSite:
         ]
         self._units = list(dict.fromkeys(s.weight.unit for _, s in slots if s.weight.unit))
         # A split or rounded weight suits only its own layer. Others go on seeing the true one.
-        self._slots = [
-            slot
-            for owner, slot in slots
-            if _is_exact(slot.weight)
-            or (owner is module and (slot.weight.cut is None or module in split_layers))
-        ]
+        usable = [(owner, s) for owner, s in slots if s.weight.cut is None or owner in split_layers]
+        self._slots = [s for owner, s in usable if owner is module or _is_exact(s.weight)]
+        self._module, self._all_slots = module, [slot for _, slot in usable]
         self._backward_needs_weights = type(module).forward is not nn.Embedding.forward
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # A CompiledCallSite around this one has done it all.
+            return forward(*args, **kwargs)
         self._reader.views.carry_back()
         units = [unit for unit in self._units if not unit.callers]
         if not units:
@@ -96,8 +96,11 @@ class CallSite:
         return output
 
     def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return self._run_with(self._slots, forward, args, kwargs)
+
+    def _run_with(self, slots: list[_Slot], forward: Any, args: Any, kwargs: Any) -> Any:
         # A slot that holds something else was filled by an outer call, or replaced by the user.
-        slots = [s for s in self._slots if s.parameters.get(s.name) is s.weight.at_rest]
+        slots = [s for s in slots if s.parameters.get(s.name) is s.weight.at_rest]
         try:
             for slot in slots:
                 working = self._reader.working_tensor(slot.weight)
@@ -108,8 +111,35 @@ class CallSite:
                 slot.parameters[slot.name] = slot.weight.at_rest
 
 
+class CompiledCallSite(CallSite):
+    """Puts all the block's weights in place first, so that the compiler sees plain tensors alone.
+
+    Each kind of training call runs eagerly for one step. If that used a weight outside its own
+    layer, which takes a gather, it stays eager.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._first_steps: dict[object, float] = {}
+        self._compiled: Callable[..., Any] | None = None
+
+    def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not (self._module.training and torch.is_grad_enabled()):
+            return super()._run(forward, args, kwargs)
+        kind = call_features(args, kwargs)
+        if self._first_steps.setdefault(kind, self._traffic.steps) < self._traffic.steps:
+            self._compiled = self._compiled or torch.compile(forward)
+            args, kwargs = tree_map_only(PartialTensor, lambda t: t.whole(), (args, kwargs))
+            return self._run_with(self._all_slots, self._compiled, args, kwargs)
+        reads = self._reader.reads
+        output = super()._run(forward, args, kwargs)
+        if self._reader.reads != reads:
+            self._first_steps[kind] = math.inf
+        return output
+
+
 def _made_by_call(result: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    given = {id(value) for value in (*args, *kwargs.values())}
+    given = {id(v.part if isinstance(v, PartialTensor) else v) for v in (*args, *kwargs.values())}
     return (t for t in tensors_in(result) if t.grad_fn is not None and id(t) not in given)
 
 
@@ -128,6 +158,8 @@ def _own_storage(output: Any, units: list[Unit]) -> Any:
     """
 
     def is_borrowed(tensor: Tensor) -> bool:
+        if isinstance(tensor, PartialTensor):
+            return False
         if tensor.requires_grad and is_view(tensor):
             return True
         if tensor.layout != torch.strided or is_sharded(tensor):

@@ -11,7 +11,7 @@ from typing_extensions import override
 from lightning_sharded.engines.base import EngineOptions, Unsharded
 from lightning_sharded.engines.resting import DTensorEngine, move_all_but_parameters
 from lightning_sharded.engines.sharded.backward import Backward
-from lightning_sharded.engines.sharded.calls import CallSite
+from lightning_sharded.engines.sharded.calls import CallSite, CompiledCallSite
 from lightning_sharded.engines.sharded.grouping import choose_units, is_callable
 from lightning_sharded.engines.sharded.logical import make_logical
 from lightning_sharded.engines.sharded.placement import place_parameters, replace_parameters
@@ -55,7 +55,7 @@ class ShardedEngine(DTensorEngine):
             members = callers.get(module, [module])
             owns_weights = any(True for m in members for _ in m.parameters(recurse=False))
             if owns_weights and is_callable(module) and module is not model:
-                site = CallSite(
+                site = (CompiledCallSite if module in source.compiled else CallSite)(
                     module,
                     members,
                     weights,

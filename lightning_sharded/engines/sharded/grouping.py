@@ -78,6 +78,18 @@ def choose_units(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
     return units
 
 
+def stacked_layers(model: nn.Module) -> list[nn.Module]:
+    """The blocks of a model: the members of its stacks that are made of layers."""
+    in_stacks = {
+        child for m in model.modules() if isinstance(m, CONTAINERS) for child in m.children()
+    }
+    return [
+        module
+        for module, members in choose_units(model).items()
+        if module in in_stacks and 1 < len(members) == len(list(module.modules())) and _size(module)
+    ]
+
+
 def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 

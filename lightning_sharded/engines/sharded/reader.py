@@ -41,6 +41,7 @@ class Reader:
     def __init__(self, mesh: Mesh, lockstep: Lockstep) -> None:
         self.weights: Sequence[Weight] = []
         self.views = Views()
+        self.reads = 0
         self.on_gradient: Callable[[], None] = lambda: None
         self._mesh, self._lockstep = mesh, lockstep
 
@@ -56,6 +57,7 @@ class Reader:
 
     def read(self, tensor: LogicalTensor) -> Tensor:
         self.views.carry_back()
+        self.reads += 1
         index = tensor.weight_index
         if index is None:
             self.before_collective(tensor)

@@ -28,8 +28,10 @@ class Traffic:
         self._gathered: list[Unit] = []  # for their next use, or for one in progress
         self._resident: set[Unit] = set()  # until the loop ends or the weights change
         self._room = 0
+        self.steps = 0
 
     def begin_step(self, loop: str, route: Hashable) -> None:
+        self.steps += 1
         if loop != self._loop:
             self.drain()
             self._loop = loop

@@ -1,0 +1,159 @@
+"""`plan`: what a run would split, hold and send, from one process and with no weights."""
+
+import argparse
+import sys
+import textwrap
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.cli import LightningCLI
+from torch import nn
+
+from lightning_sharded.cli.train import with_demo_by_default
+from lightning_sharded.deferred import Draws, deferring
+from lightning_sharded.mesh import Layout, divisors, resolve_layout
+from lightning_sharded.plugin import precision
+from lightning_sharded.plugin.estimate import count_moments, estimate
+from lightning_sharded.plugin.materialize import prepare_values
+from lightning_sharded.plugin.strategy import Sharded2DStrategy
+from lightning_sharded.plugin.upstream import optimizers_of
+from lightning_sharded.tensor_parallel.apply import planned_cuts
+from lightning_sharded.tensor_parallel.offline import CPU, resolve_offline
+from lightning_sharded.tensor_parallel.plan import Plan, PlanError
+
+LARGEST_WORLD = 2**20
+
+
+class _WithoutHardware(LightningCLI):
+    """Builds the model and the strategy of a config whose devices this machine may lack."""
+
+    def before_instantiate_classes(self) -> None:
+        trainer = self.config.trainer
+        self.devices, self.nodes = trainer.devices, trainer.num_nodes
+        trainer.update({"accelerator": "cpu", "devices": 1, "num_nodes": 1, "logger": False})
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        strategy = self.config_init.trainer.strategy
+        if isinstance(strategy, str):
+            strategy = Sharded2DStrategy(engine="zero3" if strategy.endswith("zero3") else "fsdp2")
+        if not isinstance(strategy, Sharded2DStrategy):
+            raise ValueError(f"The config's strategy is {type(strategy).__name__}, not sharded2d.")
+        self.settings = strategy.settings
+        with warnings.catch_warnings(action="ignore"):
+            return super().instantiate_trainer(strategy="auto", plugins=None, **kwargs)
+
+
+def run(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "lightning-sharded plan",
+        description="Other options, such as --config X.yaml, are those of `fit`.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--world_size", "--world-size", type=int, help="default: the config's")
+    parser.add_argument("--node_size", "--node-size", type=int, help="devices in one node")
+    parser.add_argument("--out", type=Path, help="write the plan here, as a config for `fit`")
+    options, rest = parser.parse_known_args(arguments)
+    try:
+        print("\n".join(_report(options, rest)))
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+def _report(options: argparse.Namespace, arguments: list[str]) -> Iterator[str]:
+    with deferring(Draws.NONE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+        cli = _WithoutHardware(
+            args=with_demo_by_default(arguments),
+            run=False,
+            save_config_callback=None,
+            trainer_defaults={"strategy": "sharded2d"},
+        )
+        world, node = _sizes(options, cli)
+        model, settings = _configured(cli), cli.settings
+    chosen = resolve_layout(settings.dp, settings.tp, settings.replicate_size, world, node)
+    plugin_dtype = precision.TRUE_DTYPES.get(str(cli.trainer.precision))
+    prepare_values(model, CPU, plugin_dtype, loaded=model.state_dict().keys())
+    engine_options = settings.engine_options(precision.autocast_dtype(cli.trainer.precision_plugin))
+    moments, assumption = _moments(cli)
+
+    plan = resolve_offline(model, settings.tp_plan, chosen.tp)
+    total = sum(parameter.numel() for parameter in model.parameters())
+    yield f"{total:,} parameters on {world} ranks. The plan at {chosen} (data x tensor parallel):"
+    yield textwrap.indent(str(plan), "  ")
+    yield "\nEach rank's memory, and the weights and gradients that it sends in a step:\n"
+    yield _row("layout", "parameters", "gradients", "optimizer", "total", "sent", "split")
+    for tp in sorted({*divisors(node), chosen.tp}):
+        layout = Layout(world // tp, tp)
+        if layout.dp % settings.replicate_size:
+            continue
+        layout = replace(layout, replicas=settings.replicate_size)
+        try:
+            own = plan if tp == chosen.tp else resolve_offline(model, settings.tp_plan, tp)
+        except PlanError as error:
+            yield f"{layout.dp}x{tp} is refused: {error}"
+            continue
+        cuts, _ = planned_cuts(model, own)
+        *memory, sent = estimate(model, cuts, layout, engine_options, moments)
+        share = sum(parameter.numel() for parameter in cuts) / max(total, 1)
+        name = f"{'* ' * (tp == chosen.tp)}{layout.dp}x{tp}"
+        yield _row(name, *map(_size, (*memory, sum(memory), sent)), f"{share:.0%}")
+    yield (
+        "\n* is the config's layout. Activations are not counted, in memory or in what is sent, "
+        f"and nor are the two or three layers that are gathered at a time.{assumption}"
+    )
+    if options.out is not None:
+        options.out.write_text(_as_config(plan, settings.tp_plan), encoding="utf-8")
+        yield f"Wrote {options.out}. Pass it to `fit` as one more --config."
+
+
+def _sizes(options: argparse.Namespace, cli: _WithoutHardware) -> tuple[int, int]:
+    devices = len(cli.devices) if isinstance(cli.devices, list) else str(cli.devices)
+    per_node = int(devices) if str(devices).isdigit() else None
+    world = (
+        options.world_size if options.world_size is not None else per_node and per_node * cli.nodes
+    )
+    if world is None or not 1 <= world <= LARGEST_WORLD:
+        raise ValueError(f"Give --world_size, the number of ranks, from 1 to {LARGEST_WORLD}.")
+    usual = per_node if options.world_size is None else max(d for d in divisors(world) if d <= 8)
+    node = usual if options.node_size is None else options.node_size
+    if node not in divisors(world):
+        raise ValueError(f"--node_size={node} does not divide the {world} ranks.")
+    return world, node  # type: ignore[return-value]
+
+
+def _configured(cli: LightningCLI) -> LightningModule:
+    model: LightningModule = cli.model
+    model.trainer = cli.trainer
+    cli.trainer.strategy.connect(model)
+    model.configure_model()
+    return model
+
+
+def _moments(cli: LightningCLI) -> tuple[dict[nn.Parameter, int], str]:
+    try:
+        counts = [count_moments(optimizer) for optimizer in optimizers_of(cli.model)]
+    except Exception as error:  # It may need the data, as for estimated_stepping_batches.
+        adam = {parameter: 2 for parameter in cli.model.parameters() if parameter.requires_grad}
+        return adam, f" The optimizer is taken to be Adam, since making it raised: {error}"
+    return {parameter: count for each in counts for parameter, count in each.items()}, ""
+
+
+def _as_config(plan: Plan, given: dict[str, Any]) -> str:
+    styles = {pattern: style.value for pattern, style in given.items()} | plan.styles
+    arguments = {"tensor_parallel_size": plan.tensor_parallel_size, "tp_plan": styles}
+    strategy = {"class_path": "lightning_sharded.Sharded2DStrategy", "init_args": arguments}
+    return yaml.safe_dump({"trainer": {"strategy": strategy}}, sort_keys=False)
+
+
+def _row(*cells: str) -> str:
+    return "".join(cell.rjust(12) for cell in cells)
+
+
+def _size(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 4)
+    return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

@@ -1,0 +1,67 @@
+"""What a rank holds and sends under a layout, from the model's shapes alone."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_sharded.cuts import Cut
+from lightning_sharded.engines.base import EngineOptions
+from lightning_sharded.engines.elementwise import copy_for_trial
+from lightning_sharded.engines.sharded.grouping import group_parameters
+from lightning_sharded.mesh import Layout
+
+
+class Estimate(NamedTuple):
+    """In bytes, for the first rank, which holds the most."""
+
+    parameters: int
+    gradients: int
+    optimizer: int
+    sent: int  # weights and their gradients in one step, if each layer runs once
+
+
+def estimate(
+    model: nn.Module,
+    cuts: Mapping[nn.Parameter, Cut],
+    layout: Layout,
+    options: EngineOptions,
+    moments: Mapping[nn.Parameter, int],
+) -> Estimate:
+    """`moments` counts the tensors that the optimizer keeps for each parameter."""
+    held = gradients = state = 0
+    sent = 0.0
+    for group in group_parameters(model, layout, options):
+        ranks = layout.shards if group.is_sharded else 1
+        for parameter in group.parameters:
+            shape = list(parameter.shape) or [1]
+            if (cut := cuts.get(parameter)) is not None:
+                shape[cut.dim] = cut.length(0, layout.tp)
+            elements = math.ceil(shape[0] / ranks) * math.prod(shape[1:])
+            own = elements * parameter.dtype.itemsize
+            held, state = held + own, state + own * moments.get(parameter, 0)
+            gradients += own * parameter.requires_grad
+            # Once for forward and once for backward, to each of the others.
+            sent += 2 * (ranks - 1) * elements * (group.sent_as or parameter.dtype).itemsize
+            if parameter.requires_grad:
+                wide = elements * torch.promote_types(parameter.dtype, torch.float32).itemsize
+                copies = layout.dp // ranks  # A ring all-reduce sends almost twice its size.
+                sent += wide * (ranks - 1 + 2 * (copies - 1) / copies)
+    return Estimate(held, gradients, state, round(sent))
+
+
+def count_moments(optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, int]:
+    """By one step of a copy of the optimizer, on a small tensor for each group."""
+    moments = {}
+    for group in optimizer.param_groups:
+        sample = nn.Parameter(torch.ones(4, 4))
+        sample.grad = torch.ones(4, 4)
+        trial = copy_for_trial(optimizer, group, [sample])
+        trial.step(lambda: None)  # type: ignore[arg-type]
+        kept = sum(
+            getattr(value, "shape", None) == (4, 4) for value in trial.state[sample].values()
+        )
+        moments |= {parameter: kept for parameter in group["params"] if parameter.requires_grad}
+    return moments

@@ -1,0 +1,142 @@
+"""An activation that stays split outside its block, and that any code can take for the whole."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_sharded.cuts import Cut, gather_parts
+from lightning_sharded.forwards import PartialTensor
+from lightning_sharded.tensor_parallel.collectives import GatherParts, Peers, TakePart
+from lightning_sharded.upstream import (
+    as_plain_tensors,
+    tensor_without_storage,
+    tree_leaves,
+    tree_map_only,
+    version_of,
+)
+
+_METADATA = frozenset(
+    "shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_cpu is_meta is_nested "
+    "is_sparse is_quantized size dim numel element_size is_floating_point is_complex is_contiguous "
+    "get_device __len__ __hash__".split()
+)
+
+V = TypeVar("V")
+Rule = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+RULES: dict[str, Rule] = {}
+"""By function name, how to compute on the parts. A rule returns None where it cannot."""
+
+
+class Split(PartialTensor):
+    """What has no rule gathers the whole tensor, once, and is then exactly what one device does."""
+
+    cut: Cut
+    peers: Peers
+    is_logits = False
+    # For a view: the tensor that it is of, and how to take it. A write must reach both.
+    origin: "tuple[Split, Callable[[Tensor], Tensor]] | None" = None
+    _node: Any = None
+    _whole: Tensor | None = None
+    _whole_version = 0
+
+    def whole(self) -> Tensor:
+        if self._was_rerouted():
+            with as_plain_tensors():
+                return self.clone()
+        if self._whole is None:
+            with torch.enable_grad():  # A later use may need the gradient.
+                self._whole = (
+                    self.origin[1](self.origin[0].whole()) if self.origin else self._gather()
+                )
+            self._whole_version = 0 if self._whole.is_inference() else version_of(self._whole)
+        return self._whole
+
+    def has_current_part(self) -> bool:
+        if self._was_rerouted():
+            return False
+        if self.origin is not None:
+            return self.origin[0].has_current_part()
+        if self._whole is None:
+            return True
+        return not self._whole.is_inference() and version_of(self._whole) == self._whole_version
+
+    def _was_rerouted(self) -> bool:
+        """An autograd.Function that returns this tensor gives it a history that `part` lacks."""
+        with as_plain_tensors():
+            return self.grad_fn is not self._node
+
+    def _gather(self) -> Tensor:
+        self.peers.meet("a use of a split activation")
+        if self.is_logits and self.part.requires_grad:
+            warnings.warn(
+                "split_logits=True saves nothing here: a training step uses the logits for "
+                "something other than cross-entropy with class indices, so they are gathered.",
+                stacklevel=2,
+            )
+        whole: Tensor = GatherParts.apply(self.part, self.cut, self.peers)
+        return whole
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+        if name in _METADATA:
+            with as_plain_tensors():
+                return func(*args, **kwargs)
+        if name in RULES and args and not kwargs.get("inplace") and kwargs.get("out") is None:
+            splits = [value for value in (*args, *kwargs.values()) if isinstance(value, Split)]
+            if splits and all(split.has_current_part() for split in splits):
+                if (result := RULES[name](func, args, kwargs)) is not None:
+                    return result
+        args, kwargs = made_whole((args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Reached past `__torch_function__`. Autograd has then recorded this tensor itself."""
+        args, kwargs = tree_map_only(Split, Split._values, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _values(self) -> Tensor:
+        if self._whole is None and self.origin is None:
+            self.peers.meet("a use of a split activation")
+            return gather_parts(self.part.detach(), self.cut, self.peers.group)
+        return (self.origin[1](self.origin[0]._values()) if self.origin else self._whole).detach()  # type: ignore[union-attr]
+
+
+class _StandFor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, cut: Cut, peers: Peers) -> Split:
+        ctx.cut, ctx.peers = cut, peers
+        shape = list(part.shape)
+        shape[cut.dim] = sum(cut.sections)
+        return tensor_without_storage(Split, shape, part.dtype, part.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return TakePart.apply(grad, ctx.cut, ctx.peers), None, None
+
+
+def stand_for_whole(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = False) -> Tensor:
+    """`cut.dim` counts from the end."""
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        whole: Tensor = GatherParts.apply(part, cut, peers)
+        return whole
+    split: Split = _StandFor.apply(part, cut, peers)
+    split.part, split.cut, split.peers, split.is_logits = part, cut, peers, is_logits
+    split._node = split.grad_fn
+    return split
+
+
+def made_whole(value: V) -> V:
+    if not any(isinstance(leaf, Split) for leaf in tree_leaves(value)):
+        return value
+    whole: V = tree_map_only(Split, Split.whole, value)
+    return whole

@@ -1,7 +1,9 @@
 """Putting code around one module's `forward`, and finding the tensors that come out of it."""
 
-import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import MethodType
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -21,15 +23,10 @@ class PartialTensor(Tensor):
         raise NotImplementedError
 
 
-class _WrappedForward:
-    def __init__(self, inner: Callable[..., Any], around: Callable[..., Any]) -> None:
-        # Callers inspect the signature of forward, as Hugging Face's generate does.
-        functools.update_wrapper(self, inner, updated=())
-        self._inner = inner
-        self._around = around
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self._inner, *args, **kwargs)
+@dataclass
+class _Wrapping:
+    inner: Callable[..., Any]
+    around: Callable[..., Any]
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -43,7 +40,18 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
 
     Unlike a hook, this also holds for code that calls `forward` directly.
     """
-    module.forward = _WrappedForward(module.forward, around)
+
+    def forward(wrapping: _Wrapping, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapping.around(wrapping.inner, *args, **kwargs)
+
+    # Callers inspect the signature, as Hugging Face's generate does.
+    signature = inspect.signature(module.forward)
+    bound = inspect.Parameter("_wrapping", inspect.Parameter.POSITIONAL_ONLY)
+    vars(forward)["__signature__"] = signature.replace(
+        parameters=[bound, *signature.parameters.values()]
+    )
+    # A method, since torch.compile tells other callables apart and would compile each block anew.
+    module.forward = MethodType(forward, _Wrapping(module.forward, around))
 
 
 def stored_values(module: nn.Module) -> list[Any]:

@@ -43,3 +43,6 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _work_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    yield
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):  # A command leaves them for later ranks.
+        os.environ.pop(name, None)

@@ -11,6 +11,7 @@ from tests.models import tokens
 pytestmark = pytest.mark.both_engines
 
 LAYERS = 4
+REDUCTIONS = 2 * 2 * LAYERS + 2  # and one each for the embedding and the output layer's input
 
 
 class Quiet(SmallLlama):
@@ -30,7 +31,8 @@ def last_step(layout, **options):
 
 def test_one_all_reduce_per_block_in_each_direction():
     calls = last_step("1x2")
-    assert count(calls, "all_reduce", "tensor_parallel") == len(calls) == 2 * 2 * LAYERS
+    assert count(calls, "all_reduce", "tensor_parallel") == len(calls) - 1 == REDUCTIONS
+    assert count(calls, "all_gather", "tensor_parallel") == 1  # the logits
 
 
 def test_each_unit_is_reduced_once_and_gathered_at_most_twice():
@@ -40,7 +42,7 @@ def test_each_unit_is_reduced_once_and_gathered_at_most_twice():
     # Backward needs no embedding weights, and the head and the last layer are still there.
     assert count(calls, "all_gather") == 2 * units - 3
     assert count(calls, "all_reduce") == 1
-    assert count(calls, "all_reduce", "tensor_parallel") == 2 * 2 * LAYERS
+    assert count(calls, "all_reduce", "tensor_parallel") == REDUCTIONS
 
 
 def test_mixed_precision_gathers_bfloat16_and_reduces_float32():

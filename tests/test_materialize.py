@@ -106,7 +106,6 @@ def test_meta_model_is_random_and_the_same_at_every_layout():
     matrices = [w for name, w in weights.items() if "proj" in name]
     assert all(0.019 < w.std() < 0.021 and len(w.unique(dim=0)) == len(w) for w in matrices)
     assert len({w[0, 0].item() for w in matrices}) == len(matrices)
-    assert not weights["net.lm_head.weight"][config.pad_token_id].any()
 
 
 def test_meta_buffer_that_nothing_sets_is_refused():

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from lightning_sharded import load_full_checkpoint
@@ -161,3 +162,43 @@ def test_dropout_in_lora_and_in_torchs_attention_keeps_peers_equal():
         return records
 
     assert_identical(*launch("1x2", scenario))
+
+
+def pretrained(kind, name, inputs):
+    def make():
+        net = getattr(transformers, kind).from_pretrained(name).eval()  # no dropout
+        return families.Supervised(
+            net, inputs, optimizer=lambda m: torch.optim.SGD(m.parameters(), 1e-3)
+        )
+
+    return make
+
+
+def pictures(batch):
+    return {"pixel_values": families.waves(batch, 3, 224, 224), "labels": batch[:, 1]}
+
+
+PRETRAINED = {
+    "distilbert/distilgpt2": ("AutoModelForCausalLM", families.padded),
+    "google-bert/bert-base-uncased": ("AutoModelForMaskedLM", families.padded),
+    "google/vit-base-patch16-224": ("AutoModelForImageClassification", pictures),
+    "google-t5/t5-small": ("AutoModelForSeq2SeqLM", families.padded),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.both_engines
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_pretrained(name):
+    kind, inputs = PRETRAINED[name]
+
+    def scenario(run):
+        model, losses = pretrained(kind, name, inputs)(), []
+        model.on_before_backward = lambda loss: losses.append(model.all_gather(loss).mean().item())
+        run.trainer().fit(model, run.loader(tokens(6), global_batch=2))
+        assert not run.layout or whole_matrices(model) == [], model.trainer.strategy.plan
+        return losses
+
+    found, expected = launch("2x2", scenario, 600)[0], reference(scenario)
+    print(name, max(abs(a / b - 1) for a, b in zip(found, expected, strict=True)))
+    assert_close(found, expected)

@@ -54,11 +54,14 @@ def plan_of_matching_run(make, data, layout="1x2", **strategy):
 
 def test_usual_names_are_split_and_a_per_head_norm_is_summed():
     styles, text = plan_of_matching_run(Language, tokens())
-    assert len(styles) == 14
+    assert len(styles) == 16
     assert styles["net.layers.1.attn.k_proj"] == "colwise"
     assert styles["net.layers.1.mlp.down_proj"] == "rowwise"
     assert "q_norm.weight summed" in text
-    assert "net.embed: whole" in text
+    assert (styles["net.embed"], styles["net.head"]) == (
+        "embedding_rowwise",
+        "colwise_gather_output",
+    )
 
 
 class RMS(nn.Module):
@@ -151,7 +154,9 @@ def test_argument_that_the_probe_left_out_is_checked_when_it_comes():
         return model
 
     assert len(plan_of_matching_run(partial(make, "outer"), vectors())[0]) == 3
-    assert_refused("1x2", lambda run: run.fit(make("inner"), vectors()), "gradient of input 1")
+    _, text = plan_of_matching_run(partial(make, "inner"), vectors())
+    assert "weights split, activations whole" in text
+    assert "gradient of input 1" in text
 
 
 def test_wrong_plan_of_the_user_names_the_block():
@@ -198,8 +203,10 @@ def test_block_that_no_probe_reaches_is_checked_on_the_first_batch():
         model.example_input_array = example
         return model
 
+    assert "activations whole" in plan_of_matching_run(lambda: wrong(None), vectors())[1]
+    own = {"tp_plan": {key.replace("layers.*.mlp", "blocks.*"): v for key, v in MLP_PLAN.items()}}
     assert_refused(
-        "1x2", lambda run: run.fit(wrong(None), vectors()), "net.blocks.0", "on the first batch"
+        "1x2", lambda run: run.fit(wrong(None), vectors(), strategy=own), "on the first batch"
     )
     assert plan_of_matching_run(lambda: wrong(torch.zeros(3, WIDTH)), vectors())[0] == {}
 
@@ -231,7 +238,7 @@ def test_check_leaves_no_trace_and_holds_one_block_at_a_time():
         return model.found, run.layout and len(run.last_trainer.strategy.plan.styles)
 
     found, split = launch("1x2", scenario)[1]
-    assert split == 14
+    assert split == 16
     assert found == reference(scenario)[0]
     assert found[1] == [(0, {"seen": []})] * 2
 
@@ -263,18 +270,33 @@ def test_guess_that_sizes_rule_out_stays_whole():
     styles, text = plan_of_matching_run(
         lambda: Language(attn=partial(Attention, 9, 3), mlp=partial(MLP, 41)), tokens()
     )
-    assert styles == {}
+    assert set(styles) == {"net.embed", "net.head"}
     assert "9 heads and 3 KV heads" in text
     assert "a width of 41" in text
 
 
-def test_layer_called_past_its_block_is_an_error():
+def test_layer_called_past_its_block_or_hooked_later_gives_its_whole_result():
+    class Reaching(Language):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 1:
+                layer = self.net.layers[1].attn.k_proj
+                layer.register_forward_hook(lambda *call: call[2].softmax(-1))
+
+        def training_step(self, batch, batch_idx):
+            mlp = self.net.layers[0].mlp
+            hidden = mlp.up_proj(self.net.embed(batch)).softmax(-1)
+            return mlp.down_proj(hidden).square().mean() + self.loss(batch)
+
+    assert len(plan_of_matching_run(Reaching, tokens())[0]) == 16
+
+
+def test_layer_called_past_a_block_with_stored_sizes_is_an_error():
     class Reaching(Language):
         def training_step(self, batch, batch_idx):
-            return self.net.layers[0].mlp.up_proj(self.net.embed(batch)).sum()
+            return self.net.layers[0].attn.q_proj(self.net.embed(batch)).sum()
 
     assert_refused(
-        "1x2", lambda run: run.fit(Reaching(), tokens()), '"net.layers.0.mlp": "replicate"'
+        "1x2", lambda run: run.fit(Reaching(), tokens()), '"net.layers.0.attn": "replicate"'
     )
 
 

@@ -35,7 +35,7 @@ class _WithoutHardware(LightningCLI):
     def before_instantiate_classes(self) -> None:
         trainer = self.config.trainer
         self.devices, self.nodes = trainer.devices, trainer.num_nodes
-        trainer.update({"accelerator": "cpu", "devices": 1, "num_nodes": 1, "logger": False})
+        trainer.accelerator, trainer.devices, trainer.num_nodes, trainer.logger = "cpu", 1, 1, False
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         strategy = self.config_init.trainer.strategy

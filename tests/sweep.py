@@ -1,0 +1,99 @@
+"""Every causal-LM family of the installed transformers, tiny, at 1x2: python -m tests.sweep"""
+
+import re
+import resource
+import sys
+from collections import defaultdict
+from functools import partial
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from benchmarks.launch import Failure
+from tests import conftest  # noqa: F401  (sets up this process for forking)
+from tests.families import CausalLM, without_dropout
+from tests.harness import assert_close, outcomes
+from tests.models import tokens
+
+SMALL = {
+    32: "hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim lru_width",
+    48: "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size "
+    "intermediate_size_mlp d_inner dense_intermediate_size",
+    16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size q_lora_rank "
+    "kv_lora_rank expert_ffn_hidden_size",
+    8: "head_dim d_head v_head_dim qk_nope_head_dim qk_rope_head_dim kv_channels state_size "
+    "mamba_d_state linear_key_head_dim linear_value_head_dim mamba_chunk_size chunk_size",
+    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
+    "num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim",
+    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
+    "num_key_value_heads num_experts_per_tok moe_k moe_topk",
+    1: "n_group topk_group first_k_dense_replace pad_token_id bos_token_id eos_token_id",
+    39: "vocab_size",
+}
+# Latent attention has a KV head for each query head. Some families insist on their own depth.
+VARIANTS = ({}, {"num_key_value_heads": 4}, {"num_hidden_layers": 4}, {"num_hidden_layers": None})
+MOST_PARAMETERS = 20_000_000
+
+
+def shrunk(config, changes):
+    defaults, given = config.to_dict(), {}
+    for size, names in SMALL.items():
+        given |= {name: size for name in names.split() if isinstance(defaults.get(name), int)}
+    given |= {name: size for name, size in changes.items() if name in defaults}
+    for name, value in vars(config).items():
+        if isinstance(value, PreTrainedConfig):
+            given[name] = shrunk(value, changes)
+    if "is_decoder" in defaults:
+        given["is_decoder"] = True
+    return without_dropout(type(config)(**{k: v for k, v in given.items() if v is not None}))
+
+
+def train(run, family, changes):
+    transformers.logging.set_verbosity_error()
+    resource.setrlimit(resource.RLIMIT_DATA, (6 * 2**30,) * 2)
+    config = shrunk(AutoConfig.for_model(family), changes)
+    with torch.device("meta"):
+        if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
+            raise ValueError("it did not shrink")
+    model = CausalLM(net=AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+    record = run.fit(model, tokens(24))
+    blocks = run.last_trainer.strategy.plan.blocks if run.layout else []
+    # Beyond the vocabulary: a pair of layers, or a layer inside a stack.
+    inside = (len(b.styles) > 1 or re.search(r"\.\d+\.", b.path) for b in blocks if not b.refusal)
+    return record, any(inside)
+
+
+def verdict(family):
+    for changes in VARIANTS:
+        scenario = partial(train, family=family, changes=changes)
+        (expected,) = outcomes(None, scenario)
+        if not isinstance(expected, Failure) and expected[0]["losses"][0].isfinite():
+            break
+    else:
+        return "does not run at this size on one device", getattr(expected, "message", "NaN")
+    found = outcomes("1x2", scenario)
+    for end in found:
+        if isinstance(end, Failure):
+            return "hangs" if end.kind == "hang" else "refused", f"{end.kind}: {end.message}"
+        try:
+            assert_close(end[0], expected[0])
+        except AssertionError as error:
+            return "wrong", str(error)
+    return "split" if found[0][1] else "replicated", ""
+
+
+def main():
+    families = defaultdict(list)
+    for family in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        result, detail = verdict(family)
+        families[result].append(family)
+        print(f"{family}: {result} {' '.join(detail.split())[:300]}", flush=True)
+    for result, names in families.items():
+        print(f"\n{result} ({len(names)}): {', '.join(names)}")
+    sys.exit("wrong" in families or "hangs" in families)
+
+
+if __name__ == "__main__":
+    main()

@@ -18,6 +18,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 $(ARGS)
 
 bench: $(VENV)/.installed
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks.training $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from lightning.pytorch import Callback
 
-from benchmarks.contenders import batches, build, world_size
+from benchmarks.contenders import build, own_batches, world_size
 from benchmarks.launch import results_of
 from benchmarks.memory import PeakMemory
 from lightning_sharded import ShardedCheckpointIO
@@ -35,7 +35,7 @@ def measure(ours, background, sizes, options, folder, measure_memory=False):
     def fit(steps, **resume):
         marks, plugins = Marks(), [ShardedCheckpointIO(async_save=background)] if ours else []
         trainer, model = build(
-            ours,
+            "fsdp2" if ours else "taught",
             options.layout,
             options.accelerator,
             sizes,
@@ -43,7 +43,7 @@ def measure(ours, background, sizes, options, folder, measure_memory=False):
             callbacks=marks,
             plugins=plugins,
         )
-        trainer.fit(model, batches(sizes, options.layout, 4), **resume)
+        trainer.fit(model, own_batches(sizes, options.layout, 4), **resume)
         return trainer, model, marks.seconds
 
     trainer, model, _ = fit(1)

@@ -1,80 +1,130 @@
-"""One model and one Trainer set-up, under our strategy and under Lightning's own."""
+"""The sides of a comparison that run under a Lightning Trainer."""
 
+import contextlib
 import logging
+import os
 import warnings
-from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
 
 from benchmarks.launch import devices_for
+from benchmarks.models import COLWISE, ROWWISE, Model, batches
 from lightning_sharded import Sharded2DStrategy
-from lightning_sharded.demos.llama import SmallLlama
-
-SEQUENCES_PER_RANK = 2
-MODELS = {
-    "small": {"width": 256, "vocabulary": 2048, "heads": 4, "tokens": 128},
-    "large": {"width": 768, "vocabulary": 8192, "heads": 12, "tokens": 256},
-}
 
 
-class Model(SmallLlama):
-    """With no logging, so that a step is the strategy's work alone."""
-
-    def training_step(self, batch, batch_idx):
-        return self.loss(batch)
-
-    def validation_step(self, batch, batch_idx):
-        return self.loss(batch)
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 1e-3)
-
-
-class HandParallelized(Model):
+class AsTaught(Model):
     """As Lightning's guide to 2D parallelism teaches: stock styles, then fully_shard."""
 
+    mesh = None
+
     def configure_model(self):
+        if self.mesh is not None:  # Each Trainer call comes here.
+            return
+        self.mesh = self.device_mesh
         tp, dp = self.device_mesh["tensor_parallel"], self.device_mesh["data_parallel"]
-        for block in self.net.layers if tp.size() > 1 else ():
-            widening = [f"attention.w{x}" for x in "qkv"] + ["feed_forward.w1", "feed_forward.w3"]
-            plan = {name: ColwiseParallel() for name in widening}
-            plan |= {name: RowwiseParallel() for name in ("attention.wo", "feed_forward.w2")}
-            parallelize_module(block, tp, plan)
+        if tp.size() > 1:
+            self.split(tp)
         if dp.size() > 1:
-            for block in self.net.layers:
-                fully_shard(block, mesh=dp, reshard_after_forward=block is not self.net.layers[-1])
-            fully_shard(self.net, mesh=dp)
+            self.shard(dp)
+
+    def split(self, tp):
+        styles = dict.fromkeys(COLWISE, ColwiseParallel) | dict.fromkeys(ROWWISE, RowwiseParallel)
+        for name, layer in list(self.net.named_modules()):
+            if style := styles.get(name.rpartition(".")[2]):
+                parallelize_module(layer, tp, style())
+
+    def shard(self, dp):
+        blocks = self.parts()[1]
+        for block in blocks:
+            fully_shard(block, mesh=dp, reshard_after_forward=block is not blocks[-1])
+        fully_shard(self.net, mesh=dp)
 
 
-def build(
-    ours: bool, layout: str, accelerator: str, sizes: dict[str, int], **options: Any
-) -> tuple[Trainer, Model]:
+class ByAnExpert(AsTaught):
+    """With a fused optimizer, explicit prefetch, a split vocabulary, and no needless sync."""
+
+    def split(self, tp):
+        super().split(tp)
+        embedding, _, output = self.parts()
+        parallelize_module(embedding, tp, RowwiseParallel(input_layouts=Replicate()))
+        parallelize_module(output, tp, ColwiseParallel(use_local_output=False))
+
+    def shard(self, dp):
+        super().shard(dp)
+        blocks = list(self.parts()[1])
+        for earlier, later in zip([self.net, *blocks], blocks, strict=False):
+            earlier.set_modules_to_forward_prefetch([later])
+        for later, earlier in zip(blocks[1:], blocks, strict=False):
+            later.set_modules_to_backward_prefetch([earlier])
+
+    def _split_loss(self):
+        return (
+            loss_parallel() if self.mesh["tensor_parallel"].size() > 1 else contextlib.nullcontext()
+        )
+
+    def loss(self, batch):
+        with self._split_loss():
+            loss = super().loss(batch)
+        return loss.full_tensor() if hasattr(loss, "full_tensor") else loss
+
+    def backward(self, loss):
+        if hasattr(self.net, "set_requires_gradient_sync"):
+            self.net.set_requires_gradient_sync(not self.trainer.fit_loop._should_accumulate())
+        with self._split_loss():
+            loss.backward()
+
+    def configure_optimizers(self):
+        by_mesh = {}  # One fused kernel takes tensors of one mesh.
+        for parameter in self.parameters():
+            by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+        return torch.optim.AdamW([{"params": own} for own in by_mesh.values()], 1e-3, fused=True)
+
+
+def sizes_of(layout):
+    dp, tp = map(int, layout.split("x"))
+    return dp, tp
+
+
+def world_size(layout):
+    dp, tp = sizes_of(layout)
+    return dp * tp
+
+
+def build(side, layout, accelerator, sizes, strategy_options=None, **options):
+    """`side` is an engine of ours, "taught", "expert", or "plain" for stock Lightning alone."""
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    dp, tp = map(int, layout.split("x"))
-    kind = Sharded2DStrategy if ours else ModelParallelStrategy
-    strategy = kind(data_parallel_size=dp, tensor_parallel_size=tp)
-    strategy.parallel_devices = devices_for(accelerator, dp * tp)
-    torch.manual_seed(0)
-    model = (Model if ours else HandParallelized)(
-        **{k: v for k, v in sizes.items() if k != "tokens"}
-    )
+    dp, tp = sizes_of(layout)
+    model = {"taught": AsTaught, "expert": ByAnExpert}.get(side, Model)(**sizes)
+    if side == "plain":
+        strategy, options["devices"] = "auto", 1
+    else:
+        own = {} if side in ("taught", "expert") else {"engine": side, **(strategy_options or {})}
+        kind = Sharded2DStrategy if own else ModelParallelStrategy
+        strategy = kind(data_parallel_size=dp, tensor_parallel_size=tp, **own)
+        strategy.parallel_devices = devices_for(accelerator, dp * tp)
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     options = {"enable_checkpointing": False, "num_sanity_val_steps": 0, **quiet, **options}
-    return Trainer(strategy=strategy, accelerator=accelerator, **options), model
+    trainer = Trainer(
+        strategy=strategy,
+        accelerator=accelerator,
+        use_distributed_sampler=False,
+        inference_mode=False,
+        **options,
+    )
+    return trainer, model
 
 
-def batches(sizes: dict[str, int], layout: str, count: int) -> torch.utils.data.DataLoader:
-    samples = count * SEQUENCES_PER_RANK * int(layout.partition("x")[0])
-    seeds = torch.Generator().manual_seed(0)
-    tokens = torch.randint(sizes["vocabulary"], (samples, sizes["tokens"] + 1), generator=seeds)
-    return torch.utils.data.DataLoader(tokens, SEQUENCES_PER_RANK)
-
-
-def world_size(layout: str) -> int:
-    dp, tp = map(int, layout.split("x"))
-    return dp * tp
+def own_batches(sizes, layout, count):
+    dp, tp = sizes_of(layout)
+    return batches(sizes, dp, int(os.environ["RANK"]) // tp, count)

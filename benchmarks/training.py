@@ -1,75 +1,102 @@
-"""Step time and peak memory beside ModelParallelStrategy: python -m benchmarks.training --help"""
+"""Our engines beside their peers: python -m benchmarks.training --help"""
 
 import argparse
+import json
+import os
 import statistics
-import time
 from functools import partial
 
 import torch
-from lightning.pytorch import Callback
 
-from benchmarks.contenders import MODELS, batches, build, world_size
+from benchmarks.contenders import world_size
 from benchmarks.launch import results_of
+from benchmarks.measure import measure
 from benchmarks.memory import PeakMemory
+from benchmarks.models import MODELS
 
-WARM_UP = 4
-
-
-class Stopwatch(Callback):
-    def __init__(self, memory=None):
-        self.ends, self.losses, self.memory = [], [], memory
-
-    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
-        self.losses.append(outputs["loss"].item())
-        if pl_module.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
-        if self.memory and batch_idx == WARM_UP - 1:
-            self.memory.reset()
+SIDES = ("taught", "expert", "deepspeed", "fsdp2", "zero3", "floor")
+TASKS = ("training step", "validation batch", "generated token")
 
 
-def train(ours, layout, options, measure_memory=False):
-    memory = PeakMemory(options.accelerator) if measure_memory else None
-    watch, sizes = Stopwatch(memory), MODELS[options.model]
-    steps = WARM_UP + (3 if measure_memory else options.steps)
-    trainer, model = build(ours, layout, options.accelerator, sizes, max_epochs=1, callbacks=watch)
-    trainer.fit(model, batches(sizes, layout, steps))
-    times = [b - a for a, b in zip(watch.ends[WARM_UP - 1 :], watch.ends[WARM_UP:], strict=False)]
-    return memory.read() if memory else (statistics.median(times), watch.losses)
+def compare(model, layout, options):
+    """Sides alternate. Each ratio is of two runs in one round, the first side's time over this."""
+    sizes, ranks = MODELS[model] | options.sizes, world_size(layout)
+    rounds = []
+    for _ in range(options.rounds):
+        work = {side: partial(measure, side, layout, sizes, options) for side in options.sides}
+        rounds.append({side: results_of(ranks, run, 1800)[0] for side, run in work.items()})
+        expected, *others = (run["losses"] for side, run in rounds[-1].items() if side != "floor")
+        for losses in others:
+            torch.testing.assert_close(losses, expected, rtol=0, atol=1e-3)
+    ratios = {}
+    for side in options.sides:
+        cells = []
+        for task in range(len(rounds[0][side]["times"])):
+            own = [each[side]["times"][task] for each in rounds]
+            first = [each[options.sides[0]]["times"][task] for each in rounds]
+            gains = [a / b for a, b in zip(first, own, strict=True)]
+            ratios[side, task] = gains
+            cells.append(
+                f"{statistics.median(own) * 1e3:.1f} ms, {statistics.median(gains):.2f}x "
+                f"({min(gains):.2f} to {max(gains):.2f})"
+            )
+        cells += [""] * (len(TASKS) - len(cells))
+        cells += [str(rounds[0][side]["calls"]), f"{rounds[0][side]['bytes'] / 1e6:.1f} MB"]
+        if options.memory:
+
+            def peak(side=side):
+                return measure(side, layout, sizes, options, PeakMemory(options.accelerator))
+
+            cells.append(f"{max(results_of(ranks, peak, 1800)) / 1e6:.0f} MB")
+        print(f"| {model} | {layout} | {side} | {' | '.join(cells)} |", flush=True)
+    return ratios
 
 
-def compare(layout, options):
-    def run(ours, **how):
-        return results_of(world_size(layout), partial(train, ours, layout, options, **how), 1800)
+def plot(results, options):
+    import matplotlib.pyplot as plt
 
-    pairs = []
-    for _ in range(options.pairs):
-        (theirs, their_losses), (ours, our_losses) = run(False)[0], run(True)[0]
-        torch.testing.assert_close(our_losses, their_losses, rtol=0, atol=1e-3)
-        pairs.append((theirs, ours))
-    ratios = [theirs / ours for theirs, ours in pairs]
-    theirs, ours = (statistics.median(side) * 1e3 for side in zip(*pairs, strict=True))
-    their_peak, our_peak = (max(run(side, measure_memory=True)) / 1e6 for side in (False, True))
-    print(
-        f"| {layout} | {theirs:.0f} ms | {ours:.0f} ms | {statistics.median(ratios):.2f}x "
-        f"({min(ratios):.2f} to {max(ratios):.2f}) | {their_peak:.0f} MB | {our_peak:.0f} MB | "
-        f"{our_peak / their_peak:.2f}x |",
-        flush=True,
-    )
+    figure, panels = plt.subplots(1, len(TASKS), figsize=(12, 3.5), layout="constrained")
+    sides = [side for side in options.sides[1:] if side != "floor"]
+    for task, panel in enumerate(panels[: 1 if options.training_only else None]):
+        for position, side in enumerate(sides):
+            gains = [ratios[side, task] for ratios in results.values()]
+            medians = [statistics.median(each) for each in gains]
+            spread = [
+                [abs(end(g) - m) for g, m in zip(gains, medians, strict=True)] for end in (min, max)
+            ]
+            places = [x + 0.8 * (position + 0.5) / len(sides) - 0.4 for x in range(len(results))]
+            panel.bar(places, medians, 0.8 / len(sides), yerr=spread, label=side)
+        panel.axhline(1, color="black", linewidth=0.8)
+        panel.set_xticks(range(len(results)), ["\n".join(key) for key in results], fontsize=8)
+        panel.set_title(TASKS[task])
+    panels[0].set_ylabel(f"speed over {options.sides[0]}")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
+    figure.savefig(options.plot, dpi=90)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, default="small")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["small"])
     parser.add_argument("--layouts", nargs="+", default=["2x1", "1x2", "2x2"])
+    parser.add_argument("--sides", nargs="+", choices=(*SIDES, "plain"), default=SIDES)
     parser.add_argument("--accelerator", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--pairs", type=int, default=5, help="alternating runs of each side")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--sizes", type=json.loads, default={}, help='such as {"layers": 40}')
+    parser.add_argument("--strategy", type=json.loads, default={}, help="more options for ours")
+    parser.add_argument("--training-only", action="store_true")
+    parser.add_argument("--memory", action="store_true", help="also a run for the peak in training")
+    parser.add_argument("--batch-scheduling", action="store_true", help="see docs/benchmarks.md")
+    parser.add_argument("--plot", help="the path of a picture to write")
     options = parser.parse_args()
-    print("| layout | their step | our step | speed-up (range) | their peak | our peak | memory |")
-    print("|---|---|---|---|---|---|---|")
-    for layout in options.layouts:
-        compare(layout, options)
+    if options.batch_scheduling:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    columns = ["model", "layout", "side", *TASKS, "calls", "sent", *["peak"] * options.memory]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    cases = [(model, layout) for model in options.models for layout in options.layouts]
+    results = {case: compare(*case, options) for case in cases}
+    if options.plot:
+        plot(results, options)
 
 
 if __name__ == "__main__":

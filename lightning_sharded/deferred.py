@@ -39,7 +39,7 @@ _draws = ContextVar("draws", default=Draws.AS_USUAL)
 
 
 class _Step(NamedTuple):
-    index: tuple[Any, ...]  # applied in turn
+    path: tuple[Any, ...]  # indices, applied in turn
     write: Callable[[Tensor], object]
     generator: Tensor | None
 
@@ -63,10 +63,10 @@ class Deferred(nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         recipe = vars(self)[_RECIPE]
         if recipe.start is not None:  # It may be memory that a later write changes.
-            return memo.setdefault(id(self), nn.Parameter(values_of(self), self.requires_grad))  # type: ignore[no-any-return]
+            return memo.setdefault(id(self), nn.Parameter(values_of(self), self.requires_grad))
         copy = without_values(self.shape, self.dtype, self.requires_grad)
         vars(copy)[_RECIPE] = replace(recipe, steps=list(recipe.steps))
-        return memo.setdefault(id(self), copy)  # type: ignore[no-any-return]
+        return memo.setdefault(id(self), copy)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return realize(self).__reduce_ex__(protocol)
@@ -76,9 +76,9 @@ class _Alias(Tensor):
     """What `.data`, `detach()` or an index gives."""
 
     root: nn.Parameter
-    index: tuple[Any, ...]
+    path: tuple[Any, ...]
 
-    __torch_function__ = Deferred.__torch_function__  # type: ignore[assignment]
+    __torch_function__ = Deferred.__torch_function__
 
 
 @contextlib.contextmanager
@@ -97,7 +97,7 @@ def deferring(draws: Draws) -> Iterator[None]:
 
     token = _draws.set(draws)
     try:
-        with nn.modules.module.register_module_parameter_registration_hook(on_register):
+        with nn.modules.module.register_module_parameter_registration_hook(on_register):  # type: ignore[arg-type]
             yield
     finally:
         _draws.reset(token)
@@ -141,7 +141,7 @@ def values_of(parameter: Tensor) -> Tensor:
         for step in recipe.steps:
             if step.generator is not None:
                 torch.set_rng_state(step.generator)
-            step.write(_indexed(values, step.index))
+            step.write(_indexed(values, step.path))
     return values.to(parameter.dtype)
 
 
@@ -162,7 +162,8 @@ def forget(parameter: nn.Parameter) -> None:
         parameter.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
-class _Kept(NamedTuple):
+@dataclass(eq=False)
+class _Kept:
     """What a parameter was made with: untouched memory, a mapped file, or the user's tensor."""
 
     values: Tensor
@@ -185,8 +186,8 @@ def _placeholder(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return torch.full((), math.nan, dtype=dtype, device="cpu").expand(shape)
 
 
-def _indexed(tensor: Tensor, index: tuple[Any, ...]) -> Tensor:
-    for item in index:
+def _indexed(tensor: Tensor, path: tuple[Any, ...]) -> Tensor:
+    for item in path:
         tensor = tensor[item]
     return tensor
 
@@ -194,7 +195,7 @@ def _indexed(tensor: Tensor, index: tuple[Any, ...]) -> Tensor:
 def _real(tensor: Any) -> Tensor:
     if isinstance(tensor, _Alias):
         root = realize(tensor.root)
-        return _indexed(root if tensor.requires_grad else root.data, tensor.index)
+        return _indexed(root if tensor.requires_grad else root.data, tensor.path)
     return realize(tensor)
 
 
@@ -204,15 +205,16 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name in _METADATA:
         with as_plain_tensors():
             return func(*args, **kwargs)
-    first, rest = (args[0], args[1:]) if args else (kwargs.get("tensor"), ())
+    first: Any = args[0] if args else kwargs.get("tensor")
+    rest = args[1:]
     options = {key: value for key, value in kwargs.items() if key != "tensor"}
-    root, index = (first.root, first.index) if isinstance(first, _Alias) else (first, ())
+    root, path = (first.root, first.path) if isinstance(first, _Alias) else (first, ())
     if isinstance(root, Deferred):
         if func.__name__ == "__set__":
             if name == "data" and first is root and rest[0] is root:  # as in Module.to
                 return None
         elif not any(isinstance(v, Tensor | torch.Generator) for v in tree_leaves((rest, options))):
-            result = _without_values(func, name, first, root, index, rest, options)
+            result = _without_values(func, name, first, root, path, rest, options)
             if result is not NotImplemented:
                 return result
     args, kwargs = tree_map_only((Deferred, _Alias), _real, (args, kwargs))
@@ -224,7 +226,7 @@ def _without_values(
     name: str,
     first: Tensor,
     root: Deferred,
-    index: tuple[Any, ...],
+    path: tuple[Any, ...],
     rest: tuple[Any, ...],
     options: dict[str, Any],
 ) -> Any:
@@ -237,15 +239,15 @@ def _without_values(
     if name in ("data", "detach") or (is_slicing and not isinstance(rest[0], list)):
         with as_plain_tensors():
             alias = call(first).as_subclass(_Alias)
-        alias.root, alias.index = root, (*index, *rest)
+        alias.root, alias.path = root, (*path, *rest)
         return alias
     if name in ("to", "float", "cpu", "contiguous"):
         sample = torch.empty(0, dtype=first.dtype, device="cpu")
         return first if call(sample) is sample else NotImplemented
     if name in _COMPARISONS:
-        return call(_indexed(values_of(root), index))
+        return call(_indexed(values_of(root), path))
     recipe: _Recipe = vars(root)[_RECIPE]
-    if name in _OVERWRITES and not index:
+    if name in _OVERWRITES and not path:
         recipe = vars(root)[_RECIPE] = _Recipe(root.dtype)
     elif name not in _OVERWRITES | _UPDATES or recipe.built_as != root.dtype:
         return NotImplemented
@@ -255,6 +257,6 @@ def _without_values(
         generator = torch.Generator().manual_seed(seed).get_state()
     elif name in _RANDOM:
         generator = torch.get_rng_state()
-        call(_indexed(torch.empty(root.shape, dtype=root.dtype, device="cpu"), index))
-    recipe.steps.append(_Step(index, call, generator))
+        call(_indexed(torch.empty(root.shape, dtype=root.dtype, device="cpu"), path))
+    recipe.steps.append(_Step(path, call, generator))
     return first

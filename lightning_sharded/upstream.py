@@ -1,6 +1,7 @@
 """The private names of torch's core that we use. tests/test_upstream.py checks each."""
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from types import FunctionType
 from typing import TypeVar
 
@@ -126,6 +127,7 @@ def undo_compile(module: nn.Module) -> bool:
 def gloo_group(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
     """A group that torch.distributed keeps no record of, so that threads can be its ranks."""
     group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+    backend = dist.ProcessGroupGloo(store, rank, size, timedelta(minutes=30))
     group._set_default_backend(kind)
-    group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, rank, size))
+    group._register_backend(torch.device("cpu"), kind, backend)
     return group

@@ -1,4 +1,6 @@
 import os
+import zlib
+from collections import defaultdict
 
 import pytest
 import torch
@@ -20,13 +22,25 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("engine", harness.ENGINES, indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    def is_redundant(item):
-        """With one data-parallel rank there are no units, and the engines run the same code."""
-        given = getattr(getattr(item, "callspec", None), "params", {})
-        return given.get("engine") == "zero3" and str(given.get("layout")).startswith("1x")
-
-    items[:] = [item for item in items if not is_redundant(item)]
+    """Of a test's layouts with units, each engine gets one. `-m slow` runs the other pairs."""
+    layouts = defaultdict(dict)
+    cases = [(item, item.callspec.params) for item in items if hasattr(item, "callspec")]
+    cases = [(item, given) for item, given in cases if {"engine", "layout"} <= given.keys()]
+    for item, given in cases:
+        if not given["layout"].startswith("1x"):
+            layouts[item.originalname][given["layout"]] = None
+    for item, given in cases:
+        own = list(layouts[item.originalname])
+        if given["layout"] not in own:  # With one data-parallel rank, the engines are alike.
+            turn = 0
+        elif len(own) > 1:
+            turn = own.index(given["layout"]) + zlib.crc32(item.originalname.encode())
+        else:
+            continue
+        if given["engine"] != harness.ENGINES[turn % 2]:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

@@ -12,28 +12,36 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from benchmarks.launch import Failure
+from lightning_sharded.upstream import tree_leaves
 from tests import conftest  # noqa: F401  (sets up this process for forking)
 from tests.families import CausalLM, without_dropout
 from tests.harness import assert_close, outcomes
 from tests.models import tokens
 
 SMALL = {
-    32: "hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim lru_width",
-    48: "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size "
-    "intermediate_size_mlp d_inner dense_intermediate_size",
-    16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size q_lora_rank "
-    "kv_lora_rank expert_ffn_hidden_size",
+    32: "hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim lru_width "
+    "moe_shared_expert_intermediate_size",
+    48: "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim encoder_ffn_dim "
+    "ffn_hidden_size intermediate_size_mlp d_inner dense_intermediate_size",
+    16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "q_lora_rank kv_lora_rank expert_ffn_hidden_size",
     8: "head_dim d_head v_head_dim qk_nope_head_dim qk_rope_head_dim kv_channels state_size "
-    "mamba_d_state linear_key_head_dim linear_value_head_dim mamba_chunk_size chunk_size",
-    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
-    "num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim",
+    "mamba_n_heads mamba_d_head mamba_d_state hidden_size_per_layer_input "
+    "linear_key_head_dim linear_value_head_dim mamba_chunk_size chunk_size",
+    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads num_experts "
+    "encoder_attention_heads num_local_experts n_routed_experts moe_num_experts rotary_dim",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
     "num_key_value_heads num_experts_per_tok moe_k moe_topk",
     1: "n_group topk_group first_k_dense_replace pad_token_id bos_token_id eos_token_id",
-    39: "vocab_size",
+    39: "vocab_size vocab_size_per_layer_input",
 }
 # Latent attention has a KV head for each query head. Some families insist on their own depth.
-VARIANTS = ({}, {"num_key_value_heads": 4}, {"num_hidden_layers": 4}, {"num_hidden_layers": None})
+VARIANTS = (
+    {},
+    {"num_key_value_heads": 4, "head_dim": 8},
+    {"num_hidden_layers": 4},
+    {"num_hidden_layers": None, "num_layers": None},
+)
 MOST_PARAMETERS = 20_000_000
 
 
@@ -50,7 +58,7 @@ def shrunk(config, changes):
     return without_dropout(type(config)(**{k: v for k, v in given.items() if v is not None}))
 
 
-def train(run, family, changes):
+def train(run, family, changes, precision="32-true"):
     transformers.logging.set_verbosity_error()
     resource.setrlimit(resource.RLIMIT_DATA, (6 * 2**30,) * 2)
     config = shrunk(AutoConfig.for_model(family), changes)
@@ -58,11 +66,21 @@ def train(run, family, changes):
         if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
             raise ValueError("it did not shrink")
     model = CausalLM(net=AutoModelForCausalLM.from_config(config, dtype=torch.float32))
-    record = run.fit(model, tokens(24))
+    record = run.fit(model, tokens(24), precision=precision)
     blocks = run.last_trainer.strategy.plan.blocks if run.layout else []
     # Beyond the vocabulary: a pair of layers, or a layer inside a stack.
     inside = (len(b.styles) > 1 or re.search(r"\.\d+\.", b.path) for b in blocks if not b.refusal)
     return record, any(inside)
+
+
+def is_rounding(found, expected, scenario):
+    """Some tiny models are so ill-conditioned that fp32 on one device is itself off by more."""
+    (exact,) = outcomes(None, partial(scenario, precision="64-true"))
+    if isinstance(exact, Failure):
+        return False
+    triples = zip(*map(tree_leaves, (found, expected, exact[0])), strict=True)
+    print("  past 1e-5, so compared with fp64")
+    return all((a - c).norm() <= 4 * (b - c).norm() + 1e-5 * c.norm() for a, b, c in triples)
 
 
 def verdict(family):
@@ -80,7 +98,8 @@ def verdict(family):
         try:
             assert_close(end[0], expected[0])
         except AssertionError as error:
-            return "wrong", str(error)
+            if not is_rounding(end[0], expected[0], scenario):
+                return "wrong", str(error)
     return "split" if found[0][1] else "replicated", ""
 
 

@@ -35,8 +35,6 @@ from tests.models import WIDTH, Language, Regression, adamw, tokens, vectors
 from tests.test_conversion import Sharded, command, save_with
 from tests.test_resume import save_after
 
-pytestmark = pytest.mark.both_engines
-
 FILE_EVENTS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir"}
 
 

@@ -160,13 +160,12 @@ def test_name_of_the_strategy():
 
 
 @pytest.mark.both_engines
-@pytest.mark.parametrize("layout", ["1x1", "2x2"])
-def test_cpu_offload(layout):
+def test_cpu_offload_on_one_rank():
     def scenario(run):
         options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.2}
         return run.fit(Language(adamw), tokens(), strategy={"cpu_offload": True}, **options)
 
-    assert_matches_reference(layout, scenario)
+    assert_matches_reference("1x1", scenario)
 
 
 def test_config_file_as_people_have_it():

@@ -123,7 +123,7 @@ def _sizes(options: argparse.Namespace, cli: _WithoutHardware) -> tuple[int, int
     node = usual if options.node_size is None else options.node_size
     if node not in divisors(world):
         raise ValueError(f"--node_size={node} does not divide the {world} ranks.")
-    return world, node  # type: ignore[return-value]
+    return world, node
 
 
 def _configured(cli: LightningCLI) -> LightningModule:

@@ -54,12 +54,12 @@ def estimate(
 
 def count_moments(optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, int]:
     """By one step of a copy of the optimizer, on a small tensor for each group."""
-    moments = {}
+    moments: dict[nn.Parameter, int] = {}
     for group in optimizer.param_groups:
         sample = nn.Parameter(torch.ones(4, 4))
         sample.grad = torch.ones(4, 4)
         trial = copy_for_trial(optimizer, group, [sample])
-        trial.step(lambda: None)  # type: ignore[arg-type]
+        trial.step(lambda: 0.0)
         kept = sum(
             getattr(value, "shape", None) == (4, 4) for value in trial.state[sample].values()
         )

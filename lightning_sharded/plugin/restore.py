@@ -23,7 +23,7 @@ class Restore:
 
     @property
     def names(self) -> Collection[str]:
-        return self._checkpoint["state_dict"].keys()  # type: ignore[no-any-return]
+        return self._checkpoint["state_dict"].keys()
 
     def load_weights(
         self, engine: Engine, trainer: Trainer, optimizers: Sequence[Optimizer]

@@ -1,7 +1,7 @@
 """Guesses at how a block's code deals with heads, fused layers and stored sizes."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -84,8 +84,9 @@ def _fused_sections(
     equal = {name: (inner,) * (width // inner) for name, width in odd.items() if width > inner}
     grouped = {name: (inner, *[(odd[name] - inner) // 2] * 2) for name in equal}
     halves = {name: (width // 2,) * 2 for name, width in odd.items()}
-    interleaved: dict[str, tuple[int, ...]] = {}
-    for scheme in (equal, grouped, interleaved, halves if len(outputs) == 2 else interleaved):
+    # With no sections, a fused layer has the rows of each head side by side.
+    schemes: list[Any] = [equal, grouped, {}, halves if len(outputs) == 2 else {}]
+    for scheme in schemes:
         adds_up = all(sum(sections) == outputs[name] for name, sections in scheme.items())
         sizes = {size for sections in scheme.values() for size in sections}
         if adds_up and all(

@@ -155,7 +155,7 @@ def _shared_heads(
     layer: Any, spans: list[tuple[int, int]], region: Region, forward: Any, input: Tensor
 ) -> Tensor:
     if not region.keeps_split():
-        return forward(input)  # type: ignore[no-any-return]
+        return forward(input)
 
     def own_rows(whole: Tensor) -> Tensor:
         return torch.cat([whole.narrow(0, *span) for span in spans])
@@ -197,7 +197,7 @@ def _embedding_rowwise(layer: nn.Embedding, peers: Peers, forward: Any, input: T
     """Through the layer's own forward, which may scale the rows."""
     size, padding = layer.num_embeddings, layer.padding_idx
     if len(layer.weight) == size:  # as after pruning
-        return forward(input)  # type: ignore[no-any-return]
+        return forward(input)
     ((start, rows),) = Cut(0, (size,)).spans(peers.rank, peers.size)
     index = input - start
     # An id outside the whole vocabulary stays in, so that it fails as it does on one device.

@@ -171,4 +171,4 @@ def _as_tensor(value: Tensor) -> Tensor:
     """An autograd.Function would not gather a tensor that only stands for the whole one."""
     if isinstance(value, Split):
         return value.whole()
-    return value.full_tensor() if hasattr(value, "full_tensor") else value  # type: ignore[no-any-return]
+    return value.full_tensor() if hasattr(value, "full_tensor") else value

@@ -62,7 +62,7 @@ def _conversion(func: Any, args: Arguments, kwargs: dict[str, Any]) -> Tensor | 
     first, *rest = (value.part if isinstance(value, Split) else value for value in args)
     part = func(first, *rest, **kwargs)
     if not isinstance(args[0], Split):
-        return part  # type: ignore[no-any-return]
+        return part
     if part.device != first.device:
         return None
     return args[0] if part is first else _like(args[0], part)

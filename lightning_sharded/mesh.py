@@ -89,8 +89,15 @@ class Axis:
 class Mesh:
     """The process groups of a layout. Tensor-parallel peers have consecutive ranks."""
 
-    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta | None) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        device: torch.device,
+        timeout: timedelta | None,
+        control_backend: str = "gloo",
+    ) -> None:
         self.layout = layout
+        self._control_backend = control_backend
         self.device = device
         self.timeout = timeout
         grid = torch.arange(layout.world_size).view(layout.dp, layout.tp)
@@ -120,12 +127,16 @@ class Mesh:
             )[DATA_PARALLEL, TENSOR_PARALLEL]
 
     def new_control_group(self) -> dist.ProcessGroup:
-        group: dist.ProcessGroup = dist.new_group(timeout=self.timeout, backend="gloo")
+        group: dist.ProcessGroup = dist.new_group(
+            timeout=self.timeout, backend=self._control_backend
+        )
         return group
 
     def _new_axis(self, rows: torch.Tensor) -> Axis:
         group, _ = dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout)
-        control, _ = dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout, "gloo")
+        control, _ = dist.new_subgroups_by_enumeration(
+            rows.tolist(), self.timeout, self._control_backend
+        )
         return Axis(group, control)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Mesh":

@@ -87,10 +87,10 @@ def verdict(family):
     for changes in VARIANTS:
         scenario = partial(train, family=family, changes=changes)
         (expected,) = outcomes(None, scenario)
-        if not isinstance(expected, Failure) and expected[0]["losses"][0].isfinite():
+        if not isinstance(expected, Failure) and any(map(torch.isfinite, expected[0]["losses"])):
             break
     else:
-        return "does not run at this size on one device", getattr(expected, "message", "NaN")
+        return "does not run at this size on one device", getattr(expected, "message", "no loss")
     found = outcomes("1x2", scenario)
     for end in found:
         if isinstance(end, Failure):

@@ -1,6 +1,7 @@
 """The command and the configs, under Lightning's launcher and torchrun."""
 
 import csv
+import math
 import re
 import subprocess
 import sys
@@ -83,24 +84,61 @@ def test_users_own_class_and_own_lightning_cli():
     assert load_full_checkpoint("at exit.ckpt")["global_step"] == 6
 
 
-@pytest.mark.parametrize("config", ["smollm2", "distillation"])
-def test_configs_with_a_local_model_match_one_device(config):
+def save_local_model_and_text():
     tiny("llama", tie_word_embeddings=True).net.save_pretrained("local model")
     words = Tokenizer(models.WordLevel({str(n): n for n in range(38)}, "0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("local model")
     Path("my text.txt").write_text(" ".join(str(n * n % 37) for n in range(3000)))
-    options = ["--model.name=local model", "--data.path=my text.txt", "--trainer.max_steps=4"]
-    arguments = [
-        "fit",
-        f"--config={CONFIGS / config}.yaml",
-        *options,
-        "--trainer.val_check_interval=2",
-    ]
-    launch(None, lambda _: command(*arguments, "--trainer.devices=1", "--trainer.strategy=auto"))
-    launch("2x2", lambda _: command(*arguments))
+
+
+def fit(layout, *arguments):
+    """With no layout, stock Lightning on one device."""
+    ranks = math.prod(map(int, (layout or "1").split("x")))
+    own = [f"--trainer.devices={ranks}", *["--trainer.strategy=auto"] * (layout is None)]
+    launch(layout, lambda _: command("fit", *arguments, *own))
+
+
+@pytest.mark.parametrize("config", sorted(path.stem for path in CONFIGS.glob("*.yaml")))
+def test_config_stops_and_resumes_by_name_on_the_other_engine(config, capsys):
+    save_local_model_and_text()
+    # As a Windows editor saves it.
+    text = (CONFIGS / f"{config}.yaml").read_text().replace("engine: zero3", "engine: ZeRO3")
+    Path("own.yaml").write_text(text + "\n\n", encoding="utf-8-sig", newline="\r\n")
+    model = SMALL if config.startswith("demo") else ["--model.name=local model"]
+    often = ["--trainer.val_check_interval=2", "--trainer.log_every_n_steps=1"]
+    options = ["--config=own.yaml", *model, "--data.path=my text.txt", *often]
+    options += ["--trainer.limit_val_batches=1", "--trainer.max_steps=4"]
+
+    def printed(*arguments):
+        with pytest.raises(SystemExit):
+            command("fit", *arguments, "--print_config")
+        return capsys.readouterr().out
+
+    Path("printed.yaml").write_text(printed(*options))
+    assert printed("--config=printed.yaml") == Path("printed.yaml").read_text()
+
+    fit(None, *options)
+    fit("2x2", "--config=printed.yaml", "--trainer.max_steps=2")
+    other = "sharded2d" if config.endswith("zero3") else "sharded2d_zero3"
+    saved = "--ckpt_path=lightning_logs/version_1/checkpoints/last.ckpt"
+    fit("2x1", *options, f"--trainer.strategy={other}", saved)
     assert len(losses(0)) == 4
-    assert_close(losses(1), losses(0))
+    assert_close(losses(1) + losses(2), losses(0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["demo", "smollm2"])
+def test_full_size_run_on_zero3_resumes_on_fsdp2(config):
+    options = ["--trainer.max_steps=10", "--trainer.log_every_n_steps=1"]
+    fit = [BIN / "lightning-sharded", "fit", f"--config={CONFIGS / config}_zero3.yaml", *options]
+    run(*fit, "--trainer.devices=1", "--trainer.strategy=auto")
+    assert "2x2 (data x tensor parallel) on zero3" in run(*fit, "--trainer.max_steps=5")
+    saved = "--ckpt_path=lightning_logs/version_1/checkpoints/last.ckpt"
+    other = ["--trainer.devices=2", "--trainer.strategy.engine=fsdp2"]
+    assert "2x1 (data x tensor parallel) on fsdp2" in run(*fit, *other, saved)
+    print(max(abs(a - b) for a, b in zip(losses(1) + losses(2), losses(0), strict=True)))
+    assert_close(losses(1) + losses(2), losses(0))
 
 
 @pytest.mark.slow

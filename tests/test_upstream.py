@@ -1,6 +1,7 @@
 """Each private name of torch and Lightning that we use still means what we take it to mean."""
 
 import inspect
+import signal
 
 import torch
 import torch.distributed as dist
@@ -139,6 +140,12 @@ def test_lightning():
     assert module.device_mesh == "mesh"
     advance = inspect.getsource(type(Trainer(accelerator="cpu").fit_loop.epoch_loop).advance)
     assert "self._broadcast_sigterm_tensor()" in advance
+    trainer = Trainer(accelerator="cpu")
+    trainer._signal_connector.register_signal_handlers()
+    assert lightning.earlier_handler(trainer, signal.SIGINT) is signal.getsignal(signal.SIGINT)
+    trainer._signal_connector.teardown()
+    lightning.note_sigterm(trainer)
+    assert trainer.received_sigterm
     assert "_configure_launcher" in vars(DDPStrategy)
     assert {"_layer_sync", "_checkpoint_io"} <= vars(DDPStrategy()).keys()
 

@@ -4,7 +4,9 @@ import json
 import math
 import re
 import zlib
+from collections import Counter
 from dataclasses import asdict, dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ import torch
 FORMAT = "lightning_sharded"
 VERSION = 1
 MANIFEST = "manifest.json"
+MOST_CUT_DIMENSIONS = 6
 LARGEST_MANIFEST = 2**30
 OWN_FILE = re.compile(r"[0-9a-f]{16}\.(rank\d+\.bin|rest\.pt|manifest)")
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
@@ -124,6 +127,21 @@ def _entry(key: str, entry: dict[str, Any], files: dict[str, int]) -> TensorEntr
         inside = all(o + n <= d for o, n, d in zip(chunk.offsets, chunk.sizes, shape, strict=True))
         if not inside or chunk.extent.length != math.prod(chunk.sizes) * dtype.itemsize:
             raise ValueError(f"a chunk of {key} does not fit")
-    if sum(math.prod(chunk.sizes) for chunk in chunks) != math.prod(shape):
-        raise ValueError(f"the chunks of {key} do not cover it")
+    if not _cover_once(chunks, shape):
+        raise ValueError(f"the chunks of {key} do not cover it once")
     return TensorEntry(dtype, shape, chunks)
+
+
+def _cover_once(chunks: tuple[Chunk, ...], shape: tuple[int, ...]) -> bool:
+    """Boxes tile a box if their corners, with alternating signs, cancel but for its own."""
+    cut = [dim for dim, size in enumerate(shape) if any(c.sizes[dim] != size for c in chunks)]
+    if len(cut) > MOST_CUT_DIMENSIONS or 0 in shape or not chunks:
+        return 0 in shape
+    signs = [math.prod(each) for each in product((1, -1), repeat=len(cut))]
+    corners: Counter[tuple[int, ...]] = Counter()
+    boxes = [(1, chunk.offsets, chunk.sizes) for chunk in chunks] + [(-1, (0,) * len(shape), shape)]
+    for weight, offsets, sizes in boxes:
+        ends = [(offsets[dim], offsets[dim] + sizes[dim]) for dim in cut]
+        for corner, sign in zip(product(*ends), signs, strict=True):
+            corners[corner] += weight * sign
+    return not any(corners.values())

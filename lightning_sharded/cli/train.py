@@ -1,10 +1,14 @@
 """`fit`, `validate`, `test` and `predict`: LightningCLI with our strategy as its default."""
 
+import sys
 import warnings
 from importlib.resources import files
 
 from lightning.pytorch.cli import LightningCLI
 
+from lightning_sharded.plugin.guards import OLD_PACKAGE
+
+BAD_ARGUMENTS = 2  # the parser's exit code
 NAMES_A_MODEL = ("-c", "--config", "--model", "--model.class_path")
 
 
@@ -18,4 +22,9 @@ def run(command: str, arguments: list[str]) -> None:
     arguments = with_demo_by_default(arguments)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "LightningCLI's args parameter")
-        LightningCLI(trainer_defaults={"strategy": "sharded2d"}, args=[command, *arguments])
+        try:
+            LightningCLI(trainer_defaults={"strategy": "sharded2d"}, args=[command, *arguments])
+        except SystemExit as end:
+            if end.code == BAD_ARGUMENTS and "pytorch_lightning" in sys.modules:
+                print(OLD_PACKAGE, file=sys.stderr)
+            raise

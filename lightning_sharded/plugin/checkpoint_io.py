@@ -1,7 +1,8 @@
 """Lightning's CheckpointIO for sharded state."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -65,6 +66,16 @@ class ShardedCheckpointIO(CheckpointIO):
         self._mesh = mesh
         # Lightning links to a checkpoint as soon as the save returns, so it must exist by then.
         self._must_block = links_checkpoints
+
+    @contextlib.contextmanager
+    def blocking(self) -> Iterator[None]:
+        """For the strategy. A save in this context is on disk when it returns."""
+        self._background.wait()
+        before, self._must_block = self._must_block, True
+        try:
+            yield
+        finally:
+            self._must_block = before
 
     @property
     def _in_background(self) -> bool:

@@ -1,12 +1,14 @@
 """What is refused at start-up, before it can give a wrong number."""
 
 import contextlib
+import sys
 import zlib
+from typing import NoReturn
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import BatchSizeFinder, OnExceptionCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.compile import to_uncompiled
 from torch import nn
@@ -17,6 +19,26 @@ from lightning_sharded.ranks import gather_objects, values_agree
 from lightning_sharded.upstream import undo_compile
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+OLD_PACKAGE = (
+    "lightning_sharded works with lightning.pytorch, and pytorch_lightning is a separate copy. "
+    'Replace "pytorch_lightning" by "lightning.pytorch" in all your imports and configs.'
+)
+
+
+def explain_to_old_package(names: list[str]) -> None:
+    """Its Trainer would only say that our names are unknown."""
+
+    def refuse() -> NoReturn:
+        raise ImportError(OLD_PACKAGE)
+
+    if (old := sys.modules.get("pytorch_lightning.strategies")) is not None:
+        for name in names:
+            old.StrategyRegistry.register(name, refuse, override=True)
+
+
+def warn_of_old_package() -> None:
+    if "pytorch_lightning" in sys.modules:
+        rank_zero_warn(f"pytorch_lightning is imported. {OLD_PACKAGE}")
 
 
 def require_launcher(start_method: str) -> None:
@@ -37,10 +59,16 @@ def require_accelerator(accelerator: object) -> None:
 
 
 def require_safe_callbacks(trainer: Trainer, mesh: Mesh) -> None:
+    if any(isinstance(c, BatchSizeFinder) for c in trainer.callbacks):  # type: ignore[attr-defined]
+        raise ValueError(
+            "BatchSizeFinder runs out of memory on purpose, which leaves the other ranks waiting. "
+            "See what memory is left with `lightning-sharded plan`, and try sizes with max_steps=2."
+        )
     for callback in trainer.checkpoint_callbacks if mesh.layout.world_size > 1 else ():
         if isinstance(callback, OnExceptionCheckpoint) or getattr(
             callback, "save_on_exception", False
         ):
+            trainer.callbacks.remove(callback)  # type: ignore[attr-defined]  # or it tries now
             raise ValueError(
                 f"{type(callback).__name__} would save on the one rank that raised, and a sharded "
                 "save needs all ranks. Use ModelCheckpoint with every_n_train_steps or "

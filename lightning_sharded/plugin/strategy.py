@@ -79,6 +79,7 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         precision_plugin: Precision | None = None,
     ) -> None:
         guards.require_launcher(start_method)
+        guards.warn_of_old_package()
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
@@ -233,6 +234,8 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
     @classmethod
     @override
     def register_strategies(cls, strategy_registry: Any = StrategyRegistry) -> None:
-        for name, engine in ((cls.strategy_name, "fsdp2"), (f"{cls.strategy_name}_zero3", "zero3")):
+        engines = {cls.strategy_name: "fsdp2", f"{cls.strategy_name}_zero3": "zero3"}
+        guards.explain_to_old_package(list(engines))
+        for name, engine in engines.items():
             description = f"Tensor parallelism on a DTensor mesh, sharded with {engine}"
             strategy_registry.register(name, cls, description, override=True, engine=engine)

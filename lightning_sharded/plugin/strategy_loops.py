@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from lightning_sharded.plugin import data, guards, predictions, report, upstream
 from lightning_sharded.plugin.deepspeed_agreement import require_loader_agrees
+from lightning_sharded.plugin.signals import Signals
 from lightning_sharded.plugin.strategy_base import StrategyBase
 from lightning_sharded.plugin.syncs import Syncs, sync_metrics_over_data
 from lightning_sharded.replicas import broadcast_from_first
@@ -28,13 +29,18 @@ class LoopHooks(StrategyBase):
     def _join_loops(self, trainer: Trainer) -> None:
         mesh, lockstep = self._mesh, self._engine.lockstep
         self._syncs, self._peers = Syncs(mesh, lockstep), data.PeerWatch(mesh, lockstep)
+        self._signals = Signals(trainer, mesh)
         data.share_rng(mesh)
-        upstream.before_each_training_batch(trainer, lambda: self._meet("the next training batch"))
+        upstream.before_each_training_batch(trainer, self._between_batches)
         in_fit = trainer.fit_loop.epoch_loop.val_loop
         for loop in (in_fit, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False  # What is allocated under it could never be trained.
         if trainer.predicting:  # Lightning's sampler for predict would deal samples, not batches.
             self._deals_batches = upstream.set_sampler_injection(trainer, False)
+
+    def _between_batches(self) -> None:
+        self._meet("the next training batch")
+        self._signals.act()
 
     def _leave_loops(self) -> None:
         if self._deals_batches:
@@ -69,6 +75,7 @@ class LoopHooks(StrategyBase):
         require_loader_agrees(self.settings.deepspeed_config, loaders, self._layout, windows)
         report.report_global_batch(loaders, self._layout, windows)
         self._progress.start(loaders)
+        self._signals.listen()
         self._awaits_first_step = True
 
     @override
@@ -170,6 +177,7 @@ class LoopHooks(StrategyBase):
         sync_metrics_over_data([model, *model.trainer.callbacks], self._syncs)  # type: ignore[attr-defined]
 
     def _start_evaluation(self) -> None:
+        self._signals.listen()
         self._meet("the start of an evaluation loop")
         self._awaits_first_step = True
         trainer = self._module.trainer

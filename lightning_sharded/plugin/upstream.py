@@ -51,12 +51,14 @@ def check_overflow_with(scaler: Any, replacement: Any) -> None:
 
 
 def before_each_training_batch(trainer: Trainer, action: Callable[[], None]) -> None:
-    """Ahead of the broadcast with which Lightning starts a batch, past the strategy."""
-    loop = trainer.fit_loop.epoch_loop
-    broadcast = type(loop)._broadcast_sigterm_tensor
+    """In place of the broadcast by which Lightning asks for a SIGTERM, past the strategy."""
+    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = action
 
-    def act_then_broadcast() -> None:
-        action()
-        broadcast(loop)
 
-    vars(loop)["_broadcast_sigterm_tensor"] = act_then_broadcast
+def earlier_handler(trainer: Trainer, number: int) -> Any:
+    """What handled the signal before this Trainer call."""
+    return trainer._signal_connector._original_handlers.get(number)
+
+
+def note_sigterm(trainer: Trainer) -> None:
+    trainer._signal_connector.received_sigterm = True

@@ -1,0 +1,138 @@
+"""Simulated: one rank of a Llama-70B job, on torch's fake process group, and its checkpoint's plan.
+
+Nothing is sent, and weights are untouched memory. The plan is proved on a narrow model of the same
+structure, since a fake group cannot prove one.
+"""
+
+import argparse
+import time
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from benchmarks.launch import results_of
+from benchmarks.memory import status_bytes
+from lightning_sharded import deferred
+from lightning_sharded.checkpoint.manifest import (
+    Chunk,
+    Extent,
+    Manifest,
+    TensorEntry,
+    parse_manifest,
+)
+from lightning_sharded.checkpoint.snapshot import Held, Snapshot
+from lightning_sharded.checkpoint.write import _Planner
+from lightning_sharded.engines.base import EngineOptions, Unsharded
+from lightning_sharded.engines.choice import create_engine
+from lightning_sharded.mesh import Layout, Mesh
+from lightning_sharded.meta import initialize_meta
+from lightning_sharded.shards import Piece, cut_of, place_of
+from lightning_sharded.tensor_parallel.apply import apply_plan, planned_cuts
+from lightning_sharded.tensor_parallel.check import Bench
+from lightning_sharded.tensor_parallel.collectives import Peers
+from lightning_sharded.tensor_parallel.offline import CPU, resolve_offline
+
+TP = 8
+SHAPE = {"num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 80}
+FULL = {"hidden_size": 8192, "intermediate_size": 28672, "vocab_size": 128256}
+NARROW = {"hidden_size": 128, "intermediate_size": 448, "vocab_size": 2004}
+
+
+def on_meta(sizes):
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(**SHAPE, **sizes))
+    initialize_meta(model)
+    return model
+
+
+def untouched(parameter):
+    deferred.forget(parameter)
+    return torch.empty(parameter.shape)
+
+
+def set_up(dp):
+    plan = resolve_offline(on_meta(NARROW), {}, TP)
+    before, started = status_bytes("RssAnon"), time.perf_counter()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=dp * TP)
+    mesh = Mesh(Layout(dp, TP), CPU, None, control_backend="fake")
+    groups = time.perf_counter() - started
+    model = on_meta(FULL)
+    apply_plan(model, plan, Peers(mesh.tp.group), Bench(mesh.tp, CPU))
+    source = Unsharded(untouched, *planned_cuts(model, plan), compiled=())
+    create_engine("fsdp2", model, mesh, EngineOptions(), source)
+    share = sum(p.to_local().nbytes for p in model.parameters())
+    cells = [f"{groups:.1f} s", f"{time.perf_counter() - started:.0f} s", f"{share / 1e6:.0f} MB"]
+    cells.append(f"{(status_bytes('RssAnon') - before) / 1e6:.0f} MB")
+    return cells, [
+        (n, p.shape, cut_of(p), p.ndim > 1 or "layers" in n) for n, p in model.named_parameters()
+    ]
+
+
+def plan_checkpoint(dp, weights):
+    """The weights alone. AdamW's state triples it all."""
+    plans = []
+    for rank in range(dp * TP):
+        tensors = {}
+        for name, shape, cut, sharded in weights:
+            rows = (rank // TP, dp) if sharded else (0, 1)
+            ((offsets, _),) = place_of(shape, cut, (rank % TP, TP), rows).boxes
+            sizes = list(shape)
+            if cut:
+                sizes[cut.dim] //= TP
+            sizes[0] = min(-(-sizes[0] // rows[1]), sizes[0] + rows[0] * (-sizes[0] // rows[1]))
+            tensors[name] = Held(
+                torch.float32, shape, [Piece(offsets, torch.empty(sizes, device="meta"))]
+            )
+        planner = _Planner(Snapshot(tensors, b"", {}))
+        plans.append(planner.create_local_plan())
+    started = time.perf_counter()
+    _, metadata = planner.create_global_plan(plans)
+    planning = time.perf_counter() - started
+
+    file = "0" * 16 + ".rank511.bin"
+    entries = {
+        name: TensorEntry(
+            torch.float32,
+            tuple(item.size),
+            tuple(
+                Chunk(c.offsets, c.sizes, Extent(file, 10**9, 4 * c.sizes.numel(), 2**32 - 1))
+                for c in item.chunks
+            ),
+        )
+        for name, item in metadata.state_dict_metadata.items()
+    }
+    data = Manifest(Extent(file, 0, 0, 0), entries, {file: 2**40}, {}).to_bytes()
+    started = time.perf_counter()
+    parse_manifest(data, "")
+    return [
+        f"{planning:.1f} s",
+        f"{len(data) / 1e6:.0f} MB",
+        f"{time.perf_counter() - started:.1f} s",
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dp", type=int, nargs="+", default=[16, 32, 64])
+    columns = [
+        "layout",
+        "groups",
+        "set-up",
+        "share",
+        "held",
+        "save's plan",
+        "manifest",
+        "its parse",
+    ]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for dp in parser.parse_args().dp:
+        cells, weights = results_of(1, partial(set_up, dp), 1800)[0]
+        cells += results_of(1, partial(plan_checkpoint, dp, weights), 1800)[0]
+        print(f"| {dp}x{TP} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""SIGTERM and SLURM's requeue signal, acted on by all ranks between two training batches.
+
+Lightning's own handlers start collectives wherever the signal finds a rank.
+"""
+
+import signal
+import threading
+from collections.abc import Callable
+from enum import IntEnum
+from types import FrameType
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_sharded.mesh import Mesh
+from lightning_sharded.plugin import upstream
+from lightning_sharded.ranks import extremes
+
+
+class _Request(IntEnum):
+    NOTHING = 0
+    STOP = 1
+    REQUEUE = 2  # first, since it saves
+
+
+class Signals:
+    """For one Trainer call. Lightning puts the earlier handlers back at its end."""
+
+    def __init__(self, trainer: Trainer, mesh: Mesh) -> None:
+        self._trainer, self._mesh = trainer, mesh
+        self._requests: set[_Request] = set()
+        self._requeue: Callable[[], Any] | None = None
+        self._listens = False
+
+    def listen(self) -> None:
+        """Once Lightning has registered its handlers."""
+        is_main = threading.current_thread() is threading.main_thread()
+        if self._listens or self._mesh.layout.world_size == 1 or not is_main:
+            return
+        self._listens = True
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        environment = getattr(self._trainer.strategy, "cluster_environment", None)
+        if isinstance(environment, SLURMEnvironment) and environment.auto_requeue:
+            number = environment.requeue_signal or signal.SIGUSR1
+            if not callable(upstream.earlier_handler(self._trainer, number)):
+                theirs: Any = signal.signal(number, lambda *_: self._requests.add(_Request.REQUEUE))
+                self._requeue = lambda: theirs(number, None)
+
+    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
+        self._requests.add(_Request.STOP)
+        if callable(users := upstream.earlier_handler(self._trainer, number)):
+            users(number, frame)
+
+    def act(self) -> None:
+        """A collective."""
+        trainer, own = self._trainer, max(self._requests, default=_Request.NOTHING)
+        _, request = extremes(own, self._mesh.world.control)
+        if request == _Request.STOP:
+            upstream.note_sigterm(trainer)
+            raise SIGTERMException
+        # A checkpoint does not hold the gradients of an unfinished window.
+        batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        if (
+            request == _Request.REQUEUE
+            and self._requeue
+            and batches % trainer.accumulate_grad_batches == 0
+        ):
+            self._requests.discard(_Request.REQUEUE)
+            with trainer.strategy.checkpoint_io.blocking():  # type: ignore[attr-defined]
+                self._requeue()

@@ -10,8 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from lightning_sharded.upstream import as_plain_tensors, tree_leaves, tree_map_only
+from lightning_sharded.upstream import (
+    as_plain_tensors,
+    is_making_a_parameter,
+    tree_leaves,
+    tree_map_only,
+)
 
 SMALLEST = 2**14  # elements
 _RECIPE = "_sharded2d_recipe"
@@ -81,6 +87,17 @@ class _Alias(Tensor):
     __torch_function__ = Deferred.__torch_function__
 
 
+class _NoLeaks(TorchFunctionMode):
+    """`torch.tensor(w)` and `x.data = w` do not ask `w`, and would take its placeholder."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not {Deferred, _Alias}.intersection(types):
+            lazy = (Deferred, _Alias)
+            if any(isinstance(value, lazy) for value in tree_leaves((args, kwargs))):
+                args, kwargs = tree_map_only(lazy, _real, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
 @contextlib.contextmanager
 def deferring(draws: Draws) -> Iterator[None]:
     """For the large parameters that modules register in this context."""
@@ -97,7 +114,8 @@ def deferring(draws: Draws) -> Iterator[None]:
 
     token = _draws.set(draws)
     try:
-        with nn.modules.module.register_module_parameter_registration_hook(on_register):  # type: ignore[arg-type]
+        hook = nn.modules.module.register_module_parameter_registration_hook(on_register)  # type: ignore[arg-type]
+        with hook, _NoLeaks():
             yield
     finally:
         _draws.reset(token)
@@ -233,6 +251,8 @@ def _without_values(
     def call(tensor: Tensor) -> Any:
         return func(tensor, *rest, **options)
 
+    if name == "detach" and first is root and is_making_a_parameter():
+        return nn.Parameter(realize(root))
     is_slicing = name == "__getitem__" and all(
         isinstance(i, int | slice) for i in tree_leaves(rest)
     )

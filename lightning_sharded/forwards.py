@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_sharded.shards import is_sharded
 
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+BOOKKEEPING = frozenset(vars(nn.Module()))
 _LONGEST_SEARCHED = 256
 
 
@@ -59,7 +59,7 @@ def stored_values(module: nn.Module) -> list[Any]:
     return [
         value
         for name, value in vars(module).items()
-        if name not in _BOOKKEEPING and isinstance(value, Tensor | dict | list | tuple)
+        if name not in BOOKKEEPING and isinstance(value, Tensor | dict | list | tuple)
     ]
 
 

@@ -1,6 +1,8 @@
 """Initial values for what was built on the meta device, with none of the weights made yet."""
 
-from collections.abc import Collection
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -79,7 +81,16 @@ def _initialize(
     for methods, allowed in ((LAYER_METHODS, holders), (MODEL_METHODS, wholly)):
         own = next((name for name in methods if hasattr(type(module), name)), None)
         if own is not None and module in allowed:
-            getattr(module, own)()
+            _call(module, getattr(module, own))
+
+
+def _call(module: nn.Module, initializer: Callable[..., Any]) -> None:
+    parameters = inspect.signature(initializer).parameters.values()
+    required = [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    if not required:
+        initializer()
+    elif required in (["m"], ["module"], ["layer"]):  # written for `apply`
+        module.apply(initializer)
 
 
 def _is_unset(tensor: Tensor, blanks: dict[Tensor, int]) -> bool:

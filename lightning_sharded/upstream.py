@@ -1,13 +1,17 @@
 """The private names of torch's core that we use. tests/test_upstream.py checks each."""
 
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from itertools import islice
 from types import FunctionType
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -131,3 +135,17 @@ def gloo_group(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
     group._set_default_backend(kind)
     group._register_backend(torch.device("cpu"), kind, backend)
     return group
+
+
+def is_transforming() -> bool:
+    """Whether this runs under torch.func's vmap, grad or jvp."""
+    return torch._C._are_functorch_transforms_active()
+
+
+outside_transforms = temporarily_clear_interpreter_stack
+
+
+def is_making_a_parameter() -> bool:
+    """Whether `nn.Parameter(x)` is calling `x.detach()`, whose result must be of x's own class."""
+    frames = islice(traceback.walk_stack(sys._getframe()), 12)
+    return any(frame.f_code is nn.Parameter.__new__.__code__ for frame, _ in frames)

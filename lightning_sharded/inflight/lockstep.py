@@ -64,8 +64,8 @@ class Lockstep:
         if not self.ask(Need.MEET, 0, zlib.crc32(place.encode())):
             self.exchange(place, None)
 
-    def meet_peers(self, place: str) -> None:
-        if self._peers is not None and not self.in_step:
+    def meet_peers(self, place: str, even_in_step: bool = False) -> None:
+        if self._peers is not None and (even_in_step or not self.in_step):
             self._peers.meet(place)
 
     def peers_agree(self, place: str, value: int) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from lightning_sharded.engines.sharded.grouping import stacked_layers
 from lightning_sharded.forwards import wrap_forward
 from lightning_sharded.tensor_parallel.sources import matching_or_error
+
+ALWAYS_COPIED = 2**16  # elements
+Place = tuple[nn.Module, str]
 
 
 def modules_to_recompute(model: nn.Module, setting: bool | Sequence[str]) -> list[nn.Module]:
@@ -35,30 +38,29 @@ def require_blocks(model: nn.Module, option: str, fix: str) -> list[nn.Module]:
 
 
 def recompute_in_backward(module: nn.Module) -> None:
-    wrap_forward(module, partial(_checkpointed, module))
+    wrap_forward(module, partial(_checkpointed, _Buffers(module)))
 
 
-def _checkpointed(
-    module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def _checkpointed(buffers: "_Buffers", forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
     names, values = list(kwargs), (*args, *kwargs.values())
     caches = {i: _snapshot(value) for i, value in enumerate(values) if _is_cache(value)}
-    buffers: list[Any] = []
+    before, has_run = buffers.copy(), False
+
+    def call(given: Sequence[Any]) -> Any:
+        return forward(*given[: len(args)], **dict(zip(names, given[len(args) :], strict=True)))
 
     def run(*given: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            if buffers:
-                given = tuple(
-                    _snapshot(caches[i]) if i in caches else v for i, v in enumerate(given)
-                )
-                stack.enter_context(_running_statistics_kept(buffers[0]))
-            else:
-                buffers.append(_running_statistics(module))
-            return forward(*given[: len(args)], **dict(zip(names, given[len(args) :], strict=True)))
+        if not has_run:
+            return call(given)
+        with buffers.as_they_were(before):
+            return call([_snapshot(caches[i]) if i in caches else v for i, v in enumerate(given)])
 
-    return checkpoint(run, *values, use_reentrant=False)
+    output = checkpoint(run, *values, use_reentrant=False)
+    has_run = True
+    buffers.drop_constants(before)
+    return output
 
 
 def _is_cache(value: object) -> bool:
@@ -80,19 +82,36 @@ def _snapshot(value: Any, depth: int = 5) -> Any:
     return clone
 
 
-def _running_statistics(module: nn.Module) -> list[tuple[nn.Module, str]]:
-    norms = (m for m in module.modules() if vars(m).get("track_running_stats") and m.training)
-    return [(norm, name) for norm in norms for name, _ in norm.named_buffers(recurse=False)]
+class _Buffers:
+    """A forward may update its buffers, as BatchNorm does. It must do that once for each batch."""
 
+    def __init__(self, module: nn.Module) -> None:
+        self._places = [
+            (owner, name)
+            for owner in module.modules()
+            for name, _ in owner.named_buffers(recurse=False, remove_duplicate=False)
+        ]
+        self._has_run = False
 
-@contextlib.contextmanager
-def _running_statistics_kept(places: list[tuple[nn.Module, str]]) -> Iterator[None]:
-    """Or a BatchNorm would count each batch twice."""
-    originals = [getattr(norm, name) for norm, name in places]
-    try:
-        for (norm, name), original in zip(places, originals, strict=True):
-            setattr(norm, name, original.clone())
-        yield
-    finally:
-        for (norm, name), original in zip(places, originals, strict=True):
-            setattr(norm, name, original)
+    def copy(self) -> dict[Place, Tensor]:
+        found = {place: getattr(*place, None) for place in self._places}
+        return {place: value.clone() for place, value in found.items() if value is not None}
+
+    def drop_constants(self, before: dict[Place, Tensor]) -> None:
+        """A large one that the first call left alone, such as a mask, is not copied again."""
+        for place, value in list(before.items()) if not self._has_run else ():
+            if value.numel() > ALWAYS_COPIED and torch.equal(value, getattr(*place)):
+                self._places.remove(place)
+                del before[place]
+        self._has_run = True
+
+    @contextlib.contextmanager
+    def as_they_were(self, before: dict[Place, Tensor]) -> Iterator[None]:
+        current = {place: getattr(*place) for place in before}
+        try:
+            for place, value in before.items():
+                setattr(*place, value.clone())
+            yield
+        finally:
+            for place, value in current.items():
+                setattr(*place, value)

@@ -210,10 +210,15 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
     @override
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        """Large weights get their values as they are sharded, since the whole may fit nowhere."""
-        draws = Draws.ONE_SEED if empty_init else Draws.AS_USUAL
-        with deferring(draws), self.precision_plugin.tensor_init_context():
+        """Not on the accelerator, which the whole model may not fit."""
+        values = deferring(Draws.ONE_SEED) if empty_init else contextlib.nullcontext()
+        with values, self.precision_plugin.tensor_init_context():
             yield
+
+    @override
+    def model_sharded_context(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        """In `configure_model`, large weights wait for their values until they are sharded."""
+        return deferring(Draws.AS_USUAL)
 
     @override
     def model_to_device(self) -> None:

@@ -159,6 +159,8 @@ class LoopHooks(StrategyBase):
         try:
             with self._guarded(), self._engine.step(loop, route=loader_index):
                 yield
+                if self._sharded.settings.split_logits or self._sharded.settings.sequence_parallel:
+                    self._engine.lockstep.meet_peers("the end of a step", even_in_step=True)
         finally:
             self._engine.lockstep.in_step = False
         if is_first:

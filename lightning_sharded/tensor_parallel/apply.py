@@ -1,7 +1,6 @@
 """Splitting a model as its plan says."""
 
 import warnings
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_sharded.cuts import Cut
-from lightning_sharded.forwards import call_features, wrap_forward
+from lightning_sharded.forwards import wrap_forward
 from lightning_sharded.tensor_parallel.blocks import kind_of
 from lightning_sharded.tensor_parallel.check import (
     Bench,
@@ -19,6 +18,7 @@ from lightning_sharded.tensor_parallel.check import (
     laboratory,
 )
 from lightning_sharded.tensor_parallel.collectives import Peers
+from lightning_sharded.tensor_parallel.features import features_of, is_unknown_code, switches_of
 from lightning_sharded.tensor_parallel.layers import cut_slots, install_split_layers, parameter_at
 from lightning_sharded.tensor_parallel.plan import Block, Plan, Source, Style
 from lightning_sharded.tensor_parallel.probe import Call
@@ -28,7 +28,7 @@ from lightning_sharded.tensor_parallel.shared import mark_for_plan
 from lightning_sharded.tensor_parallel.sources import vocabulary_layers
 from lightning_sharded.tensor_parallel.split_tensor import made_whole
 from lightning_sharded.tensor_parallel.twin import make_twin
-from lightning_sharded.upstream import current_backward
+from lightning_sharded.upstream import current_backward, is_transforming
 
 
 def planned_cuts(model: nn.Module, plan: Plan) -> tuple[dict[nn.Parameter, Cut], set[nn.Module]]:
@@ -60,7 +60,7 @@ def apply_plan(model: nn.Module, plan: Plan, peers: Peers, bench: Bench) -> None
     kinds = {
         block.path: kind_of(module, block)
         for module, block in blocks
-        if "" not in block.styles or not block.proved
+        if not (block.fitting.is_guarded or ("" in block.styles and block.proved))
     }
     samples = {kind: model.get_submodule(path) for path, kind in kinds.items()}
     late_checks = {kind: _LateCheck(module, bench) for kind, module in samples.items()}
@@ -102,27 +102,33 @@ class _LateCheck:
         )
         self._bench = bench
         self._members: list[tuple[nn.Module, Block, Region]] = []
-        self._checked_without_gradients = False
+        self._seen_without_gradients: set[frozenset[object]] = set()
 
     def add(self, module: nn.Module, block: Block, region: Region) -> None:
         self._members.append((module, block, region))
-        wrap_forward(module, partial(self._around, block))
+        wrap_forward(module, partial(self._around, module, block))
 
     def _around(
-        self, block: Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, module: nn.Module, block: Block, forward: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         # A new kind of call runs eagerly before it is compiled.
-        if torch.compiler.is_compiling() or block.late_refusal is not None:
+        if torch.compiler.is_compiling() or is_transforming() or block.late_refusal is not None:
             return forward(*args, **kwargs)
         # Only a call with gradients shows which inputs need one, so such a call has the last word.
-        if torch.is_grad_enabled():
-            if not (block.proved and call_features(args, kwargs) <= block.proved_with):
-                self._check(block, Call(*made_whole((args, kwargs))), final=True)
-        elif not (block.proved or self._checked_without_gradients):
-            self._check(block, Call(*made_whole((args, kwargs))), final=False)
+        final = torch.is_grad_enabled()
+        if final or not block.proved or is_unknown_code(module, block):
+            features = features_of(module, block, Call(args, kwargs))
+            is_proved = block.proved and features <= block.proved_with
+            if not (is_proved or (not final and features in self._seen_without_gradients)):
+                self._check(module, block, Call(*made_whole((args, kwargs))), features)
         return forward(*args, **kwargs)
 
-    def _check(self, block: Block, call: Call, final: bool) -> None:
+    def _check(
+        self, live: nn.Module, block: Block, call: Call, features: frozenset[object]
+    ) -> None:
+        final = torch.is_grad_enabled()
+        for path, name, value in switches_of(live, block):
+            setattr(self._whole.get_submodule(path), name, value)
         try:
             with laboratory(self._bench.device):
                 summed = check_block(self._whole, block, call, self._bench).summed
@@ -131,10 +137,11 @@ class _LateCheck:
         except (Disproved, UnusableInput) as failure:
             self._give_up(block, f"on the first batch that calls it so, {failure}")
             return
-        self._checked_without_gradients = True
+        if not final:
+            self._seen_without_gradients.add(features)
         for module, member, region in self._members:
-            member.summed, member.proved = summed, final
-            member.proved_with |= call.features() if final else set()
+            member.summed, member.proved = summed, final or member.proved
+            member.proved_with |= features if final else set()
             region.summed = _owners(module, summed)
 
     def _give_up(self, block: Block, reason: str) -> None:

@@ -42,7 +42,7 @@ def headwise(
         region.randomness.separate(q.device)
     try:
         if need_weights:
-            scores = q @ k.mT / math.sqrt(layer.head_dim)
+            scores = (q / math.sqrt(layer.head_dim)) @ k.mT
             weights = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout)
             mixed = weights @ v
         else:

@@ -3,10 +3,16 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from enum import Enum
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from lightning_sharded.cuts import chunk_span
+from lightning_sharded.forwards import BOOKKEEPING
 from lightning_sharded.tensor_parallel.fittings import heads_of
 from lightning_sharded.tensor_parallel.linears import (
     products_of,
@@ -140,7 +146,12 @@ def _only(allows: Callable[[int], bool]) -> str:
 def kind_of(module: nn.Module, block: Block) -> object:
     """Equal for blocks that differ only in their weights and their place in the stack."""
     settings = tuple(
-        (path, type(part), name, _setting(value))
+        (
+            path,
+            type(part),
+            name,
+            len(value) if name in BOOKKEEPING and isinstance(value, dict) else _setting(value),
+        )
         for path, part in module.named_modules()
         for name, value in vars(part).items()
         if name not in POSITIONS
@@ -149,9 +160,25 @@ def kind_of(module: nn.Module, block: Block) -> object:
     return block.source, tuple(block.styles.items()), settings, shapes
 
 
-def _setting(value: object) -> object:
-    if value is None or isinstance(value, bool | int | float | str):
+def _setting(value: Any, depth: int = 4) -> object:
+    """What cannot be compared by its parts is equal only to itself."""
+    if value is None or isinstance(
+        value, bool | int | float | str | Enum | torch.dtype | torch.device
+    ):
         return value
-    if isinstance(value, dict):  # hooks, among others
-        return len(value)
-    return getattr(value, "__code__", None) or getattr(value, "__qualname__", type(value))
+    if isinstance(value, Tensor | nn.Module):
+        return type(value)
+    parts: Any = None
+    if isinstance(value, dict):
+        parts = list(value.items())
+    elif isinstance(value, list | tuple | set | frozenset):
+        parts = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+    elif isinstance(value, partial):
+        parts = value.func, value.args, value.keywords
+    elif isinstance(value, MethodType):
+        parts = value.__func__, value.__self__
+    elif isinstance(value, FunctionType):
+        parts = value.__code__, value.__defaults__, inspect.getclosurevars(value).nonlocals
+    if parts is None or not depth:
+        return id(value)
+    return tuple(_setting(part, depth - 1) for part in parts)

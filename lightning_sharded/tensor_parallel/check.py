@@ -21,7 +21,7 @@ from lightning_sharded.tensor_parallel.collectives import Fork, GatherParts, Joi
 from lightning_sharded.tensor_parallel.layers import cuts_of, install_split_layers
 from lightning_sharded.tensor_parallel.plan import Block, Source
 from lightning_sharded.tensor_parallel.probe import Call
-from lightning_sharded.tensor_parallel.split_tensor import made_whole
+from lightning_sharded.tensor_parallel.split_tensor import Split, made_whole
 from lightning_sharded.tensor_parallel.twin import make_twin
 from lightning_sharded.upstream import tree_leaves, tree_map_only
 
@@ -93,6 +93,7 @@ class _Experiment:
         self.module, self.block, self.call = module, block, call
         self.bench, self.dtype, self.peers = bench, dtype, Peers(bench.tp.group)
         self.device, self.group = bench.device, bench.tp.group
+        self.returns_heads = False
         cuts = cuts_of(module, block)
         self.cuts = {name: cuts[p] for name, p in module.named_parameters() if p in cuts}
 
@@ -103,7 +104,12 @@ class _Experiment:
             noisy = self._attempt(Disproved, "it raises", split=True, training=True, dropout=True)
             self._agree(Disproved, self._drift(noisy))
             draws = noisy.draws
-        return replace(self.block, summed=tuple(sorted(in_region)), draws=draws)
+        return replace(
+            self.block,
+            summed=tuple(sorted(in_region)),
+            draws=draws,
+            returns_heads=self.returns_heads,
+        )
 
     def _compare(self, training: bool) -> set[str]:
         whole = self._attempt(UnusableInput, "it raises", split=False, training=training)
@@ -147,7 +153,12 @@ class _Experiment:
             for name in self.cuts:
                 twin.get_parameter(name).data = self._own_part(name, twin.get_parameter(name))
         with contextlib.nullcontext() if dropout else _WithoutDropout():
-            returned = made_whole(twin.forward(*args, **kwargs))
+            gathers = self.peers.lazy_gathers
+            returned = twin.forward(*args, **kwargs)
+            if self.peers.lazy_gathers != gathers:
+                raise Disproved("it needs its activations whole")
+            self.returns_heads |= any(isinstance(leaf, Split) for leaf in tree_leaves(returned))
+            returned = made_whole(returned)
             # What a block stores, such as an auxiliary loss, is an output too.
             stored = [[*stored_values(m), *m.buffers(recurse=False)] for m in twin.modules()]
             filled = [

@@ -18,8 +18,9 @@ class Peers:
     group: dist.ProcessGroup
     splits_sequence: bool = False
     splits_logits: bool = False
-    # Outside a step, this makes an error of a collective that only some peers would start.
-    meet: Callable[[str], None] = lambda place: None
+    # This makes an error of a collective that only some peers would start. As Lockstep.meet_peers.
+    meet: Callable[..., None] = lambda place, even_in_step=False: None
+    lazy_gathers: int = 0  # of Split tensors
 
     def __post_init__(self) -> None:
         self.rank, self.size = self.group.rank(), self.group.size()

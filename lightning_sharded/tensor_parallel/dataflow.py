@@ -55,8 +55,7 @@ def _trace_under(
     if sum(inner in unseen for inner, _ in _linears(module, path)) < 2:
         return
     for call in chain(given_inputs(module), made_inputs(module)):
-        trace = _Trace(module)
-        if trace.run(call):
+        if (trace := _Trace.of(module, call)) is not None:
             for last, firsts in trace.pairs().items():
                 if join(path, last) in unseen:
                     pairs[join(path, last)] = frozenset(join(path, first) for first in firsts)
@@ -81,19 +80,21 @@ class _Trace:
             if isinstance(table, nn.Embedding) and table.embedding_dim not in widths
         }
 
-    def run(self, call: Call) -> bool:
-        call = call.copy()
-        floats = [t for t in tree_leaves((call.args, call.kwargs)) if isinstance(t, Tensor)]
-        for main in [tensor for tensor in floats if tensor.is_floating_point()][:1]:
-            main.requires_grad_()
+    @classmethod
+    def of(cls, module: nn.Module, call: Call) -> "_Trace | None":
         try:
-            result = run_twin(self._twin, call)
+            call = call.copy()
+            given = [t for t in tree_leaves((call.args, call.kwargs)) if isinstance(t, Tensor)]
+            for main in [tensor for tensor in given if tensor.is_floating_point()][:1]:
+                main.requires_grad_()
+            trace = cls(module)
+            result = run_twin(trace._twin, call)
         except Exception:
-            return False
+            return None
         # Only the main result counts. Attention weights beside it may stay split.
         for output in [tensor for tensor in tensors_in(result) if tensor.requires_grad][:1]:
-            self._escaped |= self._feeders_of(output.grad_fn) or set()
-        return True
+            trace._escaped |= trace._feeders_of(output.grad_fn) or set()
+        return trace
 
     def pairs(self) -> dict[str, frozenset[str]]:
         readers: dict[str, int] = {}

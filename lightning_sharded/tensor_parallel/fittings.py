@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_sharded.tensor_parallel.linears import widths_of
-from lightning_sharded.tensor_parallel.plan import Block, Fitting, Style, join, parent_of
+from lightning_sharded.tensor_parallel.plan import Block, Fitting, Source, Style, join, parent_of
 
 QUERY_HEAD_COUNTS = ("n_head", "n_heads", "nhead", "heads", "num_heads", "num_attention_heads")
 KV_HEAD_COUNTS = ("n_kv_head", "n_kv_heads", "kv_heads", "num_kv_heads", "num_key_value_heads")
@@ -64,14 +64,18 @@ def guess_fittings(module: nn.Module, block: Block, tp: int) -> list[Fitting]:
     if heads and heads.kv < tp:
         shared_kv = heads.kv, min(inners) // heads.queries * heads.kv
     reads_own_width = min(inners) == widths_of(module.get_submodule(next(iter(outputs))))[0]
+    is_guess = block.source is Source.DATAFLOW
     guesses: list[Fitting] = []
+    if is_guess or (block.source is Source.USER and not heads):
+        schemes = _fused_sections(outputs, inners, None, tp)
+        guarded = [Fitting(sections=sections, is_guarded=True) for sections in schemes]
+        guesses += [guess for i, guess in enumerate(guarded) if guess not in guarded[:i]]
     for narrows_input in (False, True)[: 1 + reads_own_width]:
         for sections in _fused_sections(outputs, inners, shared_kv, tp):
             widths = {*outputs.values(), *inners, *(n for own in sections.values() for n in own)}
             for sizes in _own_sizes(module, block, widths, shared_kv, tp):
-                guess = Fitting(
-                    sizes, sections, heads.queries if heads else 0, shared_kv, narrows_input
-                )
+                count = heads.queries if heads else 0
+                guess = Fitting(sizes, sections, count, shared_kv, False, is_guess, narrows_input)
                 guesses += [guess] * (guess not in guesses)
     return guesses
 

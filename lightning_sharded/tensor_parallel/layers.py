@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lightning_sharded.cuts import Cut
 from lightning_sharded.forwards import wrap_forward
@@ -29,7 +30,7 @@ from lightning_sharded.tensor_parallel.linears import (
 from lightning_sharded.tensor_parallel.plan import Block, Style
 from lightning_sharded.tensor_parallel.region import Region, forked
 from lightning_sharded.tensor_parallel.split_tensor import Split, stand_for_whole
-from lightning_sharded.upstream import parameter_slots
+from lightning_sharded.upstream import is_transforming, outside_transforms, parameter_slots
 
 Slot = tuple[nn.Module, str]
 
@@ -81,6 +82,10 @@ def install_split_layers(
 ) -> Region:
     """Make the block compute on this rank's part of its weights, which the caller cuts."""
     region = Region(module, block, peers)
+    cuts: dict[nn.Module, dict[str, Cut]] = {}
+    for (layer, name), cut in cut_slots(module, block).items():
+        cuts.setdefault(layer, {})[name] = cut
+    own_forwards = {layer: layer.forward for layer in cuts}
     for name in block.styles:
         layer = module.get_submodule(name)
         if isinstance(layer, nn.MultiheadAttention):
@@ -91,6 +96,8 @@ def install_split_layers(
             wrap_forward(layer, partial(_embedding_rowwise, layer, peers))
         else:
             _install_linear(layer, name, block, region, gives_logits)
+    for layer, own in own_forwards.items():
+        wrap_forward(layer, partial(_unless_transformed, layer, cuts[layer], peers, own))
     if any(style.needs_partner for style in block.styles.values()):
         for table in module.modules():  # as T5's bias for each relative position and head
             if isinstance(table, nn.Embedding) and table.embedding_dim == block.fitting.heads:
@@ -137,6 +144,8 @@ def _own(tensor: Any, dim: int, cut: Cut, peers: Peers) -> Any:
     """Pruning and functional_call put a whole tensor where this rank's part was."""
     if tensor is None or tensor.shape[dim] != sum(cut.sections):
         return tensor
+    if isinstance(tensor, Split) and tensor.cut == cut and tensor.has_current_part():
+        return tensor.part
     whole = tensor.whole() if isinstance(tensor, Split) else tensor
     return TakePart.apply(whole, Cut(dim, cut.sections), peers)
 
@@ -148,7 +157,8 @@ def _own_outputs(layer: Any, cut: Cut, peers: Peers, input: Tensor) -> Tensor:
 def _colwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Tensor:
     if not region.keeps_split():
         return _by_outputs(layer, cut, region.peers, False, _, input)
-    return _own_outputs(layer, cut, region.peers, region.enter(input, layer.training))
+    part = _own_outputs(layer, cut, region.peers, region.enter(input, layer.training))
+    return stand_for_whole(part, cut, region.peers) if region.fitting.is_guarded else part
 
 
 def _shared_heads(
@@ -165,7 +175,11 @@ def _shared_heads(
 
 
 def _rowwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Tensor:
-    if region.keeps_split() and input.shape[-1] == sum(cut.sections):
+    if (
+        region.keeps_split()
+        and not region.fitting.is_guarded
+        and input.shape[-1] == cut.sections[0]
+    ):
         raise RuntimeError(f"A rowwise layer of {region.path} got an input that is not split.")
     region.leave()
     return _by_inputs(layer, cut, region.peers, _, input)
@@ -193,22 +207,59 @@ def _summed(partial_sum: Tensor, peers: Peers) -> Tensor:
     return whole
 
 
-def _embedding_rowwise(layer: nn.Embedding, peers: Peers, forward: Any, input: Tensor) -> Tensor:
-    """Through the layer's own forward, which may scale the rows."""
-    size, padding = layer.num_embeddings, layer.padding_idx
-    if len(layer.weight) == size:  # as after pruning
+def _embedding_rowwise(layer: nn.Embedding, peers: Peers, forward: Any, input: Tensor) -> Any:
+    if len(layer.weight) == layer.num_embeddings:  # as after pruning
         return forward(input)
+    if type(layer).forward is nn.Embedding.forward:
+        return _look_up(layer, peers, input)
+    with _SplitLookUp(layer, peers):  # Its own code may scale the rows, or change the ids.
+        return forward(input)
+
+
+class _SplitLookUp(TorchFunctionMode):
+    def __init__(self, layer: nn.Embedding, peers: Peers) -> None:
+        self._layer, self._peers = layer, peers
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.embedding and args[1] is self._layer.weight:
+            return _look_up(self._layer, self._peers, args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def _look_up(layer: nn.Embedding, peers: Peers, ids: Tensor) -> Tensor:
+    size, padding = layer.num_embeddings, layer.padding_idx
     ((start, rows),) = Cut(0, (size,)).spans(peers.rank, peers.size)
-    index = input - start
+    index = ids - start
     # An id outside the whole vocabulary stays in, so that it fails as it does on one device.
-    elsewhere = ((index < 0) | (index >= rows)) & (input >= 0) & (input < size)
-    if padding is not None:
-        layer.padding_idx = padding - start if 0 <= padding - start < rows else None
-    try:
-        found = forward(index.masked_fill(elsewhere, 0))
-    finally:
-        layer.padding_idx = padding
+    elsewhere = ((index < 0) | (index >= rows)) & (ids >= 0) & (ids < size)
+    own_padding = padding - start if padding is not None and 0 <= padding - start < rows else None
+    found = F.embedding(index.masked_fill(elsewhere, 0), layer.weight, own_padding)
     return _summed(found.masked_fill(elsewhere.unsqueeze(-1), 0), peers)
+
+
+def _unless_transformed(
+    layer: nn.Module,
+    cuts: dict[str, Cut],
+    peers: Peers,
+    own: Any,
+    split: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Collectives have no rules for vmap or jvp, so there the layer gets its whole weights."""
+    if not is_transforming():
+        return split(*args, **kwargs)
+    slots = parameter_slots(layer)
+    parts: dict[str, Any] = {name: slots[name] for name in cuts if name in slots}
+    try:
+        with outside_transforms():
+            for name, part in parts.items():
+                if part.shape[cuts[name].dim] != sum(cuts[name].sections):
+                    slots[name] = GatherParts.apply(part, cuts[name], peers)
+        return own(*args, **kwargs)
+    finally:
+        slots.update(parts)
 
 
 def _own_heads(region: Region, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -224,4 +275,5 @@ def _adapted(region: Region, forward: Any, input: Tensor, *args: Any, **kwargs: 
 
 def _adapter_dropout(region: Region, on_split: bool, forward: Any, input: Tensor) -> Any:
     """It runs after its base layer has entered or left the region."""
-    return region.randomness.run(on_split and region.is_running_split(), forward, input)
+    separately = on_split and region.is_running_split() and not region.fitting.is_guarded
+    return region.randomness.run(separately, forward, input)

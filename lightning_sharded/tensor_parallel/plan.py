@@ -60,6 +60,9 @@ class Fitting:
     # With fewer KV heads than ranks: their count and their total width. Layers that make them stay
     # whole, and each rank uses the rows of one.
     shared_kv: tuple[int, int] | None = None
+    # The layers pass on a Split, so that no branch of the block's code can go wrong.
+    is_guarded: bool = False
+    restores_sizes: bool = False  # after each call, for code outside that reads them
     narrows_input: bool = False  # for code that takes its width from the shape of its input
 
 
@@ -75,6 +78,7 @@ class Block:
     proved: bool = False
     proved_with: frozenset[object] = frozenset()  # the features of the calls that were checked
     draws: bool = False  # random numbers, for split activations
+    returns_heads: bool = False  # a tensor with a dimension for the heads, beside its output
     refusal: str | None = None  # why the block stays whole
     late_refusal: str | None = (
         None  # why it gathers its activations, with its weights already split

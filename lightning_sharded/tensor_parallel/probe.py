@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.forwards import call_features
 from lightning_sharded.tensor_parallel.linears import is_linear, widths_of
 from lightning_sharded.tensor_parallel.plan import parent_of, relative_to
 from lightning_sharded.tensor_parallel.twin import copy_or_share, make_twin
@@ -25,9 +24,6 @@ class Call:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-
-    def features(self) -> frozenset[object]:
-        return call_features(self.args, self.kwargs)
 
     def copy(self) -> "Call":
         memo: dict[int, Any] = {}

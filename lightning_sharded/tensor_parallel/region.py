@@ -19,7 +19,14 @@ from lightning_sharded.tensor_parallel.collectives import (
 from lightning_sharded.tensor_parallel.plan import Block
 from lightning_sharded.tensor_parallel.randomness import Randomness
 from lightning_sharded.tensor_parallel.split_tensor import Split, stand_for_whole
-from lightning_sharded.upstream import current_backward, has_forward_hooks, parameter_slots
+from lightning_sharded.upstream import (
+    current_backward,
+    has_forward_hooks,
+    is_transforming,
+    parameter_slots,
+    tree_leaves,
+    tree_map,
+)
 
 PER_HEAD_ARGUMENT = re.compile("bias|mask")
 
@@ -37,6 +44,19 @@ def forked(whole: Tensor, peers: Peers) -> Tensor:
     return result
 
 
+def is_hugging_face(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("transformers.")
+
+
+def _without_split_features(result: Any) -> Any:
+    def is_inner(value: Any) -> bool:
+        return isinstance(value, Split) and value.cut.dim == -1
+
+    if type(result) is Tensor or not any(map(is_inner, tree_leaves(result))):
+        return result
+    return tree_map(lambda value: value.expose() if is_inner(value) else value, result)
+
+
 class Region:
     """Where someone could see a split activation, the layers gather it and the block runs whole."""
 
@@ -47,6 +67,8 @@ class Region:
         # Whole parameters that work on split activations, each as (its module, its name).
         self.summed: list[tuple[nn.Module, str]] = []
         self._inner = [inner for inner in module.modules() if inner is not module]
+        self._is_hugging_face = is_hugging_face(module)
+        self._shows_heads = [module] * block.returns_heads
         self._arguments = list(inspect.signature(module.forward).parameters)
         self._per_head = {name for name in self._arguments if PER_HEAD_ARGUMENT.search(name)}
         self._sizes = []
@@ -58,16 +80,25 @@ class Region:
         self._forked: tuple[Tensor, Tensor] | None = None
         self._narrowed: tuple[Tensor, Tensor] | None = None
         self._switch(split=True)
+        self._leave_sizes()
 
     def _switch(self, split: bool) -> None:
         """It lasts past the call, for a recomputation of a part of the block."""
-        if split != self._is_split:
-            self._is_split = split
-            for holder, name, whole, own in self._sizes:
-                setattr(holder, name, own if split else whole)
+        self._is_split = split
+        for holder, name, whole, own in self._sizes:
+            vars(holder)[name] = own if split else whole
+
+    def _leave_sizes(self) -> None:
+        for holder, name, whole, _ in self._sizes if self.fitting.restores_sizes else ():
+            vars(holder)[name] = whole
+
+    def _is_watched(self, kwargs: dict[str, Any]) -> bool:
+        if self._shows_heads and kwargs.get("output_attentions"):
+            return True
+        return any(has_forward_hooks(module) for module in (*self._inner, *self._shows_heads))
 
     def around_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._switch(not (self.is_proved_wrong or any(map(has_forward_hooks, self._inner))))
+        self._switch(not (self.is_proved_wrong or self._is_watched(kwargs) or is_transforming()))
         # A partial recomputation may have entered and never left; it restored the RNG itself.
         self._forked = None
         self.randomness.forget()
@@ -78,6 +109,8 @@ class Region:
             for slot, name, parameter in slots:
                 # The mean over ranks that follows is then a sum for this use, and not for others.
                 slot[name] = ScaleGradient.apply(_as_tensor(parameter), self.peers.size)
+            if self.fitting.is_guarded and not torch.compiler.is_compiling():
+                return _without_split_features(forward(*args, **kwargs))
             if not self._is_split or not (self.fitting.heads or self.fitting.narrows_input):
                 return forward(*args, **kwargs)
             own = tuple(self._own_argument(i, value) for i, value in enumerate(args))
@@ -87,6 +120,7 @@ class Region:
             for slot, name, parameter in slots:
                 slot[name] = parameter
             self._in_block, self._narrowed = outer, None
+            self._leave_sizes()
             self.leave()
 
     def _own_argument(self, key: int | str, value: Any) -> Any:
@@ -110,8 +144,8 @@ class Region:
         return Cut(-3, (self.fitting.heads,))
 
     def _with_all_heads(self, result: Any, given: tuple[Any, ...]) -> Any:
-        """Attention also returns its weights or its position bias, which few callers look at."""
-        if type(result) is not tuple:
+        """Hugging Face's attention also returns weights and biases, which only hooks look at."""
+        if type(result) is not tuple or not self._is_hugging_face:
             return result
         own_heads = self.fitting.heads // self.peers.size
 
@@ -140,7 +174,7 @@ class Region:
     def keeps_split(self) -> bool:
         """For a split layer that is being called: whether its activations stay split."""
         if not self._in_block and current_backward() == -1:
-            if self._sizes:
+            if self._sizes and not self.fitting.restores_sizes:
                 raise RuntimeError(
                     f"A split layer of {self.path} was called from outside that module's forward, "
                     f'where its stored sizes do not fit. Set "{self.path}": "replicate" in '
@@ -156,7 +190,7 @@ class Region:
     def enter(self, given: Tensor, training: bool) -> Tensor:
         """Layers that read one input share one all-reduce of its gradient."""
         whole = self.true_input(given)
-        if training:
+        if training and not self.fitting.is_guarded:
             self.randomness.separate(whole.device)
         if self._forked is None or self._forked[0] is not whole:
             self._forked = whole, forked(whole, self.peers)

@@ -16,6 +16,7 @@ from lightning_sharded.tensor_parallel.check import (
     check_block,
     laboratory,
 )
+from lightning_sharded.tensor_parallel.features import features_of
 from lightning_sharded.tensor_parallel.fittings import guess_fittings
 from lightning_sharded.tensor_parallel.layers import Slot, cut_slots, parameter_at
 from lightning_sharded.tensor_parallel.plan import Block, Plan, PlanError, Source, Style, join
@@ -129,9 +130,9 @@ def prove(model: nn.Module, block: Block, bench: Bench) -> Block:
         for guess in guesses:
             try:
                 found = check_block(module, guess, call, bench)
-                return replace(found, proved=True, proved_with=call.features())
+                return replace(found, proved=True, proved_with=features_of(module, found, call))
             except Disproved as disproof:
-                reasons.append(str(disproof))
+                reasons += [str(disproof)] * (not guess.fitting.is_guarded)
             except UnusableInput:
                 break
         else:

@@ -1,4 +1,4 @@
-"""What can be computed on the parts of a Split: the stretch between blocks, and cross-entropy."""
+"""What can be computed on the parts of a Split: activations, norms, views and cross-entropy."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_sharded.cuts import Cut
 from lightning_sharded.shards import is_sharded
 from lightning_sharded.tensor_parallel.collectives import Fork, Join, TakePart
 from lightning_sharded.tensor_parallel.split_tensor import RULES, Rule, Split, stand_for_whole
@@ -42,7 +43,8 @@ def _own_share(operand: Any, model: Split) -> Any:
 
 @_rule(
     "add sub mul div true_divide rsub __rsub__ __rdiv__ __rtruediv__ pow __pow__ neg square sqrt "
-    "rsqrt tanh sigmoid relu gelu silu clamp clone"
+    "rsqrt tanh sigmoid relu gelu silu clamp clone abs exp log erf sin cos leaky_relu elu selu "
+    "relu6 mish softplus hardswish hardtanh hardsigmoid"
 )
 def _elementwise(func: Any, args: Arguments, kwargs: dict[str, Any]) -> Tensor | None:
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
@@ -98,10 +100,31 @@ def _dropout(func: Any, args: Arguments, kwargs: dict[str, Any]) -> Tensor | Non
 
 def _view(func: Any, args: Arguments, kwargs: dict[str, Any], part: Tensor, dim: int) -> Tensor:
     base, rest = args[0], args[1:]
-    view = _like(base, part, dim)
+    return _as_view(_like(base, part, dim), base, lambda whole: func(whole, *rest, **kwargs))
+
+
+def _as_view(view: Tensor, base: Split, take: Callable[[Tensor], Tensor]) -> Tensor:
     if isinstance(view, Split):
-        view.origin = base, lambda whole: func(whole, *rest, **kwargs)
+        view.origin = base, torch.set_grad_enabled(torch.is_grad_enabled())(take)
     return view
+
+
+@_rule("chunk split")
+def _sections(func: Any, args: Arguments, kwargs: dict[str, Any]) -> tuple[Tensor, ...] | None:
+    split, rest = args[0], args[1:]
+    cut, peers = split.cut, split.peers
+    shapes = [t.shape for t in func(torch.empty(split.shape, device="meta"), *rest, **kwargs)]
+    if cut.dim != -1 or shapes != [(*split.shape[:-1], size) for size in cut.sections]:
+        return None
+    parts = split.part.split([length for _, length in cut.spans(peers.rank, peers.size)], -1)
+    return tuple(
+        _as_view(
+            stand_for_whole(part, Cut(-1, (cut.sections[i],)), peers),
+            split,
+            lambda whole, i=i: func(whole, *rest, **kwargs)[i],  # type: ignore[misc]
+        )
+        for i, part in enumerate(parts)
+    )
 
 
 @_rule("view reshape flatten squeeze unsqueeze")
@@ -135,6 +158,8 @@ def _index(func: Any, args: Arguments, kwargs: dict[str, Any]) -> Tensor | None:
     reaches_last = used >= split.ndim or any(item is Ellipsis for item in index)
     if reaches_last and not (isinstance(index[-1], slice) and index[-1] == slice(None)):
         return None
+    if any(isinstance(item, Tensor) for item in index):  # That makes a copy.
+        return _like(split, split.part[index])
     return _view(func, args, kwargs, split.part[index], -1)
 
 
@@ -162,7 +187,7 @@ def _cross_entropy(func: Any, args: Arguments, kwargs: dict[str, Any]) -> Tensor
         wanted = (1 - smoothing) * wanted + smoothing / classes * part.sum(1)
     normalizers = [torch.zeros_like(wanted)] * peers.size
     normalizers[peers.rank] = part.logsumexp(1)
-    peers.meet("a cross-entropy of split logits")
+    peers.meet("a cross-entropy of split logits", even_in_step=True)
     joined = Join.apply(torch.stack([wanted, *normalizers]), peers)
     loss: Tensor = (joined[1:].logsumexp(0) - joined[0]).masked_fill(~counted, 0)
     if kwargs["reduction"] != "none":

@@ -1,6 +1,7 @@
 """An activation that stays split outside its block, and that any code can take for the whole."""
 
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -41,6 +42,8 @@ class Split(PartialTensor):
     _node: Any = None
     _whole: Tensor | None = None
     _whole_version = 0
+    _is_exposed = False  # to writes that leave no trace
+    _retained: Tensor | None = None
 
     def whole(self) -> Tensor:
         if self._was_rerouted():
@@ -55,7 +58,7 @@ class Split(PartialTensor):
         return self._whole
 
     def has_current_part(self) -> bool:
-        if self._was_rerouted():
+        if self._is_exposed or self._was_rerouted():
             return False
         if self.origin is not None:
             return self.origin[0].has_current_part()
@@ -68,8 +71,41 @@ class Split(PartialTensor):
         with as_plain_tensors():
             return self.grad_fn is not self._node
 
+    def expose(self) -> Tensor:
+        """From now on, only the whole tensor counts."""
+        self._is_exposed = True
+        if self.origin is not None:
+            self.origin[0].expose()
+        return self.whole()
+
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
+        """On the part, which all gradient passes, also that of uses before this call."""
+        if not self.has_current_part() or (self.origin and self._whole is not None):
+            return self.expose().register_hook(hook)
+        cut, peers = self.cut, self.peers
+
+        def on_part(grad: Tensor) -> Tensor | None:
+            changed = hook(gather_parts(grad, cut, peers.group))
+            return None if changed is None else cut.part(changed, peers.rank, peers.size)
+
+        self.origin = self.origin and (self.origin[0], _with_hook(self.origin[1], hook))
+        return self.part.register_hook(on_part)
+
+    def retain_grad(self) -> None:
+        reference = weakref.ref(self)
+
+        def keep(grad: Tensor) -> None:
+            if (split := reference()) is not None:
+                split._retained = grad if split._retained is None else split._retained + grad
+
+        self.register_hook(keep)
+
+    def _announce_gather(self) -> None:
+        self.peers.lazy_gathers += 1
+        self.peers.meet("a use of a split activation", even_in_step=True)
+
     def _gather(self) -> Tensor:
-        self.peers.meet("a use of a split activation")
+        self._announce_gather()
         if self.is_logits and self.part.requires_grad:
             warnings.warn(
                 "split_logits=True saves nothing here: a training step uses the logits for "
@@ -88,6 +124,12 @@ class Split(PartialTensor):
         if name in _METADATA:
             with as_plain_tensors():
                 return func(*args, **kwargs)
+        if name in ("data", "numpy", "data_ptr", "untyped_storage"):
+            return func(args[0].expose(), *args[1:], **kwargs)
+        if func is torch.autograd.grad:
+            return _gradients(*args, **kwargs)
+        if name == "grad":
+            return args[0]._retained
         if name in RULES and args and not kwargs.get("inplace") and kwargs.get("out") is None:
             splits = [value for value in (*args, *kwargs.values()) if isinstance(value, Split)]
             if splits and all(split.has_current_part() for split in splits):
@@ -106,9 +148,28 @@ class Split(PartialTensor):
 
     def _values(self) -> Tensor:
         if self._whole is None and self.origin is None:
-            self.peers.meet("a use of a split activation")
+            self._announce_gather()
             return gather_parts(self.part.detach(), self.cut, self.peers.group)
         return (self.origin[1](self.origin[0]._values()) if self.origin else self._whole).detach()  # type: ignore[union-attr]
+
+
+def _with_hook(take: Callable[[Tensor], Tensor], hook: Any) -> Callable[[Tensor], Tensor]:
+    def take_and_hook(whole: Tensor) -> Tensor:
+        view = take(whole)
+        view.register_hook(hook)
+        return view
+
+    return take_and_hook
+
+
+def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
+    by_part = [isinstance(x, Split) and x.has_current_part() for x in inputs]
+    leaves = [x.part if own else made_whole(x) for x, own in zip(inputs, by_part, strict=True)]
+    grads = torch.autograd.grad(made_whole(outputs), leaves, **made_whole(options))
+    return tuple(
+        GatherParts.apply(grad, x.cut, x.peers) if own and grad is not None else grad
+        for x, own, grad in zip(inputs, by_part, grads, strict=True)
+    )
 
 
 class _StandFor(torch.autograd.Function):

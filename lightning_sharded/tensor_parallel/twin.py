@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
@@ -20,7 +21,8 @@ def make_twin(module: M, weights: Callable[[Tensor], Tensor]) -> M:
         values = weights(parameter.detach())
         memo[id(parameter)] = nn.Parameter(values, requires_grad=values.is_floating_point())
     for original in module.modules():
-        state = original.__getstate__()  # A LightningModule leaves its Trainer out here.
+        # A LightningModule leaves its Trainer out of its state, and a parametrized one gives none.
+        state = vars(original) if is_parametrized(original) else original.__getstate__()
         vars(memo[id(original)]).update({k: copy_or_share(v, memo) for k, v in state.items()})
         drop_closure_hooks(memo[id(original)])
     twin: M = memo[id(module)]

@@ -1,11 +1,13 @@
 """How much is sent in a step. These counts do not depend on the machine."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from lightning_sharded.demos.llama import SmallLlama
-from tests.harness import CollectiveLog, count, launch
+from tests.harness import CollectiveLog, collectives_on, count, launch
 from tests.models import tokens
 
 pytestmark = pytest.mark.both_engines
@@ -50,3 +52,23 @@ def test_mixed_precision_gathers_bfloat16_and_reduces_float32():
     gathers = [dtype for name, _, dtype, _ in calls if name == "all_gather"]
     assert gathers == [torch.float32] + [torch.bfloat16] * (2 * LAYERS)  # the embedding is exact
     assert {dtype for name, _, dtype, _ in calls if "reduce" in name} == {torch.float32}
+
+
+def test_ranks_agree_on_a_steady_step_in_as_few_exchanges_at_any_depth():
+    def scenario(run):
+        counts = []
+        for layers in (1, 8):
+            model = Quiet(vocabulary=37, width=32, layers=layers)
+
+            def watch(model=model):
+                exchanges = collectives_on(model._sharded2d.mesh.dp.control)
+                counts.append(stack.enter_context(exchanges))
+
+            with contextlib.ExitStack() as stack:
+                model.on_train_batch_end = lambda *batch, w=watch: (
+                    w() if batch[2] == 2 else stack.close()
+                )
+                run.trainer().fit(model, DataLoader(tokens(16), 2))
+        return [len(calls) for calls in counts]
+
+    assert launch("2x1", scenario, accelerator="cpu")[0] == [6, 6]

@@ -156,3 +156,34 @@ def test_sampling_on_rank_zero_alone_works_or_is_an_error(hook):
     ends = outcomes("2x2", scenario)
     assert "is_global_zero" in ends[0].message
     assert "hang" not in [end.kind for end in ends]
+
+
+@pytest.mark.parametrize("layout", ["2x1", "2x2"])
+def test_ranks_that_leave_a_steady_route(layout):
+    """After steady steps the ranks no longer ask before each collective."""
+    usual = [0, 1, 2]
+    # By step, the routes of the two halves of the batch. In steps 8 and 13, no rank uses layer 1.
+    unusual = {
+        3: (usual, [2]),
+        8: ([0, 2], [0, 2]),
+        13: ([0], [2, 2, 0]),
+        18: ([0, 1, 2, 1], usual),
+    }
+
+    class Strays(Language):
+        def training_step(self, batch, batch_idx):
+            routes = unusual.get(batch_idx, (usual, usual))
+            halves = batch.split(1) if len(batch) == 2 else [batch]
+            own = routes if len(batch) == 2 else [routes[self.device_mesh.get_local_rank(0)]]
+            return sum(self.loss(x, route=r) for x, r in zip(halves, own, strict=True)) / len(
+                halves
+            )
+
+    def scenario(run):
+        models = [Strays(adamw, layers=3), Strays(adamw, layers=3)]
+        for windows, model in enumerate(models, start=1):
+            trainer = run.trainer(accumulate_grad_batches=windows)
+            trainer.fit(model, run.loader(tokens(40), global_batch=2))
+        return weights_of(models[0]), weights_of(models[1])
+
+    assert_matches_reference(layout, scenario)

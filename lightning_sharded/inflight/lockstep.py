@@ -1,10 +1,12 @@
 """Data-parallel ranks name each collective before they start it, so that none clash."""
 
 import zlib
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from enum import IntEnum
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from lightning_sharded.inflight.script import Script
 from lightning_sharded.mesh import Axis
 from lightning_sharded.ranks import describe_by_rank, extremes, gather_objects
 
@@ -41,14 +43,28 @@ class Lockstep:
         self._peers = Lockstep(peers) if peers else None
         self.in_step = False
         self.serve: Callable[[Need, int], None] = _refuse
+        # Takes part in a scripted reduction with zeros. It gets the subject and the note.
+        self.stand_in: Callable[[int, Any], None] = lambda subject, _: _refuse(Need.REDUCE, subject)
+        self._scripts: defaultdict[Hashable, Script] = defaultdict(Script)
+        self._script: Script | None = None
+        self._scripted: tuple[Need, ...] = ()
 
-    def ask(self, need: Need, subject: int, detail: int = 0) -> bool:
-        """Return when every rank is about to do this. True if all asked with the same detail."""
+    def ask(self, need: Need, subject: int, detail: int = 0, note: Any = None) -> bool:
+        """Return when every rank is sure to do this. True if all asked with the same detail.
+
+        `note` is what `stand_in` needs, to take part in the same reduction another time.
+        """
         if self._axis.size == 1:
             return True
         own = _encode(need, subject, detail)
+        if self._follow_script(own):
+            return True
         while True:
             first, last = extremes(own, self._axis.control)
+            if self._script is not None and first == last and need in self._scripted:
+                self._script.record((own, note))
+            else:
+                self._script = None
             if first >> _DETAIL_BITS == own >> _DETAIL_BITS:
                 return first == last
             wanted, wanted_subject = _decode(first)
@@ -57,12 +73,52 @@ class Lockstep:
             else:
                 self.serve(wanted, wanted_subject)
 
-    def meet(self, place: str, with_peers: bool = True) -> None:
-        """Wait for all ranks to reach `place`. If one reaches another, all raise."""
+    def _follow_script(self, own: int) -> bool:
+        """The others do not wait to hear from this rank, so to leave a script it plays the rest."""
+        script = self._script
+        if script is None or not script.to_come:
+            return False
+        if script.to_come[-1][0] == own:
+            script.record(script.to_come.pop())
+            return True
+        rest = script.to_come
+        self.leave_script()
+        for request, note in reversed(rest):
+            need, subject = _decode(request)
+            if need is Need.REDUCE:
+                self.stand_in(subject, note)
+            else:
+                self.serve(need, subject)
+        return False
+
+    def leave_script(self) -> None:
+        if self._script is not None:
+            self._script.spoil()
+        self._script = None
+
+    def meet(self, place: str, with_peers: bool = True, value: int = 0) -> bool:
+        """Wait for all ranks to reach `place`. If one reaches another, all raise.
+
+        Returns whether all brought the same value.
+        """
         if with_peers:
             self.meet_peers(place)
-        if not self.ask(Need.MEET, 0, zlib.crc32(place.encode())):
+        agreed = self.ask(Need.MEET, 0, zlib.crc32(place.encode(), value))
+        if not agreed:
             self.exchange(place, None)
+        return agreed
+
+    def begin_pass(self, place: str, kind: Hashable, reduces: bool = False) -> None:
+        """Meet, and agree at once on the traffic up to the next meeting, if it has been steady."""
+        self.finish_script()
+        script = self._scripts[kind]
+        script.begin(self.meet(place, with_peers=False, value=script.fingerprint()))
+        # Only a backward pass may reduce ahead of time: a forward one may still clear gradients.
+        self._scripted = (Need.GATHER, Need.GATHER_FOR_BACKWARD, *[Need.REDUCE] * reduces)
+        self._script = script
+
+    def finish_script(self) -> None:
+        self._follow_script(-1)
 
     def meet_peers(self, place: str, even_in_step: bool = False) -> None:
         if self._peers is not None and (even_in_step or not self.in_step):

@@ -93,9 +93,8 @@ class LoopHooks(StrategyBase):
             self._peers.check_next_batches()
             self._awaits_first_step = True
         last = "the last" if trainer.is_last_batch else "a"
-        self._engine.lockstep.meet(
-            f"{last} training batch of epoch {trainer.current_epoch}", with_peers=False
-        )
+        place = f"{last} training batch of epoch {trainer.current_epoch}"
+        self._engine.lockstep.begin_pass(place, "forward")
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:

@@ -1,6 +1,6 @@
 """FSDP2's two collectives as direct sends, which on gloo beat all-gather and reduce-scatter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -51,6 +51,17 @@ class DirectAllGather(_Allocator, AllGather):
 
 
 class DirectReduceScatter(_Allocator, ReduceScatter):
+    """The CPU has no streams, so to overlap with backward its result is completed by `wait`."""
+
+    def __init__(self) -> None:
+        self.may_return_early = False
+        self._complete: Callable[[], None] | None = None
+
+    def wait(self) -> None:
+        complete, self._complete = self._complete, None
+        if complete is not None:
+            complete()
+
     def __call__(
         self,
         output_tensor: Tensor,
@@ -62,8 +73,16 @@ class DirectReduceScatter(_Allocator, ReduceScatter):
         size, rank = group.size(), group.rank()
         outgoing = input_tensor.chunk(size)
         others = [output_tensor, *(torch.empty_like(output_tensor) for _ in range(size - 2))]
-        _exchange(outgoing, [*others[:rank], outgoing[rank], *others[rank:]], group).wait()
-        for part in (*others[1:], outgoing[rank]):
-            output_tensor.add_(part)
-        if op == dist.ReduceOp.AVG:
-            output_tensor.div_(size)
+        work = _exchange(outgoing, [*others[:rank], outgoing[rank], *others[rank:]], group)
+        averages = op == dist.ReduceOp.AVG  # Otherwise FSDP2 divides the result next.
+
+        def complete() -> None:
+            work.wait()
+            for part in (*others[1:], outgoing[rank]):
+                output_tensor.add_(part)
+            if averages:
+                output_tensor.div_(size)
+
+        self._complete = complete
+        if not (self.may_return_early and averages):
+            self.wait()

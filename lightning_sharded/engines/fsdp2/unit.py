@@ -1,6 +1,6 @@
 """A unit as an FSDP2 parameter group."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,11 @@ class FSDP2Unit(Unit):
     """FSDP2 sees plain tensors and one mesh dimension, so any cut of a weight suits it."""
 
     def __init__(
-        self, index: int, parts: Sequence[Tensor], sent_as: torch.dtype | None, sharder: Sharder
+        self,
+        index: int,
+        parts: Sequence[Tensor],
+        sent_as: torch.dtype | None,
+        sharder: "FSDP2Sharder",
     ) -> None:
         mesh = sharder.mesh
         super().__init__(index, parts, mesh, sent_as)
@@ -45,7 +49,8 @@ class FSDP2Unit(Unit):
         self.holder.set_reshard_after_backward(False)
         if mesh.device.type == "cpu" and dist.get_backend(mesh.shard.group) == "gloo":
             self.holder.set_custom_all_gather(DirectAllGather())
-            self.holder.set_custom_reduce_scatter(DirectReduceScatter())
+            self.holder.set_custom_reduce_scatter(sharder.over_gloo)
+        self._over_gloo = sharder.over_gloo
         self._sharded: list[Tensor] = list(holder.parameters())
         self._handle: Any = None
 
@@ -73,14 +78,19 @@ class FSDP2Unit(Unit):
 
     @override
     def _reduce(self, positions: list[int]) -> None:
+        self._over_gloo.wait()
         for position in positions:  # FSDP2 adds to what earlier micro-batches left, in place.
             own, earlier = self._sharded[position], self.at_rest[position].grad
             if own.grad is None and earlier is not None:
                 own.grad = placed_like(own, local_of(earlier))
+        # In fp32, and with nothing to add to, FSDP2 only takes views of the result.
+        self._over_gloo.may_return_early = self.shards[0].dtype == torch.float32 and all(
+            self._sharded[position].grad is None for position in positions
+        )
         upstream.reduce_gradients(self.holder)
 
     @override
-    def _finish_reductions(self, positions: set[int]) -> None:
+    def _finish_reductions(self, positions: Iterable[int]) -> None:
         for position in positions:
             own, at_rest = self._sharded[position], self.at_rest[position]
             assert own.grad is not None
@@ -100,6 +110,7 @@ class FSDP2Sharder(Sharder):
 
     def __init__(self, mesh: Mesh, options: EngineOptions) -> None:
         super().__init__(mesh, options)
+        self.over_gloo = DirectReduceScatter()
         self._units: list[FSDP2Unit] = []
         self._root: FSDPModule | None = None
 
@@ -123,5 +134,10 @@ class FSDP2Sharder(Sharder):
 
     @override
     def wait_for_reductions(self) -> None:
+        self.over_gloo.wait()
         if self._root is not None:
             upstream.wait_for_reductions(self._root)
+
+    @override
+    def abandon_reductions(self) -> None:
+        self.over_gloo.wait()  # gloo would go on writing to its buffers.

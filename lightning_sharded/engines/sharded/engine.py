@@ -47,7 +47,8 @@ class ShardedEngine(DTensorEngine):
         self._reader.weights = self._weights
         self._reader.views.before_write = self._traffic.drain
         self._reader.on_gradient = self._backward.notice
-        self.lockstep.serve = self._serve
+        self.lockstep.serve, self.lockstep.stand_in = self._serve, self._traffic.stand_in
+        self._backward_passes = 0  # in this step
 
         weights = {id(weight.at_rest): weight for weight in self._weights}
         for module in model.modules():
@@ -73,15 +74,21 @@ class ShardedEngine(DTensorEngine):
             self._traffic.serve(need, subject)
 
     def _end_backward(self) -> None:
-        self.lockstep.meet("the end of a backward pass", with_peers=False)
+        self.lockstep.finish_script()
+        stood_in, self._traffic.has_stood_in = self._traffic.has_stood_in, False
+        agreed = self.lockstep.meet("the end of a backward pass", with_peers=False, value=stood_in)
         self.sharder.wait_for_reductions()
         for unit in self._units:
             unit.finish_reductions()
+        if stood_in or not agreed:
+            self._traffic.drop_unused_gradients()
         if self.mesh.replica is not None:
             with as_plain_tensors():
                 sharded = [p for unit in self._units for p in unit.at_rest if p.grad is not None]
                 average_gradients(sharded, self.mesh.replica.group, self.mesh.device)
         self._average_replicated()
+        for unit in self._units:
+            unit.end_backward()
 
     @override
     def attach(self, options: EngineOptions, training: bool) -> None:
@@ -135,6 +142,7 @@ class ShardedEngine(DTensorEngine):
     @contextlib.contextmanager
     def step(self, loop: str, route: Hashable) -> Iterator[None]:
         self._traffic.begin_step(loop, route)
+        self._backward_passes = 0
         yield
         self._reader.views.check()
         # In fit, a backward pass may still follow. The strategy says when the step is over.
@@ -148,6 +156,10 @@ class ShardedEngine(DTensorEngine):
 
     @override
     def backward(self) -> contextlib.AbstractContextManager[None]:
+        self._backward_passes += 1
+        self.lockstep.begin_pass(
+            "the start of a backward pass", self._backward_passes, reduces=True
+        )
         return self._backward.run()
 
     @override
@@ -159,6 +171,8 @@ class ShardedEngine(DTensorEngine):
     @override
     def recover(self) -> None:
         super().recover()
+        self.lockstep.leave_script()
+        self._traffic.has_stood_in = False
         self._backward.reset()
         with torch.inference_mode(False):
             for weight in self._weights:
@@ -166,6 +180,7 @@ class ShardedEngine(DTensorEngine):
             for unit in self._units:
                 unit.drop_reductions()
         with contextlib.suppress(RuntimeError):  # A peer may be gone; its error came first.
+            self.sharder.abandon_reductions()
             self._traffic.end_step()
             self._traffic.drain()
 

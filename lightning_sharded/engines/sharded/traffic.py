@@ -29,6 +29,7 @@ class Traffic:
         self._resident: set[Unit] = set()  # until the loop ends or the weights change
         self._room = 0
         self.steps = 0
+        self.has_stood_in = False  # in this backward pass
 
     def begin_step(self, loop: str, route: Hashable) -> None:
         self.steps += 1
@@ -67,10 +68,22 @@ class Traffic:
 
     def reduce(self, unit: Unit) -> None:
         if any(mask := unit.gradient_mask()):
-            if self._lockstep.ask(Need.REDUCE, unit.index, zlib.crc32(bytes(mask))):
+            if self._lockstep.ask(Need.REDUCE, unit.index, zlib.crc32(bytes(mask)), mask):
                 unit.reduce_gradients(mask)
             else:
                 self._reduce_union(unit)
+
+    def stand_in(self, index: int, mask: list[bool]) -> None:
+        self.has_stood_in = True
+        self.units[index].reduce_zeros(mask)
+
+    def drop_unused_gradients(self) -> None:
+        """Where all ranks only stood in, one device has no gradient. A collective."""
+        used = torch.tensor([x for unit in self.units for x in unit.used_mask()], dtype=torch.int32)
+        dist.all_reduce(used, dist.ReduceOp.MAX, group=self._mesh.dp.control)
+        masks = used.bool().split([len(unit.at_work) for unit in self.units])
+        for unit, mask in zip(self.units, masks, strict=True):
+            unit.keep_only(mask.tolist())
 
     def serve(self, need: Need, index: int) -> None:
         """Take part in a collective that only other ranks need."""

@@ -1,7 +1,7 @@
 """Parameters that are gathered, used and reduced together."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -91,7 +91,9 @@ class Unit(ABC):
         self.visit: Any = None  # that of the forward call in progress
         self.gathered_bytes = sum(p.numel() * (sent_as or p.dtype).itemsize for p in parts)
         self._axis = mesh.shard
-        self._reduced: set[int] = set()  # positions, in this backward pass
+        # In this backward pass: what was reduced, and whether it had a gradient before.
+        self._reduced: dict[int, bool] = {}
+        self._used: set[int] = set()  # those that were not only stood in for
 
     @abstractmethod
     def _start_gather(self) -> None: ...
@@ -106,7 +108,7 @@ class Unit(ABC):
     def _reduce(self, positions: list[int]) -> None:
         """Take these gradients off `at_work`. Their mean over ranks is added to `at_rest`'s."""
 
-    def _finish_reductions(self, positions: set[int]) -> None:
+    def _finish_reductions(self, positions: Iterable[int]) -> None:
         pass
 
     def start_gather(self) -> None:
@@ -143,24 +145,48 @@ class Unit(ABC):
 
     def reduce_gradients(self, mask: Sequence[bool]) -> None:
         """Those in `mask`, which must be the same on all ranks; zeros stand in for missing ones."""
+        self._used.update(self._reduce_masked(mask))
+
+    def reduce_zeros(self, mask: Sequence[bool]) -> None:
+        """This rank's own gradients wait for a later reduction."""
+        own = [parameter.grad for parameter in self.at_work]
+        for parameter in self.at_work:
+            parameter.grad = None
+        self._reduce_masked(mask)
+        for parameter, grad in zip(self.at_work, own, strict=True):
+            parameter.grad = grad
+
+    def _reduce_masked(self, mask: Sequence[bool]) -> list[int]:
         positions = [position for position, wanted in enumerate(mask) if wanted]
         with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
-            for p in (self.at_work[position] for position in positions):
-                if p.grad is None:
+            for position in positions:
+                self._reduced.setdefault(position, self.at_rest[position].grad is not None)
+                if (p := self.at_work[position]).grad is None:
                     p.grad = torch.zeros(p.shape, dtype=p.dtype, device=p.device)
             self._reduce(positions)
-        self._reduced.update(positions)
+        return positions
 
     def finish_reductions(self) -> None:
         """After the sharder has waited for them."""
-        positions, self._reduced = self._reduced, set()
         with as_plain_tensors():
-            self._finish_reductions(positions)
-        for position in sorted(positions):
+            self._finish_reductions(self._reduced)
+
+    def used_mask(self) -> list[bool]:
+        return [position in self._used for position in range(len(self.at_work))]
+
+    def keep_only(self, used: Sequence[bool]) -> None:
+        for position in [position for position in self._reduced if not used[position]]:
+            if not self._reduced.pop(position):
+                self.at_rest[position].grad = None
+
+    def end_backward(self) -> None:
+        positions = sorted(self._reduced)
+        self.drop_reductions()
+        for position in positions:
             run_accumulation_hooks(self.at_rest[position])
 
     def drop_reductions(self) -> None:
-        self._reduced = set()
+        self._reduced, self._used = {}, set()
 
 
 class Sharder(ABC):
@@ -185,6 +211,9 @@ class Sharder(ABC):
 
     def wait_for_reductions(self) -> None:
         pass
+
+    def abandon_reductions(self) -> None:
+        """After an exception."""
 
 
 def add_gradient(at_rest: Tensor, local: Tensor) -> None:

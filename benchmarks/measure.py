@@ -20,17 +20,19 @@ WARM_UP = 3
 BARE = {"deepspeed": DeepSpeedLoop, "floor": Floor}
 
 
-def _loopback_bytes():
-    return int(re.search(r"lo:\s*(\d+)", Path("/proc/net/dev").read_text())[1])
+def _sent_bytes():
+    """By all ranks on this node, over the device that gloo uses."""
+    pattern = rf"{os.environ['GLOO_SOCKET_IFNAME']}:(?:\s*\d+\s){{8}}\s*(\d+)"
+    return int(re.search(pattern, Path("/proc/self/net/dev").read_text())[1])
 
 
 @contextlib.contextmanager
 def counting(found):
-    """This rank's collectives and sends by name, and all ranks' bytes over the loopback device."""
+    """This rank's collectives and sends by name, and the bytes that its node sends."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        before = _loopback_bytes()
+        before = _sent_bytes()
         yield
-        found["bytes"] = _loopback_bytes() - before
+        found["bytes"] = _sent_bytes() - before
     names = [event.name for event in profile.events() if event.name.startswith("c10d::")]
     found["calls"] = [name for name in names if "recv" not in name]
 
@@ -40,6 +42,7 @@ class Stopwatch(Callback):
 
     def __init__(self, on_warm=lambda: None):
         self.ends, self.losses, self.traffic, self._on_warm = [], [], {}, on_warm
+        self.first_end = None
         self._stack, self.counted_batch = contextlib.ExitStack(), None
 
     def tick(self, loss=None):
@@ -49,6 +52,7 @@ class Stopwatch(Callback):
             torch.cuda.synchronize()
         self._stack.close()
         self.ends.append(time.perf_counter())
+        self.first_end = self.first_end or self.ends[0]
         if len(self.ends) == WARM_UP:
             self._on_warm()
         if len(self.ends) == self.counted_batch:
@@ -70,6 +74,8 @@ class Stopwatch(Callback):
 
 def measure(side, layout, sizes, options, memory=None):
     """With `memory`, only the training steps run, and the result is their peak."""
+    options.enter_node()
+    started = time.perf_counter()
     watch = Stopwatch(memory.reset if memory else lambda: None)
     steps = WARM_UP + (2 if memory else options.steps)
     watch.counted_batch = None if memory else steps
@@ -110,7 +116,8 @@ def measure(side, layout, sizes, options, memory=None):
         return memory.read()
     return {
         "times": [*times[:2], *(seconds / GENERATED for seconds in times[2:])],
+        "start-up": watch.first_end - started,  # to the end of the first step
         "losses": watch.losses,
         "calls": len(watch.traffic["calls"]),
-        "bytes": watch.traffic["bytes"] / world_size(layout),
+        "bytes": watch.traffic["bytes"] / world_size(layout) * (2 if options.delay else 1),
     }

@@ -1,6 +1,7 @@
 """Our engines beside their peers: python -m benchmarks.training --help"""
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
@@ -13,6 +14,7 @@ from benchmarks.launch import results_of
 from benchmarks.measure import measure
 from benchmarks.memory import PeakMemory
 from benchmarks.models import MODELS
+from benchmarks.network import two_nodes
 
 SIDES = ("taught", "expert", "deepspeed", "fsdp2", "zero3", "floor")
 TASKS = ("training step", "validation batch", "generated token")
@@ -42,6 +44,7 @@ def compare(model, layout, options):
             )
         cells += [""] * (len(TASKS) - len(cells))
         cells += [str(rounds[0][side]["calls"]), f"{rounds[0][side]['bytes'] / 1e6:.1f} MB"]
+        cells.append(f"{statistics.median(each[side]['start-up'] for each in rounds):.1f} s")
         if options.memory:
 
             def peak(side=side):
@@ -87,14 +90,26 @@ def main():
     parser.add_argument("--training-only", action="store_true")
     parser.add_argument("--memory", action="store_true", help="also a run for the peak in training")
     parser.add_argument("--batch-scheduling", action="store_true", help="see docs/benchmarks.md")
+    parser.add_argument("--delay", type=float, help="in ms, between two halves of the ranks")
     parser.add_argument("--plot", help="the path of a picture to write")
     options = parser.parse_args()
     if options.batch_scheduling:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    columns = ["model", "layout", "side", *TASKS, "calls", "sent", *["peak"] * options.memory]
+    columns = [
+        "model",
+        "layout",
+        "side",
+        *TASKS,
+        "calls",
+        "sent",
+        "start-up",
+        *["peak"] * options.memory,
+    ]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     cases = [(model, layout) for model in options.models for layout in options.layouts]
-    results = {case: compare(*case, options) for case in cases}
+    nodes = two_nodes(options.delay) if options.delay else contextlib.nullcontext(lambda: None)
+    with nodes as options.enter_node:
+        results = {case: compare(*case, options) for case in cases}
     if options.plot:
         plot(results, options)
 

@@ -16,6 +16,16 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+ALSO_WITHOUT_UNITS = (
+    "test_sgd",
+    "test_clipping_and_accumulation_with_a_short_last_window",
+    "test_weights_used_outside_their_layers",
+    "test_each_sample_counts_once_for_any_dataset_size",
+    "test_predictions_come_once_and_in_order",
+    "test_training_over_nccl",
+    "test_offloaded_state_stays_on_the_cpu",
+)
+
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("both_engines"):
@@ -27,6 +37,9 @@ def pytest_collection_modifyitems(items):
     """Of a test's layouts with units, each engine gets one. `-m slow` runs the other pairs."""
     layouts = defaultdict(dict)
     cases = [(item, item.callspec.params) for item in items if hasattr(item, "callspec")]
+    for item, given in cases:
+        if item.get_closest_marker("one_engine_will_do") and given.get("engine") == "zero3":
+            item.add_marker(pytest.mark.slow)
     cases = [(item, given) for item, given in cases if {"engine", "layout"} <= given.keys()]
     for item, given in cases:
         if not given["layout"].startswith("1x"):
@@ -34,12 +47,12 @@ def pytest_collection_modifyitems(items):
     for item, given in cases:
         own = list(layouts[item.originalname])
         if given["layout"] not in own:  # With one data-parallel rank, the engines are alike.
-            turn = 0
+            turn = 0 if item.originalname in ALSO_WITHOUT_UNITS or not own else None
         elif len(own) > 1:
             turn = own.index(given["layout"]) + zlib.crc32(item.originalname.encode())
         else:
             continue
-        if given["engine"] != harness.ENGINES[turn % 2]:
+        if turn is None or given["engine"] != harness.ENGINES[turn % 2]:
             item.add_marker(pytest.mark.slow)
 
 

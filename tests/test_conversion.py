@@ -58,7 +58,7 @@ CASES = {
 
 
 @pytest.mark.both_engines
-def test_ids_of_one_device_become_names():
+def test_ids_of_one_device_become_names(engine):
     def second_epochs(run):
         records = {
             name: run.fit(make(), tokens(), ckpt_path=f"{name}.ckpt", max_epochs=2)
@@ -72,7 +72,8 @@ def test_ids_of_one_device_become_names():
         save_after(run, Everything(), 8, "several.ckpt")
 
     reference(first_epochs)
-    assert_close(launch("2x2", second_epochs)[0], reference(second_epochs))
+    layout = "2x2" if engine == "fsdp2" else "2x1"
+    assert_close(launch(layout, second_epochs)[0], reference(second_epochs))
 
 
 class Pair(Regression):

@@ -53,6 +53,7 @@ class Remembers(Regression):
 
 
 @pytest.mark.parametrize(("workers", "seeded"), [(0, False), (1, False), (1, True)])
+@pytest.mark.one_engine_will_do
 def test_peers_get_the_same_shuffled_and_augmented_batches(workers, seeded):
     def scenario(run):
         torch.manual_seed(run.rank)
@@ -77,6 +78,7 @@ class ByGlobalRank(IterableDataset):
 
 
 @pytest.mark.parametrize("source", ["sampler", "iterable"])
+@pytest.mark.one_engine_will_do
 def test_data_divided_by_global_rank_is_caught_on_the_first_batch(source):
     class Untouched(Language):
         def training_step(self, batch, batch_idx):
@@ -92,6 +94,7 @@ def test_data_divided_by_global_rank_is_caught_on_the_first_batch(source):
     )
 
 
+@pytest.mark.one_engine_will_do
 def test_dropout_agrees_on_whole_activations_and_differs_on_split_ones():
     class DrawsOnRankZero(Callback):
         def on_train_batch_end(self, trainer, *_):
@@ -100,19 +103,21 @@ def test_dropout_agrees_on_whole_activations_and_differs_on_split_ones():
 
     def scenario(run):
         torch.manual_seed(run.rank)
-        model = Language(
-            attn=partial(Attention, dropout=0.3), mlp=lambda: MLP(between=nn.Dropout()), dropout=0.5
-        )
         masks = {"whole": [], "split": []}
+
+        class Noted(nn.Dropout):  # A hook would be shown whole activations.
+            def forward(self, x):
+                output = super().forward(x)
+                masks["whole" if x.shape[-1] == WIDTH else "split"].append((output == 0).cpu())
+                return output
 
         class Watch(Callback):
             def on_train_start(self, *_):
-                for layer in model.net.layers:
-                    for kind, module in (("whole", layer.drop), ("split", layer.mlp.between)):
-                        module.register_forward_hook(
-                            lambda _, __, out, kind=kind: masks[kind].append((out == 0).cpu())
-                        )
+                masks.update(whole=[], split=[])
 
+        model = Language(attn=partial(Attention, dropout=0.3), mlp=lambda: MLP(between=Noted()))
+        for layer in model.net.layers:
+            layer.drop = Noted()
         record = run.fit(model, tokens(), callbacks=[DrawsOnRankZero(), Watch()])
         return record, {kind: torch.stack(found).float() for kind, found in masks.items()}
 
@@ -125,6 +130,7 @@ def test_dropout_agrees_on_whole_activations_and_differs_on_split_ones():
         assert 0.47 < (a == b).float().mean() < 0.53
 
 
+@pytest.mark.one_engine_will_do
 def test_random_numbers_on_whole_activations_are_those_of_one_device():
     assert_matches_reference(
         "1x2", lambda run: run.fit(Language(dropout=0.3), tokens(), max_epochs=2)
@@ -174,6 +180,7 @@ def test_each_sample_counts_once_for_any_dataset_size(layout):
     assert_matches_reference(layout, scenario)
 
 
+@pytest.mark.one_engine_will_do
 def test_callbacks_and_loggers(capfd):
     class Worsens(Language):
         def on_validation_epoch_end(self):
@@ -221,6 +228,7 @@ def test_predictions_come_once_and_in_order(layout):
     assert_matches_reference(layout, scenario)
 
 
+@pytest.mark.one_engine_will_do
 def test_batch_norm_warns_and_all_ranks_evaluate_alike():
     class Normed(Regression):
         def validation_step(self, batch, batch_idx):

@@ -49,7 +49,6 @@ def test_python():
     tiny("llama").net.save_pretrained("folder")
 
     def scenario(run):
-        os.environ["LOCAL_WORLD_SIZE"] = "4"
         model, trainer, loader = Short(layers=1), run.trainer(), DataLoader(tokens(2), 1)
         trainer.fit(model)
         own = nn.ModuleDict({"router": nn.Linear(1, 1), "pooler": nn.Linear(1, 1)})
@@ -63,6 +62,7 @@ def test_python():
         }
         for code in blocks("python"):
             names = IMPORTS | given | {"model": model if "predict" in code else Short(layers=1)}
+            os.environ.update(LOCAL_WORLD_SIZE="4", WORLD_SIZE="4")  # A teardown drops the second.
             exec(code, names)
             if "on_train_batch_end" in names:  # methods for a LightningModule
                 names["__init__"](unsharded := Short())

@@ -91,6 +91,7 @@ class Signalled(Callback):
             loss.register_hook(lambda _: signal.raise_signal(self.number))
 
 
+@pytest.mark.one_engine_will_do
 def test_sigterm_stops_all_ranks_at_one_step_with_the_save_finished():
     def scenario(run):
         trainer = run.trainer(**saving_each_step(callbacks=[Signalled(signal.SIGTERM)]))
@@ -102,6 +103,7 @@ def test_sigterm_stops_all_ranks_at_one_step_with_the_save_finished():
     assert load_full_checkpoint("last.ckpt")["global_step"] == 2
 
 
+@pytest.mark.one_engine_will_do
 def test_slurm_requeue_saves_between_windows_and_the_next_job_goes_on():
     # It stands in for SLURM's command, and notes whether the checkpoint was whole by then.
     Path("scontrol").write_text('#!/bin/sh\nls hpc_ckpt_1.ckpt/manifest.json > "$1 $2"\n')

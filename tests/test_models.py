@@ -77,11 +77,14 @@ def train_each(makers, layout):
     return plans
 
 
-@pytest.mark.parametrize("part", range(5))
-def test_families(part, engine, monkeypatch):
-    """Each on one engine, in turn. The slow test below runs all on both."""
-    monkeypatch.setattr("tests.harness.Run.engine", ("fsdp2", "zero3")[part % 2])
-    assert_all_split({name: MODELS[name] for name in list(MODELS)[part::5]})
+@pytest.mark.parametrize(
+    ("part", "shape", "engine"),
+    [(0, "2x2", "fsdp2"), (1, "2x2", "zero3"), *((part, "1x2", "fsdp2") for part in range(2, 7))],
+    indirect=["engine"],
+)
+def test_families(part, shape, engine):
+    """The slow test below runs each at 2x2 on both engines."""
+    assert_all_split({name: MODELS[name] for name in list(MODELS)[part::7]}, shape)
 
 
 @pytest.mark.slow
@@ -91,8 +94,8 @@ def test_family_on_each_engine(name):
     assert_all_split({name: MODELS[name]})
 
 
-def assert_all_split(makers):
-    for name, (whole, plan) in train_each(makers, "2x2").items():
+def assert_all_split(makers, layout="2x2"):
+    for name, (whole, plan) in train_each(makers, layout).items():
         assert whole == [], f"{name}:\n{plan}"
         assert "activations whole" not in plan, f"{name}:\n{plan}"
 

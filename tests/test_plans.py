@@ -175,7 +175,7 @@ class NeedsRealBatch(nn.Module):
 
         class Picky(MLP):
             def forward(self, x, scale):
-                return super().forward(x) * scale
+                return super().forward(x) * float(scale)
 
         self.blocks = nn.ModuleList(Picky(between=between and between()) for _ in range(2))
 

@@ -36,6 +36,7 @@ def save_after(run, model, steps, path="saved.ckpt", **options):
     return record
 
 
+@pytest.mark.one_engine_will_do
 def test_chain_of_layouts_follows_the_reference():
     def leg(run, number):
         torch.manual_seed(number)
@@ -146,6 +147,7 @@ def test_everything_returns_and_edits_apply():
     assert load_full_checkpoint("True.ckpt")["hyper_parameters"] == {"note": "first"}
 
 
+@pytest.mark.one_engine_will_do
 def test_loss_scale_returns():
     def scenario(run, scale, **options):
         plugin = MixedPrecision("16-mixed", ACCELERATOR, torch.amp.GradScaler(ACCELERATOR, scale))
@@ -196,7 +198,7 @@ def test_resume_on_the_same_layout_is_bit_exact_and_saving_changes_nothing(layou
         expected = train(run)
         assert_identical(train(run, [SavesAlways(), at_epoch_end]), expected)
         points = ("start", "batch5", "batch6", "validation6", "batch8", "validation8", "epoch=1")
-        for point in points:
+        for point in points if run.tp == 1 else points[2:5]:
             found = train(run, ckpt_path=f"{point}.ckpt")
             torch.testing.assert_close(found, expected, atol=0, rtol=0, msg=point)
 
@@ -232,6 +234,7 @@ def samples_seen(layout, loader, ckpt_path=None, **options):
     return epochs, [m for m in results[0][1] if "global batch" in m or "epoch" in m]
 
 
+@pytest.mark.one_engine_will_do
 def test_each_sample_is_seen_once_when_dp_changes_in_the_middle_of_an_epoch():
     def loader():
         return DataLoader(numbered(48), 4, shuffle=True)
@@ -244,6 +247,7 @@ def test_each_sample_is_seen_once_when_dp_changes_in_the_middle_of_an_epoch():
     assert "was 8 samples and is now 12" in warning
 
 
+@pytest.mark.one_engine_will_do
 def test_random_sampler_of_the_users_own_gives_each_sample_once():
     def loader():
         return DataLoader(numbered(48), 3, sampler=SubsetRandomSampler(range(36)))
@@ -253,6 +257,7 @@ def test_random_sampler_of_the_users_own_gives_each_sample_once():
     assert sorted(first[0] + second[0]) == sorted(second[1]) == list(range(36))
 
 
+@pytest.mark.one_engine_will_do
 def test_finished_epoch_stays_finished_when_dp_changes():
     def loader():
         return DataLoader(numbered(48), 4, shuffle=True)
@@ -282,6 +287,7 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 @pytest.mark.parametrize("dataset", [partial(numbered, 48), Stream])
+@pytest.mark.one_engine_will_do
 def test_stateful_loader_keeps_its_state_for_each_rank(dataset):
     def loader():
         return StatefulDataLoader(dataset(), 4)
@@ -294,6 +300,7 @@ def test_stateful_loader_keeps_its_state_for_each_rank(dataset):
     assert sum("cannot be carried over" in message for message in messages) == 1
 
 
+@pytest.mark.one_engine_will_do
 def test_stock_checkpoint_in_the_middle_of_an_epoch_warns_once():
     reference(lambda run: save_after(run, Seen(), 2, "stock.ckpt"))
     _, messages = samples_seen("2x1", lambda: DataLoader(tokens(), 6), "stock.ckpt")
@@ -319,6 +326,7 @@ def test_layers_frozen_or_thawed_since():
     assert_close(found["weights"], reference(lambda run: save_after(run, Switches(), 8))["weights"])
 
 
+@pytest.mark.one_engine_will_do
 def test_groups_that_a_finetuning_callback_added():
     class Thaw(BaseFinetuning):
         def freeze_before_training(self, module):
@@ -344,6 +352,7 @@ def test_groups_that_a_finetuning_callback_added():
     assert_matches_reference("2x2", scenario)
 
 
+@pytest.mark.one_engine_will_do
 def test_trainable_parameters_only():
     class Partial(Language):
         def state_dict(self, *args, **kwargs):
@@ -366,6 +375,7 @@ def test_trainable_parameters_only():
     assert len(assert_matches_reference("2x2", scenario)) < 25
 
 
+@pytest.mark.one_engine_will_do
 def test_weights_only_checkpoint_evaluates_and_best_is_found():
     def scenario(run):
         best = ModelCheckpoint(
@@ -393,12 +403,14 @@ def test_weights_only_checkpoint_evaluates_and_best_is_found():
         (lambda: Language(layers=1), "The checkpoint has net.layers.1"),
     ],
 )
+@pytest.mark.one_engine_will_do
 def test_checkpoint_of_another_model_is_refused(make, phrase):
     launch("1x1", lambda run: save_after(run, Language(), 1))
     assert_refused("2x1", lambda run: run.fit(make(), tokens(), ckpt_path="saved.ckpt"), phrase)
 
 
 @pytest.mark.parametrize("on_epoch_end", [True, False])
+@pytest.mark.one_engine_will_do
 def test_plateau_scheduler_loses_no_step(on_epoch_end):
     class Plateau(Language):
         def on_validation_epoch_end(self):

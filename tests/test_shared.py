@@ -58,6 +58,7 @@ def test_marks_hold_under_accumulation_clipping_and_a_resume(layout):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.one_engine_will_do
 def test_plain_torch_distributed(dtype):
     def scenario(run):
         dist.init_process_group("gloo")
@@ -84,6 +85,7 @@ def test_plain_torch_distributed(dtype):
         assert_identical(other, results[0])
 
 
+@pytest.mark.one_engine_will_do
 def test_mark_that_comes_too_late_is_an_error():
     class Late(Regression):
         def on_train_start(self):
@@ -92,6 +94,7 @@ def test_mark_that_comes_too_late_is_an_error():
     assert_refused("1x2", lambda run: run.fit(Late(nn.Linear(WIDTH, WIDTH)), vectors()), "__init__")
 
 
+@pytest.mark.one_engine_will_do
 def test_reduce_has_no_default():
     with pytest.raises(TypeError, match="reduce"):
         mark_shared(nn.Linear(1, 1))

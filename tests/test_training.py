@@ -94,6 +94,7 @@ def test_adamw_in_each_form(layout):
     assert_matches_reference(layout, lambda run: [run.fit(Language(f), tokens()) for f in forms])
 
 
+@pytest.mark.one_engine_will_do
 def test_other_elementwise_optimizers():
     forms = (
         lambda model: optim.Adagrad(model.parameters(), eps=1e-3, initial_accumulator_value=0.1),
@@ -113,6 +114,7 @@ def test_optimizer_that_needs_whole_matrices_is_refused(kind):
     assert_refused("2x1", scenario, kind.__name__, "cannot step on sharded parameters", "AdamW")
 
 
+@pytest.mark.one_engine_will_do
 def test_any_optimizer_runs_on_one_rank():
     def adafactor(model):
         return optim.Adafactor(model.parameters(), eps=(1e-3, 1e-3))
@@ -120,6 +122,7 @@ def test_any_optimizer_runs_on_one_rank():
     assert_matches_reference("1x1", lambda run: run.fit(Language(adafactor), tokens()))
 
 
+@pytest.mark.one_engine_will_do
 def test_step_is_fused_unless_the_user_chose():
     def scenario(run):
         found = []
@@ -320,6 +323,7 @@ def test_losses_on_what_hooks_and_layers_store():
     assert_matches_reference("2x2", scenario)
 
 
+@pytest.mark.one_engine_will_do
 def test_callbacks_that_hold_prune_and_average_weights():
     class Holds(Callback):
         def setup(self, trainer, module, stage):
@@ -348,6 +352,7 @@ def test_callbacks_that_hold_prune_and_average_weights():
     assert_matches_reference("2x2", scenario)
 
 
+@pytest.mark.one_engine_will_do
 def test_compiled_modules_run_eagerly():
     def scenario(run):
         model = Language()

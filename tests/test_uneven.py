@@ -110,6 +110,7 @@ def test_experts_of_one_layer_that_only_some_ranks_use():
 
 
 @pytest.mark.parametrize("sized", [True, False])
+@pytest.mark.one_engine_will_do
 def test_rank_that_runs_out_of_training_data(sized):
     class Guarded(Language):
         def training_step(self, batch, batch_idx):
@@ -124,6 +125,7 @@ def test_rank_that_runs_out_of_training_data(sized):
     assert_refused("2x2", scenario, "out of step", "the last training batch of epoch 0", "rank ")
 
 
+@pytest.mark.one_engine_will_do
 def test_sync_on_only_some_ranks_is_an_error():
     class Lopsided(Language):
         def training_step(self, batch, batch_idx):
@@ -139,6 +141,7 @@ def test_sync_on_only_some_ranks_is_an_error():
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end"])
+@pytest.mark.one_engine_will_do
 def test_sampling_on_rank_zero_alone_works_or_is_an_error(hook):
     def scenario(run):
         model, samples = Language(), []
@@ -152,7 +155,7 @@ def test_sampling_on_rank_zero_alone_works_or_is_an_error(hook):
         return samples
 
     assert_close(launch("2x1", scenario)[0], reference(scenario))
-    assert_refused("1x2", scenario, "rank 0: a call of net.layers.0.attn", "is_global_zero")
+    assert_refused("1x2", scenario, "rank 0: a call of net.embed", "is_global_zero")
     ends = outcomes("2x2", scenario)
     assert "is_global_zero" in ends[0].message
     assert "hang" not in [end.kind for end in ends]

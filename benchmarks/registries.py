@@ -66,7 +66,7 @@ def ours():
     steps = Steps()
     options = {"max_epochs": 1, "callbacks": steps, "val_check_interval": PERIOD}
     trainer, model = build("zero3", LAYOUT, "cpu", SIZES, **options)
-    model.validation_step = lambda batch, _: other_route(model.net, lambda: model.loss(batch))
+    model.validation_step = lambda batch: other_route(model.net, lambda: model.loss(batch))
     trainer.fit(model, own_batches(SIZES, LAYOUT, PERIOD * ROUNDS), own_batches(SIZES, LAYOUT, 1))
     return steps.cells()
 

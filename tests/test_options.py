@@ -258,5 +258,8 @@ def test_option_that_finds_nothing_to_act_on_is_refused():
         for strategy, message in cases:
             with pytest.raises(ValueError, match=message):
                 run.fit(Regression(MLP()), vectors(), strategy=strategy)
+        inside = {"compile": True, "activation_checkpointing": ["net.layers.*.mlp"]}
+        with pytest.raises(ValueError, match="a part of a compiled block"):
+            run.fit(Language(), tokens(), strategy=inside)
 
     launch("1x2", scenario)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
@@ -91,7 +92,7 @@ def _leave_unsharded(model: nn.Module, mesh: Mesh, settings: Settings) -> Plan:
         return Plan(mesh.layout.tp, note="The module parallelizes itself in configure_model.")
     plan = resolve_plan(model, settings.tp_plan, mesh)
     for block in _blocks_to_compile(model, plan, settings):
-        block.compile()
+        block.forward = torch.compile(block.forward)
     return plan
 
 
@@ -107,6 +108,12 @@ def _blocks_to_compile(model: nn.Module, plan: Plan, settings: Settings) -> set[
     if not settings.compile:
         return set()
     blocks = recompute.require_blocks(model, "compile", "Leave the option out")
+    recomputed = set(recompute.modules_to_recompute(model, settings.activation_checkpointing))
+    if any(recomputed & set(block.modules()) - {block} for block in blocks):
+        raise ValueError(
+            "compile=True cannot recompute a part of a compiled block. Use "
+            "activation_checkpointing=True, or patterns that name whole blocks."
+        )
     unsafe = {
         model.get_submodule(block.path): block.path
         for block in plan.blocks

@@ -31,7 +31,7 @@ def two_nodes(delay_ms):
         os.environ.update(MASTER_ADDR=ADDRESSES[0], GLOO_SOCKET_IFNAME=names[node])
 
     with contextlib.ExitStack() as stack:
-        wire = stack.enter_context(subprocess.Popen(pipe, start_new_session=True))
+        wire = stack.enter_context(subprocess.Popen(pipe, process_group=0))
         stack.callback(os.killpg, wire.pid, signal.SIGKILL)
         while wire.poll() is None and not all(Path("/sys/class/net", n).exists() for n in names):
             time.sleep(0.1)

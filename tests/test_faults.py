@@ -150,11 +150,13 @@ def test_nan_on_one_rank_is_handled_alike_on_all():
 
 
 SCRIPT = """
-import sys, time, lightning_sharded
+import signal, sys, lightning_sharded
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 from tests.models import Language, tokens
 from tests.test_faults import fail, saving_each_step
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
 class Model(Language):
     def on_train_batch_start(self, batch, batch_idx):

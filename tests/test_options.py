@@ -195,6 +195,7 @@ def compiles_as_the_reference(layout, makers, backend, **strategy):
         records = []
         for make in makers:
             counters.clear()
+            torch.manual_seed(0)  # The compiler draws random numbers.
             records.append(
                 run.fit(make(), tokens(36), tokens(12), strategy={"compile": True} | strategy)
             )

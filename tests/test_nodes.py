@@ -125,7 +125,9 @@ def test_job_that_loses_a_node_goes_on_and_sees_each_sample_once(start):
         options = ["--nnodes=1:2", "--nproc-per-node=2", "--max-restarts=3", "--rdzv-backend=c10d"]
         options += [f"--rdzv-endpoint={ADDRESSES[0]}:29400", f"--local-addr={ADDRESSES[node]}"]
         options.append(f"--rdzv-conf=is_host={1 - node},last_call_timeout=10")
-        return start(node, TORCHRUN, *options, "train.py", "pause", TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1)
+        return start(
+            node, TORCHRUN, *options, "train.py", "pause", TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+        )
 
     survivor, lost = torchrun(0), torchrun(1)
     deadline = time.monotonic() + 200

@@ -16,6 +16,14 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+ALWAYS_ON_BOTH = (
+    "test_validation_on_other_routes",
+    "test_evaluation_keeps_weights",
+    "test_at_most_three_layers",
+    "test_optimizer_that_needs_whole",
+    "test_each_unit_is_reduced_once",
+    "test_options_compose",
+)
 ALSO_WITHOUT_UNITS = (
     "test_sgd",
     "test_clipping_and_accumulation_with_a_short_last_window",
@@ -38,7 +46,15 @@ def pytest_collection_modifyitems(items):
     layouts = defaultdict(dict)
     cases = [(item, item.callspec.params) for item in items if hasattr(item, "callspec")]
     for item, given in cases:
-        if item.get_closest_marker("one_engine_will_do") and given.get("engine") == "zero3":
+        if item.get_closest_marker("one_engine_will_do"):
+            chosen = "fsdp2"
+        elif item.get_closest_marker("both_engines") and "layout" not in given:
+            if item.originalname.startswith(ALWAYS_ON_BOTH):
+                continue
+            chosen = harness.ENGINES[zlib.crc32(item.originalname.encode()) % 2]
+        else:
+            continue
+        if given["engine"] != chosen:
             item.add_marker(pytest.mark.slow)
     cases = [(item, given) for item, given in cases if {"engine", "layout"} <= given.keys()]
     for item, given in cases:

@@ -69,6 +69,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_users_own_class_and_own_lightning_cli():
     Path("mine.py").write_text(OWN_CLASSES)
     options = ["--trainer.accelerator=cpu", "--trainer.devices=2", "--optimizer=Adam"]

@@ -247,7 +247,9 @@ def test_our_io_under_other_strategies():
     assert_close(reference(lambda run: resume(run, Pair(optimizer=b_first))), expected["weights"])
 
 
-@pytest.mark.parametrize("way", ["export", "single_file", "async single_file"])
+@pytest.mark.parametrize(
+    "way", ["export", "single_file", pytest.param("async single_file", marks=pytest.mark.slow)]
+)
 def test_stock_lightning_resumes_what_we_give_it(way):
     def make():
         return Language(reversed_order)

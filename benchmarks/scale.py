@@ -5,6 +5,7 @@ structure, since a fake group cannot prove one.
 """
 
 import argparse
+import math
 import time
 from functools import partial
 
@@ -16,20 +17,15 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from benchmarks.launch import results_of
 from benchmarks.memory import status_bytes
 from lightning_sharded import deferred
-from lightning_sharded.checkpoint.manifest import (
-    Chunk,
-    Extent,
-    Manifest,
-    TensorEntry,
-    parse_manifest,
-)
+from lightning_sharded.checkpoint.manifest import Chunk, Extent, parse_manifest
 from lightning_sharded.checkpoint.snapshot import Held, Snapshot
-from lightning_sharded.checkpoint.write import _Planner
+from lightning_sharded.checkpoint.write import choose_writers, manifest_of
+from lightning_sharded.cuts import chunk_span
 from lightning_sharded.engines.base import EngineOptions, Unsharded
 from lightning_sharded.engines.choice import create_engine
 from lightning_sharded.mesh import Layout, Mesh
 from lightning_sharded.meta import initialize_meta
-from lightning_sharded.shards import Piece, cut_of, place_of
+from lightning_sharded.shards import cut_of, place_of
 from lightning_sharded.tensor_parallel.apply import apply_plan, planned_cuts
 from lightning_sharded.tensor_parallel.check import Bench
 from lightning_sharded.tensor_parallel.collectives import Peers
@@ -73,42 +69,39 @@ def set_up(dp):
 
 def plan_checkpoint(dp, weights):
     """The weights alone. AdamW's state triples it all."""
-    plans = []
+    offers, boxes = [], []
     for rank in range(dp * TP):
-        tensors = {}
+        boxes.append([])
         for name, shape, cut, sharded in weights:
             rows = (rank // TP, dp) if sharded else (0, 1)
             ((offsets, _),) = place_of(shape, cut, (rank % TP, TP), rows).boxes
             sizes = list(shape)
             if cut:
                 sizes[cut.dim] //= TP
-            sizes[0] = min(-(-sizes[0] // rows[1]), sizes[0] + rows[0] * (-sizes[0] // rows[1]))
-            tensors[name] = Held(
-                torch.float32, shape, [Piece(offsets, torch.empty(sizes, device="meta"))]
-            )
-        planner = _Planner(Snapshot(tensors, b"", {}))
-        plans.append(planner.create_local_plan())
+            sizes[0] = chunk_span(sizes[0], *rows)[1]
+            boxes[-1].append((name, offsets, tuple(sizes)))
+        offers.append([(name, at, 4 * math.prod(sizes)) for name, at, sizes in boxes[-1]])
     started = time.perf_counter()
-    _, metadata = planner.create_global_plan(plans)
+    chosen = choose_writers(offers)
     planning = time.perf_counter() - started
 
-    file = "0" * 16 + ".rank511.bin"
-    entries = {
-        name: TensorEntry(
-            torch.float32,
-            tuple(item.size),
-            tuple(
-                Chunk(c.offsets, c.sizes, Extent(file, 10**9, 4 * c.sizes.numel(), 2**32 - 1))
-                for c in item.chunks
-            ),
-        )
-        for name, item in metadata.state_dict_metadata.items()
-    }
-    data = Manifest(Extent(file, 0, 0, 0), entries, {file: 2**40}, {}).to_bytes()
+    written = []
+    for rank, positions in enumerate(chosen):
+        file, start = f"{'0' * 16}.rank{rank}.bin", 0
+        written.append([])
+        for position in positions:
+            (name, *box), length = boxes[rank][position], offers[rank][position][2]
+            written[-1].append((name, Chunk(*box, Extent(file, start, length, 2**32 - 1))))
+            start += length
+    snapshot = Snapshot({name: Held(torch.float32, s, []) for name, s, *_ in weights}, b"", {})
+    started = time.perf_counter()
+    data = manifest_of(snapshot, f"{'0' * 16}.rest.pt", written).to_bytes()
+    writing = time.perf_counter() - started
     started = time.perf_counter()
     parse_manifest(data, "")
     return [
         f"{planning:.1f} s",
+        f"{writing:.1f} s",
         f"{len(data) / 1e6:.0f} MB",
         f"{time.perf_counter() - started:.1f} s",
     ]
@@ -124,8 +117,9 @@ def main():
         "share",
         "held",
         "save's plan",
-        "manifest",
-        "its parse",
+        "its manifest",
+        "of",
+        "parsed in",
     ]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for dp in parser.parse_args().dp:

@@ -21,6 +21,24 @@ def gather_objects(value: T, group: dist.ProcessGroup | None) -> list[T]:
     return values
 
 
+def gather_to_first(value: T, group: dist.ProcessGroup | None) -> list[T]:
+    """Every rank's value on the first rank, and nothing on the others."""
+    if group is None or group.size() == 1:
+        return [value]
+    values: list[Any] | None = [None] * group.size() if group.rank() == 0 else None
+    dist.gather_object(value, values, group=group, group_dst=0)
+    return values or []
+
+
+def scatter_from_first(values: list[T] | None, group: dist.ProcessGroup | None) -> T:
+    """This rank's item of the first rank's list."""
+    own: list[Any] = [values and values[0]]
+    if group is not None and group.size() > 1:
+        dist.scatter_object_list(own, values, group=group, group_src=0)
+    value: T = own[0]
+    return value
+
+
 def together(work: Callable[[], T], group: dist.ProcessGroup | None) -> T:
     """Run `work`, which holds no collective, and raise the first rank's error on every rank."""
     failure: Exception | None = None

@@ -127,12 +127,12 @@ def _entry(key: str, entry: dict[str, Any], files: dict[str, int]) -> TensorEntr
         inside = all(o + n <= d for o, n, d in zip(chunk.offsets, chunk.sizes, shape, strict=True))
         if not inside or chunk.extent.length != math.prod(chunk.sizes) * dtype.itemsize:
             raise ValueError(f"a chunk of {key} does not fit")
-    if not _cover_once(chunks, shape):
+    if not covers_once(chunks, shape):
         raise ValueError(f"the chunks of {key} do not cover it once")
     return TensorEntry(dtype, shape, chunks)
 
 
-def _cover_once(chunks: tuple[Chunk, ...], shape: tuple[int, ...]) -> bool:
+def covers_once(chunks: tuple[Chunk, ...], shape: tuple[int, ...]) -> bool:
     """Boxes tile a box if their corners, with alternating signs, cancel but for its own."""
     cut = [dim for dim, size in enumerate(shape) if any(c.sizes[dim] != size for c in chunks)]
     if len(cut) > MOST_CUT_DIMENSIONS or 0 in shape or not chunks:

@@ -1,23 +1,11 @@
-"""Saving: DCP decides which rank writes which piece, and we store and commit them."""
+"""Saving: the first rank deals the pieces out, each rank writes one file, and the first commits."""
 
-import warnings
 import zlib
-from typing import IO, Any
+from collections.abc import Callable, Sequence
+from typing import IO, TypeVar
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch import Tensor
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    MetadataIndex,
-    TensorProperties,
-)
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
-from typing_extensions import override
 
 from lightning_sharded.checkpoint.commit import Transaction, write_file
 from lightning_sharded.checkpoint.location import Location
@@ -27,148 +15,118 @@ from lightning_sharded.checkpoint.manifest import (
     Extent,
     Manifest,
     TensorEntry,
+    covers_once,
 )
 from lightning_sharded.checkpoint.snapshot import Snapshot
-from lightning_sharded.ranks import gather_objects, together
+from lightning_sharded.ranks import gather_to_first, scatter_from_first, together
+from lightning_sharded.shards import Piece
+
+T = TypeVar("T")
+Offer = tuple[str, tuple[int, ...], int]  # a piece's tensor, its offsets and its bytes
 
 
 def write_checkpoint(snapshot: Snapshot, target: Location, group: dist.ProcessGroup | None) -> None:
     """A collective over `group`, or the work of this process alone if that is None."""
     rank = 0 if group is None else group.rank()
-    transaction = together(lambda: Transaction(target) if rank == 0 else None, group)
+
+    def on_all(work: Callable[[], T]) -> T:
+        def noting_the_rank() -> T:
+            try:
+                return work()
+            except Exception as error:
+                error.add_note(f"Rank {rank} could not save {target}.")
+                raise
+
+        return together(noting_the_rank, group)
+
+    pieces = [(key, piece) for key, held in snapshot.tensors.items() for piece in held.pieces]
+    transaction = on_all(lambda: Transaction(target) if rank == 0 else None)
     try:
-        own = transaction and (transaction.folder.path, transaction.save_id)
-        folder, save_id = gather_objects(own, group)[0] or ("", "")
-        writer = _Writer(snapshot, Location(target.fs, folder), save_id, rank, transaction)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.save(
-                {},
-                storage_writer=writer,
-                planner=_Planner(snapshot),
-                process_group=group,
-                no_dist=group is None,
-            )
-    except dcp.CheckpointException as failure:
-        failed_rank, (cause, _) = min(failure.failures.items())
-        cause.add_note(f"Rank {failed_rank} could not save {target}.")
-        raise cause from None
+        offers = gather_to_first([(key, p.offsets, p.values.nbytes) for key, p in pieces], group)
+        orders = transaction and [
+            (transaction.folder.path, transaction.save_id, own) for own in choose_writers(offers)
+        ]
+        folder, save_id, own = scatter_from_first(orders, group)
+        file = Location(target.fs, folder) / f"{save_id}.rank{rank}.bin"
+        written = gather_to_first(on_all(lambda: _write(file, [pieces[i] for i in own])), group)
+        on_all(lambda: _commit(snapshot, transaction, written) if transaction else None)
     finally:
         if transaction is not None:
             transaction.close()
 
 
-class _Planner(dcp.DefaultSavePlanner):
-    """DCP's global plan picks one holder for each piece, and checks that none is missing."""
+def choose_writers(offers: Sequence[Sequence[Offer]]) -> list[list[int]]:
+    """For each rank, which of its offers it writes. Of a piece's holders, the least busy does.
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__(flatten_state_dict=False)
-        self._snapshot = snapshot
-        self._values: dict[MetadataIndex, Tensor] = {}
-
-    @override
-    def create_local_plan(self) -> dcp.SavePlan:
-        items = []
-        for key, held in self._snapshot.tensors.items():
-            for offsets, values in held.pieces:
-                index = MetadataIndex(key, offsets)
-                chunk = ChunkStorageMetadata(torch.Size(offsets), values.shape)
-                data = TensorWriteData(chunk, TensorProperties(held.dtype), held.shape)
-                items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-                self._values[index] = values
-        self.plan = dcp.SavePlan(items)
-        return self.plan
-
-    @override
-    def resolve_data(self, write_item: WriteItem) -> Tensor:
-        return self._values[write_item.index]
+    DCP's planner does the same, but in a time that grows with the square of the world.
+    """
+    holders: dict[Offer, list[tuple[int, int]]] = {}
+    for rank, own in enumerate(offers):
+        for position, offer in enumerate(own):
+            holders.setdefault(offer, []).append((rank, position))
+    loads = [0] * len(offers)
+    chosen: list[list[int]] = [[] for _ in offers]
+    for (_, _, size), candidates in holders.items():
+        rank, position = min(candidates, key=lambda candidate: loads[candidate[0]])
+        loads[rank] += size
+        chosen[rank].append(position)
+    return chosen
 
 
-class _Writer(dcp.StorageWriter):
-    """One file a rank, of raw little-endian values."""
+def _write(location: Location, pieces: list[tuple[str, Piece]]) -> list[tuple[str, Chunk]]:
+    """As raw little-endian values."""
+    chunks = []
 
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        folder: Location,
-        save_id: str,
-        rank: int,
-        transaction: Transaction | None,
-    ) -> None:
-        self._snapshot, self._folder, self._transaction = snapshot, folder, transaction
-        self._file_name, self._rest_name = f"{save_id}.rank{rank}.bin", f"{save_id}.rest.pt"
+    def write(file: IO[bytes]) -> None:
+        start = 0
+        for key, (offsets, values) in pieces:
+            raw = values.cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data
+            file.write(raw)
+            extent = Extent(location.name, start, len(raw), zlib.crc32(raw))
+            chunks.append((key, Chunk(offsets, tuple(values.shape), extent)))
+            start += len(raw)
 
-    @override
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        results: list[WriteResult] = []
+    if location.is_local and not location.parent.is_dir():
+        raise _not_shared(location.parent)
+    if pieces:
+        write_file(location, write)
+    return chunks
 
-        def write(file: IO[bytes]) -> None:
-            start = 0
-            for item in plan.items:
-                values = planner.resolve_data(item)
-                assert isinstance(values, Tensor)
-                raw = (
-                    values.cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data
-                )
-                file.write(raw)
-                extent = Extent(self._file_name, start, len(raw), zlib.crc32(raw))
-                chunk = Chunk(tuple(item.index.offset or ()), tuple(values.shape), extent)
-                results.append(WriteResult(item.index, len(raw), chunk))
-                start += len(raw)
 
-        if self._folder.is_local and not self._folder.is_dir():
-            raise self._not_shared(self._folder)
-        if plan.items:
-            write_file(self._folder / self._file_name, write)
-        done: Future[list[WriteResult]] = Future()
-        done.set_result(results)
-        return done
+def _commit(
+    snapshot: Snapshot, transaction: Transaction, written: list[list[tuple[str, Chunk]]]
+) -> None:
+    folder, rest = transaction.folder, f"{transaction.save_id}.rest.pt"
+    manifest = manifest_of(snapshot, rest, written)
+    write_file(folder / rest, lambda file: file.write(snapshot.rest))
+    if unseen := manifest.files.keys() - set(folder.names()):
+        raise _not_shared(folder / min(unseen))
+    transaction.commit(manifest.to_bytes(), manifest.files)
 
-    @override
-    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        assert self._transaction is not None
-        rest = self._snapshot.rest
-        write_file(self._folder / self._rest_name, lambda file: file.write(rest))
-        files = {self._rest_name: len(rest)}
-        chunks: dict[str, list[Chunk]] = {}
-        for result in (result for own in results for result in own):
-            chunks.setdefault(result.index.fqn, []).append(result.storage_data)
-            name = result.storage_data.extent.file
-            files[name] = files.get(name, 0) + result.size_in_bytes
-        if unseen := files.keys() - set(self._folder.names()):
-            raise self._not_shared(self._folder / min(unseen))
-        tensors = {
-            key: TensorEntry(held.dtype, tuple(held.shape), tuple(chunks.get(key, ())))
-            for key, held in self._snapshot.tensors.items()
-        }
-        extent = Extent(self._rest_name, 0, len(rest), zlib.crc32(rest))
-        manifest = Manifest(extent, tensors, files, self._snapshot.summary)
-        self._transaction.commit(manifest.to_bytes(), files)
 
-    @staticmethod
-    def _not_shared(location: Location) -> CheckpointError:
-        return CheckpointError(
-            f"{location} was made by one rank, and another cannot see it. Save to a folder that "
-            "all nodes share, or to a URL such as s3://."
-        )
+def manifest_of(snapshot: Snapshot, rest: str, written: list[list[tuple[str, Chunk]]]) -> Manifest:
+    """`rest` names the file of `snapshot.rest`."""
+    files = {rest: len(snapshot.rest)}
+    chunks: dict[str, list[Chunk]] = {}
+    for key, chunk in (pair for own in written for pair in own):
+        chunks.setdefault(key, []).append(chunk)
+        files[chunk.extent.file] = files.get(chunk.extent.file, 0) + chunk.extent.length
+    tensors = {
+        key: TensorEntry(held.dtype, tuple(held.shape), tuple(chunks.get(key, ())))
+        for key, held in snapshot.tensors.items()
+    }
+    for key, entry in tensors.items():
+        if not covers_once(entry.chunks, entry.shape):
+            raise CheckpointError(
+                f"The ranks' pieces of {key} do not make one whole tensor. Every rank must put the "
+                "same sharded tensors in a checkpoint, also in on_save_checkpoint."
+            )
+    extent = Extent(rest, 0, len(snapshot.rest), zlib.crc32(snapshot.rest))
+    return Manifest(extent, tensors, files, snapshot.summary)
 
-    @override
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        return plan
 
-    @override
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        return plans
-
-    @override
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    @override
-    def reset(self, checkpoint_id: Any = None) -> None:
-        pass
-
-    @classmethod
-    @override
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return True
+def _not_shared(location: Location) -> CheckpointError:
+    return CheckpointError(
+        f"{location} was made by one rank, and another cannot see it. Save to a folder that all "
+        "nodes share, or to a URL such as s3://."
+    )

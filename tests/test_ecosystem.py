@@ -106,18 +106,11 @@ def test_learning_rate_finder_and_tuner():
     assert_identical(first[1:], second[1:])
 
 
-@pytest.mark.parametrize(
-    ("make", "alternative"),
-    [
-        (built_in.BatchSizeFinder, "lightning-sharded plan"),
-        (lambda: built_in.OnExceptionCheckpoint("."), "every_n_train_steps"),
-    ],
-)
-def test_refused_callbacks(make, alternative):
+def test_batch_size_finder_is_refused():
     def scenario(run):
-        run.fit(Language(), tokens(), callbacks=[make()], enable_checkpointing=True)
+        run.fit(Language(), tokens(), callbacks=[built_in.BatchSizeFinder()])
 
-    assert_refused("2x1", scenario, alternative)
+    assert_refused("2x1", scenario, "lightning-sharded plan")
 
 
 OLD_IMPORTS = """

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from benchmarks.launch import Failure
@@ -101,6 +101,40 @@ def test_sigterm_stops_all_ranks_at_one_step_with_the_save_finished():
 
     assert launch("2x1", scenario) == [(2, True)] * 2
     assert load_full_checkpoint("last.ckpt")["global_step"] == 2
+
+
+def exception_savers():
+    saver = ModelCheckpoint(".", "stopped", every_n_epochs=0, save_on_exception=True)
+    return [saver, OnExceptionCheckpoint(".")]
+
+
+def test_error_on_one_rank_starts_no_save():
+    def scenario(run):
+        run.fit(Faulty("step", fail), tokens(), **saving_each_step(callbacks=exception_savers()))
+
+    ends = outcomes("2x1", scenario, seconds=60)
+    assert all(isinstance(end, Failure) and end.kind != "hang" for end in ends), ends
+    assert (ends[1].kind, ends[1].message) == ("ArithmeticError", "the first cause")
+    assert [path.name for path in Path().glob("*.ckpt")] == ["last.ckpt"]
+    assert load_full_checkpoint("last.ckpt")["global_step"] in (1, 2)
+
+
+def test_sigterm_saves_at_the_end_of_the_window_for_callbacks_that_save_on_an_exception():
+    def scenario(run, **options):
+        return run.fit(Language(adamw), tokens(96), accumulate_grad_batches=2, **options)
+
+    def stopped(run):
+        callbacks = [Signalled(signal.SIGTERM), *exception_savers()]
+        with pytest.raises(SystemExit):
+            scenario(run, callbacks=callbacks, enable_checkpointing=True)
+        assert not any("on_exception" in vars(callback) for callback in callbacks)
+
+    launch("2x2", stopped)
+    assert load_full_checkpoint("on_exception.ckpt")["global_step"] == 2
+    expected = reference(scenario)
+    resumed = launch("2x1", lambda run: scenario(run, ckpt_path="stopped.ckpt"))[0]
+    assert_close(resumed["losses"], expected["losses"][4:])
+    assert_close(resumed["weights"], expected["weights"])
 
 
 @pytest.mark.one_engine_will_do

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, Precision, TorchCheckpointIO
 from torch import nn
 
@@ -84,14 +83,6 @@ def test_unknown_accelerator_and_precision_are_refused():
 )
 def test_model_that_cannot_be_sharded_is_refused(net, phrase):
     assert_refused("2x1", lambda run: run.fit(Regression(net(run)), vectors()), phrase)
-
-
-def test_saving_on_an_exception_is_refused():
-    def scenario(run):
-        saver = ModelCheckpoint(save_on_exception=True)
-        run.fit(Language(), tokens(), callbacks=[saver], enable_checkpointing=True)
-
-    assert_refused("2x1", scenario, "every_n_train_steps")
 
 
 def test_sharded_model_keeps_its_layout():

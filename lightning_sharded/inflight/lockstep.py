@@ -130,6 +130,11 @@ class Lockstep:
         self._peers.exchange(place, None)
         return False
 
+    def any_rank(self, place: str, flag: bool) -> bool:
+        """As `meet`. Returns whether any rank of the whole mesh brought a true flag."""
+        flag = not self.peers_agree(place, flag) or flag
+        return not self.meet(place, with_peers=False, value=flag) or flag
+
     def exchange(self, place: str | None, value: T | None) -> list[T]:
         """Follows an `ask` that gave False. Returns the values of the ranks that are at `place`."""
         places, values = zip(*gather_objects((place, value), self._axis.control), strict=True)

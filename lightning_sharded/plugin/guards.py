@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
-from lightning.pytorch.callbacks import BatchSizeFinder, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import BatchSizeFinder
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.compile import to_uncompiled
 from torch import nn
@@ -58,22 +58,12 @@ def require_accelerator(accelerator: object) -> None:
         )
 
 
-def require_safe_callbacks(trainer: Trainer, mesh: Mesh) -> None:
+def require_safe_callbacks(trainer: Trainer) -> None:
     if any(isinstance(c, BatchSizeFinder) for c in trainer.callbacks):  # type: ignore[attr-defined]
         raise ValueError(
             "BatchSizeFinder runs out of memory on purpose, which leaves the other ranks waiting. "
             "See what memory is left with `lightning-sharded plan`, and try sizes with max_steps=2."
         )
-    for callback in trainer.checkpoint_callbacks if mesh.layout.world_size > 1 else ():
-        if isinstance(callback, OnExceptionCheckpoint) or getattr(
-            callback, "save_on_exception", False
-        ):
-            trainer.callbacks.remove(callback)  # type: ignore[attr-defined]  # or it tries now
-            raise ValueError(
-                f"{type(callback).__name__} would save on the one rank that raised, and a sharded "
-                "save needs all ranks. Use ModelCheckpoint with every_n_train_steps or "
-                "train_time_interval, and without save_on_exception."
-            )
 
 
 def require_same_model(model: nn.Module, mesh: Mesh) -> None:

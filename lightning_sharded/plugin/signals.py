@@ -12,10 +12,11 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_sharded.inflight.lockstep import Lockstep
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.plugin import upstream
+from lightning_sharded.plugin.exception_saves import AllRanksStop, exception_savers
 from lightning_sharded.ranks import extremes
 
 
@@ -28,8 +29,8 @@ class _Request(IntEnum):
 class Signals:
     """For one Trainer call. Lightning puts the earlier handlers back at its end."""
 
-    def __init__(self, trainer: Trainer, mesh: Mesh) -> None:
-        self._trainer, self._mesh = trainer, mesh
+    def __init__(self, trainer: Trainer, mesh: Mesh, lockstep: Lockstep) -> None:
+        self._trainer, self._mesh, self._lockstep = trainer, mesh, lockstep
         self._requests: set[_Request] = set()
         self._requeue: Callable[[], Any] | None = None
         self._listens = False
@@ -56,17 +57,16 @@ class Signals:
     def act(self) -> None:
         """A collective."""
         trainer, own = self._trainer, max(self._requests, default=_Request.NOTHING)
+        if not self._lockstep.any_rank("the next training batch", bool(own)):
+            return
         _, request = extremes(own, self._mesh.world.control)
-        if request == _Request.STOP:
-            upstream.note_sigterm(trainer)
-            raise SIGTERMException
         # A checkpoint does not hold the gradients of an unfinished window.
         batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        if (
-            request == _Request.REQUEUE
-            and self._requeue
-            and batches % trainer.accumulate_grad_batches == 0
-        ):
+        can_save = batches % trainer.accumulate_grad_batches == 0
+        if request == _Request.STOP and (can_save or not exception_savers(trainer)):
+            upstream.note_sigterm(trainer)
+            raise AllRanksStop
+        if request == _Request.REQUEUE and self._requeue and can_save:
             self._requests.discard(_Request.REQUEUE)
             with trainer.strategy.checkpoint_io.blocking():  # type: ignore[attr-defined]
                 self._requeue()

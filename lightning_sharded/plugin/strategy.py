@@ -20,7 +20,15 @@ from lightning_sharded.deferred import Draws, deferring
 from lightning_sharded.inflight.lockstep import Lockstep
 from lightning_sharded.inflight.registry import LOOPS, InflightStats
 from lightning_sharded.mesh import Mesh, resolve_layout
-from lightning_sharded.plugin import data, guards, precision, predictions, report, upstream
+from lightning_sharded.plugin import (
+    data,
+    exception_saves,
+    guards,
+    precision,
+    predictions,
+    report,
+    upstream,
+)
 from lightning_sharded.plugin.deepspeed_agreement import require_trainer_agrees
 from lightning_sharded.plugin.materialize import prepare_values
 from lightning_sharded.plugin.position import Progress
@@ -47,7 +55,8 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         compile: Run `torch.compile` on each block.
         cpu_offload: Keep shards, their gradients and the optimizer on the CPU.
         split_logits: Leave the logits split by vocabulary, for `F.cross_entropy`.
-        resident_bytes: A rank's budget for weights kept gathered through an evaluation loop.
+        resident_bytes: A rank's budget for weights kept gathered between their uses. "auto" keeps
+            them through evaluation loops alone.
         deepspeed_config: An existing DeepSpeed config, or the path of its JSON file. For "zero3".
         timeout: For every process group.
     """
@@ -145,8 +154,10 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
 
     @override
     def setup_environment(self) -> None:
-        super().setup_environment()
         model = self._module
+        if self._layout.world_size > 1:
+            exception_saves.restrain(model.trainer)
+        super().setup_environment()
         self._record = record_of(model)
         if self._record is not None:
             self.settings.require_as_sharded(
@@ -155,7 +166,7 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
             self._current_mesh = self._record.mesh
         elif self._current_mesh is None:
             self._current_mesh = Mesh(self._layout, self.root_device, self.settings.timeout)
-        guards.require_safe_callbacks(model.trainer, self._mesh)
+        guards.require_safe_callbacks(model.trainer)
         upstream.set_device_mesh(model, self.device_mesh)
         links = any(
             getattr(c, "save_last", None) == "link" for c in model.trainer.checkpoint_callbacks
@@ -231,6 +242,7 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         assert self.accelerator is not None
         self._restore = None
         self._leave_loops()
+        exception_saves.release(self._module.trainer)
         self.cluster_environment.teardown()
         self.precision_plugin.teardown()
         self.accelerator.teardown()

@@ -29,18 +29,14 @@ class LoopHooks(StrategyBase):
     def _join_loops(self, trainer: Trainer) -> None:
         mesh, lockstep = self._mesh, self._engine.lockstep
         self._syncs, self._peers = Syncs(mesh, lockstep), data.PeerWatch(mesh, lockstep)
-        self._signals = Signals(trainer, mesh)
+        self._signals = Signals(trainer, mesh, lockstep)
         data.share_rng(mesh)
-        upstream.before_each_training_batch(trainer, self._between_batches)
+        upstream.before_each_training_batch(trainer, self._signals.act)
         in_fit = trainer.fit_loop.epoch_loop.val_loop
         for loop in (in_fit, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False  # What is allocated under it could never be trained.
         if trainer.predicting:  # Lightning's sampler for predict would deal samples, not batches.
             self._deals_batches = upstream.set_sampler_injection(trainer, False)
-
-    def _between_batches(self) -> None:
-        self._meet("the next training batch")
-        self._signals.act()
 
     def _leave_loops(self) -> None:
         if self._deals_batches:
@@ -94,7 +90,9 @@ class LoopHooks(StrategyBase):
             self._awaits_first_step = True
         last = "the last" if trainer.is_last_batch else "a"
         place = f"{last} training batch of epoch {trainer.current_epoch}"
-        self._engine.lockstep.begin_pass(place, "forward")
+        # Later batches of a window may find weights resident, and so have other traffic.
+        opens_window = batch_idx % trainer.accumulate_grad_batches == 0
+        self._engine.lockstep.begin_pass(place, ("forward", opens_window))
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:

@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Callback
 
 from benchmarks.bare import DeepSpeedLoop, Floor
@@ -84,6 +85,7 @@ def measure(side, layout, sizes, options, memory=None):
         loop = BARE[side](layout, options.accelerator, sizes)
 
         def run(step, loader, training=False):
+            dist.barrier()  # or the floor's first rank would have the cores to itself
             with torch.set_grad_enabled(training):
                 for batch in loader:
                     result = step(batch.to(loop.device))

@@ -3,8 +3,8 @@
 import contextlib
 import ctypes
 import os
-import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -20,8 +20,6 @@ def _ip(*arguments):
 def two_nodes(delay_ms):
     """Gives the function by which a rank moves to its node. The delay is for each direction."""
     names = [f"sharded{os.getpid()}n{node}" for node in range(2)]
-    plugs = [["vde_plug", f"tap://{name}"] for name in names]
-    pipe = ["dpipe", *plugs[0], "=", "wirefilter", "-d", str(delay_ms), "=", *plugs[1]]
 
     def enter():
         node = 2 * int(os.environ["RANK"]) // int(os.environ["WORLD_SIZE"])
@@ -31,10 +29,20 @@ def two_nodes(delay_ms):
         os.environ.update(MASTER_ADDR=ADDRESSES[0], GLOO_SOCKET_IFNAME=names[node])
 
     with contextlib.ExitStack() as stack:
-        wire = stack.enter_context(subprocess.Popen(pipe, process_group=0))
-        stack.callback(os.killpg, wire.pid, signal.SIGKILL)
-        while wire.poll() is None and not all(Path("/sys/class/net", n).exists() for n in names):
-            time.sleep(0.1)
+        hub = Path(stack.enter_context(tempfile.TemporaryDirectory()), "hub")
+
+        def start(*command, until):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+            process = stack.enter_context(subprocess.Popen(command, **pipes))
+            stack.callback(process.kill)
+            while not all(path.exists() for path in until):
+                if process.poll() is not None:
+                    raise OSError(f"{command[0]} ended with {process.returncode}.")
+                time.sleep(0.1)
+
+        first, second = (Path("/sys/class/net", name) for name in names)
+        start("vde_switch", "--hub", "--tap", names[0], "--sock", hub, until=[first, hub / "ctl"])
+        start("wirefilter", "-v", f"{hub}:tap://{names[1]}", "-d", str(delay_ms), until=[second])
         for name, address in zip(names, ADDRESSES, strict=True):
             _ip("netns", "add", name)
             stack.callback(_ip, "netns", "delete", name)

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_sharded.gloo import all_gather
+
 
 def chunk_span(length: int, rank: int, ranks: int) -> tuple[int, int]:
     """The start and length of a rank's chunk. As in `torch.chunk`, the last ones may be short."""
@@ -51,8 +53,7 @@ def gather_parts(part: Tensor, cut: Cut, group: dist.ProcessGroup) -> Tensor:
     """The whole tensor, from each rank's part of it. A collective."""
     lengths = [cut.length(rank, group.size()) for rank in range(group.size())]
     padded = padded_to(part, cut.dim, lengths[0]).contiguous()
-    parts = [torch.empty_like(padded) for _ in lengths]
-    dist.all_gather(parts, padded, group=group)
+    parts = all_gather(padded, group)
     return cut.joined([p.narrow(cut.dim, 0, n) for p, n in zip(parts, lengths, strict=True)])
 
 

@@ -1,12 +1,16 @@
 """The layout of a run: sizes, groups and ranks."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Literal
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+
+from lightning_sharded.gloo import threads_that_wait_their_turn
 
 DATA_PARALLEL = "data_parallel"
 TENSOR_PARALLEL = "tensor_parallel"
@@ -127,16 +131,18 @@ class Mesh:
             )[DATA_PARALLEL, TENSOR_PARALLEL]
 
     def new_control_group(self) -> dist.ProcessGroup:
-        group: dist.ProcessGroup = dist.new_group(
-            timeout=self.timeout, backend=self._control_backend
-        )
+        with threads_that_wait_their_turn():
+            group: dist.ProcessGroup = dist.new_group(
+                timeout=self.timeout, backend=self._control_backend
+            )
         return group
 
     def _new_axis(self, rows: torch.Tensor) -> Axis:
-        group, _ = dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout)
-        control, _ = dist.new_subgroups_by_enumeration(
-            rows.tolist(), self.timeout, self._control_backend
-        )
+        new_groups = partial(dist.new_subgroups_by_enumeration, rows.tolist(), self.timeout)
+        with threads_that_wait_their_turn() if self.device.type == "cpu" else nullcontext():
+            group, _ = new_groups()
+        with threads_that_wait_their_turn():
+            control, _ = new_groups(self._control_backend)
         return Axis(group, control)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Mesh":

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_sharded.gloo import start_all_reduce
 from lightning_sharded.shards import placed_like
 from lightning_sharded.upstream import local_of
 
@@ -48,7 +49,7 @@ def average_gradients(
         present = torch.tensor([grad is not None for grad in grads], dtype=torch.float32)
         flat = [part.to(device).reshape(-1) for part in parts]
         wire = torch.cat([*flat, present.to(device, non_blocking=True)])  # promotes to fp32
-        pending.append((bucket, parts, wire, dist.all_reduce(wire, group=group, async_op=True)))
+        pending.append((bucket, parts, wire, start_all_reduce(wire, group)))
     for bucket, parts, wire, work in pending:
         work.wait()
         *means, shares = wire.div_(group.size()).split([*(p.numel() for p in parts), len(parts)])

@@ -19,6 +19,7 @@ if hasattr(os, "SCHED_BATCH"):
 ALWAYS_ON_BOTH = (
     "test_validation_on_other_routes",
     "test_evaluation_keeps_weights",
+    "test_a_budget_keeps",
     "test_at_most_three_layers",
     "test_optimizer_that_needs_whole",
     "test_each_unit_is_reduced_once",

@@ -189,9 +189,11 @@ def _collectives(dimensions):
             if (dimension := dimensions.get(frame.f_locals["group"])) is not None:
                 tensor = next(v for v in frame.f_locals.values() if isinstance(v, torch.Tensor))
                 name = code.co_name.removesuffix("_single")
-                if name == "isend":  # gloo's gathers and reduce-scatters are direct sends
-                    files = "".join(entry.name for entry in traceback.extract_stack(frame, 8))
-                    name = "all_gather" if "foreach_all_gather" in files else "reduce_scatter"
+                if name == "isend":  # Over gloo, most collectives are direct sends.
+                    callers = (entry.name for entry in traceback.extract_stack(frame, 5))
+                    name = next(
+                        (n.removeprefix("start_") for n in callers if n.startswith("start_")), name
+                    )
                 calls.append((name, dimension, tensor.dtype, tensor.numel()))
 
     sys.setprofile(watch)

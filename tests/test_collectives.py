@@ -1,13 +1,24 @@
 """How much is sent in a step. These counts do not depend on the machine."""
 
 import contextlib
+import os
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_sharded.demos.llama import SmallLlama
-from tests.harness import CollectiveLog, collectives_on, count, launch
+from lightning_sharded.gloo import LARGEST_DIRECT_SUM, all_reduce
+from tests.harness import (
+    CollectiveLog,
+    assert_close,
+    assert_identical,
+    collectives_on,
+    count,
+    launch,
+)
 from tests.models import tokens
 
 pytestmark = pytest.mark.both_engines
@@ -72,3 +83,36 @@ def test_ranks_agree_on_a_steady_step_in_as_few_exchanges_at_any_depth():
         return [len(calls) for calls in counts]
 
     assert launch("2x1", scenario, accelerator="cpu")[0] == [6, 6]
+
+
+@pytest.mark.one_engine_will_do
+def test_gloos_threads_preempt_no_rank():
+    def scenario(run):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        run.trainer().fit(Quiet(vocabulary=37, width=32, layers=1), DataLoader(tokens(4), 2))
+        threads = Path("/proc/self/task").iterdir()
+        sockets = [int(t.name) for t in threads if "gloo_tcp_loop" in (t / "comm").read_text()]
+        return os.sched_getscheduler(0), sorted(map(os.sched_getscheduler, sockets))
+
+    own, sockets = launch("2x1", scenario, accelerator="cpu")[0]
+    assert own == os.SCHED_OTHER
+    assert sockets == [os.SCHED_OTHER] + [os.SCHED_BATCH] * 5  # The first group is Lightning's.
+
+
+@pytest.mark.one_engine_will_do
+def test_sums_of_any_size_have_the_same_bits_on_all_ranks():
+    sizes = (0, 1, 1000, LARGEST_DIRECT_SUM // 4)
+
+    def values(rank, size):
+        return torch.randn(size, generator=torch.Generator().manual_seed(rank))
+
+    def scenario(run):
+        dist.init_process_group("gloo")
+        sums = [values(run.rank, size) for size in sizes]
+        for tensor in sums:
+            all_reduce(tensor, dist.group.WORLD)
+        return sums
+
+    first, *others = launch("3x1", scenario, accelerator="cpu")
+    assert_identical(others, [first] * 2)
+    assert_close(first, [sum(values(rank, size) for rank in range(3)) for size in sizes])

@@ -108,6 +108,28 @@ def test_evaluation_keeps_weights_gathered_within_its_budget(budget):
         assert 0 < max(kept) <= budget
 
 
+def test_a_budget_keeps_weights_gathered_through_an_accumulation_window():
+    def scenario(run):
+        model, logs = Language(layers=LAYERS, tied=False), []
+        for budget in (10**9, 40_000, "auto"):  # Each call has its own.
+            logs.append(CollectiveLog())
+            trainer = run.trainer(
+                {"resident_bytes": budget},
+                callbacks=logs[-1:] if run.layout else [],
+                accumulate_grad_batches=2,
+                max_epochs=2,
+            )
+            trainer.fit(model, run.loader(tokens()))
+        if run.layout:
+            whole, some, none = ([count(c, "all_gather") for c in log.training] for log in logs)
+            assert whole == [UNITS, 0] * 4
+            assert none[-2:] == [2 * UNITS - 3] * 2
+            assert 0 < some[-1] < some[-2] <= none[-1]
+        return weights_of(model)
+
+    assert_matches_reference("2x1", scenario, accelerator="cpu")
+
+
 def test_at_most_three_layers_are_gathered_at_any_time_in_training():
     def scenario(run):
         model, storages, live = Language(layers=8), {}, []

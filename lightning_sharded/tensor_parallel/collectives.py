@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_sharded.cuts import Cut, gather_parts, padded_to
+from lightning_sharded.gloo import all_reduce
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Join(torch.autograd.Function):
             partial = partial.clone()
         else:
             ctx.mark_dirty(partial)
-        dist.all_reduce(partial, group=peers.group)
+        all_reduce(partial, peers.group)
         return partial
 
     @staticmethod
@@ -97,12 +98,7 @@ class JoinAndTake(torch.autograd.Function):
         return GatherAndFork.apply(grad, ctx.cut, ctx.peers), None, None
 
 
-class GatherAndFork(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, cut: Cut, peers: Peers) -> Tensor:
-        ctx.cut, ctx.peers = cut, peers
-        return gather_parts(part, cut, peers.group)
-
+class GatherAndFork(GatherParts):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return JoinAndTake.apply(grad, ctx.cut, ctx.peers), None, None

@@ -100,7 +100,7 @@ class ShardedEngine(DTensorEngine):
                 "precision, or build the model again and load a checkpoint."
             )
         self.drain()
-        self._traffic.resident_bytes = options.resident_bytes
+        self._traffic.set_budget(options.resident_bytes)
         self._reclaim_shards()
         move_all_but_parameters(self.model, self.mesh.device)
         self._adopt_plain(self.model.parameters())

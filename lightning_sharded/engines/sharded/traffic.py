@@ -21,7 +21,7 @@ class Traffic:
     def __init__(self, units: Sequence[Unit], sharder: Sharder, lockstep: Lockstep) -> None:
         self.units = units
         self.registries = {loop: Registry[Unit]() for loop in LOOPS}
-        self.resident_bytes: int | Literal["auto"] = 0
+        self._resident_bytes: int | Literal["auto"] = 0
         self._sharder, self._lockstep, self._mesh = sharder, lockstep, sharder.mesh
         self._loop: str | None = None
         self._registry: Registry[Unit] | None = None  # None outside steps
@@ -31,12 +31,15 @@ class Traffic:
         self.steps = 0
         self.has_stood_in = False  # in this backward pass
 
+    def set_budget(self, resident_bytes: int | Literal["auto"]) -> None:
+        self._resident_bytes, self._loop = resident_bytes, None
+
     def begin_step(self, loop: str, route: Hashable) -> None:
         self.steps += 1
         if loop != self._loop:
             self.drain()
             self._loop = loop
-            self._room = 0 if loop == "fit" else self._budget()
+            self._room = self._budget(loop)
         self._registry, self._sharder.loop = self.registries[loop], loop
         self._registry.begin_step(route)
 
@@ -148,9 +151,11 @@ class Traffic:
         dist.all_reduce(mask, dist.ReduceOp.MAX, group=self._mesh.dp.control)
         unit.reduce_gradients(mask.bool().tolist())
 
-    def _budget(self) -> int:
-        if self.resident_bytes != "auto":
-            return self.resident_bytes
+    def _budget(self, loop: str) -> int:
+        if self._resident_bytes != "auto":
+            return self._resident_bytes
+        if loop == "fit":  # What activations and the optimizer will leave is not known yet.
+            return 0
         device = self._mesh.device
         if device.type == "cpu":
             memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from packaging.specifiers import SpecifierSet
 from torch import Tensor, nn
 
+from lightning_sharded.gloo import start_all_gather, start_reduce_scatter
+
 SUPPORTED = ">=0.20.3,<0.21"
 INSTALL = f'pip install "deepspeed{SUPPORTED}"'
 _ABSENT = object()
@@ -49,6 +51,28 @@ def _set_for_now(namespace: MutableMapping[str, Any], name: str, value: Any) -> 
             namespace[name] = before
 
 
+def _backend_class(over_gloo: bool) -> Any:
+    from deepspeed.comm.torch import TorchBackend
+
+    class OverGloo(TorchBackend):
+        def all_gather_into_tensor(
+            self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool
+        ) -> Any:
+            parts = output_tensor.view(group.size(), -1).unbind()
+            parts[group.rank()].copy_(input_tensor.view(-1))
+            work = start_all_gather(parts, group)
+            return work if async_op else work.wait()
+
+        def reduce_scatter_tensor(
+            self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any
+        ) -> None:
+            total = torch.empty_like(output_tensor)  # The output is a part of the input.
+            start_reduce_scatter(total, input_tensor, group, averages=False).wait()
+            output_tensor.copy_(total)
+
+    return OverGloo if over_gloo else TorchBackend
+
+
 class DeepSpeed:
     """One model's DeepSpeed. Its process-wide settings hold only for the length of each call."""
 
@@ -57,7 +81,6 @@ class DeepSpeed:
         from deepspeed.accelerator import real_accelerator
         from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
         from deepspeed.comm import comm
-        from deepspeed.comm.torch import TorchBackend
         from deepspeed.runtime.comm.coalesced_collectives import reduce_scatter_coalesced
 
         self._group, self._device = group, device
@@ -69,7 +92,9 @@ class DeepSpeed:
         self._backend = None
         # Finding which of its kernels could be built runs a compiler, and building one takes 40 s.
         with self._active(), _set_for_now(vars(deepspeed.ops), "__compatible_ops__", {}):
-            self._backend = TorchBackend(dist.get_backend(), None, None)
+            self._backend = _backend_class(on_cpu and group.size() > 1)(
+                dist.get_backend(), None, None
+            )
 
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -90,13 +89,12 @@ def test_gloos_threads_preempt_no_rank():
     def scenario(run):
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
         run.trainer().fit(Quiet(vocabulary=37, width=32, layers=1), DataLoader(tokens(4), 2))
-        threads = Path("/proc/self/task").iterdir()
-        sockets = [int(t.name) for t in threads if "gloo_tcp_loop" in (t / "comm").read_text()]
-        return os.sched_getscheduler(0), sorted(map(os.sched_getscheduler, sockets))
+        threads = map(int, os.listdir("/proc/self/task"))
+        return os.sched_getscheduler(0), list(map(os.sched_getscheduler, threads))
 
-    own, sockets = launch("2x1", scenario, accelerator="cpu")[0]
+    own, policies = launch("2x1", scenario, accelerator="cpu")[0]
     assert own == os.SCHED_OTHER
-    assert sockets == [os.SCHED_OTHER] + [os.SCHED_BATCH] * 5  # The first group is Lightning's.
+    assert policies.count(os.SCHED_BATCH) == 5 * 3  # A group has a socket thread and two workers.
 
 
 @pytest.mark.one_engine_will_do

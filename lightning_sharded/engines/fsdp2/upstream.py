@@ -24,4 +24,7 @@ def reduce_gradients(holder: FSDPModule) -> None:
 
 
 def wait_for_reductions(root: FSDPModule) -> None:
-    root._get_fsdp_state()._root_post_backward_final_callback()
+    state: Any = root._get_fsdp_state()
+    # torch 2.16 expects its own backward hook to have chosen this.
+    state._state_ctx.manual_backward_finalization_active = False
+    state._root_post_backward_final_callback()

@@ -26,9 +26,9 @@ from lightning_sharded.engines.choice import create_engine
 from lightning_sharded.mesh import Layout, Mesh
 from lightning_sharded.meta import initialize_meta
 from lightning_sharded.shards import cut_of, place_of
-from lightning_sharded.tensor_parallel.apply import apply_plan, planned_cuts
-from lightning_sharded.tensor_parallel.check import Bench
+from lightning_sharded.tensor_parallel.apply import apply_plan
 from lightning_sharded.tensor_parallel.collectives import Peers
+from lightning_sharded.tensor_parallel.laboratory import Bench
 from lightning_sharded.tensor_parallel.offline import CPU, resolve_offline
 
 TP = 8
@@ -56,8 +56,8 @@ def set_up(dp):
     mesh = Mesh(Layout(dp, TP), CPU, None, control_backend="fake")
     groups = time.perf_counter() - started
     model = on_meta(FULL)
-    apply_plan(model, plan, Peers(mesh.tp.group), Bench(mesh.tp, CPU))
-    source = Unsharded(untouched, *planned_cuts(model, plan), compiled=())
+    cuts = apply_plan(model, plan, Peers(mesh.tp.group), Bench(mesh.tp, CPU))
+    source = Unsharded(untouched, *cuts, compiled=())
     create_engine("fsdp2", model, mesh, EngineOptions(), source)
     share = sum(p.to_local().nbytes for p in model.parameters())
     cells = [f"{groups:.1f} s", f"{time.perf_counter() - started:.0f} s", f"{share / 1e6:.0f} MB"]

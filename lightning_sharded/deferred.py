@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_sharded.upstream import (
     as_plain_tensors,
+    called_name,
     is_making_a_parameter,
     tree_leaves,
     tree_map_only,
@@ -53,9 +54,7 @@ class _Step(NamedTuple):
 @dataclass
 class _Recipe:
     built_as: torch.dtype
-    start: Callable[[], Tensor] | None = (
-        None  # what the steps start from; its result is not written
-    )
+    start: Callable[[], Tensor] | None = None  # before the steps; its result is never written to
     steps: list[_Step] = field(default_factory=list)
 
 
@@ -218,8 +217,7 @@ def _real(tensor: Any) -> Tensor:
 
 
 def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    accesses = func.__name__ in ("__get__", "__set__")
-    name = getattr(func.__self__ if accesses else func, "__name__", "")
+    name = called_name(func)
     if name in _METADATA:
         with as_plain_tensors():
             return func(*args, **kwargs)

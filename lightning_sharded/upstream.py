@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import islice
 from types import FunctionType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,12 @@ as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
 current_backward = torch._C._current_graph_task_id
 """A number for the backward pass that is running, or -1."""
+
+
+def called_name(func: Any) -> str:
+    """Of what `__torch_function__` gets. A property's own name stands for its accessors."""
+    named = func.__self__ if func.__name__ in ("__get__", "__set__") else func
+    return getattr(named, "__name__", "")
 
 
 def call_when_backward_ends(callback: Callable[[], None]) -> None:

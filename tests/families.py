@@ -158,3 +158,13 @@ class TorchTransformer(nn.Module):
         pooled, weights = self.pool(x, x[..., :5], memory[..., :7], attn_mask=bias)
         logits = self.head(x + pooled)
         return (logits if self.batch_first else logits.transpose(0, 1)) * (1 + weights[..., :1])
+
+
+class BuiltLate(CausalLM):
+    def __init__(self, build, **options):
+        super().__init__(net=nn.Identity(), **options)
+        self.build = build
+
+    def configure_model(self):
+        if isinstance(self.net, nn.Identity):
+            self.net = self.build()

@@ -154,3 +154,13 @@ def numbered(samples):
     data = tokens(samples)
     data[:, 0] = torch.arange(samples)
     return data
+
+
+def grouped_with_schedule(model):
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0, "lr": 3e-3},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=1e-2, eps=1e-3)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)
+    return [optimizer], [{"scheduler": schedule, "interval": "step"}]

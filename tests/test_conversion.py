@@ -6,11 +6,9 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from safetensors.torch import load_file
 from torch import nn, optim
-from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 
 from benchmarks.launch import devices_for
@@ -27,11 +25,8 @@ from tests.harness import (
     reference,
     weights_of,
 )
-from tests.models import WIDTH, Language, Regression, adamw, tokens, vectors
-from tests.test_resume import Everything, save_after
-from tests.test_training import grouped_with_schedule
-
-QUIET = {"enable_progress_bar": False, "logger": False, "enable_checkpointing": False}
+from tests.models import WIDTH, Language, Regression, adamw, grouped_with_schedule, tokens, vectors
+from tests.saving import Everything, Pair, Sharded, save_after, save_with
 
 
 def frozen():
@@ -74,16 +69,6 @@ def test_ids_of_one_device_become_names(engine):
     reference(first_epochs)
     layout = "2x2" if engine == "fsdp2" else "2x1"
     assert_close(launch(layout, second_epochs)[0], reference(second_epochs))
-
-
-class Pair(Regression):
-    def __init__(self, order="ab", optimizer=adamw):
-        super().__init__(nn.Identity(), optimizer)
-        for name in order:
-            self.add_module(name, nn.Linear(WIDTH, WIDTH))
-
-    def forward(self, x):
-        return self.b(self.a(x).tanh())
 
 
 def train_pair(run, model, path=None, **options):
@@ -153,12 +138,6 @@ def test_mismatch_names_the_parameter_and_changes_nothing(names, phrase):
     launch("2x1", scenario)
 
 
-class Sharded(Pair):
-    def configure_model(self):
-        for layer in (self.a, self.b):
-            fully_shard(layer, mesh=self.device_mesh["data_parallel"])
-
-
 def weights_then_biases(model):
     groups = [[model.a.weight, model.b.weight], [model.a.bias, model.b.bias]]
     return optim.AdamW([{"params": groups[0]}, {"params": groups[1], "lr": 0.03}], 1e-2, eps=1e-3)
@@ -166,19 +145,6 @@ def weights_then_biases(model):
 
 def b_first(model):
     return optim.AdamW([*model.b.parameters(), *model.a.parameters()], 1e-2, eps=1e-3)
-
-
-def save_with(run, strategy, model, accelerator="cpu", **options):
-    trainer = Trainer(
-        strategy=strategy,
-        accelerator=accelerator,
-        devices=2 if accelerator == "cpu" else "auto",
-        max_epochs=1,
-        **QUIET,
-        **options,
-    )
-    trainer.fit(model, run.loader(vectors()))
-    trainer.save_checkpoint("theirs.ckpt")
 
 
 def assert_resumes_as_the_reference(optimizer, **options):

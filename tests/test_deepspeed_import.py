@@ -14,8 +14,7 @@ from benchmarks.stock_deepspeed import AnyDeviceDeepSpeedStrategy
 from lightning_sharded import load_full_checkpoint
 from lightning_sharded.checkpoint.manifest import CheckpointError
 from tests.harness import ENGINES, assert_close, assert_identical, launch, reference
-from tests.models import Language, tokens
-from tests.test_training import grouped_with_schedule
+from tests.models import Language, grouped_with_schedule, tokens
 
 
 def make():

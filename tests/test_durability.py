@@ -19,66 +19,22 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch import nn
 
 from benchmarks.launch import Failure
 from lightning_sharded import ShardedCheckpointIO, load_full_checkpoint
 from tests.harness import (
     assert_identical,
     assert_refused,
+    command,
     launch,
     outcomes,
     reference,
     weights_of,
 )
-from tests.models import WIDTH, Language, Regression, adamw, tokens, vectors
-from tests.test_conversion import Sharded, command, save_with
-from tests.test_resume import save_after
+from tests.models import Language, adamw, tokens, vectors
+from tests.saving import Sharded, Stamped, save_after, save_with, train_stamped, whole_step
 
 FILE_EVENTS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir"}
-
-
-class Stamped(Regression):
-    """After step n, every weight is n. A mix of two steps shows."""
-
-    def __init__(self, width=WIDTH):
-        super().__init__(nn.Sequential(nn.Linear(WIDTH, width), nn.Linear(width, WIDTH)), adamw)
-
-    def optimizer_step(self, *args, **kwargs):
-        super().optimizer_step(*args, **kwargs)
-        with torch.no_grad():
-            for parameter in self.parameters():
-                parameter.fill_((self.global_step + 1) / 1024)
-
-
-def whole_step(path, **options):
-    checkpoint = load_full_checkpoint(path, **options)
-    step = checkpoint["global_step"]
-    assert all((weight == step / 1024).all() for weight in checkpoint["state_dict"].values())
-    assert {s["step"].item() for s in checkpoint["optimizer_states"][0]["state"].values()} == {step}
-    return step
-
-
-def train_stamped(run, steps, callbacks=(), ckpt_path=None, width=WIDTH, **io):
-    last = ModelCheckpoint(
-        "saves", save_top_k=0, save_last=True, every_n_train_steps=1, enable_version_counter=False
-    )
-    callbacks = (
-        list(callbacks)
-        if any(isinstance(c, ModelCheckpoint) for c in callbacks)
-        else [*callbacks, last]
-    )
-    plugins = [ShardedCheckpointIO(**io)] if run.layout else []
-    trainer = run.trainer(
-        callbacks=callbacks,
-        plugins=plugins,
-        max_steps=steps,
-        max_epochs=-1,
-        enable_checkpointing=True,
-    )
-    trainer.fit(Stamped(width), run.loader(vectors()), ckpt_path=ckpt_path)
-    run.last_trainer = trainer
-    return trainer.global_step
 
 
 def step_that_last_finds():
@@ -368,3 +324,13 @@ def test_odd_characters_in_paths():
 
     assert launch("2x1", scenario) == [3, 3]
     assert sorted(os.listdir("my runs/été [1]*")) == ["step=2 $x.ckpt", "step=3 $x.ckpt"]
+
+
+def test_sharded_tensor_that_only_one_rank_saves_is_refused():
+    class Lopsided(Language):
+        def on_save_checkpoint(self, checkpoint):
+            if self.trainer.is_global_zero:
+                checkpoint["copy"] = self.net.embed.weight.detach().clone()
+
+    assert_refused("2x1", lambda run: save_after(run, Lopsided(), 1), "pieces of copy")
+    assert os.listdir() == []

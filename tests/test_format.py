@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness import launch, warnings_of
 from tests.models import MLP, vectors
-from tests.test_durability import Stamped, whole_step
+from tests.saving import Stamped, whole_step
 
 RELEASED = sorted((Path(__file__).parent / "checkpoints").iterdir())
 

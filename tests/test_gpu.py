@@ -19,7 +19,7 @@ from tests.harness import (
     weights_of,
 )
 from tests.models import MLP, WIDTH, Attention, Language, Regression, adamw, tokens, vectors
-from tests.test_resume import save_after
+from tests.saving import save_after
 
 pytestmark = [pytest.mark.gpu, pytest.mark.both_engines]
 on_gpu = partial(assert_matches_reference, accelerator="cuda")

@@ -14,7 +14,7 @@ from benchmarks.launch import Failure
 from benchmarks.memory import PeakMemory, status_bytes
 from lightning_sharded import load_safetensors
 from lightning_sharded.deferred import Deferred, Draws, deferring
-from tests.families import CausalLM, tiny, tiny_config
+from tests.families import BuiltLate, CausalLM, tiny, tiny_config
 from tests.harness import (
     assert_identical,
     assert_matches_reference,
@@ -26,16 +26,6 @@ from tests.harness import (
 from tests.models import Language, Net, adamw, tokens
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "vocab_size": 131, "head_dim": 32}
-
-
-class BuiltLate(CausalLM):
-    def __init__(self, build, **options):
-        super().__init__(net=nn.Identity(), **options)
-        self.build = build
-
-    def configure_model(self):
-        if isinstance(self.net, nn.Identity):
-            self.net = self.build()
 
 
 def on_meta(config):

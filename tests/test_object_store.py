@@ -12,7 +12,7 @@ import s3fs
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.harness import launch, outcomes, reference
-from tests.test_durability import train_stamped, whole_step
+from tests.saving import train_stamped, whole_step
 
 
 @pytest.fixture

@@ -205,7 +205,8 @@ def test_block_that_no_probe_reaches_is_checked_on_the_first_batch():
 
     assert "activations whole" in plan_of_matching_run(lambda: wrong(None), vectors())[1]
     own = {"tp_plan": {key.replace("layers.*.mlp", "blocks.*"): v for key, v in MLP_PLAN.items()}}
-    assert len(plan_of_matching_run(lambda: wrong(None), vectors(), **own)[0]) == 6  # guarded
+    styles, text = plan_of_matching_run(lambda: wrong(None), vectors(), **own)
+    assert len(styles) == 6 and "[tp_plan, guarded]" in text
     assert plan_of_matching_run(lambda: wrong(torch.zeros(3, WIDTH)), vectors())[0] == {}
 
 

@@ -24,16 +24,18 @@ from tests.harness import (
     weights_of,
     whole,
 )
-from tests.models import MLP, WIDTH, Attention, Language, adamw, numbered, tokens
-from tests.test_training import grouped_with_schedule
+from tests.models import (
+    MLP,
+    Attention,
+    Language,
+    adamw,
+    grouped_with_schedule,
+    numbered,
+    tokens,
+)
+from tests.saving import Everything, save_after
 
 pytestmark = pytest.mark.both_engines
-
-
-def save_after(run, model, steps, path="saved.ckpt", **options):
-    record = run.fit(model, tokens(), max_steps=steps, max_epochs=-1, **options)
-    run.last_trainer.save_checkpoint(path)
-    return record
 
 
 @pytest.mark.one_engine_will_do
@@ -50,44 +52,6 @@ def test_chain_of_layouts_follows_the_reference():
     assert_close([loss for each in legs for loss in each["losses"]], expected["losses"])
     assert_close([grad for each in legs for grad in each["grads"]], expected["grads"])
     assert_close(legs[-1]["weights"], expected["weights"])
-
-
-class Everything(Language):
-    def __init__(self, note="first"):
-        super().__init__()
-        self.save_hyperparameters()
-        self.automatic_optimization = False
-        self.register_buffer("steps", torch.zeros(2, dtype=torch.long))
-        self.unused = nn.Linear(WIDTH, 3)
-        self.extra = None
-
-    def training_step(self, batch, batch_idx):
-        self.steps += 1
-        self.zero_grad()
-        self.manual_backward(self.loss(batch))
-        for optimizer in self.optimizers():
-            optimizer.step()
-        self.lr_schedulers().step()
-
-    def configure_optimizers(self):
-        rest = [self.temperature, self.net.embed.weight, *self.unused.parameters()]
-        groups = [
-            {"params": self.net.layers.parameters(), "tag": self.hparams.note},
-            {"params": []},
-        ]
-        first = optim.AdamW(groups, 1e-2, eps=1e-3)
-        return [first, optim.SGD(rest, 0.1, 0.9)], [optim.lr_scheduler.ExponentialLR(first, 0.8)]
-
-    def on_save_checkpoint(self, checkpoint):
-        checkpoint["extra"] = {"copy": self.net.embed.weight.detach().clone(), "number": 7}
-
-    def on_load_checkpoint(self, checkpoint):
-        self.extra = checkpoint["extra"]
-        weights = checkpoint["state_dict"]
-        weights["net.layers.0.mlp.up_proj.weight"] *= 0.5
-        weights["net.layers.1.mlp.down_proj.weight"][2] = 0.1
-        weights["net.norm.bias"] = torch.full((WIDTH,), 0.1)
-        checkpoint["optimizer_states"][1]["param_groups"][0]["lr"] = 0.05
 
 
 class Counter(Callback):

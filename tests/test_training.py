@@ -32,6 +32,7 @@ from tests.models import (
     Regression,
     adamw,
     cross_entropy,
+    grouped_with_schedule,
     sgd,
     tokens,
     vectors,
@@ -40,16 +41,6 @@ from tests.models import (
 pytestmark = pytest.mark.both_engines
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
-
-
-def grouped_with_schedule(model):
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
-        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0, "lr": 3e-3},
-    ]
-    optimizer = optim.AdamW(groups, lr=1e-2, eps=1e-3)
-    schedule = optim.lr_scheduler.StepLR(optimizer, 1, 0.7)
-    return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
 class SignSGD(optim.Optimizer):

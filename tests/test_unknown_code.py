@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.families import FusedAttention, sequential_mlp
+from tests.families import BuiltLate, FusedAttention, sequential_mlp
 from tests.harness import assert_matches_reference, assert_refused, whole
 from tests.models import WIDTH, Language, Net, Regression, tokens, vectors
-from tests.test_materialize import BuiltLate
 
 
 class Branching(nn.Module):

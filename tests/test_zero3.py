@@ -29,9 +29,8 @@ from tests.harness import (
     reference,
     weights_of,
 )
-from tests.models import WIDTH, Language, Regression, adamw, tokens, vectors
-from tests.test_resume import save_after
-from tests.test_training import grouped_with_schedule
+from tests.models import WIDTH, Language, Regression, adamw, grouped_with_schedule, tokens, vectors
+from tests.saving import save_after
 
 ZERO3 = {"engine": "zero3"}
 

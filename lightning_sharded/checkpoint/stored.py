@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.checkpoint.manifest import CheckpointError
-from lightning_sharded.upstream import as_plain_tensors, tensor_without_storage, tree_map_only
+from lightning_sharded.upstream import (
+    as_plain_tensors,
+    called_name,
+    tensor_without_storage,
+    tree_map_only,
+)
 
 _METADATA = frozenset(
     "shape dtype device ndim layout requires_grad is_meta is_cuda is_cpu is_sparse is_quantized "
@@ -65,8 +70,7 @@ class StoredTensor(Tensor):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        named = func.__self__ if func.__name__ == "__get__" else func  # type: ignore[attr-defined]
-        if getattr(named, "__name__", None) in _METADATA:
+        if called_name(func) in _METADATA:
             with as_plain_tensors():
                 return func(*args, **(kwargs or {}))
         return cls.__torch_dispatch__(func, types, args, kwargs)

@@ -16,10 +16,10 @@ from lightning_sharded.plugin import guards, recompute
 from lightning_sharded.plugin.materialize import first_ranks_values
 from lightning_sharded.plugin.settings import Settings
 from lightning_sharded.replicas import broadcast_from_first
-from lightning_sharded.tensor_parallel.apply import apply_plan, output_layers, planned_cuts
-from lightning_sharded.tensor_parallel.check import Bench
+from lightning_sharded.tensor_parallel.apply import apply_plan
 from lightning_sharded.tensor_parallel.collectives import Peers
-from lightning_sharded.tensor_parallel.plan import Plan, PlanError
+from lightning_sharded.tensor_parallel.laboratory import Bench
+from lightning_sharded.tensor_parallel.plan import Plan
 from lightning_sharded.tensor_parallel.resolve import resolve_plan
 from lightning_sharded.tensor_parallel.shared import SharedParameters
 
@@ -66,12 +66,11 @@ def shard_model(
         guards.run_eagerly(model, mesh)
         broadcast_from_first(model.buffers(), mesh.world.group, mesh.device)
         plan = resolve_plan(model, settings.tp_plan, mesh)
-        _require_something_to_split(model, plan, settings)
-        apply_plan(model, plan, peers, Bench(mesh.tp, mesh.device))
-        compiled = _blocks_to_compile(model, plan, settings)
-        source = Unsharded(partial(first_ranks_values, mesh), *planned_cuts(model, plan), compiled)
+        cuts = apply_plan(model, plan, peers, Bench(mesh.tp, mesh.device))
+        compiled = _blocks_to_compile(model, plan, recomputed) if settings.compile else set()
+        source = Unsharded(partial(first_ranks_values, mesh), *cuts, compiled)
     else:
-        plan = _leave_unsharded(model, mesh, settings)
+        plan = _leave_unsharded(model, mesh, settings, recomputed)
     engine = create_engine(settings.engine, model, mesh, options, source)
     peers.meet = engine.lockstep.meet_peers
     for module in recomputed:  # Around the gather, so that a recomputation gathers too.
@@ -84,32 +83,23 @@ def shard_model(
     return record
 
 
-def _leave_unsharded(model: nn.Module, mesh: Mesh, settings: Settings) -> Plan:
+def _leave_unsharded(
+    model: nn.Module, mesh: Mesh, settings: Settings, recomputed: list[nn.Module]
+) -> Plan:
     for parameter in model.parameters():
         deferred.realize(parameter)
     if parallelizes_itself(model):
         settings.require_own_parallelism_allowed()
         return Plan(mesh.layout.tp, note="The module parallelizes itself in configure_model.")
     plan = resolve_plan(model, settings.tp_plan, mesh)
-    for block in _blocks_to_compile(model, plan, settings):
+    for block in _blocks_to_compile(model, plan, recomputed) if settings.compile else ():
         block.forward = torch.compile(block.forward)
     return plan
 
 
-def _require_something_to_split(model: nn.Module, plan: Plan, settings: Settings) -> None:
-    if settings.split_logits and plan.tensor_parallel_size > 1 and not output_layers(model, plan):
-        raise PlanError(
-            "split_logits=True found no output layer that is split by vocabulary. Give that layer "
-            f'the style "colwise_gather_output" in tp_plan, or leave the option out.\n{plan}'
-        )
-
-
-def _blocks_to_compile(model: nn.Module, plan: Plan, settings: Settings) -> set[nn.Module]:
-    if not settings.compile:
-        return set()
+def _blocks_to_compile(model: nn.Module, plan: Plan, recomputed: list[nn.Module]) -> set[nn.Module]:
     blocks = recompute.require_blocks(model, "compile", "Leave the option out")
-    recomputed = set(recompute.modules_to_recompute(model, settings.activation_checkpointing))
-    if any(recomputed & set(block.modules()) - {block} for block in blocks):
+    if any(set(recomputed) & set(block.modules()) - {block} for block in blocks):
         raise ValueError(
             "compile=True cannot recompute a part of a compiled block. Use "
             "activation_checkpointing=True, or patterns that name whole blocks."

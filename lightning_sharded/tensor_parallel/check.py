@@ -1,26 +1,24 @@
 """The proof of a block: split and whole, it must give the same outputs and gradients."""
 
 import contextlib
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from lightning_sharded.forwards import stored_values, tensors_in
-from lightning_sharded.mesh import Axis
 from lightning_sharded.ranks import gather_objects
-from lightning_sharded.rng import default_generator, isolated_rng
+from lightning_sharded.rng import default_generator
 from lightning_sharded.tensor_parallel.collectives import Fork, GatherParts, Join, Peers, TakePart
-from lightning_sharded.tensor_parallel.layers import cuts_of, install_split_layers
+from lightning_sharded.tensor_parallel.laboratory import Bench, WithoutDropout
+from lightning_sharded.tensor_parallel.layers import install_split_layers
 from lightning_sharded.tensor_parallel.plan import Block, Source
 from lightning_sharded.tensor_parallel.probe import Call
+from lightning_sharded.tensor_parallel.slots import cuts_of
 from lightning_sharded.tensor_parallel.split_tensor import Split, made_whole
 from lightning_sharded.tensor_parallel.twin import make_twin
 from lightning_sharded.upstream import tree_leaves, tree_map_only
@@ -37,40 +35,12 @@ class Disproved(Exception):
     """The split block is not the whole block. The message says how."""
 
 
-class Bench(NamedTuple):
-    """The ranks that run a check together."""
-
-    tp: Axis
-    device: torch.device
-    shares_generators: bool = False  # as threads do. Dropout then goes unchecked.
-
-
 @dataclass
 class _Outcome:
     outputs: list[Tensor]
     grads: dict[str, Tensor | None]  # of parameters by name, and of inputs
     in_region: set[str]  # the parameters that work on split activations
     draws: bool
-
-
-@contextlib.contextmanager
-def laboratory(device: torch.device) -> Iterator[None]:
-    """Seeded alike on all ranks, in full precision, and with no trace left in the RNG."""
-    precision = torch.get_float32_matmul_precision()
-    with (
-        isolated_rng(device, seed=0),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-        # The first real batch may arrive inside the user's activation checkpointing.
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        torch.set_float32_matmul_precision("highest")
-        try:
-            yield
-        finally:
-            torch.set_float32_matmul_precision(precision)
 
 
 def check_block(module: nn.Module, block: Block, call: Call, bench: Bench) -> Block:
@@ -152,7 +122,7 @@ class _Experiment:
             region.randomness.separates = dropout
             for name in self.cuts:
                 twin.get_parameter(name).data = self._own_part(name, twin.get_parameter(name))
-        with contextlib.nullcontext() if dropout else _WithoutDropout():
+        with contextlib.nullcontext() if dropout else WithoutDropout():
             gathers = self.peers.lazy_gathers
             returned = twin.forward(*args, **kwargs)
             if self.peers.lazy_gathers != gathers:
@@ -294,25 +264,3 @@ def _reached_while_split(roots: Sequence[Tensor], leaves: dict[str, Tensor]) -> 
         split = split_behind.get(node.name(), split)
         pending += [(earlier, split) for earlier, _ in node.next_functions]
     return found
-
-
-class _WithoutDropout(TorchFunctionMode):
-    """Training mode without its masks, which differ by design between split and whole."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = dict(kwargs or {})
-        if func in (F.dropout, F.dropout1d, F.dropout2d, F.alpha_dropout, torch.dropout):
-            return args[0]
-        if func is F.multi_head_attention_forward:
-            args = (*args[:10], 0.0, *args[11:])
-        if func is F.scaled_dot_product_attention:
-            if len(args) > 4:
-                args = (*args[:4], 0.0, *args[5:])
-            kwargs.pop("dropout_p", None)
-        return func(*args, **kwargs)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from lightning_sharded.cuts import Cut
 from lightning_sharded.forwards import wrap_forward
@@ -15,66 +14,21 @@ from lightning_sharded.tensor_parallel import split_rules  # noqa: F401  (fills 
 from lightning_sharded.tensor_parallel.attention import headwise
 from lightning_sharded.tensor_parallel.collectives import (
     GatherParts,
-    Join,
-    JoinAndTake,
     Peers,
     TakePart,
     even_cut,
 )
+from lightning_sharded.tensor_parallel.embedding import embedding_rowwise
 from lightning_sharded.tensor_parallel.linears import (
     is_adapted,
     is_transposed,
     products_of,
-    widths_of,
 )
 from lightning_sharded.tensor_parallel.plan import Block, Style
-from lightning_sharded.tensor_parallel.region import Region, forked
-from lightning_sharded.tensor_parallel.split_tensor import Split, stand_for_whole
+from lightning_sharded.tensor_parallel.region import Region, forked, summed
+from lightning_sharded.tensor_parallel.slots import cut_slots, makes_shared_heads, sections_of
+from lightning_sharded.tensor_parallel.split_tensor import Split, as_whole, stand_for_whole
 from lightning_sharded.upstream import is_transforming, outside_transforms, parameter_slots
-
-Slot = tuple[nn.Module, str]
-
-
-def cut_slots(module: nn.Module, block: Block) -> dict[Slot, Cut]:
-    """Each place in the block that holds a parameter to split, with its cut."""
-    slots: dict[Slot, Cut] = {}
-    for name, style in block.styles.items():
-        layer = module.get_submodule(name)
-        if isinstance(layer, nn.MultiheadAttention):
-            slots[layer.out_proj, "weight"] = Cut(1, (layer.embed_dim,))
-            slots |= {(layer, f"{x}_proj_weight"): Cut(0, (layer.embed_dim,)) for x in "qkv"}
-            slots |= {
-                (layer, f"in_proj_{x}"): Cut(0, (layer.embed_dim,) * 3) for x in ("weight", "bias")
-            }
-        elif isinstance(layer, nn.Embedding):
-            slots[layer, "weight"] = Cut(0, (layer.num_embeddings,))
-        elif not _makes_shared_heads(layer, name, block):
-            sections = _sections(layer, name, block)
-            for product in products_of(layer, style.splits_outputs):
-                dim = int(is_transposed(product) == style.splits_outputs)
-                slots[product, "weight"] = Cut(dim, sections)
-                if style.splits_outputs:
-                    slots[product, "bias"] = Cut(0, sections)
-    return {slot: cut for slot, cut in slots.items() if parameter_at(slot) is not None}
-
-
-def parameter_at(slot: Slot) -> Any:
-    return parameter_slots(slot[0]).get(slot[1])
-
-
-def cuts_of(module: nn.Module, block: Block) -> dict[nn.Parameter, Cut]:
-    return {parameter_at(slot): cut for slot, cut in cut_slots(module, block).items()}
-
-
-def _sections(layer: nn.Module, name: str, block: Block) -> tuple[int, ...]:
-    width = widths_of(layer)[block.styles[name].splits_outputs]
-    return block.fitting.sections.get(name, (width,))
-
-
-def _makes_shared_heads(layer: nn.Module, name: str, block: Block) -> bool:
-    shared = block.fitting.shared_kv
-    is_colwise = block.styles[name] is Style.COLWISE
-    return shared is not None and is_colwise and shared[1] in _sections(layer, name, block)
 
 
 def install_split_layers(
@@ -93,7 +47,7 @@ def install_split_layers(
             columns = Cut(-1, (layer.embed_dim,))
             wrap_forward(layer.out_proj, partial(_by_inputs, layer.out_proj, columns, peers))
         elif isinstance(layer, nn.Embedding):
-            wrap_forward(layer, partial(_embedding_rowwise, layer, peers))
+            wrap_forward(layer, partial(embedding_rowwise, layer, peers))
         else:
             _install_linear(layer, name, block, region, gives_logits)
     for layer, own in own_forwards.items():
@@ -109,10 +63,10 @@ def install_split_layers(
 def _install_linear(
     layer: nn.Module, name: str, block: Block, region: Region, gives_logits: bool
 ) -> None:
-    style, cut = block.styles[name], Cut(-1, _sections(layer, name, block))
+    style, cut = block.styles[name], Cut(-1, sections_of(layer, name, block))
     for product in products_of(layer, style.splits_outputs):
         forward: Callable[..., Tensor]
-        if _makes_shared_heads(layer, name, block):
+        if makes_shared_heads(layer, name, block):
             forward = partial(_shared_heads, product, _own_spans(cut, block, region.peers), region)
         elif style.needs_partner:
             forward = partial(_colwise if style.splits_outputs else _rowwise, product, cut, region)
@@ -146,8 +100,7 @@ def _own(tensor: Any, dim: int, cut: Cut, peers: Peers) -> Any:
         return tensor
     if isinstance(tensor, Split) and tensor.cut == cut and tensor.has_current_part():
         return tensor.part
-    whole = tensor.whole() if isinstance(tensor, Split) else tensor
-    return TakePart.apply(whole, Cut(dim, cut.sections), peers)
+    return TakePart.apply(as_whole(tensor), Cut(dim, cut.sections), peers)
 
 
 def _own_outputs(layer: Any, cut: Cut, peers: Peers, input: Tensor) -> Tensor:
@@ -187,54 +140,15 @@ def _rowwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Ten
 
 def _by_outputs(layer: Any, cut: Cut, peers: Peers, is_logits: bool, _: Any, input: Tensor) -> Any:
     part = _own_outputs(layer, cut, peers, forked(input, peers))
-    if is_logits and peers.splits_logits:
+    if is_logits:
         return stand_for_whole(part, cut, peers, is_logits=True)
     return GatherParts.apply(part, cut, peers)
 
 
 def _by_inputs(layer: Any, cut: Cut, peers: Peers, _: Any, input: Tensor) -> Tensor:
     partial_sum = F.linear(_own(input, -1, cut, peers), _own(_weight(layer), 1, cut, peers))
-    whole = _summed(partial_sum, peers)
+    whole = summed(partial_sum, peers)
     return whole if layer.bias is None else whole + layer.bias.to(whole.dtype)
-
-
-def _summed(partial_sum: Tensor, peers: Peers) -> Tensor:
-    if peers.splits_sequence and partial_sum.ndim > 2:
-        tokens = even_cut(partial_sum, -2)
-        if tokens.length(peers.size - 1, peers.size):
-            return stand_for_whole(JoinAndTake.apply(partial_sum, tokens, peers), tokens, peers)
-    whole: Tensor = Join.apply(partial_sum, peers)
-    return whole
-
-
-def _embedding_rowwise(layer: nn.Embedding, peers: Peers, forward: Any, input: Tensor) -> Any:
-    if len(layer.weight) == layer.num_embeddings:  # as after pruning
-        return forward(input)
-    if type(layer).forward is nn.Embedding.forward:
-        return _look_up(layer, peers, input)
-    with _SplitLookUp(layer, peers):  # Its own code may scale the rows, or change the ids.
-        return forward(input)
-
-
-class _SplitLookUp(TorchFunctionMode):
-    def __init__(self, layer: nn.Embedding, peers: Peers) -> None:
-        self._layer, self._peers = layer, peers
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.embedding and args[1] is self._layer.weight:
-            return _look_up(self._layer, self._peers, args[0])
-        return func(*args, **(kwargs or {}))
-
-
-def _look_up(layer: nn.Embedding, peers: Peers, ids: Tensor) -> Tensor:
-    size, padding = layer.num_embeddings, layer.padding_idx
-    ((start, rows),) = Cut(0, (size,)).spans(peers.rank, peers.size)
-    index = ids - start
-    # An id outside the whole vocabulary stays in, so that it fails as it does on one device.
-    elsewhere = ((index < 0) | (index >= rows)) & (ids >= 0) & (ids < size)
-    own_padding = padding - start if padding is not None and 0 <= padding - start < rows else None
-    found = F.embedding(index.masked_fill(elsewhere, 0), layer.weight, own_padding)
-    return _summed(found.masked_fill(elsewhere.unsqueeze(-1), 0), peers)
 
 
 def _unless_transformed(

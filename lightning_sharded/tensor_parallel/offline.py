@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_sharded.mesh import Axis
-from lightning_sharded.tensor_parallel.check import Bench
+from lightning_sharded.tensor_parallel.laboratory import Bench
 from lightning_sharded.tensor_parallel.plan import Block, Plan, Style
 from lightning_sharded.tensor_parallel.resolve import prove, resolve_with
 from lightning_sharded.upstream import gloo_group

@@ -80,9 +80,11 @@ class Block:
     draws: bool = False  # random numbers, for split activations
     returns_heads: bool = False  # a tensor with a dimension for the heads, beside its output
     refusal: str | None = None  # why the block stays whole
-    late_refusal: str | None = (
-        None  # why it gathers its activations, with its weights already split
-    )
+    late_refusal: str | None = None  # why it gathers activations, with its weights already split
+
+    @property
+    def awaits_proof(self) -> bool:
+        return not (self.proved or self.fitting.is_guarded)
 
     def full_path(self, layer: str) -> str:
         return join(self.path, layer)
@@ -131,7 +133,8 @@ def _describe(block: Block) -> str:
         sections = len(block.fitting.sections.get(layer, ()))
         parts.append(f"{layer} {style.value}{f' in {sections} sections' * (sections > 1)}".strip())
     parts += [f"{name} summed" for name in block.summed]
-    proof = "checked" if block.proved else "to be checked on the first batch"
+    proof = "checked" if block.proved else "guarded"
+    proof = "to be checked on the first batch" if block.awaits_proof else proof
     return f"{', '.join(parts)} [{block.source.value}, {proof}]"
 
 

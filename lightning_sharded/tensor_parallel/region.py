@@ -12,13 +12,16 @@ from lightning_sharded.cuts import Cut
 from lightning_sharded.tensor_parallel.collectives import (
     Fork,
     GatherAndFork,
+    Join,
+    JoinAndTake,
     Peers,
     ScaleGradient,
     TakePart,
+    even_cut,
 )
 from lightning_sharded.tensor_parallel.plan import Block
 from lightning_sharded.tensor_parallel.randomness import Randomness
-from lightning_sharded.tensor_parallel.split_tensor import Split, stand_for_whole
+from lightning_sharded.tensor_parallel.split_tensor import Split, as_whole, stand_for_whole
 from lightning_sharded.upstream import (
     current_backward,
     has_forward_hooks,
@@ -44,6 +47,16 @@ def forked(whole: Tensor, peers: Peers) -> Tensor:
     return result
 
 
+def summed(partial_sum: Tensor, peers: Peers) -> Tensor:
+    """The output of layers that each rank computes a term of."""
+    if peers.splits_sequence and partial_sum.ndim > 2:
+        tokens = even_cut(partial_sum, -2)
+        if tokens.length(peers.size - 1, peers.size):
+            return stand_for_whole(JoinAndTake.apply(partial_sum, tokens, peers), tokens, peers)
+    whole: Tensor = Join.apply(partial_sum, peers)
+    return whole
+
+
 def is_hugging_face(module: nn.Module) -> bool:
     return type(module).__module__.startswith("transformers.")
 
@@ -63,7 +76,7 @@ class Region:
     def __init__(self, module: nn.Module, block: Block, peers: Peers) -> None:
         self.path, self.peers, self.fitting = block.path, peers, block.fitting
         self.randomness = Randomness(peers.rank)
-        self.is_proved_wrong = False
+        self._block = block
         # Whole parameters that work on split activations, each as (its module, its name).
         self.summed: list[tuple[nn.Module, str]] = []
         self._inner = [inner for inner in module.modules() if inner is not module]
@@ -98,7 +111,8 @@ class Region:
         return any(has_forward_hooks(module) for module in (*self._inner, *self._shows_heads))
 
     def around_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._switch(not (self.is_proved_wrong or self._is_watched(kwargs) or is_transforming()))
+        is_disproved = self._block.late_refusal is not None
+        self._switch(not (is_disproved or self._is_watched(kwargs) or is_transforming()))
         # A partial recomputation may have entered and never left; it restored the RNG itself.
         self._forked = None
         self.randomness.forget()
@@ -108,7 +122,7 @@ class Region:
         try:
             for slot, name, parameter in slots:
                 # The mean over ranks that follows is then a sum for this use, and not for others.
-                slot[name] = ScaleGradient.apply(_as_tensor(parameter), self.peers.size)
+                slot[name] = ScaleGradient.apply(as_whole(parameter), self.peers.size)
             if self.fitting.is_guarded and not torch.compiler.is_compiling():
                 return _without_split_features(forward(*args, **kwargs))
             if not self._is_split or not (self.fitting.heads or self.fitting.narrows_input):
@@ -136,7 +150,7 @@ class Region:
         if name in self._per_head and value.ndim == 4 and value.shape[1] == self.fitting.heads:
             if isinstance(value, Split) and value.cut == self._by_head and value.has_current_part():
                 return value.part
-            return TakePart.apply(_as_tensor(value), self._by_head, self.peers)
+            return TakePart.apply(as_whole(value), self._by_head, self.peers)
         return value
 
     @property
@@ -199,10 +213,3 @@ class Region:
     def leave(self) -> None:
         self._forked = None
         self.randomness.share()
-
-
-def _as_tensor(value: Tensor) -> Tensor:
-    """An autograd.Function would not gather a tensor that only stands for the whole one."""
-    if isinstance(value, Split):
-        return value.whole()
-    return value.full_tensor() if hasattr(value, "full_tensor") else value

@@ -9,19 +9,14 @@ from torch import nn
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.ranks import gather_objects
 from lightning_sharded.tensor_parallel.blocks import group_into_blocks, kind_of, obstacle
-from lightning_sharded.tensor_parallel.check import (
-    Bench,
-    Disproved,
-    UnusableInput,
-    check_block,
-    laboratory,
-)
+from lightning_sharded.tensor_parallel.check import Disproved, UnusableInput, check_block
 from lightning_sharded.tensor_parallel.features import features_of
 from lightning_sharded.tensor_parallel.fittings import guess_fittings
-from lightning_sharded.tensor_parallel.layers import Slot, cut_slots, parameter_at
+from lightning_sharded.tensor_parallel.laboratory import Bench, laboratory
 from lightning_sharded.tensor_parallel.plan import Block, Plan, PlanError, Source, Style, join
 from lightning_sharded.tensor_parallel.probe import probe_calls
 from lightning_sharded.tensor_parallel.shared import is_marked
+from lightning_sharded.tensor_parallel.slots import Slot, cut_slots, parameter_at
 from lightning_sharded.tensor_parallel.sources import all_entries, user_entries
 from lightning_sharded.upstream import parameter_slots
 

@@ -9,9 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sharded.cuts import Cut
-from lightning_sharded.shards import is_sharded
 from lightning_sharded.tensor_parallel.collectives import Fork, Join, TakePart
-from lightning_sharded.tensor_parallel.split_tensor import RULES, Rule, Split, stand_for_whole
+from lightning_sharded.tensor_parallel.split_tensor import (
+    RULES,
+    Rule,
+    Split,
+    as_whole,
+    stand_for_whole,
+)
 
 Arguments = tuple[Any, ...]
 
@@ -35,7 +40,7 @@ def _own_share(operand: Any, model: Split) -> Any:
         return operand.part
     if not isinstance(operand, Tensor):
         return operand
-    whole = operand.full_tensor() if is_sharded(operand) else operand  # type: ignore[attr-defined]
+    whole = as_whole(operand)
     if whole.ndim >= -model.cut.dim and whole.shape[model.cut.dim] != 1:
         return TakePart.apply(whole, model.cut, model.peers)
     return Fork.apply(whole, model.peers) if whole.requires_grad else whole

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from lightning_sharded.cuts import Cut, gather_parts
 from lightning_sharded.forwards import PartialTensor
@@ -194,6 +195,13 @@ def stand_for_whole(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = Fals
     split.part, split.cut, split.peers, split.is_logits = part, cut, peers, is_logits
     split._node = split.grad_fn
     return split
+
+
+def as_whole(value: Tensor) -> Tensor:
+    """An autograd.Function would not gather a tensor that only stands for the whole one."""
+    if isinstance(value, Split):
+        return value.whole()
+    return value.full_tensor() if isinstance(value, DTensor) else value
 
 
 def made_whole(value: V) -> V:

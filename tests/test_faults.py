@@ -108,6 +108,35 @@ def exception_savers():
     return [saver, OnExceptionCheckpoint(".")]
 
 
+@pytest.mark.one_engine_will_do
+def test_torchruns_sigterm_to_the_process_group_spares_loader_workers():
+    class SignalsGroup(Callback):
+        def on_before_backward(self, trainer, *_):
+            if trainer.global_step == 1:
+                os.killpg(0, signal.SIGTERM)
+                time.sleep(0.5)
+
+    def scenario(run):
+        os.setsid()
+        os.environ.update(TORCHELASTIC_RUN_ID="x", LOCAL_WORLD_SIZE="2", GROUP_RANK="0")
+        trainer = run.trainer(**saving_each_step(callbacks=[SignalsGroup()]))
+        with pytest.raises(SystemExit):
+            trainer.fit(Language(), run.loader(tokens(), num_workers=1))
+        return trainer.global_step
+
+    assert launch("2x1", scenario) == [2, 2]
+
+
+@pytest.mark.one_engine_will_do
+def test_error_after_the_strategys_teardown_starts_no_save():
+    def scenario(run):
+        model = Language()
+        model.on_fit_end = fail if run.rank == 0 else lambda: None
+        run.fit(model, tokens(12), callbacks=exception_savers(), enable_checkpointing=True)
+
+    assert outcomes("2x1", scenario)[0].kind == "ArithmeticError"
+
+
 def test_error_on_one_rank_starts_no_save():
     def scenario(run):
         run.fit(Faulty("step", fail), tokens(), **saving_each_step(callbacks=exception_savers()))
@@ -127,7 +156,6 @@ def test_sigterm_saves_at_the_end_of_the_window_for_callbacks_that_save_on_an_ex
         callbacks = [Signalled(signal.SIGTERM), *exception_savers()]
         with pytest.raises(SystemExit):
             scenario(run, callbacks=callbacks, enable_checkpointing=True)
-        assert not any("on_exception" in vars(callback) for callback in callbacks)
 
     launch("2x2", stopped)
     assert load_full_checkpoint("on_exception.ckpt")["global_step"] == 2

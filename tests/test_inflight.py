@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from tests.harness import (
     CollectiveLog,
+    Recorder,
     assert_matches_reference,
     count,
     launch,
@@ -128,6 +129,40 @@ def test_a_budget_keeps_weights_gathered_through_an_accumulation_window():
         return weights_of(model)
 
     assert_matches_reference("2x1", scenario, accelerator="cpu")
+
+
+@pytest.mark.parametrize("layout", ["1x1", "2x1"])
+def test_resident_weights_follow_writes_to_their_shards_and_end_with_fit(layout):
+    def local(tensor):
+        return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+    class Shrinks(Language):
+        @torch.no_grad()
+        def on_train_start(self):
+            self.kept = local(self.net.layers[0].mlp.up_proj.weight)
+            self.net.layers[2].mlp.down_proj.register_forward_hook(self.note)
+
+        def note(self, layer, *_):
+            self.storage = layer.weight.untyped_storage()
+
+        @torch.no_grad()
+        def on_train_batch_end(self, *_):
+            self.kept.mul_(0.9)
+            local(self.net.layers[1].mlp.up_proj.weight.data).data.mul_(0.9)
+            self.net.layers[2].mlp.up_proj.weight[0].zero_()
+
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 3 else None  # in the middle of a window
+
+    def scenario(run):
+        model, recorder = Shrinks(layers=3, tied=False), Recorder()
+        strategy = {"resident_bytes": 10**9, "cpu_offload": True}
+        trainer = run.trainer(strategy, callbacks=[recorder], accumulate_grad_batches=2)
+        trainer.fit(model, run.loader(tokens()))
+        assert not run.layout or model.storage.nbytes() == 0
+        return recorder.record
+
+    assert_matches_reference(layout, scenario, accelerator="cpu")
 
 
 def test_at_most_three_layers_are_gathered_at_any_time_in_training():

@@ -43,10 +43,7 @@ def write_checkpoint(snapshot: Snapshot, target: Location, group: dist.ProcessGr
     transaction = on_all(lambda: Transaction(target) if rank == 0 else None)
     try:
         offers = gather_to_first([(key, p.offsets, p.values.nbytes) for key, p in pieces], group)
-        orders = None
-        if transaction is not None:
-            place = transaction.folder.path, transaction.save_id
-            orders = [(*place, own) for own in choose_writers(offers)]
+        orders = on_all(lambda: _orders(transaction, offers) if transaction else None)
         folder, save_id, own = scatter_from_first(orders, group)
         file = Location(target.fs, folder) / f"{save_id}.rank{rank}.bin"
         written = gather_to_first(on_all(lambda: _write(file, [pieces[i] for i in own])), group)
@@ -54,6 +51,12 @@ def write_checkpoint(snapshot: Snapshot, target: Location, group: dist.ProcessGr
     finally:
         if transaction is not None:
             transaction.close()
+
+
+def _orders(
+    transaction: Transaction, offers: list[list[Offer]]
+) -> list[tuple[str, str, list[int]]]:
+    return [(transaction.folder.path, transaction.save_id, own) for own in choose_writers(offers)]
 
 
 def choose_writers(offers: Sequence[Sequence[Offer]]) -> list[list[int]]:

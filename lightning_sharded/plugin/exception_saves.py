@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 log = logging.getLogger(__name__)
+RESTRAINED = "_sharded2d_restrains_saves"
 
 
 class AllRanksStop(SIGTERMException):
@@ -26,7 +27,8 @@ def exception_savers(trainer: Trainer) -> list[Checkpoint]:
 
 
 def restrain(trainer: Trainer) -> None:
-    """Until `release`."""
+    """For this Trainer's life: `on_fit_end` may still raise after the strategy's teardown."""
+    vars(trainer)[RESTRAINED] = True
     for callback in exception_savers(trainer):
         vars(callback)["on_exception"] = partial(_on_exception, callback)
         rank_zero_warn(
@@ -36,16 +38,10 @@ def restrain(trainer: Trainer) -> None:
         )
 
 
-def release(trainer: Trainer) -> None:
-    for callback in exception_savers(trainer):
-        if getattr(callback.on_exception, "func", None) is _on_exception:
-            del vars(callback)["on_exception"]
-
-
 def _on_exception(
     callback: Any, trainer: Trainer, pl_module: LightningModule, exception: BaseException
 ) -> None:
-    if isinstance(exception, AllRanksStop):
+    if isinstance(exception, AllRanksStop) or RESTRAINED not in vars(trainer):
         type(callback).on_exception(callback, trainer, pl_module, exception)
     else:
         log.warning(f"{type(callback).__name__} saves nothing: a sharded save needs all ranks.")

@@ -3,15 +3,18 @@
 Lightning's own handlers start collectives wherever the signal finds a rank.
 """
 
+import os
 import signal
 import threading
 from collections.abc import Callable
 from enum import IntEnum
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from torch.utils.data import DataLoader
 
 from lightning_sharded.inflight.lockstep import Lockstep
 from lightning_sharded.mesh import Mesh
@@ -70,3 +73,16 @@ class Signals:
             self._requests.discard(_Request.REQUEUE)
             with trainer.strategy.checkpoint_io.blocking():  # type: ignore[attr-defined]
                 self._requeue()
+
+
+def with_sheltered_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """torchrun signals a rank's whole process group, and a worker's death would be an error."""
+    if not (loader.num_workers and TorchElasticEnvironment.detect()):
+        return loader
+    return upstream.loader_with(loader, worker_init_fn=partial(_leave_group, loader.worker_init_fn))
+
+
+def _leave_group(then: Callable[[int], None] | None, worker: int) -> None:
+    os.setpgid(0, 0)  # A worker still ends by itself when its rank does.
+    if then is not None:
+        then(worker)

@@ -242,7 +242,6 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         assert self.accelerator is not None
         self._restore = None
         self._leave_loops()
-        exception_saves.release(self._module.trainer)
         self.cluster_environment.teardown()
         self.precision_plugin.teardown()
         self.accelerator.teardown()

@@ -14,7 +14,7 @@ from typing_extensions import override
 
 from lightning_sharded.plugin import data, guards, predictions, report, upstream
 from lightning_sharded.plugin.deepspeed_agreement import require_loader_agrees
-from lightning_sharded.plugin.signals import Signals
+from lightning_sharded.plugin.signals import Signals, with_sheltered_workers
 from lightning_sharded.plugin.strategy_base import StrategyBase
 from lightning_sharded.plugin.syncs import Syncs, sync_metrics_over_data
 from lightning_sharded.replicas import broadcast_from_first
@@ -56,6 +56,7 @@ class LoopHooks(StrategyBase):
         evaluating = trainer.evaluating or trainer.sanity_checking
         in_fit = trainer.state.fn == TrainerFn.FITTING
         loader = data.with_shared_randomness(dataloader, self._mesh, evaluating and in_fit)
+        loader = with_sheltered_workers(loader)
         if evaluating:
             return data.without_padding(loader, self._mesh)
         if trainer.predicting:
@@ -78,6 +79,7 @@ class LoopHooks(StrategyBase):
     def on_train_end(self) -> None:
         assert self._progress is not None
         self._meet("the end of training")
+        self._engine.drain()
         self._progress.end()
 
     @override

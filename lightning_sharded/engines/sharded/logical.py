@@ -64,6 +64,9 @@ class Keeper(Protocol):
 
     def before_collective(self, tensor: DTensor) -> None: ...
 
+    def expose_shard(self, tensor: "LogicalTensor") -> None:
+        """The user's code gets this rank's storage, and may write to it without a trace."""
+
 
 class LogicalTensor(DTensor):
     """What parameters, gradients and optimizer state are at rest.
@@ -90,6 +93,10 @@ class LogicalTensor(DTensor):
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         with as_plain_tensors():
             return self.keeper.read(self)
+
+    def to_local(self, *, grad_placements: Any = None) -> Tensor:
+        self.keeper.expose_shard(self)
+        return super().to_local(grad_placements=grad_placements)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()

@@ -15,7 +15,7 @@ from lightning_sharded.engines.sharded.views import Views
 from lightning_sharded.inflight.lockstep import Lockstep, Need
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.shards import gather_whole
-from lightning_sharded.upstream import as_plain_tensors, share_gradient_hooks
+from lightning_sharded.upstream import as_plain_tensors, local_of, share_gradient_hooks
 
 USING_VALUES = "a use of a sharded tensor's values"
 
@@ -71,6 +71,8 @@ class Reader:
         if weight.unit is not None:
             self._lockstep.ask(Need.READ, index)
         whole = gather_whole(tensor)
+        if whole is local_of(tensor):
+            self.expose_shard(tensor)
         if self._lockstep.in_step:  # An offloaded weight is about to meet activations.
             whole = whole.to(self._mesh.device)
         if not differentiable:
@@ -82,6 +84,10 @@ class Reader:
 
         tracked: Tensor = _WithGradient.apply(self._synced(weight), [whole], back)
         return tracked
+
+    def expose_shard(self, tensor: LogicalTensor) -> None:
+        if tensor.weight_index is not None and (unit := self.weights[tensor.weight_index].unit):
+            unit.mark_outdated()
 
     def leaf_of(self, tensor: LogicalTensor) -> Tensor:
         index = tensor.weight_index

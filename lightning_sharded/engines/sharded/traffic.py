@@ -54,6 +54,8 @@ class Traffic:
         registry = self._registry
         upcoming = registry.note_use(unit) if registry else []
         self._release_idle(but=[unit, *upcoming])
+        if unit in self._resident and unit.is_outdated():
+            unit.release()
         if registry and unit in registry.in_flight:
             registry.in_flight.remove(unit)
         elif unit.state is State.SHARDED:

@@ -91,6 +91,7 @@ class Unit(ABC):
         self.visit: Any = None  # that of the forward call in progress
         self.gathered_bytes = sum(p.numel() * (sent_as or p.dtype).itemsize for p in parts)
         self._axis = mesh.shard
+        self._gathered_at: list[int] | None = None  # the shards' counts of writes
         # In this backward pass: what was reduced, and whether it had a gradient before.
         self._reduced: dict[int, bool] = {}
         self._used: set[int] = set()  # those that were not only stood in for
@@ -111,8 +112,19 @@ class Unit(ABC):
     def _finish_reductions(self, positions: Iterable[int]) -> None:
         pass
 
+    def _write_counts(self) -> list[int]:
+        return [version_of(local_of(parameter)) for parameter in self.at_rest]
+
+    def is_outdated(self) -> bool:
+        """Whether a shard may have changed since the gather, by a write that we did not make."""
+        return self._gathered_at != self._write_counts()
+
+    def mark_outdated(self) -> None:
+        self._gathered_at = None
+
     def start_gather(self) -> None:
         if self.state is State.SHARDED:
+            self._gathered_at = self._write_counts()
             # Buffers made under inference mode could never be trained with.
             with torch.inference_mode(False), torch.no_grad():
                 self._start_gather()
@@ -139,6 +151,7 @@ class Unit(ABC):
                 rows = chunk_span(len(at_work), self._axis.rank, self._axis.size)
                 own = at_work.narrow(0, *rows).to(shard.device)
                 shard.copy_(torch.where(own == shard.to(own.dtype), shard, own))
+                self.mark_outdated()  # Other ranks may have written other values.
 
     def gradient_mask(self) -> list[bool]:
         return [parameter.grad is not None for parameter in self.at_work]

@@ -99,7 +99,7 @@ def test_kill_at_each_point_of_a_save(before, victim):
 def test_rank_lost_during_a_background_save_leaves_none_waiting():
     def scenario(run):
         def die_in_the_save(frame, event, _):
-            if frame.f_code.co_name == "create_local_plan":
+            if frame.f_code.co_name == "gather_to_first":
                 time.sleep(0.5)
                 os.kill(os.getpid(), signal.SIGKILL)
 

@@ -139,7 +139,7 @@ def test_resident_weights_follow_writes_to_their_shards_and_end_with_fit(layout)
     class Shrinks(Language):
         @torch.no_grad()
         def on_train_start(self):
-            self.kept = local(self.net.layers[0].mlp.up_proj.weight)
+            self.kept = [local(self.net.layers[0].mlp.up_proj.weight)]
             self.net.layers[2].mlp.down_proj.register_forward_hook(self.note)
 
         def note(self, layer, *_):
@@ -147,7 +147,7 @@ def test_resident_weights_follow_writes_to_their_shards_and_end_with_fit(layout)
 
         @torch.no_grad()
         def on_train_batch_end(self, *_):
-            self.kept.mul_(0.9)
+            self.kept[0].mul_(0.9)
             local(self.net.layers[1].mlp.up_proj.weight.data).data.mul_(0.9)
             self.net.layers[2].mlp.up_proj.weight[0].zero_()
 

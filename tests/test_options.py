@@ -16,11 +16,14 @@ from tests.harness import (
     assert_identical,
     assert_matches_reference,
     launch,
+    reference,
     warnings_of,
 )
 from tests.models import MLP, TOKENS, Attention, Language, Regression, adamw, tokens, vectors
 
 EAGER = {"activation_checkpointing": True, "sequence_parallel": True, "split_logits": True}
+CAN_COMPILE = torch.__version__ >= "2.13"
+compiles = pytest.mark.skipif(not CAN_COMPILE, reason="compile=True needs torch 2.13")
 
 
 def hugging_face():
@@ -207,12 +210,36 @@ def compiles_as_the_reference(layout, makers, backend, **strategy):
     assert_matches_reference(layout, scenario)
 
 
+class Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.empty_like(x).copy_(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+def test_compile_is_refused_just_where_torch_loses_the_gradient_of_a_result_written_in_place():
+    def scenario(run):
+        x = torch.ones(1, requires_grad=True)
+        torch.compile(lambda x: 3 * Copy.apply(2 * x), backend="aot_eager")(x).backward()
+        return x.grad.item()
+
+    assert reference(scenario) == (6 if CAN_COMPILE else 0)
+    if not CAN_COMPILE:
+        with pytest.raises(ValueError, match="zero gradient"):
+            Sharded2DStrategy(compile=True)
+
+
+@compiles
 @pytest.mark.both_engines
 def test_compile_has_no_graph_break():
     others = {"activation_checkpointing": True, "split_logits": True}
     compiles_as_the_reference("2x2", [Language], "aot_eager", **others)
 
 
+@compiles
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["1x1", "2x1", "2x2"])
 def test_compile_with_inductor(layout):
@@ -222,6 +249,7 @@ def test_compile_with_inductor(layout):
     compiles_as_the_reference(layout, [Language, llama], None)
 
 
+@compiles
 def test_blocks_with_dropout_on_split_activations_stay_eager():
     def scenario(run):
         torch.compiler.set_stance(force_backend=lambda *_: 1 / 0)
@@ -246,6 +274,7 @@ def test_bad_option_is_refused_at_once(options, message):
         Sharded2DStrategy(**options)
 
 
+@compiles
 def test_option_that_finds_nothing_to_act_on_is_refused():
     cases = [
         ({"activation_checkpointing": True}, "found no blocks"),

@@ -256,7 +256,10 @@ def test_under_lightnings_launcher_no_process_is_left(how, engine):
 
 
 @pytest.mark.slow
-def test_two_thousand_steps_hold_memory_threads_and_files_flat():
+def test_two_thousand_steps_hold_memory_threads_and_files_flat(monkeypatch):
+    # torch's record of the last 2,000 collectives would still be filling at the first reading.
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "20")
+
     def scenario(run):
         process, readings = psutil.Process(), {}
 

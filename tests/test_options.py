@@ -204,7 +204,8 @@ def compiles_as_the_reference(layout, makers, backend, **strategy):
             )
             if run.layout:
                 assert dict(counters["graph_break"]) == {}
-                assert counters["stats"]["unique_graphs"] == 1  # for all blocks
+                # One for all blocks. An unsharded model compiles another for evaluation.
+                assert counters["stats"]["unique_graphs"] == (2 if layout == "1x1" else 1)
         return records
 
     assert_matches_reference(layout, scenario)

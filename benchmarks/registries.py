@@ -26,10 +26,10 @@ def other_route(net, validate):
 
 
 class Steps(Callback):
-    """Gathers are counted in the last round. The others are timed, but for the first."""
+    """Calls are counted in the last round. The others are timed, but for the first."""
 
     def __init__(self):
-        self.times, self.gathers = [], []
+        self.times, self.calls = [], []
 
     def on_train_batch_start(self, *_):
         self._found, self._counter = {}, None
@@ -42,12 +42,12 @@ class Steps(Callback):
         self.times.append(time.perf_counter() - self._started)
         if self._counter:
             self._counter.__exit__(None, None, None)
-            self.gathers.append(sum("allgather" in name for name in self._found["calls"]))
+            self.calls.append(len(self._found["calls"]))
 
     def cells(self):
         timed = self.times[PERIOD:-PERIOD]
         medians = [statistics.median(timed[step::PERIOD]) for step in range(PERIOD)]
-        return [f"{n} in {t * 1e3:.0f} ms" for n, t in zip(self.gathers, medians, strict=True)]
+        return [f"{n} in {t * 1e3:.0f} ms" for n, t in zip(self.calls, medians, strict=True)]
 
 
 def stock():
@@ -94,9 +94,7 @@ def state_over_ideal(engine, layout):
 
 
 if __name__ == "__main__":
-    print(
-        "| gathers after a validation | step 1 | step 2 | step 3 | step 4 |\n|---|---|---|---|---|"
-    )
+    print("| calls after a validation | step 1 | step 2 | step 3 | step 4 |\n|---|---|---|---|---|")
     for name, work in (("stock DeepSpeed", stock), ("zero3", ours)):
         print(f"| {name} | {' | '.join(results_of(2, work, 600)[0])} |", flush=True)
     for engine in ("fsdp2", "zero3"):

@@ -16,23 +16,20 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-ALWAYS_ON_BOTH = (
+ON_BOTH_ENGINES = (
     "test_validation_on_other_routes",
     "test_evaluation_keeps_weights",
-    "test_a_budget_keeps",
     "test_at_most_three_layers",
     "test_optimizer_that_needs_whole",
     "test_each_unit_is_reduced_once",
-    "test_options_compose",
 )
-ALSO_WITHOUT_UNITS = (
+ON_EACH_LAYOUT = (
     "test_sgd",
     "test_clipping_and_accumulation_with_a_short_last_window",
     "test_weights_used_outside_their_layers",
     "test_each_sample_counts_once_for_any_dataset_size",
     "test_predictions_come_once_and_in_order",
-    "test_training_over_nccl",
-    "test_offloaded_state_stays_on_the_cpu",
+    "test_training_ranks_that_take_different_branches",
 )
 
 
@@ -43,34 +40,33 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a test's layouts with units, each engine gets one. `-m slow` runs the other pairs."""
-    layouts = defaultdict(dict)
-    cases = [(item, item.callspec.params) for item in items if hasattr(item, "callspec")]
-    for item, given in cases:
-        if item.get_closest_marker("one_engine_will_do"):
-            chosen = "fsdp2"
-        elif item.get_closest_marker("both_engines") and "layout" not in given:
-            if item.originalname.startswith(ALWAYS_ON_BOTH):
-                continue
-            chosen = harness.ENGINES[zlib.crc32(item.originalname.encode()) % 2]
-        else:
-            continue
-        if given["engine"] != chosen:
-            item.add_marker(pytest.mark.slow)
-    cases = [(item, given) for item, given in cases if {"engine", "layout"} <= given.keys()]
-    for item, given in cases:
-        if not given["layout"].startswith("1x"):
-            layouts[item.originalname][given["layout"]] = None
-    for item, given in cases:
-        own = list(layouts[item.originalname])
-        if given["layout"] not in own:  # With one data-parallel rank, the engines are alike.
-            turn = 0 if item.originalname in ALSO_WITHOUT_UNITS or not own else None
-        elif len(own) > 1:
-            turn = own.index(given["layout"]) + zlib.crc32(item.originalname.encode())
-        else:
-            continue
-        if turn is None or given["engine"] != harness.ENGINES[turn % 2]:
-            item.add_marker(pytest.mark.slow)
+    """Marks as slow the pairs of engine and layout that `make test` has no time for."""
+    cases = defaultdict(dict)
+    for item in items:
+        given = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        if "engine" in given and not item.get_closest_marker("slow"):
+            pair = given.pop("engine"), given.pop("layout", "")
+            cases[item.function, repr(given)][pair] = item
+    for by_pair in cases.values():
+        quick = quick_pairs(next(iter(by_pair.values())), list(by_pair))
+        for pair, item in by_pair.items():
+            if pair not in quick:
+                item.add_marker(pytest.mark.slow)
+
+
+def quick_pairs(item, pairs):
+    turn = zlib.crc32(item.name.encode())
+    if item.get_closest_marker("one_engine_will_do"):
+        pairs = [pair for pair in pairs if pair[0] == "fsdp2"]
+    if item.originalname.startswith(ON_BOTH_ENGINES):
+        return pairs
+    if item.originalname in ON_EACH_LAYOUT:
+        layouts = dict.fromkeys(layout for _, layout in pairs)
+        layouts = sorted(layouts, key=lambda layout: layout.startswith("1x"))
+        return [(harness.ENGINES[(turn + n) % 2], layout) for n, layout in enumerate(layouts)]
+    # With one data-parallel rank, the engine has nothing to do.
+    pairs = [pair for pair in pairs if not pair[1].startswith("1x")] or pairs
+    return [pairs[turn % len(pairs)]]
 
 
 @pytest.fixture(autouse=True)

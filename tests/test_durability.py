@@ -53,7 +53,13 @@ def step_that_last_finds():
 
 
 @pytest.mark.parametrize(
-    ("before", "victim"), [("nothing", 0), ("ours", 0), ("ours", 1), ("a file", 0)]
+    ("before", "victim"),
+    [
+        ("ours", 0),
+        ("ours", 1),
+        pytest.param("nothing", 0, marks=pytest.mark.slow),
+        pytest.param("a file", 0, marks=pytest.mark.slow),
+    ],
 )
 def test_kill_at_each_point_of_a_save(before, victim):
     if before != "nothing":

@@ -278,6 +278,7 @@ def test_model_trains_on_after_fit_raised(where):
     assert_matches_reference("2x2", scenario)
 
 
+@pytest.mark.slow
 @pytest.mark.one_engine_will_do
 def test_memory_is_flat_over_a_thousand_switches():
     class Tiny(Language):

@@ -159,13 +159,10 @@ def test_bad_safetensors_change_nothing():
 LARGE = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12, "head_dim": 192}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "engine"),
-    [
-        ("meta", "fsdp2"),
-        pytest.param("configure_model", "zero3", marks=pytest.mark.slow),
-        pytest.param("safetensors", "zero3", marks=pytest.mark.slow),
-    ],
+    [("meta", "fsdp2"), ("configure_model", "zero3"), ("safetensors", "zero3")],
     indirect=["engine"],
 )
 def test_model_that_one_process_cannot_train(source, engine):

@@ -79,7 +79,7 @@ def train_each(makers, layout):
 
 @pytest.mark.parametrize(
     ("part", "shape", "engine"),
-    [(0, "2x2", "fsdp2"), (1, "2x2", "zero3"), *((part, "1x2", "fsdp2") for part in range(2, 7))],
+    [(0, "2x2", "zero3"), *((part, "1x2", "fsdp2") for part in range(1, 7))],
     indirect=["engine"],
 )
 def test_families(part, shape, engine):

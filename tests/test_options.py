@@ -43,6 +43,7 @@ def test_options_compose_and_resume_without_them():
     assert_matches_reference("2x2", scenario)
 
 
+@pytest.mark.slow
 def test_options_with_other_models():
     makers = (hugging_face, families.t5, lambda: Language(net=families.TorchTransformer(True)))
 

@@ -39,7 +39,9 @@ def configured(zero=None, **rest):
     return ZERO3 | {"deepspeed_config": {"zero_optimization": {"stage": 3, **(zero or {})}, **rest}}
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize(
+    "precision", ["32-true", pytest.param("bf16-mixed", marks=pytest.mark.slow)]
+)
 def test_checkpoints_move_between_engines_with_no_gather(precision):
     def leg(run, number):
         torch.manual_seed(number)

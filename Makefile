@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Most installed modules are never imported. Python compiles and caches the others on first use.
+INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test bench
 
@@ -18,15 +21,15 @@ test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 $(ARGS)
 
 bench: $(VENV)/.installed
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
+	$(INSTALL) -e ".[bench]"
 	$(BIN)/python -m benchmarks.training $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[deepspeed,transformers]"
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) -e ".[deepspeed,transformers]"
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(INSTALL) -e ".[dev]"
 	touch $@

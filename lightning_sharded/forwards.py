@@ -8,10 +8,13 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from lightning_sharded.shards import is_sharded
+from lightning_sharded.shards import WholeProxy, is_sharded
+from lightning_sharded.upstream import call_hooks, child_slots, global_call_hooks
 
 BOOKKEEPING = frozenset(vars(nn.Module()))
 _LONGEST_SEARCHED = 256
+# The hooks of Lightning's PyTorchProfiler only note the time.
+_PROFILERS = ("lightning.pytorch.profilers.pytorch", "pytorch_lightning.profilers.pytorch")
 
 
 class PartialTensor(Tensor):
@@ -54,6 +57,74 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     module.forward = MethodType(forward, _Wrapping(module.forward, around))
 
 
+def stored_callables(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if callable(value) and name not in BOOKKEEPING and name != "_compiled_call_impl"
+    }
+
+
+class CodeWatch:
+    """Tells whether a block still has the layers and functions that it was checked with."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._modules = list(module.modules())
+        self._attributes = [
+            (vars(inner), name)
+            for inner in self._modules
+            for name in stored_callables(inner)
+            if name != "forward"
+        ]
+        self._checked = self._code()
+
+    def _code(self) -> list[Any]:
+        code: list[Any] = [attributes.get(name) for attributes, name in self._attributes]
+        for module in self._modules:
+            code += (type(module).forward, *child_slots(module).values())
+        return code
+
+    def has_changed(self) -> bool:
+        is_patched = any(
+            "forward" in vars(inner) and not _is_wrapped_by_us(inner) for inner in self._modules[1:]
+        )
+        return is_patched or self._code() != self._checked
+
+
+def _is_wrapped_by_us(module: nn.Module) -> bool:
+    return isinstance(getattr(module.forward, "__self__", None), _Wrapping)
+
+
+def _origin_of(hook: Any) -> str:
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
+
+
+def computes_weight(hook: Any) -> bool:
+    """Whether it is torch's own pre-hook for pruning, weight norm or spectral norm."""
+    return _origin_of(hook).startswith("torch.nn.utils.")
+
+
+def _looks_at_tensors(hook: Any) -> bool:
+    return not _origin_of(hook).endswith(_PROFILERS)
+
+
+def watching_hooks(module: nn.Module) -> list[Any]:
+    """The module's hooks that may look at what goes in or out."""
+    return [hook for hook in call_hooks(module) if _looks_at_tensors(hook)]
+
+
+def is_any_watched(modules: Iterable[nn.Module]) -> bool:
+    """Whether a hook, their own or a global one, may look at what goes in or out of these."""
+    hooks = [hook for module in modules for hook in call_hooks(module)] + global_call_hooks()
+    return any(map(_looks_at_tensors, hooks))
+
+
+def is_watched_by_user(modules: Iterable[nn.Module]) -> bool:
+    """As `is_any_watched`, but torch's own hooks for computing a weight do not count."""
+    hooks = [hook for module in modules for hook in call_hooks(module)] + global_call_hooks()
+    return any(_looks_at_tensors(hook) and not computes_weight(hook) for hook in hooks)
+
+
 def stored_values(module: nn.Module) -> list[Any]:
     """The tensors and plain containers that a module keeps as attributes."""
     return [
@@ -69,7 +140,7 @@ def tensors_in(value: Any, objects: bool = True, depth: int = 6) -> Iterator[Ten
     if isinstance(value, PartialTensor):
         yield value.part
     elif isinstance(value, Tensor):
-        if not is_sharded(value):
+        if not (is_sharded(value) or isinstance(value, WholeProxy)):
             yield value
     elif isinstance(value, Mapping):
         children = value.values()

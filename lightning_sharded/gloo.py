@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_sharded.upstream import is_traced, traced_all_gather, traced_all_reduce
+
 # Up to this many bytes sent by a rank, the round trips of a ring cost more than its thrift saves.
 LARGEST_DIRECT_SUM = 2**21
 TAG = 0x2D2D  # so that the user's own sends on a group never match ours
@@ -66,6 +68,8 @@ def _sends_directly(tensor: Tensor) -> bool:
 
 def all_gather(part: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
     """On any back end. The result may hold `part` itself."""
+    if not torch.compiler.is_dynamo_compiling() and is_traced(part):
+        return traced_all_gather(part, group)
     parts = [torch.empty_like(part) for _ in range(group.size())]
     if _sends_directly(part):
         parts[group.rank()] = part.detach()
@@ -94,7 +98,9 @@ def start_all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Any:
 
 
 def all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> None:
-    if _sums_directly(tensor, group):
+    if not torch.compiler.is_dynamo_compiling() and is_traced(tensor):
+        tensor.copy_(traced_all_reduce(tensor, group))
+    elif _sums_directly(tensor, group):
         start_all_reduce(tensor, group).wait()
     else:  # NCCL then stays on the current stream, and the compiler can trace it.
         dist.all_reduce(tensor, group=group)

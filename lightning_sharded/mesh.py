@@ -1,6 +1,8 @@
 """The layout of a run: sizes, groups and ranks."""
 
-from contextlib import nullcontext
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -11,10 +13,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_sharded.gloo import threads_that_wait_their_turn
+from lightning_sharded.upstream import collectives_started
 
 DATA_PARALLEL = "data_parallel"
 TENSOR_PARALLEL = "tensor_parallel"
 LARGEST_AUTO_DEGREE = 8
+FIRST_TAG = 0x2D2E
 
 Size = int | Literal["auto"]
 
@@ -104,6 +108,8 @@ class Mesh:
         self._control_backend = control_backend
         self.device = device
         self.timeout = timeout
+        self._own_world_collectives = 0
+        self._tags = itertools.count(FIRST_TAG)
         grid = torch.arange(layout.world_size).view(layout.dp, layout.tp)
         self.dp = self._new_axis(grid.T)
         self.tp = self._new_axis(grid)
@@ -129,6 +135,25 @@ class Mesh:
                 mesh=cube,
                 mesh_dim_names=("replica", DATA_PARALLEL, TENSOR_PARALLEL),
             )[DATA_PARALLEL, TENSOR_PARALLEL]
+
+    @property
+    def axes(self) -> list[Axis]:
+        every = (self.tp, self.dp, self.shard, self.replica, self.world)
+        return [axis for axis in dict.fromkeys(every) if axis is not None]
+
+    @contextmanager
+    def own_world_collectives(self) -> Iterator[None]:
+        """Surround our uses of the world group, to tell them from those of the user's code."""
+        before = collectives_started(self.world.group)
+        yield
+        self._own_world_collectives += collectives_started(self.world.group) - before
+
+    def others_world_collectives(self) -> int:
+        return collectives_started(self.world.group) - self._own_world_collectives
+
+    def new_tag(self) -> int:
+        """For sends on a control group that must match no others. Equal on all ranks."""
+        return next(self._tags)
 
     def new_control_group(self) -> dist.ProcessGroup:
         with threads_that_wait_their_turn():

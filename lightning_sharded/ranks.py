@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+_UNUSED_TAG = 0x2D2C
 
 
 def gather_objects(value: T, group: dist.ProcessGroup | None) -> list[T]:
@@ -46,14 +47,16 @@ def together(work: Callable[[], T], group: dist.ProcessGroup | None) -> T:
         result = work()
     except Exception as error:
         failure = error
-    for rank, first in enumerate(gather_objects(_portable(failure), group)):
-        if first is None:
-            continue
-        if failure is not None and str(failure) == str(first):
-            raise failure
-        first.add_note(f"This error comes from rank {rank}.")
-        raise first
-    return result
+    if failure is None and group is None:
+        return result
+    if group is not None and extremes(int(failure is not None), group) == (0, 0):
+        return result
+    failures = gather_objects(_portable(failure), group)
+    rank, first = next((rank, error) for rank, error in enumerate(failures) if error is not None)
+    if failure is not None and str(failure) == str(first):
+        raise failure
+    first.add_note(f"This error comes from rank {rank}.")
+    raise first
 
 
 def _portable(error: Exception | None) -> Exception | None:
@@ -76,23 +79,39 @@ def describe_by_rank(descriptions: Sequence[str], ranks: Sequence[int]) -> str:
 
 
 def extremes(value: int, group: dist.ProcessGroup) -> tuple[int, int]:
-    """The lowest and highest value of a gloo group, in log2(size) rounds of direct sends.
+    """The lowest and highest value of a gloo group."""
+    lowest, negated_highest = minimum(torch.tensor([value, -value], device="cpu"), group).tolist()
+    return lowest, -negated_highest
+
+
+def minimum(own: torch.Tensor, group: dist.ProcessGroup, tag: int = 0) -> torch.Tensor:
+    """The elementwise minimum over a gloo group, in log2(size) rounds of direct sends.
 
     gloo's all-reduce passes through a worker thread and around a ring, and this runs many times
     a step.
     """
     size, rank, distance = group.size(), group.rank(), 1
-    known = torch.tensor([value, -value], device="cpu")
-    heard = torch.empty_like(known)
+    known, heard = own, torch.empty_like(own)
     while distance < size:
-        receive: Any = dist.irecv(heard, group=group, group_src=(rank - distance) % size)
-        send: Any = dist.isend(known, group=group, group_dst=(rank + distance) % size)
+        receive: Any = dist.irecv(heard, None, group, tag, group_src=(rank - distance) % size)
+        send: Any = dist.isend(known, None, group, tag, group_dst=(rank + distance) % size)
         receive.wait()
         send.wait()
         known = torch.minimum(known, heard)
         distance *= 2
-    lowest, negated_highest = known.tolist()
-    return lowest, -negated_highest
+    return known
+
+
+def hang_up(group: dist.ProcessGroup) -> None:
+    """Close a group, so that every wait on it raises."""
+    if group.name() != "gloo":
+        group.abort()
+        return
+    # gloo has no call for this, but a wait that times out closes all of a group's links.
+    for peer in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):
+            never: Any = dist.irecv(torch.empty(1), None, group, _UNUSED_TAG, group_src=peer)
+            never.wait(timedelta(milliseconds=1))
 
 
 @contextlib.contextmanager
@@ -102,11 +121,7 @@ def hanging_up_if_a_rank_is_lost(group: dist.ProcessGroup | None) -> Iterator[No
         yield
     except RuntimeError as error:
         if group is not None and "gloo" in str(error):
-            # gloo has no call that closes a group, but a wait that times out closes all its links.
-            for peer in set(range(group.size())) - {group.rank()}:
-                with contextlib.suppress(RuntimeError):
-                    never: Any = dist.irecv(torch.empty(1), group=group, group_src=peer)
-                    never.wait(timedelta(milliseconds=1))
+            hang_up(group)
         raise
 
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_sharded.gloo import start_all_reduce
-from lightning_sharded.shards import placed_like
+from lightning_sharded.shards import has_own_format, placed_like
 from lightning_sharded.upstream import local_of
 
 BUCKET_ELEMENTS = 8 * 2**20
@@ -20,12 +20,20 @@ def broadcast_from_first(
     """Overwrite each tensor with that of the group's first rank, passing one at a time."""
     if group.size() == 1:
         return
-    for tensor in map(local_of, tensors):
+    for tensor in (inner for outer in tensors for inner in _stored_tensors(outer)):
         if tensor.numel():
             wire = tensor.detach().to(device).contiguous()
             dist.broadcast(wire.view(-1).view(torch.uint8), group=group, group_src=0)
             if wire.data_ptr() != tensor.data_ptr():
                 tensor.copy_(wire)
+
+
+def _stored_tensors(tensor: Tensor) -> list[Tensor]:
+    """The plain tensors in which a tensor of any class keeps its values."""
+    if not (has_own_format(tensor) and hasattr(tensor, "__tensor_flatten__")):
+        return [local_of(tensor)]
+    names, _ = tensor.__tensor_flatten__()
+    return [inner for name in names for inner in _stored_tensors(getattr(tensor, name))]
 
 
 @torch.no_grad()
@@ -43,7 +51,7 @@ def average_gradients(
     for bucket in _buckets(parameters):
         grads = [parameter.grad for parameter in bucket]
         parts = [
-            torch.zeros_like(local_of(parameter)) if grad is None else local_of(grad)
+            _zeros_for(local_of(parameter)) if grad is None else local_of(grad)
             for parameter, grad in zip(bucket, grads, strict=True)
         ]
         present = torch.tensor([grad is not None for grad in grads], dtype=torch.float32)
@@ -58,6 +66,10 @@ def average_gradients(
             # `shares` is read only where a gradient is missing, since that waits for the device.
             if parameter.grad is None and shares[i]:
                 parameter.grad = placed_like(parameter, part)
+
+
+def _zeros_for(local: Tensor) -> Tensor:
+    return torch.zeros(local.shape, dtype=local.dtype, device=local.device)
 
 
 def _buckets(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:

@@ -14,6 +14,18 @@ from lightning_sharded.upstream import local_of, with_local
 PLACE = "_sharded2d_place"
 
 
+class WholeProxy(Tensor):
+    """A tensor with no storage, which stands for a whole parameter, gradient or view of one."""
+
+    def as_plain(self) -> Tensor:
+        """A plain copy, through which gradients flow back."""
+        raise NotImplementedError
+
+    def with_shard(self, local: Tensor) -> Tensor:
+        """Another tensor that is sharded as this one is, of which this rank holds `local`."""
+        raise NotImplementedError
+
+
 class Piece(NamedTuple):
     """A box of a logical tensor. `values` aliases this rank's storage."""
 
@@ -31,6 +43,9 @@ class Place(NamedTuple):
 
     cut: Cut | None
     boxes: list[tuple[tuple[int, ...], tuple[slice, ...]]]  # logical offsets, and local slices
+
+    def pieces(self, local: Tensor) -> list[Piece]:
+        return [Piece(offsets, local[index]) for offsets, index in self.boxes if local.numel()]
 
 
 def place_of(
@@ -58,7 +73,7 @@ def place_of(
 
 
 def cut_of(tensor: Tensor) -> Cut | None:
-    place: Place | None = vars(tensor).get(PLACE)
+    place: Place | None = getattr(tensor, PLACE, None)
     return place.cut if place else None
 
 
@@ -66,10 +81,10 @@ def placed_like(reference: Tensor, local: Tensor) -> Tensor:
     """Give `local` the logical shape and the place on the mesh that `reference` has."""
     if not isinstance(reference, DTensor):
         return local
-    placed = with_local(reference, local.detach() if local.requires_grad else local)
-    if PLACE in vars(reference):
-        vars(placed)[PLACE] = vars(reference)[PLACE]
-    return placed
+    local = local.detach() if local.requires_grad else local
+    if isinstance(reference, WholeProxy):
+        return reference.with_shard(local)
+    return with_local(reference, local)
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -77,9 +92,10 @@ def is_sharded(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor)
 
 
-def is_placed_by_engine(tensor: Tensor) -> bool:
-    """Our engines' tensors are of a subclass. A plain DTensor is the user's own."""
-    return is_sharded(tensor) and type(tensor) is not DTensor
+def has_own_format(tensor: Tensor) -> bool:
+    """Whether it is another library's tensor class with operations of its own, as torchao's are."""
+    is_ours = isinstance(tensor, DTensor | WholeProxy)
+    return not is_ours and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def pieces_of(tensor: Tensor) -> list[Piece]:
@@ -89,8 +105,8 @@ def pieces_of(tensor: Tensor) -> list[Piece]:
         return []
     if not isinstance(tensor, DTensor):
         return [Piece((0,) * local.ndim, local)]
-    if PLACE in vars(tensor):
-        return [Piece(offsets, local[index]) for offsets, index in vars(tensor)[PLACE].boxes]
+    if (place := getattr(tensor, PLACE, None)) is not None:
+        return place.pieces(local)
     offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
     # FSDP2 shards what TP has already split, and marks that with a strided placement.
     cuts = sorted(enumerate(tensor.placements), key=lambda cut: type(cut[1]) is not Shard)
@@ -134,11 +150,18 @@ def gather_whole(tensor: Tensor) -> Tensor:
         return local
     assert isinstance(tensor, DTensor)
     whole = torch.zeros(tensor.shape, dtype=local.dtype, device=tensor.device_mesh.device_type)
-    for piece in pieces_of(tensor):
-        whole[piece.box] = piece.values
+    return assemble(whole, pieces_of(tensor), groups).to(local.device)
+
+
+def assemble(zeros: Tensor, pieces: list[Piece], groups: list[dist.ProcessGroup]) -> Tensor:
+    """Fill `zeros` with the pieces of all the ranks in the groups. A collective."""
+    for piece in pieces:
+        zeros[piece.box] = piece.values
+    # A sum of integers keeps every bit, and suits every dtype.
+    bits = zeros.view(-1).view(torch.uint8 if zeros.dtype.itemsize % 4 else torch.int32)
     for group in groups:
-        dist.all_reduce(whole, group=group)
-    return whole.to(local.device)
+        dist.all_reduce(bits, group=group)
+    return zeros
 
 
 @torch.no_grad()

@@ -1,24 +1,30 @@
 """The private names of torch's core that we use. tests/test_upstream.py checks each."""
 
+import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from itertools import islice
-from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.distributed.tensor import DTensor, Placement
-from torch.distributed.tensor.placement_types import _StridedShard
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.distributed.tensor import DTensor
+from torch.nn.utils.parametrize import is_parametrized
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
 T = TypeVar("T", bound=Tensor)
+_TRACED = (FakeTensor, FunctionalTensor)
+_HOOK_DICTS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 """A context in which no subclass's `__torch_function__` runs."""
@@ -42,11 +48,30 @@ def parameter_slots(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
+def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The module's own dict of children."""
+    return module._modules
+
+
+@contextlib.contextmanager
+def around_update(optimizer: Optimizer, before: Any, after: Any) -> Iterator[bool]:
+    """Put two step hooks inside all of the user's. Gives False if the optimizer runs no hooks."""
+    is_hooked = getattr(type(optimizer).step, "hooked", False)
+    if not (is_hooked and "_optimizer_step_post_hooks" in vars(optimizer)):
+        yield False
+        return
+    with optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after) as last:
+        optimizer._optimizer_step_post_hooks.move_to_end(last.id, last=False)
+        yield True
+
+
 def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
-    """Have the hooks that `source.register_hook` took fire for `target`, and stay removable."""
+    """Have both kinds of gradient hook on `source` fire for `target`, and stay removable."""
     hooks = source._backward_hooks
     if hooks is not None and target._backward_hooks is not hooks:
         target._backward_hooks = hooks
+    if source._post_accumulate_grad_hooks is not None:
+        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
 
 
 def version_of(tensor: Tensor) -> int:
@@ -72,10 +97,6 @@ def local_of(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def set_local(tensor: DTensor, local: Tensor) -> None:
-    tensor._local_tensor = local
-
-
 def with_local(reference: DTensor, local: Tensor) -> DTensor:
     """As `DTensor.from_local`, which is ten times slower and moves `local` to the mesh's device."""
     spec = reference._spec
@@ -85,15 +106,20 @@ def with_local(reference: DTensor, local: Tensor) -> DTensor:
     return DTensor(local, spec, requires_grad=False)
 
 
-def rows_of_split_rows(tp: int) -> Placement:
-    """The placement that shards rows which a later mesh dimension has already split."""
-    return _StridedShard(0, split_factor=tp)
+def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
+    """The live dict of what `register_hook` took, by handle."""
+    return tensor._backward_hooks or {}
 
 
-def run_accumulation_hooks(parameter: Tensor) -> None:
-    """Those of `register_post_accumulate_grad_hook`, for a gradient that autograd did not set."""
-    for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
-        hook(parameter)
+def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
+    """The same for `register_post_accumulate_grad_hook`."""
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def collectives_started(group: dist.ProcessGroup) -> int:
+    """How many this rank has started on the group. gloo also counts sends and receives."""
+    count: int = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count
 
 
 def tensor_without_storage(
@@ -113,15 +139,42 @@ def customizes_loading(module: nn.Module) -> bool:
     )
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def call_hooks(module: nn.Module) -> list[Any]:
+    """The module's own hooks that see its inputs, its outputs or their gradients."""
+    if not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    ):
+        return []
+    return [hook for name in _HOOK_DICTS for hook in vars(module)[name].values()]
 
 
-def drop_closure_hooks(module: nn.Module) -> None:
-    """A copy of a module shares these with the original, and so would write to the user's lists."""
-    for key, hook in list(module._forward_hooks.items()):
-        if isinstance(hook, FunctionType):
-            del module._forward_hooks[key]
+def global_call_hooks() -> list[Any]:
+    """The same, for all modules."""
+    every = vars(nn.modules.module)
+    return [hook for name in _HOOK_DICTS for hook in every[f"_global{name}"].values()]
+
+
+def state_without_hooks(module: nn.Module, keeps: Callable[[Any], bool]) -> dict[str, Any]:
+    """The module's attributes, with no call hooks but the pre-hooks that it `keeps`."""
+    # A LightningModule leaves its Trainer out of its state, and a parametrized one gives none.
+    state = vars(module) if is_parametrized(module) else module.__getstate__()
+    kept = {key: hook for key, hook in module._forward_pre_hooks.items() if keeps(hook)}
+    emptied = {name: OrderedDict[int, Any]() for name in _HOOK_DICTS}
+    return state | emptied | {"_forward_pre_hooks": OrderedDict(kept), "_compiled_call_impl": None}
+
+
+def skip_global_hooks(module: nn.Module) -> None:
+    """From now on, a call runs the module's own pre-hooks and its forward alone."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for hook in module._forward_pre_hooks.values():
+            hook(module, args)
+        return module.forward(*args, **kwargs)
+
+    module._compiled_call_impl = call
 
 
 def undo_compile(module: nn.Module) -> bool:
@@ -141,6 +194,39 @@ def gloo_group(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
     group._set_default_backend(kind)
     group._register_backend(torch.device("cpu"), kind, backend)
     return group
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether it is one of the compiler's tensors, which have no values."""
+    return isinstance(tensor, _TRACED)
+
+
+def traced_all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """A sum that the compiler can lower. It translates torch.distributed's only in Python code."""
+    collectives = torch.ops._c10d_functional
+    total: Tensor = collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group.group_name))
+    return total
+
+
+def traced_all_gather(part: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
+    collectives = torch.ops._c10d_functional
+    stacked = collectives.all_gather_into_tensor(part[None], group.size(), group.group_name)
+    return list(collectives.wait_tensor(stacked).unbind())
+
+
+def default_compiler(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
+    """What `torch.compile` uses if it is given no backend."""
+    return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+
+def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, less the Python part that only torch.func needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+def is_in_function_forward() -> bool:
+    """Whether the forward of a custom `autograd.Function` is running."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_transforming() -> bool:

@@ -25,6 +25,7 @@ class LiveOptimizer:
     labels: Sequence[Sequence[str] | None]  # each group's own `param_names`
     shapes: Mapping[str, Sequence[int]]  # of all the model's parameters, in the model's order
     aliases: Mapping[str, str]  # from every name of a parameter to its first
+    is_elementwise: bool  # Other optimizers keep state of any shape, such as a row of means.
 
 
 def rekey(state: OptimizerState, keys: Mapping[Any, Any]) -> OptimizerState:
@@ -179,7 +180,7 @@ def match_names(state: OptimizerState, live: LiveOptimizer, strict: bool) -> Opt
             f"The checkpoint has optimizer state for {unknown[0]}, which the model lacks."
         )
     named = rekey(state, {saved: live.aliases.get(name, name) for saved, name in names.items()})
-    if (problem := _wrong_shape(named, live)) is not None:
+    if live.is_elementwise and (problem := _wrong_shape(named, live)) is not None:
         raise CheckpointError(problem)
     return named
 

@@ -41,7 +41,7 @@ class AsFoundEngine(DTensorEngine):
     @override
     def attach(self, options: EngineOptions, training: bool) -> None:
         self.drain()
-        self._adopt_plain(self.model.parameters())
+        self._adopt(self.model.parameters())
         if self._on_mesh:
             move_all_but_parameters(self.model, self.mesh.device)
         else:
@@ -73,11 +73,15 @@ class AsFoundEngine(DTensorEngine):
         self._average_replicated()
 
     @override
-    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        super()._before_update(optimizer)
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        super().before_update(optimizer)
         if not self._backward_is_ours:  # The user called loss.backward() directly.
             self._complete_gradients()
         self._backward_is_ours = False
+
+    @override
+    def recover(self, error: BaseException) -> None:
+        pass
 
     @override
     def drain(self) -> None:

@@ -33,7 +33,8 @@ class Unsharded:
     values_of: Callable[[nn.Parameter], Tensor]  # whole, and equal on all ranks; a collective
     cuts: Mapping[nn.Parameter, Cut]
     split_layers: Collection[nn.Module]  # those that compute with a part of their parameters
-    compiled: Collection[nn.Module]  # from among `stacked_layers`
+    # How to compile the forward of some of the `stacked_layers`.
+    compiled: Mapping[nn.Module, Callable[[Any], Any]]
 
 
 class GradientShard(NamedTuple):
@@ -75,8 +76,12 @@ class Engine(ABC):
         """Leave nothing in flight or gathered. Starts no collective."""
 
     @abstractmethod
-    def recover(self) -> None:
-        """Drop what an exception left half done. Starts no collective."""
+    def recover(self, error: BaseException) -> None:
+        """Drop what an exception left half done, and add any known cause. Starts no collective."""
+
+    @abstractmethod
+    def writing(self, place: str) -> AbstractContextManager[None]:
+        """Surround direct use of the shards, which no rank is then reading. All ranks meet."""
 
     @abstractmethod
     def inflight_stats(self) -> dict[str, InflightStats]: ...
@@ -87,7 +92,7 @@ class Engine(ABC):
 
     @abstractmethod
     def adopt_optimizer(self, optimizer: Optimizer) -> None:
-        """Make the optimizer step on shards, or refuse it."""
+        """Make its step right for sharded parameters."""
 
     @abstractmethod
     def gradient_shards(self, parameters: Iterable[Tensor]) -> list[GradientShard]:

@@ -8,10 +8,10 @@ from lightning_sharded.engines.as_found import AsFoundEngine
 from lightning_sharded.engines.base import Engine, EngineOptions, Unsharded
 from lightning_sharded.engines.fsdp2.unit import FSDP2Sharder
 from lightning_sharded.engines.sharded.engine import ShardedEngine
-from lightning_sharded.engines.sharded.logical import LogicalTensor
 from lightning_sharded.engines.sharded.unit import Sharder
 from lightning_sharded.engines.zero3.unit import Zero3Sharder
 from lightning_sharded.mesh import Mesh
+from lightning_sharded.tensors.proxies import LogicalTensor
 
 ENGINES: dict[str, type[Sharder]] = {"fsdp2": FSDP2Sharder, "zero3": Zero3Sharder}
 

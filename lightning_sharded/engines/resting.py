@@ -1,10 +1,12 @@
 """What follows from parameters that rest as DTensors: optimizers, gradients and state."""
 
+import contextlib
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -12,11 +14,8 @@ from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_sharded.engines.base import Engine, GradientShard
-from lightning_sharded.engines.elementwise import require_elementwise
-from lightning_sharded.engines.local_step import LocalStep
-from lightning_sharded.engines.sharded.logical import logical_like
 from lightning_sharded.mesh import Mesh
-from lightning_sharded.ranks import together
+from lightning_sharded.optim.step import adopt, parameters_of
 from lightning_sharded.replicas import average_gradients, broadcast_from_first
 from lightning_sharded.shards import copies_of, take_share
 from lightning_sharded.upstream import as_plain_tensors, local_of
@@ -27,10 +26,10 @@ class DTensorEngine(Engine):
         super().__init__(model, mesh)
         # Held by every data-parallel rank, with the gradient averaged after each backward pass.
         self._replicated: dict[Tensor, None] = {}
-        self._steps: weakref.WeakKeyDictionary[Optimizer, LocalStep] = weakref.WeakKeyDictionary()
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
-    def _adopt_plain(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """Give an owner to each parameter that is not on the mesh. A collective."""
+    def _adopt(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Give an owner to each parameter that has none. Returns the plain ones. A collective."""
         with as_plain_tensors():
             new = [
                 p for p in parameters if not isinstance(p, DTensor) and p not in self._replicated
@@ -38,7 +37,8 @@ class DTensorEngine(Engine):
         for parameter in new:
             if parameter.device != self.mesh.device:
                 parameter.data = parameter.data.to(self.mesh.device)
-        broadcast_from_first(new, self.mesh.world.group, self.mesh.device)
+        with self.mesh.own_world_collectives():
+            broadcast_from_first(new, self.mesh.world.group, self.mesh.device)
         self._replicated.update(dict.fromkeys(new))
         return new
 
@@ -48,20 +48,31 @@ class DTensorEngine(Engine):
             for callback in self.after_backward:
                 callback()
 
-    def _parameters_of(self, optimizer: Optimizer) -> list[Tensor]:
-        return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-    def _before_update(self, optimizer: Optimizer) -> None:
+    def before_update(self, optimizer: Optimizer) -> None:
         self.drain()
-        self.lockstep.meet("an optimizer step")
         # Callbacks may add parameters at any time.
-        if late := self._adopt_plain(self._parameters_of(optimizer)):
+        if late := self._adopt(parameters_of(optimizer)):
             average_gradients(late, self.mesh.dp.group, self.mesh.device)
 
+    @contextlib.contextmanager
+    def updating(self, optimizer: Optimizer, on_shards: bool) -> Iterator[None]:
+        with self.writing("an optimizer step"):
+            yield
+
+    def global_loss(self, loss: Any) -> Any:
+        """A line search must take the same steps on all ranks, and those of one device."""
+        if not isinstance(loss, Tensor | float) or self.mesh.dp.size == 1:
+            return loss
+        total = torch.as_tensor(loss, dtype=torch.float64).detach().to(self.mesh.device, copy=True)
+        dist.all_reduce(total, group=self.mesh.dp.group)
+        total /= self.mesh.dp.size
+        return total.to(loss) if isinstance(loss, Tensor) else total.item()
+
     @override
-    def recover(self) -> None:
-        for step in self._steps.values():
-            step.recover()
+    @contextlib.contextmanager
+    def writing(self, place: str) -> Iterator[None]:
+        self.lockstep.meet(place)
+        yield
 
     @override
     def held_elements(self) -> tuple[int, int]:
@@ -70,14 +81,11 @@ class DTensorEngine(Engine):
 
     @override
     def adopt_optimizer(self, optimizer: Optimizer) -> None:
-        parameters = self._parameters_of(optimizer)
-        if optimizer in self._steps or not parameters:
-            return
-        if any(isinstance(parameter, DTensor) for parameter in parameters):
-            device, world = self.mesh.device, self.mesh.world.control
-            together(lambda: require_elementwise(optimizer, device), world)
-        self._adopt_plain(parameters)
-        self._steps[optimizer] = LocalStep(optimizer, self._before_update)
+        parameters = list(parameters_of(optimizer))
+        if parameters and optimizer not in self._optimizers:
+            self._adopt(parameters)
+            self._optimizers.add(optimizer)
+            adopt(optimizer, self)
 
     @override
     def gradient_shards(self, parameters: Iterable[Tensor]) -> list[GradientShard]:
@@ -96,7 +104,7 @@ class DTensorEngine(Engine):
 
     @override
     def share_of(self, parameter: Tensor, whole: Tensor) -> Tensor:
-        return logical_like(parameter, take_share(parameter, whole))
+        return take_share(parameter, whole)
 
     @override
     def load_model_state(self, state: Mapping[str, Any], strict: bool) -> None:

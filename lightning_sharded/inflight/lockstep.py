@@ -1,5 +1,6 @@
 """Data-parallel ranks name each collective before they start it, so that none clash."""
 
+import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from lightning_sharded.inflight.script import Script
 from lightning_sharded.mesh import Axis
 from lightning_sharded.ranks import describe_by_rank, extremes, gather_objects
+from lightning_sharded.upstream import collectives_started
 
 T = TypeVar("T")
 _SUBJECT_BITS, _DETAIL_BITS = 24, 32
@@ -18,7 +20,6 @@ _LAST_SUBJECT = 2**_SUBJECT_BITS - 1
 class Need(IntEnum):
     """What a rank can ask of the others. The lowest goes first, so that laggards catch up."""
 
-    READ = 0
     GATHER = 1
     GATHER_FOR_BACKWARD = 2
     REDUCE = 3
@@ -40,8 +41,13 @@ class Lockstep:
     def __init__(self, axis: Axis, peers: Axis | None = None) -> None:
         self._axis = axis
         # Tensor-parallel peers cannot serve each other. Between steps they check that all came.
-        self._peers = Lockstep(peers) if peers else None
+        self.peers = Lockstep(peers) if peers else None
         self.in_step = False
+        # Other threads look at these, to tell where the main one is.
+        self.rounds = self.collectives_at_last_round = 0
+        self.is_waiting = False
+        # A thread that holds this lock keeps the main one from leaving a wait.
+        self.pause: threading.Lock = self.peers.pause if self.peers else threading.Lock()
         self.serve: Callable[[Need, int], None] = _refuse
         # Takes part in a scripted reduction with zeros. It gets the subject and the note.
         self.stand_in: Callable[[int, Any], None] = lambda subject, _: _refuse(Need.REDUCE, subject)
@@ -60,7 +66,7 @@ class Lockstep:
         if self._follow_script(own):
             return True
         while True:
-            first, last = extremes(own, self._axis.control)
+            first, last = self._round(own)
             if self._script is not None and first == last and need in self._scripted:
                 self._script.record((own, note))
             else:
@@ -72,6 +78,16 @@ class Lockstep:
                 self.exchange(None, None)
             else:
                 self.serve(wanted, wanted_subject)
+
+    def _round(self, own: int) -> tuple[int, int]:
+        self.rounds += 1
+        self.is_waiting = True
+        try:
+            return extremes(own, self._axis.control)
+        finally:
+            with self.pause:
+                self.collectives_at_last_round = collectives_started(self._axis.group)
+                self.is_waiting = False
 
     def _follow_script(self, own: int) -> bool:
         """The others do not wait to hear from this rank, so to leave a script it plays the rest."""
@@ -108,11 +124,24 @@ class Lockstep:
             self.exchange(place, None)
         return agreed
 
-    def begin_pass(self, place: str, kind: Hashable, reduces: bool = False) -> None:
-        """Meet, and agree at once on the traffic up to the next meeting, if it has been steady."""
+    def meet_all(self, place: str, value: int = 0) -> bool:
+        """As `meet`, for the whole mesh, also in a step. All ranks get the same answer."""
+        peers_agreed = self.peers_agree(place, value)
+        # The flag tells the ranks of other tensor-parallel groups that these peers disagree.
+        flagged = zlib.crc32(bytes([peers_agreed]), value)
+        agreed = self.meet(place, with_peers=False, value=flagged)
+        return agreed and peers_agreed
+
+    def begin_pass(
+        self, kind: Hashable, meet: Callable[[int], bool], reduces: bool = False
+    ) -> None:
+        """Meet, and agree at once on the traffic up to the next meeting, if it has been steady.
+
+        `meet` takes a value, and returns whether all ranks brought the same.
+        """
         self.finish_script()
         script = self._scripts[kind]
-        script.begin(self.meet(place, with_peers=False, value=script.fingerprint()))
+        script.begin(meet(script.fingerprint()))
         # Only a backward pass may reduce ahead of time: a forward one may still clear gradients.
         self._scripted = (Need.GATHER, Need.GATHER_FOR_BACKWARD, *[Need.REDUCE] * reduces)
         self._script = script
@@ -121,13 +150,13 @@ class Lockstep:
         self._follow_script(-1)
 
     def meet_peers(self, place: str, even_in_step: bool = False) -> None:
-        if self._peers is not None and (even_in_step or not self.in_step):
-            self._peers.meet(place)
+        if self.peers is not None and (even_in_step or not self.in_step):
+            self.peers.meet(place)
 
     def peers_agree(self, place: str, value: int) -> bool:
-        if self._peers is None or self._peers.ask(Need.MEET, 0, zlib.crc32(place.encode(), value)):
+        if self.peers is None or self.peers.ask(Need.MEET, 0, zlib.crc32(place.encode(), value)):
             return True
-        self._peers.exchange(place, None)
+        self.peers.exchange(place, None)
         return False
 
     def any_rank(self, place: str, flag: bool) -> bool:
@@ -144,7 +173,7 @@ class Lockstep:
                 f"The ranks are out of step ({where}). Every rank must have the same number of "
                 "training batches, and make the same calls to backward, to optimizers and to "
                 "anything that syncs. Code under `is_global_zero` must not call a split model or "
-                "read sharded tensors: do that on all ranks, and log on rank 0."
+                "write to sharded tensors: do that on all ranks, and log on rank 0."
             )
         return [value for value in values if value is not None]
 

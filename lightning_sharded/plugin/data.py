@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_sharded.inflight.lockstep import Lockstep
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.plugin.batches import EvaluationBatches, SeededBatches, strided_batch_sampler
+from lightning_sharded.plugin.peer_hooks import PeerHooks
 from lightning_sharded.plugin.upstream import loader_with
 from lightning_sharded.ranks import gather_objects, values_agree
 from lightning_sharded.rng import rng_fingerprint, rng_state, set_rng_state
@@ -77,8 +78,8 @@ def share_rng(mesh: Mesh) -> None:
 class PeerWatch:
     """Peers compute parts of one result, so they need one batch and one random state."""
 
-    def __init__(self, mesh: Mesh, lockstep: Lockstep) -> None:
-        self._mesh, self._lockstep = mesh, lockstep
+    def __init__(self, mesh: Mesh, lockstep: Lockstep, hooks: PeerHooks) -> None:
+        self._mesh, self._lockstep, self._hooks = mesh, lockstep, hooks
         self._checked: set[object] = set()
 
     def check_next_batches(self) -> None:
@@ -89,11 +90,11 @@ class PeerWatch:
         if mesh.tp.size == 1:
             return
         # Code that runs on rank 0 alone, such as a callback that samples, sets it apart.
-        drifted = not self._lockstep.peers_agree(
-            "the start of a step", rng_fingerprint(mesh.device)
-        )
+        fingerprint = self._hooks.fingerprint(rng_fingerprint(mesh.device))
+        drifted = not self._lockstep.peers_agree("the start of a step", fingerprint)
         if drifted:
             share_rng(mesh)
+            self._hooks.equalize()
         if drifted or source not in self._checked:
             self._checked.add(source)
             if not values_agree(_fingerprint(batch), mesh.tp.control):

@@ -1,15 +1,16 @@
 """What a rank holds and sends under a layout, from the model's shapes alone."""
 
+import copy
 import math
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from lightning_sharded.cuts import Cut
 from lightning_sharded.engines.base import EngineOptions
-from lightning_sharded.engines.elementwise import copy_for_trial
 from lightning_sharded.engines.sharded.grouping import group_parameters
 from lightning_sharded.mesh import Layout
 
@@ -58,10 +59,24 @@ def count_moments(optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, int]:
     for group in optimizer.param_groups:
         sample = nn.Parameter(torch.ones(4, 4))
         sample.grad = torch.ones(4, 4)
-        trial = copy_for_trial(optimizer, group, [sample])
+        trial = _copy_of(optimizer, group, [sample])
         trial.step(lambda: 0.0)
         kept = sum(
             getattr(value, "shape", None) == (4, 4) for value in trial.state[sample].values()
         )
         moments |= {parameter: kept for parameter in group["params"] if parameter.requires_grad}
     return moments
+
+
+def _copy_of(
+    optimizer: torch.optim.Optimizer, group: dict[str, Any], weights: list[nn.Parameter]
+) -> torch.optim.Optimizer:
+    """With no state and no hooks, and with one group's settings for other weights."""
+    settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+    twin = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if name not in ("param_groups", "state", "step"):
+            vars(twin)[name] = type(value)() if name.endswith("_hooks") else copy.deepcopy(value)
+    twin.state = defaultdict(dict)
+    twin.param_groups = [{**copy.deepcopy(settings), "params": weights}]
+    return twin

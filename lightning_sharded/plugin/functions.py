@@ -36,8 +36,9 @@ def grad_norm(
             name: torch.linalg.vector_norm(grad.float(), order) for name, grad in grads.items()
         }
     else:
-        shards = engine.gradient_shards(module.parameters())
-        values = gradient_norms(engine, shards, order).unbind() if shards else ()
+        with engine.writing("a gradient norm"):
+            shards = engine.gradient_shards(module.parameters())
+            values = gradient_norms(engine, shards, order).unbind() if shards else ()
         norms = {names[id(s.parameter)]: norm for s, norm in zip(shards, values, strict=True)}
     result = {f"grad_{order}_norm{group_separator}{name}": norm for name, norm in norms.items()}
     if norms:

@@ -9,6 +9,7 @@ from lightning_sharded import deferred
 from lightning_sharded.engines.choice import parallelizes_itself
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.meta import initialize_meta
+from lightning_sharded.ranks import together
 from lightning_sharded.replicas import broadcast_from_first
 
 
@@ -27,10 +28,13 @@ def prepare_values(
 
 def first_ranks_values(mesh: Mesh, parameter: nn.Parameter) -> Tensor:
     """A collective. No other rank makes or reads its own."""
-    if mesh.world.rank == 0:
-        values = deferred.values_of(parameter).to(mesh.device)
-    else:
-        values = torch.empty(parameter.shape, dtype=parameter.dtype, device=mesh.device)
+
+    def make() -> Tensor:
+        if mesh.world.rank == 0:
+            return deferred.values_of(parameter).to(mesh.device)
+        return torch.empty(parameter.shape, dtype=parameter.dtype, device=mesh.device)
+
+    values = together(make, mesh.world.control)
     deferred.forget(parameter)
     broadcast_from_first([values], mesh.world.group, mesh.device)
     return values

@@ -57,14 +57,16 @@ def adapt_precision(plugin: Precision, engine: Engine) -> None:
 
     def unscale(original: Callable[..., Any], optimizer: Optimizer, *args: Any) -> Any:
         stand_ins = []
-        for shard in engine.gradient_shards(parameters_of(optimizer)):
-            stand_ins.append(shard.values.detach())
-            stand_ins[-1].grad = shard.values
-        found = original(SimpleNamespace(param_groups=[{"params": stand_ins}]), *args)
+        with engine.writing("the unscaling of gradients"):
+            for shard in engine.gradient_shards(parameters_of(optimizer)):
+                stand_ins.append(shard.values.detach())
+                stand_ins[-1].grad = shard.values
+            found = original(SimpleNamespace(param_groups=[{"params": stand_ins}]), *args)
         overflow = torch.zeros((), device=engine.mesh.device)
         for flag in found.values():
             overflow += flag.to(overflow.device)
-        dist.all_reduce(overflow, dist.ReduceOp.MAX)
+        with engine.mesh.own_world_collectives():
+            dist.all_reduce(overflow, dist.ReduceOp.MAX)
         return {overflow.device: overflow}
 
     if (scaler := getattr(plugin, "scaler", None)) is not None:

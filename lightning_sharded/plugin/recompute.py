@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_sharded.engines.sharded.grouping import stacked_layers
-from lightning_sharded.forwards import wrap_forward
+from lightning_sharded.forwards import is_watched_by_user, wrap_forward
 from lightning_sharded.tensor_parallel.sources import matching_or_error
 
 ALWAYS_COPIED = 2**16  # elements
@@ -38,11 +39,19 @@ def require_blocks(model: nn.Module, option: str, fix: str) -> list[nn.Module]:
 
 
 def recompute_in_backward(module: nn.Module) -> None:
-    wrap_forward(module, partial(_checkpointed, _Buffers(module)))
+    wrap_forward(module, partial(_checkpointed, list(module.modules())[1:], _Buffers(module)))
 
 
-def _checkpointed(buffers: "_Buffers", forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(
+    inner: list[nn.Module], buffers: "_Buffers", forward: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    if is_watched_by_user(inner):
+        rank_zero_warn(
+            "activation_checkpointing keeps the activations of a block with hooks inside, which "
+            "would otherwise run twice. Remove the hooks to save that memory."
+        )
         return forward(*args, **kwargs)
     names, values = list(kwargs), (*args, *kwargs.values())
     caches = {i: _snapshot(value) for i, value in enumerate(values) if _is_cache(value)}

@@ -8,7 +8,7 @@ from lightning_sharded.mesh import Layout
 from lightning_sharded.plugin.batches import batch_size_of
 from lightning_sharded.plugin.sharded_model import ShardedModel
 from lightning_sharded.ranks import gather_objects
-from lightning_sharded.shards import cut_of
+from lightning_sharded.shards import cut_of, has_own_format
 
 LITTLE_TO_SPLIT = 0.25
 
@@ -24,6 +24,12 @@ def report_model(sharded: ShardedModel) -> None:
         f"Each rank holds {least if least == most else f'{least} to {most}'} of {total:,} "
         "parameters.\n" + textwrap.indent(str(sharded.plan), "  ")
     )
+    kept = [(n, p) for n, p in engine.model.named_parameters() if has_own_format(p)]
+    if kept and layout.world_size > 1:
+        rank_zero_warn(
+            f"{len(kept)} parameters stay whole on every rank, since their classes have their own "
+            f"storage: {kept[0][0]} is a {type(kept[0][1]).__name__}. Plain ones would be sharded."
+        )
     if layout.tp == 1 or sharded.plan.note is not None:
         return
     split = sum(parameter.numel() for parameter in engine.model.parameters() if cut_of(parameter))

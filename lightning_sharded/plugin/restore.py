@@ -1,8 +1,10 @@
-"""Applying a checkpoint: all is read and checked on all ranks before anything changes."""
+"""Applying a checkpoint: all of it on all ranks, or none of it."""
 
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BaseFinetuning
 from torch.optim import Optimizer
@@ -15,30 +17,46 @@ from lightning_sharded.ranks import together
 
 
 class Restore:
-    """Lightning hands the checkpoint over before the model is sharded; this holds it until then."""
+    """The weights come first, since `configure_optimizers` may look at them."""
 
     def __init__(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
         self._checkpoint, self._strict = checkpoint, strict
+        self._old_weights: Mapping[str, Any] | None = None
         self._optimizer_states: list[OptimizerState] | None = None
 
     @property
     def names(self) -> Collection[str]:
         return self._checkpoint["state_dict"].keys()
 
-    def load_weights(
-        self, engine: Engine, trainer: Trainer, optimizers: Sequence[Optimizer]
-    ) -> None:
+    @torch.inference_mode(False)
+    def load_weights(self, engine: Engine, keeps_old: bool) -> None:
+        """`keeps_old` is for `undone_on_error`. There are no gradients yet, so there is room."""
+        saved, world = self._checkpoint["state_dict"], engine.mesh.world.control
+        weights = together(lambda: state.read_weights(engine, saved, self._strict), world)
+        if keeps_old:
+            self._old_weights = state.copy_weights(engine)
+        engine.load_model_state(weights, self._strict)
+
+    @contextlib.contextmanager
+    def undone_on_error(self, engine: Engine) -> Iterator[None]:
+        """For a CheckpointError, which all ranks raise."""
+        old, self._old_weights = self._old_weights, None
+        try:
+            yield
+            return
+        except CheckpointError as error:
+            failure = error
+        if old is not None:
+            engine.load_model_state(old, strict=False)
+        raise failure
+
+    def check_optimizers(self, engine: Engine, trainer: Trainer) -> None:
+        """Read their state, which Lightning has them load later."""
         # These callbacks add their parameter groups later, so their state has to wait.
         waits = any(isinstance(c, BaseFinetuning) for c in trainer.callbacks)  # type: ignore[attr-defined]
-
-        def read() -> dict[str, Any]:
-            weights = state.read_weights(engine, self._checkpoint["state_dict"], self._strict)
-            if optimizers and "optimizer_states" in self._checkpoint and not waits:
-                self._read_optimizers(engine, optimizers)
-            return weights
-
-        weights = together(read, engine.mesh.world.control)
-        engine.load_model_state(weights, self._strict)
+        if trainer.optimizers and "optimizer_states" in self._checkpoint and not waits:
+            world = engine.mesh.world.control
+            together(lambda: self._read_optimizers(engine, trainer.optimizers), world)
 
     def _read_optimizers(self, engine: Engine, optimizers: Sequence[Optimizer]) -> None:
         saved, weights = self._checkpoint["optimizer_states"], self._checkpoint["state_dict"]

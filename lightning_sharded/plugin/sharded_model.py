@@ -14,10 +14,12 @@ from lightning_sharded.engines.choice import create_engine, needs_sharding, para
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.plugin import guards, recompute
 from lightning_sharded.plugin.materialize import first_ranks_values
+from lightning_sharded.plugin.peer_hooks import PeerHooks
 from lightning_sharded.plugin.settings import Settings
 from lightning_sharded.replicas import broadcast_from_first
 from lightning_sharded.tensor_parallel.apply import apply_plan
 from lightning_sharded.tensor_parallel.collectives import Peers
+from lightning_sharded.tensor_parallel.compiled import compile_block
 from lightning_sharded.tensor_parallel.laboratory import Bench
 from lightning_sharded.tensor_parallel.plan import Plan
 from lightning_sharded.tensor_parallel.resolve import resolve_plan
@@ -35,6 +37,7 @@ class ShardedModel:
     plan: Plan
     engine: Engine
     shared: SharedParameters
+    peer_hooks: PeerHooks
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()  # A module that can be copied at all is whole, and so is its copy.
@@ -68,7 +71,9 @@ def shard_model(
         plan = resolve_plan(model, settings.tp_plan, mesh)
         cuts = apply_plan(model, plan, peers, Bench(mesh.tp, mesh.device))
         compiled = _blocks_to_compile(model, plan, recomputed) if settings.compile else set()
-        source = Unsharded(partial(first_ranks_values, mesh), *cuts, compiled)
+        source = Unsharded(
+            partial(first_ranks_values, mesh), *cuts, dict.fromkeys(compiled, compile_block)
+        )
     else:
         plan = _leave_unsharded(model, mesh, settings, recomputed)
     engine = create_engine(settings.engine, model, mesh, options, source)
@@ -77,7 +82,9 @@ def shard_model(
         recompute.recompute_in_backward(module)
     shared = SharedParameters(model, mesh.tp.group, mesh.device)
     engine.after_backward.append(shared.reduce)
-    record = vars(model)[RECORD] = ShardedModel(mesh, settings, plan, engine, shared)
+    record = vars(model)[RECORD] = ShardedModel(
+        mesh, settings, plan, engine, shared, PeerHooks(model, mesh)
+    )
     for module in model.modules():
         vars(module)[PART_OF] = record
     return record

@@ -22,6 +22,7 @@ from lightning_sharded.checkpoint.optimizer_keys import (
 from lightning_sharded.checkpoint.stored import loaded
 from lightning_sharded.checkpoint.tree import map_leaves
 from lightning_sharded.engines.base import Engine
+from lightning_sharded.optim.local_step import ELEMENTWISE
 from lightning_sharded.shards import is_sharded, pieces_of
 from lightning_sharded.upstream import customizes_loading
 
@@ -35,6 +36,11 @@ def canonical_weights(engine: Engine) -> dict[str, Any]:
         if name in state and first in state and _storage(state[name]) == _storage(state[first]):
             state[name] = state[first]  # One object is written once.
     return state
+
+
+def copy_weights(engine: Engine) -> dict[str, Any]:
+    """Sharded as they are."""
+    return map_leaves(lambda _, v: v.clone() if isinstance(v, Tensor) else v, engine.model_state())
 
 
 def _storage(tensor: Tensor) -> list[int]:
@@ -66,6 +72,7 @@ def _describe(engine: Engine, optimizer: Optimizer) -> tuple[LiveOptimizer, dict
         labels=[group.get("param_names") for group in optimizer.param_groups],
         shapes={name: parameter.shape for name, parameter in parameters.items()},
         aliases={name: name for name in parameters} | _aliases(engine.model),
+        is_elementwise=type(optimizer) in ELEMENTWISE,
     )
     return live, parameters
 

@@ -181,6 +181,24 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
     @override
     @torch.inference_mode(False)
     def setup(self, trainer: Trainer) -> None:
+        self._set_up_model(trainer)
+        self._join_loops(trainer)
+        fitting = trainer.state.fn == TrainerFn.FITTING
+        restore = self._restore
+        with restore.undone_on_error(self._engine) if restore else contextlib.nullcontext():
+            if fitting:
+                self.setup_optimizers(trainer)
+            if fitting and restore:
+                restore.check_optimizers(self._engine, trainer)
+        self.setup_precision_plugin()
+        if not fitting:
+            self._restore = None
+
+    @override
+    @torch.inference_mode(False)
+    def _set_up_model(self, trainer: Trainer) -> None:
+        if self._is_set_up:
+            return
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         model, mesh = self._module, self._mesh
@@ -197,20 +215,10 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
             report.report_model(self._record)
         else:
             precision.require_converted(self.precision_plugin, model)
-        engine = self._engine
-        engine.attach(options, training=fitting)
+        self._engine.attach(options, training=fitting)
         self._sharded.shared.collect()
-        precision.adapt_precision(self.precision_plugin, engine)
-        self._join_loops(trainer)
+        precision.adapt_precision(self.precision_plugin, self._engine)
         self._is_set_up = True
-
-        if fitting:
-            self.setup_optimizers(trainer)
-        self.setup_precision_plugin()
-        if self._restore is not None:
-            self._restore.load_weights(engine, trainer, self.optimizers if fitting else [])
-        if not fitting:
-            self._restore = None
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:

@@ -1,5 +1,6 @@
 """The strategy's state, and the collectives that Lightning and the user's code call."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -77,13 +78,17 @@ class StrategyBase(DDPStrategy):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._meet("a barrier")
-        super().barrier(*args, **kwargs)
+        with self._world_collective("a barrier"):
+            super().barrier(*args, **kwargs)
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        self._meet("a broadcast")
-        return super().broadcast(obj, src)
+        with self._world_collective("a broadcast"):
+            return super().broadcast(obj, src)
+
+    def _world_collective(self, place: str) -> AbstractContextManager[None]:
+        self._meet(place)
+        return self._current_mesh.own_world_collectives() if self._current_mesh else nullcontext()
 
     def _meet(self, place: str) -> None:
         if self._record is not None:

@@ -1,8 +1,10 @@
 """The strategy's hooks for saving and loading."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
@@ -39,8 +41,8 @@ class CheckpointHooks(StrategyBase):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self._meet("a save")
-        return state.canonical_weights(self._engine)
+        with self._engine.writing("a save"):
+            return state.canonical_weights(self._engine)
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -57,7 +59,9 @@ class CheckpointHooks(StrategyBase):
             self._progress.write(checkpoint)
         # A name may hold a metric that was not synced. Rank 0's name counts.
         path = gather_objects(filepath, self._mesh.world.control)[0]
-        self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options)
+        # Hooks may have added copies of weights, even on one rank alone.
+        with self._engine.writing("a save") if self._record else contextlib.nullcontext():
+            self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options)
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
@@ -72,13 +76,19 @@ class CheckpointHooks(StrategyBase):
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """At start-up the model is not sharded yet, so `setup` applies the weights."""
+        """Lightning calls this before `setup`. Callbacks load next, and must find the weights."""
         self._restore = Restore(checkpoint, strict)
         trainer = self._module.trainer
         if self._progress is not None and trainer.state.fn == TrainerFn.FITTING:
             self._progress.read(dict(checkpoint))
-        if self._is_set_up:
-            self._restore.load_weights(self._engine, trainer, [])
+        is_start_up = not self._is_set_up
+        self._set_up_model(trainer)
+        awaits_optimizers = is_start_up and trainer.state.fn == TrainerFn.FITTING
+        self._restore.load_weights(self._engine, keeps_old=awaits_optimizers)
+
+    def _set_up_model(self, trainer: Trainer) -> None:
+        """Shard the model, and get it ready for this Trainer call. A second call does nothing."""
+        raise NotImplementedError
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

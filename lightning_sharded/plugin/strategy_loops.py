@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
@@ -14,9 +15,11 @@ from typing_extensions import override
 
 from lightning_sharded.plugin import data, guards, predictions, report, upstream
 from lightning_sharded.plugin.deepspeed_agreement import require_loader_agrees
+from lightning_sharded.plugin.logged_metrics import LoggedMetrics, even_if_empty
 from lightning_sharded.plugin.signals import Signals, with_sheltered_workers
 from lightning_sharded.plugin.strategy_base import StrategyBase
 from lightning_sharded.plugin.syncs import Syncs, sync_metrics_over_data
+from lightning_sharded.plugin.world_group import WorldGroupWatch
 from lightning_sharded.replicas import broadcast_from_first
 from lightning_sharded.tensor_parallel.split_tensor import made_whole
 from lightning_sharded.upstream import tree_leaves
@@ -28,8 +31,11 @@ class LoopHooks(StrategyBase):
 
     def _join_loops(self, trainer: Trainer) -> None:
         mesh, lockstep = self._mesh, self._engine.lockstep
-        self._syncs, self._peers = Syncs(mesh, lockstep), data.PeerWatch(mesh, lockstep)
+        self._syncs = Syncs(mesh, lockstep)
+        self._peers = data.PeerWatch(mesh, lockstep, self._sharded.peer_hooks)
         self._signals = Signals(trainer, mesh, lockstep)
+        self._world_group = WorldGroupWatch(mesh)
+        LoggedMetrics(trainer, mesh, lockstep)
         data.share_rng(mesh)
         upstream.before_each_training_batch(trainer, self._signals.act)
         in_fit = trainer.fit_loop.epoch_loop.val_loop
@@ -50,10 +56,17 @@ class LoopHooks(StrategyBase):
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
-        if not isinstance(dataloader, DataLoader):
-            return dataloader
         trainer = self._module.trainer
         evaluating = trainer.evaluating or trainer.sanity_checking
+        loader = dataloader
+        if isinstance(dataloader, DataLoader):
+            loader = self._process_torch_loader(dataloader, evaluating)
+        if not evaluating or self._record is None:
+            return loader
+        return even_if_empty(loader, sized_len(loader), self._mesh, self._engine.lockstep)
+
+    def _process_torch_loader(self, dataloader: DataLoader[Any], evaluating: bool) -> object:
+        trainer = self._module.trainer
         in_fit = trainer.state.fn == TrainerFn.FITTING
         loader = data.with_shared_randomness(dataloader, self._mesh, evaluating and in_fit)
         loader = with_sheltered_workers(loader)
@@ -79,6 +92,7 @@ class LoopHooks(StrategyBase):
     def on_train_end(self) -> None:
         assert self._progress is not None
         self._meet("the end of training")
+        self._world_group.check()
         self._engine.drain()
         self._progress.end()
 
@@ -94,7 +108,10 @@ class LoopHooks(StrategyBase):
         place = f"{last} training batch of epoch {trainer.current_epoch}"
         # Later batches of a window may find weights resident, and so have other traffic.
         opens_window = batch_idx % trainer.accumulate_grad_batches == 0
-        self._engine.lockstep.begin_pass(place, ("forward", opens_window))
+        lockstep = self._engine.lockstep
+        lockstep.begin_pass(
+            ("forward", opens_window), lambda value: lockstep.meet(place, False, value)
+        )
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
@@ -150,6 +167,7 @@ class LoopHooks(StrategyBase):
 
     @contextlib.contextmanager
     def _step(self, loop: str, loader_index: int, batch: Any) -> Iterator[None]:
+        self._world_group.check()
         self._peers.before_step(batch, (loop, loader_index))
         is_first, self._awaits_first_step = self._awaits_first_step, False
         if is_first:  # Hooks and the first step make metrics too.
@@ -169,8 +187,8 @@ class LoopHooks(StrategyBase):
     def _guarded(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
-            self._engine.recover()
+        except BaseException as error:
+            self._engine.recover(error)
             raise
 
     def _find_metrics(self) -> None:
@@ -194,6 +212,7 @@ class LoopHooks(StrategyBase):
     def _end_evaluation(self) -> None:
         self._syncs.has_all_data = False
         self._engine.lockstep.meet("the end of an evaluation loop")
+        self._world_group.check()
         self._engine.drain()
         data.share_rng(self._mesh)
 
@@ -203,4 +222,4 @@ class LoopHooks(StrategyBase):
     @override
     def on_exception(self, exception: BaseException) -> None:
         if self._record is not None:
-            self._engine.recover()
+            self._engine.recover(exception)

@@ -12,7 +12,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_sharded.inflight.lockstep import Lockstep, Need
 from lightning_sharded.mesh import Mesh
-from lightning_sharded.shards import gather_whole, is_sharded
+from lightning_sharded.shards import WholeProxy, gather_whole, is_sharded
 
 _COMBINE: dict[str, Any] = {
     "sum": torch.sum,
@@ -42,7 +42,7 @@ class Syncs:
     def reduce(self, tensor: Tensor, reduce_op: Any) -> Tensor:
         name = str(getattr(reduce_op, "name", reduce_op) or "sum").lower()
         mean = name in ("mean", "avg")
-        tensor = gather_whole(tensor) if is_sharded(tensor) else tensor
+        tensor = _plain(tensor)
         if mean and not tensor.is_floating_point():
             # Lightning takes the mean of sample counts, which uneven batches make fractional.
             tensor = tensor.to(torch.get_default_dtype())
@@ -55,6 +55,7 @@ class Syncs:
 
     def all_gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
         """Stacked by rank. Tensors of unequal length are joined, as one device would give them."""
+        tensor = _plain(tensor)
         if (parts := self._if_uneven("all_gather", tensor)) is None:
             with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
                 return torch.stack(all_gather_with_gradient(tensor.contiguous(), self._dp.group))
@@ -75,6 +76,12 @@ class Syncs:
         ]
         dist.all_gather(parts, tensor.contiguous(), group=self._dp.group)
         return parts
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, WholeProxy):
+        return tensor.as_plain()
+    return gather_whole(tensor) if is_sharded(tensor) else tensor
 
 
 class _MetricSync:

@@ -13,7 +13,7 @@ from lightning_sharded.tensor_parallel.collectives import Peers
 from lightning_sharded.tensor_parallel.laboratory import Bench
 from lightning_sharded.tensor_parallel.late_check import LateCheck
 from lightning_sharded.tensor_parallel.layers import install_split_layers
-from lightning_sharded.tensor_parallel.plan import Plan, PlanError, Source, Style
+from lightning_sharded.tensor_parallel.plan import Block, Plan, PlanError, Source, Style
 from lightning_sharded.tensor_parallel.shared import mark_for_plan
 from lightning_sharded.tensor_parallel.slots import cut_slots, parameter_at, slots_of
 from lightning_sharded.tensor_parallel.sources import vocabulary_layers
@@ -62,15 +62,22 @@ def apply_plan(model: nn.Module, plan: Plan, peers: Peers, bench: Bench) -> Cuts
     late_checks = {kind: LateCheck(module, bench) for kind, module in samples.items()}
     for module, block in blocks:
         region = install_split_layers(module, block, peers, gives_logits=block.path in heads)
-        region.summed = slots_of(module, block.summed)
-        for name, parameter in module.named_parameters():
-            # Until a check finds which are sums, a mean of all keeps the ranks' collectives alike.
-            if name in block.summed or (block.awaits_proof and parameter not in cuts):
-                mark_for_plan(parameter, peers.group)
+        if not block.fitting.is_guarded:  # A guard adds up such gradients by itself.
+            region.summed = slots_of(module, block.summed)
+            _mark_whole_parameters(module, block, cuts, peers)
         if block.path in kinds:
             late_checks[kinds[block.path]].add(module, block, region)
         wrap_forward(module, partial(_with_peers, peers, f"a call of {block.path}"))
     return cuts, split_layers
+
+
+def _mark_whole_parameters(
+    module: nn.Module, block: Block, cuts: dict[nn.Parameter, Cut], peers: Peers
+) -> None:
+    for name, parameter in module.named_parameters():
+        # Until a check finds which are sums, a mean of all keeps the ranks' collectives alike.
+        if name in block.summed or (block.awaits_proof and parameter not in cuts):
+            mark_for_plan(parameter, peers.group)
 
 
 def _with_peers(peers: Peers, place: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

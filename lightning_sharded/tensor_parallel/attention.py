@@ -58,7 +58,8 @@ def headwise(
         weights = Join.apply(weights.sum(1) / layer.num_heads, peers)
     elif weights is not None:
         weights = GatherParts.apply(weights, Cut(1, (layer.num_heads,)), peers)
-    return layer.out_proj(mixed), weights if batched or weights is None else weights[0]
+    # torch's own code does not call out_proj either, so its hooks must not run.
+    return layer.out_proj.forward(mixed), weights if batched or weights is None else weights[0]
 
 
 def _projections(layer: nn.MultiheadAttention, peers: Peers, *inputs: Tensor) -> list[Tensor]:

@@ -28,7 +28,6 @@ from lightning_sharded.tensor_parallel.plan import (
     parent_of,
     relative_to,
 )
-from lightning_sharded.upstream import has_forward_hooks
 
 POSITIONS = ("layer_idx", "layer_id", "layer_index", "layer_number", "block_idx", "block_id")
 
@@ -90,9 +89,6 @@ def _unpaired(path: str, entry: Entry) -> Block:
 
 def obstacle(module: nn.Module, block: Block, tp: int) -> str | None:
     """Why these layers cannot be split `tp` ways, judging by their types and sizes."""
-    inner = (name for name, part in module.named_modules() if name and has_forward_hooks(part))
-    if hooked := next(inner, None):
-        return f"a hook on {hooked} could see split activations"
     widths = []
     for name, style in block.styles.items():
         layer = module.get_submodule(name)
@@ -150,13 +146,14 @@ def kind_of(module: nn.Module, block: Block) -> object:
             path,
             type(part),
             name,
-            len(value) if name in BOOKKEEPING and isinstance(value, dict) else _setting(value),
+            _setting(value),
         )
         for path, part in module.named_modules()
         for name, value in vars(part).items()
-        if name not in POSITIONS
+        if name not in POSITIONS and not (name in BOOKKEEPING and isinstance(value, dict | set))
     )
-    shapes = tuple((name, p.shape, p.dtype) for name, p in module.named_parameters())
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    shapes = tuple((name, tensor.shape, tensor.dtype) for name, tensor in tensors)
     return block.source, tuple(block.styles.items()), settings, shapes
 
 

@@ -13,7 +13,15 @@ from torch import Tensor, nn
 from lightning_sharded.forwards import stored_values, tensors_in
 from lightning_sharded.ranks import gather_objects
 from lightning_sharded.rng import default_generator
-from lightning_sharded.tensor_parallel.collectives import Fork, GatherParts, Join, Peers, TakePart
+from lightning_sharded.tensor_parallel.collectives import (
+    Fork,
+    ForkOperand,
+    GatherParts,
+    Join,
+    Peers,
+    TakePart,
+    TakePartOfOperand,
+)
 from lightning_sharded.tensor_parallel.laboratory import Bench, WithoutDropout
 from lightning_sharded.tensor_parallel.layers import install_split_layers
 from lightning_sharded.tensor_parallel.plan import Block, Source
@@ -25,6 +33,8 @@ from lightning_sharded.upstream import tree_leaves, tree_map_only
 
 # Relative errors. In fp32 a right block is near 1e-6, and a norm across a split width near 1e-2.
 TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+_OPERANDS = {ForkOperand: True, TakePartOfOperand: True}
+_SPLIT_BEHIND = {Join: True, GatherParts: True} | dict.fromkeys((Fork, TakePart, *_OPERANDS), False)
 
 
 class UnusableInput(Exception):
@@ -64,6 +74,7 @@ class _Experiment:
         self.bench, self.dtype, self.peers = bench, dtype, Peers(bench.tp.group)
         self.device, self.group = bench.device, bench.tp.group
         self.returns_heads = False
+        self.operands: set[str] = set()  # whole parameters whose gradients a guard adds up
         cuts = cuts_of(module, block)
         self.cuts = {name: cuts[p] for name, p in module.named_parameters() if p in cuts}
 
@@ -76,7 +87,7 @@ class _Experiment:
             draws = noisy.draws
         return replace(
             self.block,
-            summed=tuple(sorted(in_region)),
+            summed=tuple(sorted(in_region | self.operands)),
             draws=draws,
             returns_heads=self.returns_heads,
         )
@@ -119,14 +130,14 @@ class _Experiment:
         region = None
         if split:
             region = install_split_layers(twin, self.block, self.peers)
-            region.randomness.separates = dropout
+            region.randomness.separates, region.randomness.has_drawn = dropout, False
             for name in self.cuts:
                 twin.get_parameter(name).data = self._own_part(name, twin.get_parameter(name))
         with contextlib.nullcontext() if dropout else WithoutDropout():
             gathers = self.peers.lazy_gathers
             returned = twin.forward(*args, **kwargs)
             if self.peers.lazy_gathers != gathers:
-                raise Disproved("it needs its activations whole")
+                raise Disproved(f"{self.peers.last_gathered_for} needs them whole")
             self.returns_heads |= any(isinstance(leaf, Split) for leaf in tree_leaves(returned))
             returned = made_whole(returned)
             # What a block stores, such as an auxiliary loss, is an output too.
@@ -140,7 +151,8 @@ class _Experiment:
                 name: p for name, p in twin.named_parameters() if p.requires_grad
             }
             roots = [output for output in outputs if output.requires_grad]
-            in_region = _reached_while_split(roots, leaves) - self.cuts.keys()
+            in_region = _reached_while_split(roots, leaves, _SPLIT_BEHIND) - self.cuts.keys()
+            self.operands |= _reached_while_split(roots, leaves, _OPERANDS) - self.cuts.keys()
             leaves |= {f"input {i}": tensor for i, tensor in enumerate(inputs)}
             seeds = torch.Generator(device).manual_seed(1)
             weights = [root.new_empty(root.shape).normal_(generator=seeds) for root in roots]
@@ -247,9 +259,10 @@ def _relative_error(found: Tensor, expected: Tensor, floor: float = 1e-12) -> fl
     return difference / max(float(expected.float().norm()), floor)
 
 
-def _reached_while_split(roots: Sequence[Tensor], leaves: dict[str, Tensor]) -> set[str]:
-    """Walk the graph back from the outputs, and note which leaves lie between a Join and a Fork."""
-    turns = {Join: True, GatherParts: True, Fork: False, TakePart: False}
+def _reached_while_split(
+    roots: Sequence[Tensor], leaves: dict[str, Tensor], turns: dict[Any, bool]
+) -> set[str]:
+    """Walk the graph back from the outputs, and note which leaves lie behind a turn to True."""
     split_behind = {f"{function.__name__}Backward": split for function, split in turns.items()}
     names = {id(parameter): name for name, parameter in leaves.items()}
     pending: list[tuple[Any, bool]] = [(root.grad_fn, False) for root in roots]

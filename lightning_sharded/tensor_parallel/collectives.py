@@ -1,8 +1,10 @@
 """The collectives between split layers, each with its mirror image in backward."""
 
+import itertools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -10,9 +12,13 @@ from torch import Tensor
 
 from lightning_sharded.cuts import Cut, gather_parts, padded_to
 from lightning_sharded.gloo import all_reduce
+from lightning_sharded.tensor_parallel.randomness import Randomness
+from lightning_sharded.upstream import is_traced
+
+_numbers = itertools.count()
 
 
-@dataclass
+@dataclass(eq=False)
 class Peers:
     """The tensor-parallel ranks, and what they leave split beyond a block."""
 
@@ -22,9 +28,15 @@ class Peers:
     # This makes an error of a collective that only some peers would start. As Lockstep.meet_peers.
     meet: Callable[..., None] = lambda place, even_in_step=False: None
     lazy_gathers: int = 0  # of Split tensors
+    last_gathered_for: str = ""  # the name of the function that needed the latest
+    # A compiled graph can name these only by a number.
+    by_number: ClassVar[weakref.WeakValueDictionary[int, "Peers"]] = weakref.WeakValueDictionary()
 
     def __post_init__(self) -> None:
         self.rank, self.size = self.group.rank(), self.group.size()
+        self.randomness = Randomness(self.rank)
+        self.number = next(_numbers)
+        Peers.by_number[self.number] = self
 
 
 class Fork(torch.autograd.Function):
@@ -46,7 +58,7 @@ class Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, partial: Tensor, peers: Peers) -> Tensor:
         ctx.peers = peers
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or is_traced(partial):
             partial = partial.clone()
         else:
             ctx.mark_dirty(partial)
@@ -81,6 +93,14 @@ class TakePart(torch.autograd.Function):
         return GatherParts.apply(grad, ctx.cut, ctx.peers), None, None
 
 
+class ForkOperand(Fork):
+    """For a whole tensor that meets a split activation. The check tells these by their name."""
+
+
+class TakePartOfOperand(TakePart):
+    """The same, where each rank needs only its part of it."""
+
+
 class JoinAndTake(torch.autograd.Function):
     """A reduce-scatter: half the traffic of a Join."""
 
@@ -112,7 +132,9 @@ class ScaleGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.factor, None
+        scaled = grad * ctx.factor
+        # The mean over ranks takes the factor out again, so a second derivative must not see it.
+        return (grad + (scaled - grad).detach() if grad.requires_grad else scaled), None
 
 
 def even_cut(tensor: Tensor, dim: int) -> Cut:

@@ -3,18 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from lightning_sharded.forwards import call_features
-from lightning_sharded.tensor_parallel.plan import Block, Source, parent_of
+from lightning_sharded.tensor_parallel.plan import Block, parent_of
 from lightning_sharded.tensor_parallel.probe import Call
-from lightning_sharded.tensor_parallel.region import is_hugging_face
-
-
-def is_unknown_code(module: nn.Module, block: Block) -> bool:
-    """Nobody has said that this block can be split, and nothing guards its activations."""
-    is_guess = block.source is Source.DATAFLOW and not block.fitting.is_guarded
-    return is_guess and not is_hugging_face(module)
 
 
 def switches_of(module: nn.Module, block: Block) -> Iterator[tuple[str, str, Any]]:
@@ -26,11 +20,8 @@ def switches_of(module: nn.Module, block: Block) -> Iterator[tuple[str, str, Any
 
 
 def features_of(module: nn.Module, block: Block, call: Call) -> frozenset[object]:
-    features = call_features(call.args, call.kwargs)
-    if not is_unknown_code(module, block):
-        return features
-    given = frozenset(
-        (key, value if isinstance(value, bool | str) else value is None)
-        for key, value in (*enumerate(call.args), *call.kwargs.items())
-    )
-    return features | given | frozenset(switches_of(module, block))
+    """A call with no gradients brings nothing new by its arguments, once the block is proved."""
+    switches = frozenset(switches_of(module, block))
+    if block.proved and not torch.is_grad_enabled():
+        return switches
+    return switches | call_features(call.args, call.kwargs)

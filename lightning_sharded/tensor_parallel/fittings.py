@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from lightning_sharded.tensor_parallel.library import is_library_code
 from lightning_sharded.tensor_parallel.linears import widths_of
 from lightning_sharded.tensor_parallel.plan import Block, Fitting, Source, Style, join, parent_of
 
@@ -66,10 +67,13 @@ def guess_fittings(module: nn.Module, block: Block, tp: int) -> list[Fitting]:
     reads_own_width = min(inners) == widths_of(module.get_submodule(next(iter(outputs))))[0]
     is_guess = block.source is Source.DATAFLOW
     guesses: list[Fitting] = []
-    if is_guess or (block.source is Source.USER and not heads):
-        schemes = _fused_sections(outputs, inners, None, tp)
-        guarded = [Fitting(sections=sections, is_guarded=True) for sections in schemes]
-        guesses += [guess for i, guess in enumerate(guarded) if guess not in guarded[:i]]
+    # Hugging Face's code is known, and runs faster with no guard.
+    if not is_library_code(module) or (
+        block.source in (Source.USER, Source.DATAFLOW) and not heads
+    ):
+        for sections in _fused_sections(outputs, inners, shared_kv, tp):
+            guess = Fitting(sections=sections, shared_kv=shared_kv, is_guarded=True)
+            guesses += [guess] * (guess not in guesses)
     for narrows_input in (False, True)[: 1 + reads_own_width]:
         for sections in _fused_sections(outputs, inners, shared_kv, tp):
             widths = {*outputs.values(), *inners, *(n for own in sections.values() for n in own)}

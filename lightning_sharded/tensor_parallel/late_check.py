@@ -5,20 +5,20 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_sharded.forwards import wrap_forward
 from lightning_sharded.tensor_parallel.check import Disproved, UnusableInput, check_block
-from lightning_sharded.tensor_parallel.features import features_of, is_unknown_code, switches_of
+from lightning_sharded.tensor_parallel.features import features_of, switches_of
 from lightning_sharded.tensor_parallel.laboratory import Bench, laboratory
 from lightning_sharded.tensor_parallel.plan import Block, Source
 from lightning_sharded.tensor_parallel.probe import Call
 from lightning_sharded.tensor_parallel.region import Region
 from lightning_sharded.tensor_parallel.resolve import refusal_error
 from lightning_sharded.tensor_parallel.slots import slots_of
-from lightning_sharded.tensor_parallel.split_tensor import made_whole
+from lightning_sharded.tensor_parallel.split_tensor import as_whole
 from lightning_sharded.tensor_parallel.twin import make_twin
-from lightning_sharded.upstream import is_transforming
+from lightning_sharded.upstream import is_transforming, tree_map_only
 
 
 class LateCheck:
@@ -44,11 +44,11 @@ class LateCheck:
             return forward(*args, **kwargs)
         # Only a call with gradients shows which inputs need one, so such a call has the last word.
         final = torch.is_grad_enabled()
-        if final or not block.proved or is_unknown_code(module, block):
-            features = features_of(module, block, Call(args, kwargs))
-            is_proved = block.proved and features <= block.proved_with
-            if not (is_proved or (not final and features in self._seen_without_gradients)):
-                self._check(module, block, Call(*made_whole((args, kwargs))), features)
+        features = features_of(module, block, Call(args, kwargs))
+        is_proved = block.proved and features <= block.proved_with
+        if not (is_proved or (not final and features in self._seen_without_gradients)):
+            arguments = tree_map_only(Tensor, as_whole, (args, kwargs))
+            self._check(module, block, Call(*arguments), features)
         return forward(*args, **kwargs)
 
     def _check(

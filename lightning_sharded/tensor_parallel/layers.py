@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_sharded.cuts import Cut
 from lightning_sharded.forwards import wrap_forward
-from lightning_sharded.tensor_parallel import split_rules  # noqa: F401  (fills Split's rules)
+from lightning_sharded.tensor_parallel import rules  # noqa: F401  (fills Split's rules)
 from lightning_sharded.tensor_parallel.attention import headwise
 from lightning_sharded.tensor_parallel.collectives import (
     GatherParts,
@@ -18,6 +18,7 @@ from lightning_sharded.tensor_parallel.collectives import (
     TakePart,
     even_cut,
 )
+from lightning_sharded.tensor_parallel.compiled import own_part, split_activation
 from lightning_sharded.tensor_parallel.embedding import embedding_rowwise
 from lightning_sharded.tensor_parallel.linears import (
     is_adapted,
@@ -27,7 +28,6 @@ from lightning_sharded.tensor_parallel.linears import (
 from lightning_sharded.tensor_parallel.plan import Block, Style
 from lightning_sharded.tensor_parallel.region import Region, forked, summed
 from lightning_sharded.tensor_parallel.slots import cut_slots, makes_shared_heads, sections_of
-from lightning_sharded.tensor_parallel.split_tensor import Split, as_whole, stand_for_whole
 from lightning_sharded.upstream import is_transforming, outside_transforms, parameter_slots
 
 
@@ -98,9 +98,7 @@ def _own(tensor: Any, dim: int, cut: Cut, peers: Peers) -> Any:
     """Pruning and functional_call put a whole tensor where this rank's part was."""
     if tensor is None or tensor.shape[dim] != sum(cut.sections):
         return tensor
-    if isinstance(tensor, Split) and tensor.cut == cut and tensor.has_current_part():
-        return tensor.part
-    return TakePart.apply(as_whole(tensor), Cut(dim, cut.sections), peers)
+    return own_part(tensor, Cut(dim, cut.sections), peers)
 
 
 def _own_outputs(layer: Any, cut: Cut, peers: Peers, input: Tensor) -> Tensor:
@@ -111,13 +109,14 @@ def _colwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Ten
     if not region.keeps_split():
         return _by_outputs(layer, cut, region.peers, False, _, input)
     part = _own_outputs(layer, cut, region.peers, region.enter(input, layer.training))
-    return stand_for_whole(part, cut, region.peers) if region.fitting.is_guarded else part
+    return split_activation(part, cut, region.peers) if region.fitting.is_guarded else part
 
 
 def _shared_heads(
     layer: Any, spans: list[tuple[int, int]], region: Region, forward: Any, input: Tensor
 ) -> Tensor:
-    if not region.keeps_split():
+    # In a guarded block, attention takes this rank's head from the whole result.
+    if not region.keeps_split() or region.fitting.is_guarded:
         return forward(input)
 
     def own_rows(whole: Tensor) -> Tensor:
@@ -141,7 +140,7 @@ def _rowwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Ten
 def _by_outputs(layer: Any, cut: Cut, peers: Peers, is_logits: bool, _: Any, input: Tensor) -> Any:
     part = _own_outputs(layer, cut, peers, forked(input, peers))
     if is_logits:
-        return stand_for_whole(part, cut, peers, is_logits=True)
+        return split_activation(part, cut, peers, is_logits=True)
     return GatherParts.apply(part, cut, peers)
 
 

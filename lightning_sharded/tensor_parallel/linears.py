@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from lightning_sharded.shards import has_own_format
 from lightning_sharded.upstream import parameter_slots
 
 
@@ -51,4 +52,6 @@ def why_not_plain(module: nn.Module, wanted: type[nn.Module]) -> str | None:
 def why_no_weight(module: nn.Module, name: str = "weight") -> str | None:
     if not isinstance(parameter_slots(module).get(name), nn.Parameter):
         return "computes its weight from other parameters"
+    if any(map(has_own_format, module.parameters(recurse=False))):
+        return f"keeps its weight as a {type(getattr(module, name)).__name__}"
     return None

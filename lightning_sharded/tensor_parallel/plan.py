@@ -81,6 +81,7 @@ class Block:
     returns_heads: bool = False  # a tensor with a dimension for the heads, beside its output
     refusal: str | None = None  # why the block stays whole
     late_refusal: str | None = None  # why it gathers activations, with its weights already split
+    gathers: str | None = None  # why it does so in some calls
 
     @property
     def awaits_proof(self) -> bool:
@@ -135,7 +136,8 @@ def _describe(block: Block) -> str:
     parts += [f"{name} summed" for name in block.summed]
     proof = "checked" if block.proved else "guarded"
     proof = "to be checked on the first batch" if block.awaits_proof else proof
-    return f"{', '.join(parts)} [{block.source.value}, {proof}]"
+    note = f", and gathers activations since {block.gathers}" if block.gathers else ""
+    return f"{', '.join(parts)} [{block.source.value}, {proof}]{note}"
 
 
 def without_numbers(path: str) -> str:

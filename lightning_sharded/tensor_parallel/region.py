@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.cuts import Cut
+from lightning_sharded.forwards import CodeWatch, is_any_watched
+from lightning_sharded.shards import WholeProxy
 from lightning_sharded.tensor_parallel.collectives import (
     Fork,
     GatherAndFork,
@@ -19,12 +22,12 @@ from lightning_sharded.tensor_parallel.collectives import (
     TakePart,
     even_cut,
 )
-from lightning_sharded.tensor_parallel.plan import Block
-from lightning_sharded.tensor_parallel.randomness import Randomness
-from lightning_sharded.tensor_parallel.split_tensor import Split, as_whole, stand_for_whole
+from lightning_sharded.tensor_parallel.compiled import split_activation
+from lightning_sharded.tensor_parallel.library import is_hugging_face
+from lightning_sharded.tensor_parallel.plan import Block, without_numbers
+from lightning_sharded.tensor_parallel.split_tensor import Split, as_whole
 from lightning_sharded.upstream import (
     current_backward,
-    has_forward_hooks,
     is_transforming,
     parameter_slots,
     tree_leaves,
@@ -36,7 +39,7 @@ PER_HEAD_ARGUMENT = re.compile("bias|mask")
 
 def forked(whole: Tensor, peers: Peers) -> Tensor:
     """The input of layers that each rank computes a part of."""
-    result: Tensor = whole
+    result = whole.as_plain() if isinstance(whole, WholeProxy) else whole
     if isinstance(whole, Split):
         if whole.has_current_part():
             result = GatherAndFork.apply(whole.part, whole.cut, peers)
@@ -52,21 +55,20 @@ def summed(partial_sum: Tensor, peers: Peers) -> Tensor:
     if peers.splits_sequence and partial_sum.ndim > 2:
         tokens = even_cut(partial_sum, -2)
         if tokens.length(peers.size - 1, peers.size):
-            return stand_for_whole(JoinAndTake.apply(partial_sum, tokens, peers), tokens, peers)
+            return split_activation(JoinAndTake.apply(partial_sum, tokens, peers), tokens, peers)
     whole: Tensor = Join.apply(partial_sum, peers)
     return whole
 
 
-def is_hugging_face(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("transformers.")
+def _with_whole_activations(result: Any, peers: Peers) -> Any:
+    """Code on one rank alone may use what a block returns. Only its output's tokens stay split."""
 
-
-def _without_split_features(result: Any) -> Any:
     def is_inner(value: Any) -> bool:
-        return isinstance(value, Split) and value.cut.dim == -1
+        return isinstance(value, Split) and not (peers.splits_sequence and value.cut.dim == -2)
 
     if type(result) is Tensor or not any(map(is_inner, tree_leaves(result))):
         return result
+    peers.last_gathered_for = "its result"
     return tree_map(lambda value: value.expose() if is_inner(value) else value, result)
 
 
@@ -75,7 +77,8 @@ class Region:
 
     def __init__(self, module: nn.Module, block: Block, peers: Peers) -> None:
         self.path, self.peers, self.fitting = block.path, peers, block.fitting
-        self.randomness = Randomness(peers.rank)
+        self.randomness = peers.randomness
+        self._code = None if self.fitting.is_guarded else CodeWatch(module)
         self._block = block
         # Whole parameters that work on split activations, each as (its module, its name).
         self.summed: list[tuple[nn.Module, str]] = []
@@ -90,7 +93,7 @@ class Region:
             holder = module.get_submodule(owner)
             self._sizes.append((holder, name, getattr(holder, name), own))
         self._in_block = self._is_split = False
-        self._forked: tuple[Tensor, Tensor] | None = None
+        self._forked: tuple[Tensor, bool, Tensor] | None = None
         self._narrowed: tuple[Tensor, Tensor] | None = None
         self._switch(split=True)
         self._leave_sizes()
@@ -105,14 +108,39 @@ class Region:
         for holder, name, whole, _ in self._sizes if self.fitting.restores_sizes else ():
             vars(holder)[name] = whole
 
-    def _is_watched(self, kwargs: dict[str, Any]) -> bool:
+    def _must_gather(self, kwargs: dict[str, Any]) -> bool:
+        """Whether code that no rule guards and no check has seen could meet a split activation."""
+        if self._block.late_refusal is not None or is_transforming():
+            return True
         if self._shows_heads and kwargs.get("output_attentions"):
             return True
-        return any(has_forward_hooks(module) for module in (*self._inner, *self._shows_heads))
+        if torch.compiler.is_compiling():  # A block is compiled only where nothing has changed.
+            return False
+        if self._code is not None and self._code.has_changed():
+            self._report("one of its layers or functions was replaced")
+            return True
+        return is_any_watched((*self._inner, *self._shows_heads))
+
+    def _report(self, reason: str) -> None:
+        if self._block.gathers is None:
+            self._block.gathers = reason
+            warnings.warn(
+                f"{without_numbers(self.path)} gathers its split activations, which is right but "
+                f"slower: {reason}.",
+                stacklevel=2,
+            )
+
+    def _run_guarded(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        gathers = self.peers.lazy_gathers
+        result = _with_whole_activations(forward(*args, **kwargs), self.peers)
+        if self.peers.lazy_gathers != gathers and not self.peers.splits_sequence:
+            self._report(f"{self.peers.last_gathered_for} needs them whole")
+        return result
 
     def around_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        is_disproved = self._block.late_refusal is not None
-        self._switch(not (is_disproved or self._is_watched(kwargs) or is_transforming()))
+        self._switch(split=not self._must_gather(kwargs))
         # A partial recomputation may have entered and never left; it restored the RNG itself.
         self._forked = None
         self.randomness.forget()
@@ -123,8 +151,8 @@ class Region:
             for slot, name, parameter in slots:
                 # The mean over ranks that follows is then a sum for this use, and not for others.
                 slot[name] = ScaleGradient.apply(as_whole(parameter), self.peers.size)
-            if self.fitting.is_guarded and not torch.compiler.is_compiling():
-                return _without_split_features(forward(*args, **kwargs))
+            if self.fitting.is_guarded:
+                return self._run_guarded(forward, args, kwargs)
             if not self._is_split or not (self.fitting.heads or self.fitting.narrows_input):
                 return forward(*args, **kwargs)
             own = tuple(self._own_argument(i, value) for i, value in enumerate(args))
@@ -167,7 +195,7 @@ class Region:
             per_head = isinstance(value, Tensor) and value.ndim == 4 and value.shape[1] == own_heads
             if not per_head or any(value is argument for argument in given):
                 return value
-            return stand_for_whole(value, self._by_head, self.peers)
+            return split_activation(value, self._by_head, self.peers)
 
         return (*result[:1], *[complete(value) for value in result[1:]])
 
@@ -206,9 +234,10 @@ class Region:
         whole = self.true_input(given)
         if training and not self.fitting.is_guarded:
             self.randomness.separate(whole.device)
-        if self._forked is None or self._forked[0] is not whole:
-            self._forked = whole, forked(whole, self.peers)
-        return self._forked[1]
+        is_tracked = torch.is_grad_enabled()
+        if self._forked is None or self._forked[0] is not whole or self._forked[1] != is_tracked:
+            self._forked = whole, is_tracked, forked(whole, self.peers)
+        return self._forked[2]
 
     def leave(self) -> None:
         self._forked = None

@@ -13,9 +13,19 @@ from lightning_sharded.tensor_parallel.check import Disproved, UnusableInput, ch
 from lightning_sharded.tensor_parallel.features import features_of
 from lightning_sharded.tensor_parallel.fittings import guess_fittings
 from lightning_sharded.tensor_parallel.laboratory import Bench, laboratory
-from lightning_sharded.tensor_parallel.plan import Block, Plan, PlanError, Source, Style, join
+from lightning_sharded.tensor_parallel.library import is_library_code
+from lightning_sharded.tensor_parallel.plan import (
+    Block,
+    Fitting,
+    Plan,
+    PlanError,
+    Source,
+    Style,
+    join,
+)
 from lightning_sharded.tensor_parallel.probe import probe_calls
 from lightning_sharded.tensor_parallel.shared import is_marked
+from lightning_sharded.tensor_parallel.side_effects import undoing_side_effects
 from lightning_sharded.tensor_parallel.slots import Slot, cut_slots, parameter_at
 from lightning_sharded.tensor_parallel.sources import all_entries, user_entries
 from lightning_sharded.upstream import parameter_slots
@@ -40,7 +50,7 @@ def resolve_with(
     given = user_entries(model, user_plan)  # Also at tp=1, so that a typing error shows early.
     if tp == 1:
         return Plan(tp, note="Nothing is split at tensor_parallel_size=1.")
-    with laboratory(device):
+    with laboratory(device), undoing_side_effects(model):
         blocks = group_into_blocks(model, all_entries(model, given))
     for block in blocks:
         module = model.get_submodule(block.path)
@@ -48,7 +58,7 @@ def resolve_with(
     _settle_ties(model, blocks)
     _raise_for_user(blocks, tp)
     for alike in _by_kind(model, blocks):
-        with laboratory(device):
+        with laboratory(device), undoing_side_effects(model):
             verdicts = verdicts_on(alike[0])
         verdict = next((v for v in verdicts if v.refusal is not None), verdicts[0])
         for block in alike:
@@ -121,17 +131,28 @@ def prove(model: nn.Module, block: Block, bench: Bench) -> Block:
     module = model.get_submodule(block.path)
     guesses = [replace(block, fitting=f) for f in guess_fittings(module, block, bench.tp.size)]
     for call in probe_calls(model, block.path):
-        reasons = []
+        reasons: dict[bool, str] = {}  # the first with a guard, and the first without
         for guess in guesses:
             try:
                 found = check_block(module, guess, call, bench)
-                return replace(found, proved=True, proved_with=features_of(module, found, call))
             except Disproved as disproof:
-                reasons += [str(disproof)] * (not guess.fitting.is_guarded)
+                reasons.setdefault(guess.fitting.is_guarded, str(disproof))
             except UnusableInput:
                 break
+            else:
+                if True in reasons and not (found.fitting.is_guarded or is_library_code(module)):
+                    found = _with_guard(found, gathers=reasons[True])
+                return replace(found, proved=True, proved_with=features_of(module, found, call))
         else:
-            return replace(block, refusal=reasons[0])
+            return replace(block, refusal=reasons[False])
     if block.source is not Source.USER and (not block.path or block.source is Source.KIND):
         return replace(block, refusal="no input was found to check it with")
     return guesses[0]
+
+
+def _with_guard(block: Block, gathers: str) -> Block:
+    """Its layers can be split, but a call that the check did not make may need the guard."""
+    fitting = Fitting(
+        {}, block.fitting.sections, shared_kv=block.fitting.shared_kv, is_guarded=True
+    )
+    return replace(block, fitting=fitting, summed=(), returns_heads=False, gathers=gathers)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_sharded.replicas import average_gradients, broadcast_from_first
-from lightning_sharded.shards import is_placed_by_engine
+from lightning_sharded.shards import WholeProxy
 from lightning_sharded.upstream import call_when_backward_ends, current_backward, local_of
 
 MARK = "_sharded2d_mark"
@@ -32,6 +32,8 @@ class _Mark:
         if self.reducer is not None:
             self.reducer.reduce_when_backward_ends()
         return grad * self.group.size() if self.reduce == "sum" and self.group else grad
+
+    on_gradient.runs_on_each_rank = True  # type: ignore[attr-defined]
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()  # A copy of a parameter has no hooks, so it has no mark.
@@ -84,7 +86,7 @@ def mark_shared(
         )
     parameters = [p for p in _parameters_of(module_or_parameter, recurse) if _can_mark(p)]
     for parameter in parameters:
-        if is_placed_by_engine(parameter):
+        if isinstance(parameter, WholeProxy):
             raise RuntimeError(
                 "The model is already sharded. Call mark_shared in __init__ or configure_model."
             )

@@ -1,9 +1,9 @@
-"""An activation that stays split outside its block, and that any code can take for the whole."""
+"""An activation that stays split among the peers, and that any code can take for the whole."""
 
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,38 +11,68 @@ from torch.distributed.tensor import DTensor
 
 from lightning_sharded.cuts import Cut, gather_parts
 from lightning_sharded.forwards import PartialTensor
+from lightning_sharded.shards import WholeProxy
 from lightning_sharded.tensor_parallel.collectives import GatherParts, Peers, TakePart
 from lightning_sharded.upstream import (
     as_plain_tensors,
+    called_name,
+    is_in_function_forward,
+    is_traced,
     tensor_without_storage,
     tree_leaves,
     tree_map_only,
+    unchecked_apply,
     version_of,
 )
 
 _METADATA = frozenset(
     "shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_cpu is_meta is_nested "
-    "is_sparse is_quantized size dim numel element_size is_floating_point is_complex is_contiguous "
-    "get_device __len__ __hash__".split()
+    "is_sparse is_quantized size dim ndimension numel nelement element_size is_floating_point "
+    "is_complex get_device _version __len__ __hash__".split()
 )
+_GIVE_OUT_MEMORY = ("data", "numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__")
 
 V = TypeVar("V")
-Rule = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 RULES: dict[str, Rule] = {}
 """By function name, how to compute on the parts. A rule returns None where it cannot."""
 
 
+class Origin(NamedTuple):
+    """For a view: the tensor that it is of, and the call that takes it."""
+
+    base: "Split"
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    position: int | None  # among the results, if the call has several
+    grad_enabled: bool
+    hooks: tuple[Any, ...] = ()
+
+    def take(self, whole: Tensor) -> Tensor:
+        with torch.set_grad_enabled(self.grad_enabled):
+            view = self.func(whole, *self.args, **self.kwargs)
+        view = view if self.position is None else view[self.position]
+        for hook in self.hooks if view.requires_grad else ():
+            view.register_hook(hook)
+        return view  # type: ignore[no-any-return]
+
+
 class Split(PartialTensor):
-    """What has no rule gathers the whole tensor, once, and is then exactly what one device does."""
+    """What has no rule gathers the whole tensor, once, and is then exactly what one device does.
+
+    The rules compute on `part`, past this tensor. Its own place in autograd's graph serves custom
+    Functions, which take their inputs as they come.
+    """
 
     cut: Cut
     peers: Peers
     is_logits = False
-    # For a view: the tensor that it is of, and how to take it. A write must reach both.
-    origin: "tuple[Split, Callable[[Tensor], Tensor]] | None" = None
+    origin: Origin | None = None
+    _views: list["weakref.ref[Split]"] | None = None
     _node: Any = None
     _whole: Tensor | None = None
-    _whole_version = 0
+    _whole_version = _linked_version = 0
     _is_exposed = False  # to writes that leave no trace
     _retained: Tensor | None = None
 
@@ -52,20 +82,26 @@ class Split(PartialTensor):
                 return self.clone()
         if self._whole is None:
             with torch.enable_grad():  # A later use may need the gradient.
-                self._whole = (
-                    self.origin[1](self.origin[0].whole()) if self.origin else self._gather()
-                )
-            self._whole_version = 0 if self._whole.is_inference() else version_of(self._whole)
+                origin = self.origin
+                self._whole = origin.take(origin.base.whole()) if origin else self._gather()
+            self._whole_version = self._linked_version = _writes_to(self._whole)
         return self._whole
 
+    @property
+    def root(self) -> "Split":
+        split = self
+        while split.origin is not None:
+            split = split.origin.base
+        return split
+
     def has_current_part(self) -> bool:
-        if self._is_exposed or self._was_rerouted():
+        root = self.root
+        if root._is_exposed or self._was_rerouted():
             return False
-        if self.origin is not None:
-            return self.origin[0].has_current_part()
-        if self._whole is None:
-            return True
-        return not self._whole.is_inference() and version_of(self._whole) == self._whole_version
+        whole = root._whole
+        return whole is None or (
+            not whole.is_inference() and version_of(whole) == root._whole_version
+        )
 
     def _was_rerouted(self) -> bool:
         """An autograd.Function that returns this tensor gives it a history that `part` lacks."""
@@ -74,10 +110,42 @@ class Split(PartialTensor):
 
     def expose(self) -> Tensor:
         """From now on, only the whole tensor counts."""
-        self._is_exposed = True
-        if self.origin is not None:
-            self.origin[0].expose()
+        self.root._is_exposed = True
         return self.whole()
+
+    def note_view(self, view: "Split", origin: Origin) -> None:
+        view.origin, root = origin, self.root
+        if root._views is None:
+            root._views = []
+        root._views.append(weakref.ref(view))
+
+    def may_write_part(self) -> bool:
+        return self.root._whole is None
+
+    def follow_write(self) -> None:
+        """After a write in place, the graph must lead from each alias to the new values."""
+        root = self.root
+        if root._whole is not None:
+            root._linked_version = _writes_to(root._whole)
+        if not torch.is_grad_enabled() or is_traced(self.part):
+            return
+        for split in (root, *(reference() for reference in root._views or ())):
+            if split is not None and not split._was_rerouted():
+                values = split.part if root._whole is None else split.whole()
+                if values.requires_grad:
+                    with as_plain_tensors():
+                        split._node = _Relink.apply(split, values).grad_fn
+
+    def _follow_write_to_whole(self) -> None:
+        root = self.root
+        if root._whole is None or _writes_to(root._whole) == root._linked_version:
+            return
+        if is_in_function_forward() and root._whole.requires_grad:
+            raise RuntimeError(
+                "A custom autograd.Function got a split activation that was written to through a "
+                "slice. Pass it `x.clone()`."
+            )
+        self.follow_write()
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
         """On the part, which all gradient passes, also that of uses before this call."""
@@ -86,10 +154,12 @@ class Split(PartialTensor):
         cut, peers = self.cut, self.peers
 
         def on_part(grad: Tensor) -> Tensor | None:
+            peers.meet(_GATHERING, even_in_step=True)
             changed = hook(gather_parts(grad, cut, peers.group))
             return None if changed is None else cut.part(changed, peers.rank, peers.size)
 
-        self.origin = self.origin and (self.origin[0], _with_hook(self.origin[1], hook))
+        if self.origin is not None:
+            self.origin = self.origin._replace(hooks=(*self.origin.hooks, hook))
         return self.part.register_hook(on_part)
 
     def retain_grad(self) -> None:
@@ -103,7 +173,8 @@ class Split(PartialTensor):
 
     def _announce_gather(self) -> None:
         self.peers.lazy_gathers += 1
-        self.peers.meet("a use of a split activation", even_in_step=True)
+        if not is_traced(self.part):
+            self.peers.meet(_GATHERING, even_in_step=True)
 
     def _gather(self) -> Tensor:
         self._announce_gather()
@@ -113,31 +184,21 @@ class Split(PartialTensor):
                 "something other than cross-entropy with class indices, so they are gathered.",
                 stacklevel=2,
             )
-        whole: Tensor = GatherParts.apply(self.part, self.cut, self.peers)
+        whole: Tensor = _GatherInOrder.apply(self.part, self.cut, self.peers)
         return whole
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
-        if name in _METADATA:
-            with as_plain_tensors():
+        kwargs, name = kwargs or {}, called_name(func)
+        with as_plain_tensors():
+            if name in _METADATA and func.__name__ != "__set__":
                 return func(*args, **kwargs)
-        if name in ("data", "numpy", "data_ptr", "untyped_storage"):
-            return func(args[0].expose(), *args[1:], **kwargs)
-        if func is torch.autograd.grad:
-            return _gradients(*args, **kwargs)
-        if name == "grad":
-            return args[0]._retained
-        if name in RULES and args and not kwargs.get("inplace") and kwargs.get("out") is None:
-            splits = [value for value in (*args, *kwargs.values()) if isinstance(value, Split)]
-            if splits and all(split.has_current_part() for split in splits):
-                if (result := RULES[name](func, args, kwargs)) is not None:
+            if (rule := RULES.get(name)) is not None and args and _may_use_rule(func, args, kwargs):
+                if (result := rule(func, args, kwargs)) is not None:
                     return result
-        args, kwargs = made_whole((args, kwargs))
-        return func(*args, **kwargs)
+        return _on_whole(func, name, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -148,19 +209,55 @@ class Split(PartialTensor):
         return func(*args, **kwargs)
 
     def _values(self) -> Tensor:
-        if self._whole is None and self.origin is None:
-            self._announce_gather()
-            return gather_parts(self.part.detach(), self.cut, self.peers.group)
-        return (self.origin[1](self.origin[0]._values()) if self.origin else self._whole).detach()  # type: ignore[union-attr]
+        if self._whole is not None:
+            return self._whole.detach()
+        if self.origin is not None:
+            return self.origin.take(self.origin.base._values()).detach()
+        self._announce_gather()
+        whole: Tensor = _GatherInOrder.apply(self.part.detach(), self.cut, self.peers)
+        return whole
 
 
-def _with_hook(take: Callable[[Tensor], Tensor], hook: Any) -> Callable[[Tensor], Tensor]:
-    def take_and_hook(whole: Tensor) -> Tensor:
-        view = take(whole)
-        view.register_hook(hook)
-        return view
+_GATHERING = "a use of a split activation"
 
-    return take_and_hook
+
+def _writes_to(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else version_of(tensor)
+
+
+def _may_use_rule(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    # Rules go by name, and another library's function may have the same one.
+    module = getattr(func, "__module__", None) or "torch"
+    if module not in _RULED_MODULES or kwargs.get("out") is not None:
+        return False
+    for value in (*args, *kwargs.values()):
+        for item in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(item, Split) and not item.has_current_part():
+                return False
+    return True
+
+
+_RULED_MODULES = frozenset(
+    "torch torch._tensor torch._C._nn torch._C._linalg torch.functional torch.nn.functional".split()
+)
+
+
+def _on_whole(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func is torch.autograd.grad:
+        return _gradients(*args, **kwargs)
+    if name == "grad" and func.__name__ == "__get__":
+        return args[0]._retained
+    splits = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Split)]
+    for split in splits:
+        split.peers.last_gathered_for = name
+        split._follow_write_to_whole()
+    if name in _GIVE_OUT_MEMORY or func.__name__ == "__set__":
+        splits[0].expose()
+    args, kwargs = made_whole((args, kwargs))
+    result = func(*args, **kwargs)
+    for split in splits if not is_in_function_forward() else ():
+        split._follow_write_to_whole()
+    return result
 
 
 def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
@@ -173,34 +270,72 @@ def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
     )
 
 
-class _StandFor(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, cut: Cut, peers: Peers) -> Split:
-        ctx.cut, ctx.peers = cut, peers
-        shape = list(part.shape)
-        shape[cut.dim] = sum(cut.sections)
-        return tensor_without_storage(Split, shape, part.dtype, part.device)
+class _GatherInOrder(GatherParts):
+    """With its dimensions in memory as the part has them, so that `view` works where it would."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return TakePart.apply(grad, ctx.cut, ctx.peers), None, None
+    def forward(ctx: Any, part: Tensor, cut: Cut, peers: Peers) -> Tensor:
+        whole = GatherParts.forward(ctx, part, cut, peers)
+        if part.is_contiguous():
+            return whole
+        order = part.dim_order()
+        ordered = torch.empty_permuted(whole.shape, order, dtype=whole.dtype, device=whole.device)
+        return ordered.copy_(whole)
+
+
+def _without_storage(part: Tensor, cut: Cut) -> Split:
+    shape = list(part.shape)
+    shape[cut.dim] = sum(cut.sections)
+    return tensor_without_storage(Split, shape, part.dtype, part.device)
+
+
+class _StandFor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, place: tuple[Cut, Peers]) -> Split:
+        ctx.place = place
+        return _without_storage(part, place[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return TakePart.apply(as_whole(grad), *ctx.place), None
+
+
+class _Relink(torch.autograd.Function):
+    """`values` are the part or the whole."""
+
+    @staticmethod
+    def forward(ctx: Any, split: Split, values: Tensor) -> Split:
+        ctx.place = (split.cut, split.peers) if values is split.part else None
+        ctx.mark_dirty(split)
+        return split
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, TakePart.apply(as_whole(grad), *ctx.place) if ctx.place else as_whole(grad)
+
+
+# This runs for each operation in a split block, where `apply`'s own checks would double its cost.
+_stand_for = unchecked_apply(_StandFor)
 
 
 def stand_for_whole(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = False) -> Tensor:
     """`cut.dim` counts from the end."""
-    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
-        whole: Tensor = GatherParts.apply(part, cut, peers)
-        return whole
-    split: Split = _StandFor.apply(part, cut, peers)
+    if part.requires_grad and torch.is_grad_enabled() and not is_traced(part):
+        split: Split = _stand_for(part, (cut, peers))
+        with as_plain_tensors():
+            split._node = split.grad_fn
+    else:
+        split = _without_storage(part, cut)
     split.part, split.cut, split.peers, split.is_logits = part, cut, peers, is_logits
-    split._node = split.grad_fn
     return split
 
 
 def as_whole(value: Tensor) -> Tensor:
-    """An autograd.Function would not gather a tensor that only stands for the whole one."""
+    """A plain tensor, for our own autograd Functions."""
     if isinstance(value, Split):
         return value.whole()
+    if isinstance(value, WholeProxy):
+        return value.as_plain()
     return value.full_tensor() if isinstance(value, DTensor) else value
 
 

@@ -5,26 +5,25 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_sharded.upstream import drop_closure_hooks
+from lightning_sharded.forwards import computes_weight
+from lightning_sharded.upstream import skip_global_hooks, state_without_hooks
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def make_twin(module: M, weights: Callable[[Tensor], Tensor]) -> M:
-    """Copy buffers, caches and settings. Each parameter holds `weights(parameter)`."""
+    """Copy buffers, caches and settings, but no hooks. Each parameter holds `weights(parameter)`."""
     memo: dict[int, Any] = {id(m): object.__new__(type(m)) for m in module.modules()}
     for parameter in module.parameters():
         values = weights(parameter.detach())
         memo[id(parameter)] = nn.Parameter(values, requires_grad=values.is_floating_point())
     for original in module.modules():
-        # A LightningModule leaves its Trainer out of its state, and a parametrized one gives none.
-        state = vars(original) if is_parametrized(original) else original.__getstate__()
+        state = state_without_hooks(original, keeps=computes_weight)
         vars(memo[id(original)]).update({k: copy_or_share(v, memo) for k, v in state.items()})
-        drop_closure_hooks(memo[id(original)])
+        skip_global_hooks(memo[id(original)])
     twin: M = memo[id(module)]
     return twin
 

@@ -18,10 +18,10 @@ from typing_extensions import override
 from lightning_sharded.engines.base import EngineOptions
 from lightning_sharded.engines.fsdp2 import upstream
 from lightning_sharded.engines.fsdp2.gloo import DirectAllGather, DirectReduceScatter
-from lightning_sharded.engines.sharded.unit import Holder, Sharder, Unit, WorkingParameter
+from lightning_sharded.engines.sharded.unit import Holder, Sharder, Unit
 from lightning_sharded.mesh import DATA_PARALLEL, Mesh
 from lightning_sharded.shards import placed_like
-from lightning_sharded.upstream import local_of
+from lightning_sharded.upstream import as_plain_tensors, local_of
 
 
 class FSDP2Unit(Unit):
@@ -53,14 +53,13 @@ class FSDP2Unit(Unit):
         self._over_gloo = sharder.over_gloo
         self._sharded: list[Tensor] = list(holder.parameters())
         self._handle: Any = None
+        self.shards, self.at_work = [], []
 
     def create_gathered_parameters(self) -> None:
         """FSDP2 makes them in the first gather, and autograd may need them before any call."""
         self.finish_gather()
         self.shards = [local_of(parameter).detach() for parameter in self._sharded]
         self.at_work = list(upstream.gathered_parameters(self.holder))
-        for parameter in self.at_work:
-            parameter.__class__ = WorkingParameter
         self.release()
 
     @override
@@ -69,8 +68,12 @@ class FSDP2Unit(Unit):
 
     @override
     def _finish_gather(self) -> None:
+        # FSDP2 sets these flags to those of its own shards, which are always trainable.
+        flags = [parameter.requires_grad for parameter in self.at_work]
         self._handle.wait()
         self._handle = None
+        for parameter, flag in zip(self.at_work, flags, strict=True):
+            parameter.requires_grad = flag
 
     @override
     def _release(self) -> None:
@@ -121,14 +124,14 @@ class FSDP2Sharder(Sharder):
 
     @override
     def start(self) -> None:
-        """A root with no parameters, called once, makes all units share FSDP2's streams."""
+        """A root with no parameters makes all units share FSDP2's streams."""
         if not self._units:
             return
         holder = Holder()
         for unit in self._units:
             holder.add_module(str(unit.index), unit.holder)  # type: ignore[arg-type]
         self._root = fully_shard(holder, mesh=self.mesh.weight_mesh[DATA_PARALLEL])
-        holder(torch.empty(0))  # On CUDA, some releases of FSDP2 need an input.
+        upstream.initialize(self._root)
         for unit in self._units:
             unit.create_gathered_parameters()
 
@@ -136,7 +139,8 @@ class FSDP2Sharder(Sharder):
     def wait_for_reductions(self) -> None:
         self.over_gloo.wait()
         if self._root is not None:
-            upstream.wait_for_reductions(self._root)
+            with as_plain_tensors():
+                upstream.wait_for_reductions(self._root)
 
     @override
     def abandon_reductions(self) -> None:

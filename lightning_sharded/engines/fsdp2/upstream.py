@@ -13,6 +13,11 @@ def _group(holder: FSDPModule) -> Any:
     return holder._get_fsdp_state()._fsdp_param_group
 
 
+def initialize(root: FSDPModule) -> None:
+    """What the root's first call does, but with no call for the user's global hooks to see."""
+    root._get_fsdp_state()._lazy_init()
+
+
 def gathered_parameters(holder: FSDPModule) -> list[nn.Parameter]:
     """The same objects after every gather. Between gathers they have no storage."""
     return [parameter.unsharded_param for parameter in _group(holder).fsdp_params]

@@ -29,8 +29,10 @@ class Visit:
 class Backward:
     """Autograd runs the newest node first. So when it enters a visit, all later ones are over."""
 
-    def __init__(self, traffic: Traffic, on_end: Callable[[], None]) -> None:
-        self._traffic, self._on_end = traffic, on_end
+    def __init__(
+        self, traffic: Traffic, on_direct_call: Callable[[], None], on_end: Callable[[], None]
+    ) -> None:
+        self._traffic, self._on_direct_call, self._on_end = traffic, on_direct_call, on_end
         self._clock = 0
         self._running = False
         self._open: list[Visit] = []
@@ -68,6 +70,7 @@ class Backward:
         """Call from inside autograd: the user may have called `loss.backward()` directly."""
         if not self._running:
             self._running = True
+            self._on_direct_call()
             call_when_backward_ends(self._finish)
 
     def reset(self) -> None:

@@ -1,29 +1,41 @@
 """Putting working weights on a module for as long as its forward runs."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_sharded.engines.sharded.backward import Backward
-from lightning_sharded.engines.sharded.reader import Reader
 from lightning_sharded.engines.sharded.traffic import Traffic
-from lightning_sharded.engines.sharded.unit import Unit, Weight
-from lightning_sharded.forwards import PartialTensor, call_features, stored_values, tensors_in
+from lightning_sharded.engines.sharded.unit import Unit
+from lightning_sharded.engines.sharded.weights import Weight, weight_of
+from lightning_sharded.engines.sharded.working import storage_of
+from lightning_sharded.forwards import (
+    CodeWatch,
+    PartialTensor,
+    call_features,
+    is_any_watched,
+    is_watched_by_user,
+    stored_values,
+    tensors_in,
+)
 from lightning_sharded.inflight.lockstep import Need
-from lightning_sharded.shards import is_sharded
+from lightning_sharded.shards import WholeProxy, is_sharded
+from lightning_sharded.tensors.access import Access
+from lightning_sharded.tensors.upstream import is_held_by_autograd
 from lightning_sharded.upstream import (
+    as_plain_tensors,
     current_backward,
     is_view,
     parameter_slots,
     tree_map_only,
-    version_of,
 )
 
 
 class _Slot(NamedTuple):
+    owner: nn.Module
     parameters: dict[str, Any]
     name: str
     weight: Weight
@@ -38,31 +50,38 @@ class CallSite:
         self,
         module: nn.Module,
         members: list[nn.Module],
-        weights: Mapping[int, Weight],
         split_layers: Collection[nn.Module],
         traffic: Traffic,
         backward: Backward,
-        reader: Reader,
+        access: Access,
     ) -> None:
-        self._members = members
-        self._traffic, self._backward, self._reader = traffic, backward, reader
+        self._module, self._members = module, members
+        self._traffic, self._backward, self._access = traffic, backward, access
         slots = [
-            (member, _Slot(parameter_slots(member), name, weights[id(p)], _is_recurrent(member)))
+            _Slot(member, parameter_slots(member), name, weight, isinstance(member, nn.RNNBase))
             for member in members
-            for name, p in parameter_slots(member).items()
-            if p is not None
+            for name, parameter in parameter_slots(member).items()
+            if (weight := weight_of(parameter)) is not None
         ]
-        self._units = list(dict.fromkeys(s.weight.unit for _, s in slots if s.weight.unit))
+        self._weights = list(dict.fromkeys(slot.weight for slot in slots))
+        self._units = list(dict.fromkeys(w.unit for w in self._weights if w.unit))
         # A split or rounded weight suits only its own layer. Others go on seeing the true one.
-        usable = [(owner, s) for owner, s in slots if s.weight.cut is None or owner in split_layers]
-        self._slots = [s for owner, s in usable if owner is module or _is_exact(s.weight)]
-        self._module, self._all_slots = module, [slot for _, slot in usable]
+        self._all_slots = [s for s in slots if s.weight.cut is None or s.owner in split_layers]
+        self._slots = [s for s in self._all_slots if s.owner is module or s.weight.is_exact]
+        self._inner_owners = {slot.owner for slot in self._slots} - {module}
         self._backward_needs_weights = type(module).forward is not nn.Embedding.forward
+        # torch's own layers store no alias of a weight.
+        self._may_store = [m for m in members if not type(m).__module__.startswith("torch.nn.")]
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # A CompiledCallSite around this one has done it all.
             return forward(*args, **kwargs)
-        self._reader.views.carry_back()
+        self._access.forget_latest()
+        if self._access.mirrors.active:
+            self._access.mirrors.absorb(w.at_rest._sharded_values for w in self._weights)
+        for unit in self._units:
+            if unit.callers and unit.was_written:
+                self._traffic.refresh(unit)
         units = [unit for unit in self._units if not unit.callers]
         if not units:
             output = self._run(forward, args, kwargs)
@@ -74,68 +93,113 @@ class CallSite:
         recomputing = current_backward() != -1
         visit = self._backward.begin_visit(units, self._backward_needs_weights)
         for unit in units:
-            unit.callers += 1
+            unit.begin_call()
             unit.visit = visit
         try:
             for unit in units:
                 self._traffic.fetch(unit, Need.GATHER_FOR_BACKWARD if recomputing else Need.GATHER)
+                unit.watch_for_writes()
             if recomputing:
                 self._backward.keep_for_backward(units)
-            versions = [[version_of(p) for p in unit.at_work] for unit in units]
             output = _own_storage(self._run(forward, args, kwargs), units)
-            for unit, before in zip(units, versions, strict=True):
-                unit.keep_writes(before)
+            for unit in units:
+                unit.keep_writes()
+            stored = self._stored_tensors()
+            self._rescue_aliases(units, stored)
         finally:
             for unit in units:
-                unit.callers -= 1
+                unit.end_call()
         self._traffic.after_use()
         self._backward.end_visit(visit)
         if torch.is_grad_enabled():  # Backward may also enter by a stored auxiliary loss.
-            stored = [stored_values(member) for member in self._members]
             self._backward.add_entries(visit, _made_by_call([output, stored], args, kwargs))
         return output
 
+    def _stored_tensors(self) -> list[Tensor]:
+        # Hooks store on any module, but without gradients only aliases of weights matter here.
+        members = self._members if torch.is_grad_enabled() else self._may_store
+        return list(tensors_in([stored_values(member) for member in members]))
+
+    def _rescue_aliases(self, units: list[Unit], stored: list[Tensor]) -> None:
+        """An alias of a weight that outlives the call would lose its storage. It gets a mirror."""
+        for weight in self._weights:
+            if weight.unit not in units:
+                continue
+            noted = vars(weight.at_work).pop("aliases", {}).values()
+            aliases = [alias for alias in noted if not is_held_by_autograd(alias)]
+            for alias in (*aliases, *stored):
+                if _aliases_storage(alias, weight.at_work) and alias is not weight.at_work:
+                    values = (
+                        weight.at_rest.in_memory() if weight.is_exact else weight.at_work.clone()
+                    )
+                    geometry = alias.shape, alias.stride(), alias.storage_offset()
+                    alias.data = values.detach().as_strided(*geometry)
+
     def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return self._run_with(self._slots, forward, args, kwargs)
+        # An inner layer's hooks run outside its own call, and must see the true parameters.
+        slots = self._slots
+        if self._inner_owners and is_watched_by_user(self._inner_owners):
+            slots = [
+                s for s in slots if s.owner is self._module or not is_watched_by_user([s.owner])
+            ]
+        return self._run_with(slots, forward, args, kwargs)
 
     def _run_with(self, slots: list[_Slot], forward: Any, args: Any, kwargs: Any) -> Any:
-        # A slot that holds something else was filled by an outer call, or replaced by the user.
-        slots = [s for s in slots if s.parameters.get(s.name) is s.weight.at_rest]
+        filled = []
         try:
             for slot in slots:
-                working = self._reader.working_tensor(slot.weight)
-                slot.parameters[slot.name] = working.clone() if slot.copied else working
+                weight = slot.weight
+                # A slot that holds something else was filled by an outer call, or by the user.
+                if slot.parameters.get(slot.name) is weight.at_rest and weight.is_attached:
+                    working = weight.working_tensor()
+                    slot.parameters[slot.name] = working = (
+                        working.clone() if slot.copied else working
+                    )
+                    filled.append((slot, working, working.requires_grad))
             return forward(*args, **kwargs)
         finally:
-            for slot in slots:
-                slot.parameters[slot.name] = slot.weight.at_rest
+            for slot, working, was_trainable in filled:
+                if slot.parameters.get(slot.name) is working:
+                    slot.parameters[slot.name] = slot.weight.at_rest
+                if working.requires_grad != was_trainable:
+                    slot.weight.at_rest.requires_grad_(working.requires_grad)
 
 
 class CompiledCallSite(CallSite):
     """Puts all the block's weights in place first, so that the compiler sees plain tensors alone.
 
     Each kind of training call runs eagerly for one step. If that used a weight outside its own
-    layer, which takes a gather, it stays eager.
+    layer, which takes a gather, it stays eager. So does a block with hooks inside.
     """
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, compile_block: Callable[[Any], Any], *args: Any) -> None:
         super().__init__(*args)
+        self._compile = compile_block
+        self._code = CodeWatch(self._module)
         self._first_steps: dict[object, float] = {}
         self._compiled: Callable[..., Any] | None = None
 
     def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not (self._module.training and torch.is_grad_enabled()):
+        is_training = self._module.training and torch.is_grad_enabled()
+        if not is_training or self._has_changed() or is_any_watched(self._members[1:]):
             return super()._run(forward, args, kwargs)
         kind = call_features(args, kwargs)
         if self._first_steps.setdefault(kind, self._traffic.steps) < self._traffic.steps:
-            self._compiled = self._compiled or torch.compile(forward)
+            self._compiled = self._compiled or self._compile(forward)
             args, kwargs = tree_map_only(PartialTensor, lambda t: t.whole(), (args, kwargs))
+            args, kwargs = tree_map_only(WholeProxy, lambda t: t.as_plain(), (args, kwargs))
             return self._run_with(self._all_slots, self._compiled, args, kwargs)
-        reads = self._reader.reads
+        reads = self._access.reads
         output = super()._run(forward, args, kwargs)
-        if self._reader.reads != reads:
+        if self._access.reads != reads:
             self._first_steps[kind] = math.inf
         return output
+
+    def _has_changed(self) -> bool:
+        return self._code.has_changed() or not all(
+            slot.parameters.get(slot.name) is slot.weight.at_rest and slot.weight.is_attached
+            for slot in self._all_slots
+        )
 
 
 def _made_by_call(result: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
@@ -143,12 +207,11 @@ def _made_by_call(result: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Te
     return (t for t in tensors_in(result) if t.grad_fn is not None and id(t) not in given)
 
 
-def _is_recurrent(module: nn.Module) -> bool:
-    return isinstance(module, nn.RNNBase)
-
-
-def _is_exact(weight: Weight) -> bool:
-    return weight.cut is None and not (weight.unit and weight.unit.lowers_precision)
+def _aliases_storage(tensor: Tensor, at_work: Tensor) -> bool:
+    if isinstance(tensor, PartialTensor | WholeProxy) or is_sharded(tensor):
+        return False
+    with as_plain_tensors():
+        return tensor.layout == torch.strided and storage_of(tensor) is storage_of(at_work)
 
 
 def _own_storage(output: Any, units: list[Unit]) -> Any:
@@ -158,14 +221,11 @@ def _own_storage(output: Any, units: list[Unit]) -> Any:
     """
 
     def is_borrowed(tensor: Tensor) -> bool:
-        if isinstance(tensor, PartialTensor):
+        if isinstance(tensor, PartialTensor | WholeProxy):
             return False
         if tensor.requires_grad and is_view(tensor):
             return True
-        if tensor.layout != torch.strided or is_sharded(tensor):
-            return False
-        storage = tensor.untyped_storage()
-        return any(storage is p.untyped_storage() for unit in units for p in unit.at_work)
+        return any(_aliases_storage(tensor, p) for unit in units for p in unit.at_work)
 
     if not any(map(is_borrowed, tensors_in(output, objects=False))):
         return output

@@ -1,29 +1,42 @@
 """The engine for a model that we shard: it places parameters, and wires units to calls."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+import zlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_sharded.engines.base import EngineOptions, Unsharded
 from lightning_sharded.engines.resting import DTensorEngine, move_all_but_parameters
+from lightning_sharded.engines.sharded import derivatives  # noqa: F401  (its rules for proxies)
 from lightning_sharded.engines.sharded.backward import Backward
 from lightning_sharded.engines.sharded.calls import CallSite, CompiledCallSite
+from lightning_sharded.engines.sharded.gradient_hooks import GradientPass, is_loose, postpone_hooks
 from lightning_sharded.engines.sharded.grouping import choose_units, is_callable
-from lightning_sharded.engines.sharded.logical import make_logical
+from lightning_sharded.engines.sharded.late_parameters import ModelWatch
 from lightning_sharded.engines.sharded.placement import place_parameters, replace_parameters
-from lightning_sharded.engines.sharded.reader import Reader
 from lightning_sharded.engines.sharded.traffic import Traffic
-from lightning_sharded.engines.sharded.unit import Sharder, Weight
+from lightning_sharded.engines.sharded.unit import Sharder
+from lightning_sharded.engines.sharded.weights import Weights
+from lightning_sharded.engines.sharded.working import successor_of
 from lightning_sharded.forwards import wrap_forward
-from lightning_sharded.inflight.lockstep import Need
 from lightning_sharded.inflight.registry import InflightStats
+from lightning_sharded.inflight.side_channel import SideChannel
+from lightning_sharded.inflight.watchdog import Watchdog
 from lightning_sharded.mesh import Mesh
+from lightning_sharded.optim.state import shard_whole_state, state_values
+from lightning_sharded.optim.step import parameters_of
+from lightning_sharded.ranks import gather_objects
 from lightning_sharded.replicas import average_gradients
-from lightning_sharded.upstream import as_plain_tensors, local_of, set_local
+from lightning_sharded.tensors.access import Access
+from lightning_sharded.tensors.proxies import values_of
+from lightning_sharded.upstream import as_plain_tensors
+
+BACKWARD = "the start of a backward pass"
 
 
 class ShardedEngine(DTensorEngine):
@@ -38,40 +51,83 @@ class ShardedEngine(DTensorEngine):
         super().__init__(model, mesh)
         callers = choose_units(model)
         self.sharder = sharder
-        self._reader = Reader(mesh, self.lockstep)
-        self._units, self._weights = place_parameters(model, source, sharder, self._reader)
+        channel = SideChannel(mesh)
+        assert self.lockstep.peers is not None
+        self._watchdog = Watchdog(mesh, self.lockstep.peers, channel)
+        self._access = Access(mesh, self.lockstep, channel)
+        self._weights = Weights(self._access)
+        self._units = place_parameters(model, source, sharder, self._weights)
+        # With those that come later, in an order that is the same on all ranks.
+        self._parameters: dict[Tensor, None] = {w.at_rest: None for w in self._weights.all}
+        self._watch = ModelWatch(model)
         self._autocast_dtype = options.autocast_dtype
-        self._replicated = {w.at_rest: None for w in self._weights if w.unit is None}
+        self._replicated = {w.at_rest: None for w in self._weights.all if w.unit is None}
         self._traffic = Traffic(self._units, sharder, self.lockstep)
-        self._backward = Backward(self._traffic, self._end_backward)
-        self._reader.weights = self._weights
-        self._reader.views.before_write = self._traffic.drain
-        self._reader.on_gradient = self._backward.notice
-        self.lockstep.serve, self.lockstep.stand_in = self._serve, self._traffic.stand_in
+        self._backward = Backward(self._traffic, self._begin_direct_backward, self._end_backward)
+        self._weights.before_write = self._traffic.drain
+        self._weights.on_gradient = self._backward.notice
+        self.lockstep.serve, self.lockstep.stand_in = self._traffic.serve, self._traffic.stand_in
         self._backward_passes = 0  # in this step
+        self._pass: GradientPass | None = None
 
-        weights = {id(weight.at_rest): weight for weight in self._weights}
         for module in model.modules():
             # Each layer also gathers for itself, for code that calls it past its block.
             members = callers.get(module, [module])
             owns_weights = any(True for m in members for _ in m.parameters(recurse=False))
             if owns_weights and is_callable(module) and module is not model:
-                site = (CompiledCallSite if module in source.compiled else CallSite)(
-                    module,
-                    members,
-                    weights,
-                    source.split_layers,
-                    self._traffic,
-                    self._backward,
-                    self._reader,
-                )
+                wiring = source.split_layers, self._traffic, self._backward, self._access
+                if module in source.compiled:
+                    site: CallSite = CompiledCallSite(
+                        source.compiled[module], module, members, *wiring
+                    )
+                else:
+                    site = CallSite(module, members, *wiring)
                 wrap_forward(module, site)
 
-    def _serve(self, need: Need, subject: int) -> None:
-        if need is Need.READ:
-            self._reader.serve(subject)
-        else:
-            self._traffic.serve(need, subject)
+    @override
+    def _adopt(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        new = [parameter for parameter in parameters if parameter not in self._parameters]
+        if not new:
+            return []
+        shapes = repr([(tuple(parameter.shape), parameter.dtype) for parameter in new])
+        if not self._access.meet("new parameters", zlib.crc32(shapes.encode())):
+            if len(set(gather_objects(shapes, self.mesh.world.control))) > 1:
+                raise RuntimeError("The ranks added different parameters. All must add the same.")
+        self._parameters.update(dict.fromkeys(new))
+        for parameter in new:
+            self._announce_gradients_of(parameter)
+        return super()._adopt(new)
+
+    def _announce_gradients_of(self, parameter: Tensor) -> None:
+        """So that a direct `loss.backward()` is noticed before this gradient accumulates."""
+
+        def notice(_: Tensor) -> None:
+            self._backward.notice()
+
+        notice.runs_on_each_rank = True  # type: ignore[attr-defined]
+        notice.__torch_unserializable__ = True  # type: ignore[attr-defined]
+        if parameter.is_floating_point() or parameter.is_complex():
+            is_trainable = parameter.requires_grad
+            parameter.requires_grad_().register_hook(notice)
+            parameter.requires_grad_(is_trainable)
+            postpone_hooks(parameter)
+
+    def _begin_backward(self, fingerprint: int) -> bool:
+        """Meet, and return whether all ranks have this fingerprint and the same hooks."""
+        parameters = list(self._parameters)
+        with as_plain_tensors():
+            hooked = [i for i, parameter in enumerate(parameters) if postpone_hooks(parameter)]
+        agreed = self._access.meet(BACKWARD, zlib.crc32(repr(hooked).encode(), fingerprint))
+        if not agreed:  # A hook that logs may be on one rank alone.
+            hooked = sorted(set().union(*gather_objects(hooked, self.mesh.world.control)))
+        is_changed = self._weights.detached or len(parameters) > len(self._weights.all)
+        loose = list(filter(is_loose, parameters)) if is_changed else []
+        self._pass = GradientPass(self._access, [parameters[i] for i in hooked], loose)
+        return agreed
+
+    def _begin_direct_backward(self) -> None:
+        self._adopt(self._watch.parameters_if_changed())
+        self._begin_backward(0)
 
     def _end_backward(self) -> None:
         self.lockstep.finish_script()
@@ -82,13 +138,17 @@ class ShardedEngine(DTensorEngine):
             unit.finish_reductions()
         if stood_in or not agreed:
             self._traffic.drop_unused_gradients()
+        for unit in self._units:
+            unit.drop_reductions()
+        assert self._pass is not None
+        self._pass.average_loose()
         if self.mesh.replica is not None:
             with as_plain_tensors():
                 sharded = [p for unit in self._units for p in unit.at_rest if p.grad is not None]
                 average_gradients(sharded, self.mesh.replica.group, self.mesh.device)
         self._average_replicated()
-        for unit in self._units:
-            unit.end_backward()
+        finished, self._pass = self._pass, None
+        finished.finish(self._parameters)
 
     @override
     def attach(self, options: EngineOptions, training: bool) -> None:
@@ -101,50 +161,76 @@ class ShardedEngine(DTensorEngine):
             )
         self.drain()
         self._traffic.set_budget(options.resident_bytes)
-        self._reclaim_shards()
+        self._move_shards_back()
         move_all_but_parameters(self.model, self.mesh.device)
-        self._adopt_plain(self.model.parameters())
+        self._adopt(self._watch.parameters_if_changed())
 
-    def _reclaim_shards(self) -> None:
+    def _move_shards_back(self) -> None:
         """`model.cpu()` between Trainer calls gives the parameters other storage."""
-        for index, weight in enumerate(self._weights):
-            make_logical(weight.at_rest, self._reader, index)
-            local = local_of(weight.at_rest)
-            if local.dtype != weight.shard.dtype:
+        for weight in list(self._weights.detached):
+            parameter, shard = weight.at_rest, weight.shard
+            if parameter.dtype != shard.dtype:
                 raise ValueError(
-                    f"{weight.name} was sharded as {weight.shard.dtype}, and is now {local.dtype}. "
+                    f"{weight.name} was sharded as {shard.dtype}, and is now {parameter.dtype}. "
                     "Keep one dtype, or build the model again and load a checkpoint."
                 )
-            if local.data_ptr() != weight.shard.data_ptr():
-                if local.device != weight.shard.device:
-                    self._move_back(weight)
-                    make_logical(weight.at_rest, self._reader, index)
-                weight.shard.detach().copy_(local)
-                set_local(weight.at_rest, weight.shard)  # type: ignore[arg-type]
-
-    @staticmethod
-    def _move_back(weight: Weight) -> None:
-        """As `Module.to` does, but for one parameter, since offloaded ones belong on the CPU."""
-        with torch.no_grad():
-            moved = nn.Parameter(
-                weight.at_rest.to(weight.shard.device), weight.at_rest.requires_grad
-            )
-        weight.at_rest.grad = None
-        torch.utils.swap_tensors(weight.at_rest, moved)
+            if parameter.device != shard.device:
+                parameter.grad, parameter.data = None, parameter.data.to(shard.device)
 
     @override
-    def _parameters_of(self, optimizer: Optimizer) -> list[torch.Tensor]:
-        for group in optimizer.param_groups:  # They may be from before the model was sharded.
-            replace_parameters(group["params"])
-        return super()._parameters_of(optimizer)
+    def adopt_optimizer(self, optimizer: Optimizer) -> None:
+        # It may be from before the model was sharded.
+        successors = {id(w.at_rest.hashes_as): w.at_rest for w in self._weights.all}
+        replace_parameters(vars(optimizer), successors, depth=5)  # type: ignore[arg-type]
+        super().adopt_optimizer(optimizer)
+
+    @override
+    def before_update(self, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:  # A callback may add what it took in its `setup`.
+            group["params"][:] = map(successor_of, group["params"])
+        super().before_update(optimizer)
+
+    @override
+    @contextlib.contextmanager
+    def updating(self, optimizer: Optimizer, on_shards: bool) -> Iterator[None]:
+        with self._access.together("an optimizer step"):
+            yield
+            if not on_shards:
+                shard_whole_state(optimizer)
+            for parameter in parameters_of(optimizer) if on_shards else ():
+                if (values := values_of(parameter)) is not None and values.owner is not None:
+                    values.owner.after_write()
+        self._access.end_write(self._made_by(optimizer, on_shards))
+
+    def _made_by(self, optimizer: Optimizer, on_shards: bool) -> list[Any]:
+        made = list(state_values(optimizer))
+        for parameter in () if on_shards else parameters_of(optimizer):  # It may assign to these.
+            made += [values_of(parameter), values_of(parameter.grad)]
+        return made
+
+    @override
+    @contextlib.contextmanager
+    def writing(self, place: str) -> Iterator[None]:
+        self._access.meet(place)
+        yield
+        self._access.end_write()
+
+    @override
+    def load_model_state(self, state: Mapping[str, Any], strict: bool) -> None:
+        with self._access.together("a load"):
+            super().load_model_state(state, strict)
+        self._access.end_write(map(values_of, self._parameters))
 
     @override
     @contextlib.contextmanager
     def step(self, loop: str, route: Hashable) -> Iterator[None]:
+        if loop == "fit":
+            self._access.has_local_gradients = False
+            self._adopt(self._watch.parameters_if_changed())
         self._traffic.begin_step(loop, route)
         self._backward_passes = 0
         yield
-        self._reader.views.check()
+        self._access.forget_latest()
         # In fit, a backward pass may still follow. The strategy says when the step is over.
         if loop != "fit":
             self._traffic.end_step()
@@ -157,25 +243,27 @@ class ShardedEngine(DTensorEngine):
     @override
     def backward(self) -> contextlib.AbstractContextManager[None]:
         self._backward_passes += 1
-        self.lockstep.begin_pass(
-            "the start of a backward pass", self._backward_passes, reduces=True
-        )
+        self._adopt(self._watch.parameters_if_changed())
+        self.lockstep.begin_pass(self._backward_passes, self._begin_backward, reduces=True)
         return self._backward.run()
 
     @override
     def drain(self) -> None:
         self._backward.reset()
         self._traffic.drain()
-        self._reader.views.check()
+        self._access.forget_latest()
 
     @override
-    def recover(self) -> None:
-        super().recover()
+    def recover(self, error: BaseException) -> None:
+        self._watchdog.explain(error)
         self.lockstep.leave_script()
         self._traffic.has_stood_in = False
         self._backward.reset()
-        with torch.inference_mode(False):
-            for weight in self._weights:
+        unfinished, self._pass = self._pass, None
+        with torch.inference_mode(False), as_plain_tensors():
+            if unfinished is not None:
+                unfinished.abandon()
+            for weight in self._weights.all:
                 weight.at_work.grad = None
             for unit in self._units:
                 unit.drop_reductions()

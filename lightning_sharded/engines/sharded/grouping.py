@@ -1,6 +1,7 @@
 """Which weights are gathered as one, and by which modules."""
 
 from collections import Counter
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_sharded.engines.base import EngineOptions
 from lightning_sharded.mesh import Layout
+from lightning_sharded.shards import has_own_format
 from lightning_sharded.upstream import parameter_slots
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -37,7 +39,7 @@ def group_parameters(model: nn.Module, layout: Layout, options: EngineOptions) -
         for parameter in module.parameters(recurse=False)
     }
     alike: dict[Any, list[nn.Parameter]] = {}
-    for p in model.parameters():
+    for p in filterfalse(has_own_format, model.parameters()):  # Every rank keeps those whole.
         rounded = p not in exact and p.dtype == torch.float32
         sent_as = options.autocast_dtype if rounded else None
         large = p.ndim > 0 and p.numel() > options.largest_unsharded

@@ -4,28 +4,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from lightning_sharded.cuts import Cut
 from lightning_sharded.engines.base import Unsharded
+from lightning_sharded.engines.sharded.gradient_hooks import postpone_hooks
 from lightning_sharded.engines.sharded.grouping import Group, group_parameters
-from lightning_sharded.engines.sharded.logical import make_logical
-from lightning_sharded.engines.sharded.reader import Reader
-from lightning_sharded.engines.sharded.unit import Sharder, Unit, Weight, local_working_copy
+from lightning_sharded.engines.sharded.unit import Sharder, Unit
+from lightning_sharded.engines.sharded.weights import Weight, Weights
+from lightning_sharded.engines.sharded.working import SUCCESSOR, Superseded
 from lightning_sharded.mesh import Mesh
-from lightning_sharded.shards import PLACE, place_of
-from lightning_sharded.upstream import (
-    local_of,
-    rows_of_split_rows,
-    share_gradient_hooks,
-    tree_map_only,
-    with_local,
-)
+from lightning_sharded.tensors.proxies import LogicalTensor
+from lightning_sharded.tensors.sharding import Sharding
+from lightning_sharded.tensors.values import Values
+from lightning_sharded.upstream import as_plain_tensors, share_gradient_hooks
+
+LARGEST_SEARCHED = 1024
 
 
 def place_parameters(
-    model: nn.Module, source: Unsharded, sharder: Sharder, reader: Reader
-) -> tuple[list[Unit], list[Weight]]:
+    model: nn.Module, source: Unsharded, sharder: Sharder, weights: Weights
+) -> list[Unit]:
     """Only one unit is ever whole, and each old parameter lets go of its values as it is read."""
     mesh = sharder.mesh
     names = {parameter: name for name, parameter in model.named_parameters()}
@@ -40,25 +37,23 @@ def place_parameters(
         del parts
     sharder.start()
 
-    weights: list[Weight] = []
+    successors: dict[int, Tensor] = {}
     for group, holder in placed:
         unit = holder if isinstance(holder, Unit) else None
         shards = holder.shards if isinstance(holder, Unit) else holder
         for position, (old, shard) in enumerate(zip(group.parameters, shards, strict=True)):
-            cut = source.cuts.get(old)
-            new = _at_rest(old, shard, shapes[old], cut, mesh, group.is_sharded)
-            make_logical(new, reader, len(weights))
-            if unit is None:
-                at_work = local_working_copy(new, lambda: reader.on_gradient())
-            else:
-                at_work = unit.at_work[position]
+            sharding = Sharding(mesh, shapes[old], source.cuts.get(old), group.is_sharded)
+            new = successors[id(old)] = _succeed(old, Values(weights.access, sharding, shard))
+            at_work = unit.at_work[position] if unit else None
+            weights.all.append(Weight(names[old], new, at_work, unit, weights))
+            if unit is not None:
                 unit.at_rest.append(new)
-            weights.append(Weight(names[old], new, at_work, local_of(new), cut, unit))
-            vars(old)["successor"], old.__class__ = new, _Superseded
+    for unit in units:
+        unit.note_users()
+    weights.access.publish(weight.values for weight in weights.all)
     for module in model.modules():
-        for value in vars(module).values():
-            replace_parameters(value)
-    return units, weights
+        replace_parameters(vars(module), successors, depth=4)
+    return units
 
 
 def _take_part(parameter: nn.Parameter, source: Unsharded, mesh: Mesh) -> Tensor:
@@ -69,43 +64,41 @@ def _take_part(parameter: nn.Parameter, source: Unsharded, mesh: Mesh) -> Tensor
     return cut.part(values, mesh.tp.rank, mesh.tp.size).clone(memory_format=torch.contiguous_format)
 
 
-def _at_rest(
-    old: Tensor, shard: Tensor, shape: torch.Size, cut: Cut | None, mesh: Mesh, sharded: bool
-) -> Tensor:
-    over_dp: Placement = Replicate()
-    if sharded:
-        over_dp = rows_of_split_rows(mesh.tp.size) if cut and cut.dim == 0 else Shard(0)
-    template = DTensor.from_local(
-        shard.to("meta"),
-        mesh.weight_mesh,
-        [over_dp, Shard(cut.dim) if cut else Replicate()],
-        shape=shape,
-        stride=torch.empty(shape, device="meta").stride(),
-    )
-    new = nn.Parameter(with_local(template, shard), old.requires_grad)
+def _succeed(old: nn.Parameter, values: Values) -> LogicalTensor:
+    """The parameter that takes the place of `old`, with its attributes and its hooks."""
+    new: Any = nn.Parameter(LogicalTensor.over(values), old.requires_grad)
     vars(new).update(vars(old))
-    rows = (mesh.shard.rank, mesh.shard.size) if sharded else (0, 1)
-    vars(new)[PLACE] = place_of(shape, cut, (mesh.tp.rank, mesh.tp.size), rows)
-    share_gradient_hooks(old, new)
-    return new
+    with as_plain_tensors():
+        share_gradient_hooks(old, new)
+        postpone_hooks(new)
+    new.hashes_as = old
+    vars(old)[SUCCESSOR], old.__class__ = new, Superseded
+    return new  # type: ignore[no-any-return]
 
 
-class _Superseded(nn.Parameter):
-    """A parameter from before sharding, which a callback may still hold. It acts as the new one."""
+def replace_parameters(value: Any, successors: dict[int, Tensor], depth: int = 3) -> Any:
+    """In place, also in containers such as the parameter groups that `__init__` made.
 
-    successor: Tensor
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(_Superseded, lambda old: old.successor, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-
-def replace_parameters(value: Any, depth: int = 3) -> Any:
-    """In place, also in lists and dicts such as parameter groups that `__init__` made."""
-    if isinstance(value, _Superseded):
-        return value.successor
-    if depth and type(value) in (list, dict):
-        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            value[key] = replace_parameters(item, depth - 1)
+    `successors` are the new parameters by the ids of the old. Those ids are replaced too.
+    """
+    if isinstance(value, Superseded):
+        return successors.get(id(value), value)
+    if type(value) is int and value in successors:
+        return id(successors[value])
+    if not depth or not isinstance(value, list | dict | set | tuple | frozenset):
+        return value
+    if len(value) > LARGEST_SEARCHED + 4 * len(successors):  # It is data.
+        return value
+    old = [*value.keys(), *value.values()] if isinstance(value, dict) else list(value)
+    new = [replace_parameters(item, successors, depth - 1) for item in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return value
+    if isinstance(value, list):
+        value[:] = new
+    elif isinstance(value, dict | set):
+        half = len(value)
+        value.clear()
+        value.update(zip(new[:half], new[half:], strict=True) if isinstance(value, dict) else new)
+    elif type(value) in (tuple, frozenset):
+        return type(value)(new)
     return value

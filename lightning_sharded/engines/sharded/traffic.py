@@ -54,7 +54,7 @@ class Traffic:
         registry = self._registry
         upcoming = registry.note_use(unit) if registry else []
         self._release_idle(but=[unit, *upcoming])
-        if unit in self._resident and unit.is_outdated():
+        if unit.was_written or (unit in self._resident and unit.is_outdated()):
             unit.release()
         if registry and unit in registry.in_flight:
             registry.in_flight.remove(unit)
@@ -66,6 +66,13 @@ class Traffic:
         self._keep(unit)
         if registry and self._sharder.options.prefetch:
             self._prefetch(registry, upcoming, need)
+
+    def refresh(self, unit: Unit) -> None:
+        """Gather again a unit that was written to in the middle of its own call."""
+        unit.release()
+        self._start(unit, Need.GATHER)
+        unit.finish_gather()
+        unit.watch_for_writes()
 
     def after_use(self) -> None:
         if self._registry is None:

@@ -1,54 +1,20 @@
 """Parameters that are gathered, used and reduced together."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.cuts import Cut, chunk_span
+from lightning_sharded.cuts import chunk_span
 from lightning_sharded.engines.base import EngineOptions
+from lightning_sharded.engines.sharded.working import Superseded, WorkingParameter
 from lightning_sharded.mesh import Mesh
 from lightning_sharded.shards import placed_like
-from lightning_sharded.upstream import (
-    as_plain_tensors,
-    local_of,
-    run_accumulation_hooks,
-    version_of,
-)
-
-
-@dataclass(eq=False)
-class Weight:
-    """One parameter: the DTensor that rests on the module, and the plain tensor that computes."""
-
-    name: str
-    at_rest: Tensor
-    at_work: Tensor  # this TP rank's part, whole over the data-parallel group
-    shard: Tensor  # the storage of `at_rest`
-    cut: Cut | None
-    unit: "Unit | None"  # None for a weight that every data-parallel rank holds
-
-
-class WorkingParameter(nn.Parameter):
-    """Notes the use of `.data`, through which a layer can write without a trace."""
-
-    may_be_written = False
-
-    @property
-    def data(self) -> Tensor:
-        self.may_be_written = True
-        values: Tensor = Tensor.data.__get__(self)  # type: ignore[attr-defined]
-        return values
-
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        if values.shape != self.shape:
-            raise ValueError("A sharded weight cannot change its shape.")
-        self.data.copy_(values)  # Other storage would cut it off from its shard.
+from lightning_sharded.tensors.proxies import values_of
+from lightning_sharded.upstream import as_plain_tensors, local_of, version_of
 
 
 class State(Enum):
@@ -85,8 +51,9 @@ class Unit(ABC):
         self.index = index
         self.at_rest: list[Tensor] = []  # DTensors around `shards`
         self.state = State.SHARDED
-        self.callers = 0  # forward calls in progress
-        self.holds = 0  # backward passes, in progress or to come, that need the weights
+        self._callers = self._holds = 0
+        self.was_written = False  # by all ranks, since the gather
+        self._versions_at_call: list[int] = []  # the working tensors' counts of writes
         self.lowers_precision = sent_as is not None
         self.visit: Any = None  # that of the forward call in progress
         self.gathered_bytes = sum(p.numel() * (sent_as or p.dtype).itemsize for p in parts)
@@ -95,6 +62,37 @@ class Unit(ABC):
         # In this backward pass: what was reduced, and whether it had a gradient before.
         self._reduced: dict[int, bool] = {}
         self._used: set[int] = set()  # those that were not only stood in for
+
+    @property
+    def callers(self) -> int:
+        """Forward calls in progress."""
+        return self._callers
+
+    def begin_call(self) -> None:
+        self._callers += 1
+        self.note_users()
+
+    def end_call(self) -> None:
+        self._callers -= 1
+        self._versions_at_call = []
+        self.note_users()
+
+    @property
+    def holds(self) -> int:
+        """Backward passes, in progress or to come, that need the weights."""
+        return self._holds
+
+    @holds.setter
+    def holds(self, count: int) -> None:
+        if count != self._holds:
+            self._holds = count
+            self.note_users()
+
+    def note_users(self) -> None:
+        """A working tensor that a layer has stored acts as its parameter while nothing holds it."""
+        kind = WorkingParameter if self._callers or self._holds else Superseded
+        for parameter in self.at_work:
+            parameter.__class__ = kind
 
     @abstractmethod
     def _start_gather(self) -> None: ...
@@ -113,48 +111,59 @@ class Unit(ABC):
         pass
 
     def _write_counts(self) -> list[int]:
-        return [version_of(local_of(parameter)) for parameter in self.at_rest]
+        return [version_of(shard) for shard in self.shards]
 
     def is_outdated(self) -> bool:
         """Whether a shard may have changed since the gather, by a write that we did not make."""
         return self._gathered_at != self._write_counts()
 
-    def mark_outdated(self) -> None:
+    def mark_outdated(self, on_all_ranks: bool = False) -> None:
         self._gathered_at = None
+        self.was_written |= on_all_ranks
 
     def start_gather(self) -> None:
         if self.state is State.SHARDED:
-            self._gathered_at = self._write_counts()
+            self._gathered_at, self.was_written = self._write_counts(), False
             # Buffers made under inference mode could never be trained with.
-            with torch.inference_mode(False), torch.no_grad():
+            with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
                 self._start_gather()
             self.state = State.IN_FLIGHT
 
     def finish_gather(self) -> None:
         self.start_gather()
         if self.state is State.IN_FLIGHT:
-            with torch.inference_mode(False), torch.no_grad():
+            with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
                 self._finish_gather()
             self.state = State.GATHERED
 
     def release(self) -> None:
         if self.state is not State.SHARDED:
             self.finish_gather()  # A gather left in flight would later serve stale weights.
-            self._release()
+            with as_plain_tensors():
+                self._release()
             self.state = State.SHARDED
 
-    @torch.no_grad()
-    def keep_writes(self, versions: Sequence[int]) -> None:
+    def watch_for_writes(self) -> None:
+        """Call it in a forward call, once the weights are gathered."""
+        self._versions_at_call = [version_of(parameter) for parameter in self.at_work]
+
+    def keep_writes(self) -> None:
         """Copy to the shards what a forward wrote to the gathered weights, as a clamp does."""
-        for shard, at_work, version in zip(self.shards, self.at_work, versions, strict=True):
+        for position, version in enumerate(self._versions_at_call):
+            at_work, shard = self.at_work[position], self.shards[position]
             if vars(at_work).pop("may_be_written", False) or version_of(at_work) != version:
                 rows = chunk_span(len(at_work), self._axis.rank, self._axis.size)
-                own = at_work.narrow(0, *rows).to(shard.device)
-                shard.copy_(torch.where(own == shard.to(own.dtype), shard, own))
+                with torch.no_grad():
+                    own = at_work.narrow(0, *rows).to(shard.device)
+                    shard.copy_(torch.where(own == shard.to(own.dtype), shard, own))
+                self._versions_at_call[position] = version_of(at_work)
                 self.mark_outdated()  # Other ranks may have written other values.
+                if (values := values_of(self.at_rest[position])) is not None:
+                    values.expose()
 
     def gradient_mask(self) -> list[bool]:
-        return [parameter.grad is not None for parameter in self.at_work]
+        with as_plain_tensors():
+            return [parameter.grad is not None for parameter in self.at_work]
 
     def reduce_gradients(self, mask: Sequence[bool]) -> None:
         """Those in `mask`, which must be the same on all ranks; zeros stand in for missing ones."""
@@ -162,12 +171,13 @@ class Unit(ABC):
 
     def reduce_zeros(self, mask: Sequence[bool]) -> None:
         """This rank's own gradients wait for a later reduction."""
-        own = [parameter.grad for parameter in self.at_work]
-        for parameter in self.at_work:
-            parameter.grad = None
-        self._reduce_masked(mask)
-        for parameter, grad in zip(self.at_work, own, strict=True):
-            parameter.grad = grad
+        with as_plain_tensors():
+            own = [parameter.grad for parameter in self.at_work]
+            for parameter in self.at_work:
+                parameter.grad = None
+            self._reduce_masked(mask)
+            for parameter, grad in zip(self.at_work, own, strict=True):
+                parameter.grad = grad
 
     def _reduce_masked(self, mask: Sequence[bool]) -> list[int]:
         positions = [position for position, wanted in enumerate(mask) if wanted]
@@ -191,12 +201,6 @@ class Unit(ABC):
         for position in [position for position in self._reduced if not used[position]]:
             if not self._reduced.pop(position):
                 self.at_rest[position].grad = None
-
-    def end_backward(self) -> None:
-        positions = sorted(self._reduced)
-        self.drop_reductions()
-        for position in positions:
-            run_accumulation_hooks(self.at_rest[position])
 
     def drop_reductions(self) -> None:
         self._reduced, self._used = {}, set()
@@ -234,20 +238,3 @@ def add_gradient(at_rest: Tensor, local: Tensor) -> None:
         at_rest.grad = placed_like(at_rest, local)
     else:
         local_of(at_rest.grad).add_(local)
-
-
-def local_working_copy(at_rest: Tensor, on_gradient: Callable[[], None]) -> Tensor:
-    """A plain alias of a parameter that needs no gather. Its gradient lands on the parameter."""
-    at_work = WorkingParameter(local_of(at_rest).detach(), requires_grad=False)
-    if not (at_work.is_floating_point() or at_work.is_complex()):
-        return at_work
-
-    def deliver(leaf: Tensor) -> None:
-        grad, leaf.grad = leaf.grad, None
-        assert grad is not None
-        with as_plain_tensors(), torch.no_grad():
-            add_gradient(at_rest, grad)
-        on_gradient()
-
-    at_work.requires_grad_().register_post_accumulate_grad_hook(deliver)
-    return at_work

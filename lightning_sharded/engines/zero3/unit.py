@@ -4,18 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharded.cuts import chunk_span, padded_to
 from lightning_sharded.engines.base import EngineOptions
-from lightning_sharded.engines.sharded.unit import (
-    Holder,
-    Sharder,
-    Unit,
-    WorkingParameter,
-    add_gradient,
-)
+from lightning_sharded.engines.sharded.unit import Holder, Sharder, Unit, add_gradient
 from lightning_sharded.engines.zero3.upstream import DeepSpeed, require_deepspeed
 from lightning_sharded.inflight.registry import LOOPS
 from lightning_sharded.mesh import Mesh
@@ -40,11 +34,11 @@ class Zero3Unit(Unit):
         )
         self.shards = [self._own_rows(*pair) for pair in zip(ranges, parts, strict=True)]
         self.at_work = [
-            WorkingParameter(torch.empty_like(part, dtype=sent_as), requires_grad=False)
+            nn.Parameter(torch.empty_like(part, dtype=sent_as), requires_grad=False)
             for part in parts
         ]
         # A write to these is not counted, and autograd so accepts the weights that it saved.
-        self._destinations = [Tensor.data.__get__(p) for p in self.at_work]  # type: ignore[attr-defined]
+        self._destinations = [parameter.data for parameter in self.at_work]
         self._coordinator: Any = None  # the one that started the gather in flight
         self._release()
 

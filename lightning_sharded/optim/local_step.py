@@ -1,4 +1,4 @@
-"""Running the user's own optimizer on this rank's shards, as plain tensors."""
+"""Running one of torch's elementwise optimizers on this rank's shards, as plain tensors."""
 
 import contextlib
 from collections import defaultdict
@@ -10,52 +10,36 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_sharded.engines.sharded.logical import logical_like
-from lightning_sharded.shards import placed_like, take_share
+from lightning_sharded.shards import WholeProxy, has_own_format, placed_like, take_share
 from lightning_sharded.upstream import as_plain_tensors, local_of, tree_map_only
 
+# Each updates an element from that element's own gradient and state. A subclass may not.
+ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax),
+    *(optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop),
+)
 FUSABLE = (optim.SGD, optim.Adam, optim.AdamW)
 # torch's fused kernels on the CPU give wrong results for SGD in half precision.
 CPU_FUSABLE_DTYPES = (torch.float32, torch.float64)
 
 
-class LocalStep:
-    """Swaps shards in for the length of `optimizer.step`. Outside it the optimizer is unchanged."""
-
-    def __init__(self, optimizer: Optimizer, before_update: Callable[[Optimizer], None]) -> None:
-        self._before_update = before_update
-        self._swap = contextlib.ExitStack()
-        self._depth = 0  # A subclass that calls super().step() runs the hooks again.
-        optimizer.register_step_pre_hook(self._enter)
-        optimizer.register_step_post_hook(self._exit)
-
-    def recover(self) -> None:
-        self._depth = 0
-        self._swap.close()
-
-    def _enter(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        if self._depth:
-            self._depth += 1
-            return args, kwargs
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is not None:  # Its hooks must see the real parameters, so it runs first.
-            with torch.enable_grad():
-                loss = closure()
-            args, kwargs = args[:1], {**kwargs, "closure": lambda: loss}
-        self._before_update(optimizer)
-        self._swap.enter_context(on_shards(optimizer))
-        self._swap.enter_context(_fused(optimizer))
-        self._depth = 1
-        return args, kwargs
-
-    def _exit(self, *_: Any) -> None:
-        self._depth -= 1
-        if not self._depth:
-            self._swap.close()
+def can_step_on_shards(optimizer: Optimizer) -> bool:
+    """Whether it is known to give the same result there."""
+    if type(optimizer) not in ELEMENTWISE:
+        return False
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return all(isinstance(p, DTensor) for p in parameters if isinstance(p, WholeProxy))
 
 
 @contextlib.contextmanager
 def on_shards(optimizer: Optimizer) -> Iterator[None]:
+    """Swap this rank's shards in, as plain tensors, for the parameters and their state."""
+    with _swapped(optimizer), _fused(optimizer):
+        yield
+
+
+@contextlib.contextmanager
+def _swapped(optimizer: Optimizer) -> Iterator[None]:
     state, groups = optimizer.state, [(g, g["params"]) for g in optimizer.param_groups]
     local_state: defaultdict[Any, Any] = defaultdict(dict)
     local_state.update({key: value for key, value in state.items() if not isinstance(key, Tensor)})
@@ -104,7 +88,7 @@ def _store(parameter: Tensor, local_state: dict[str, Any], state: dict[str, Any]
     def place(value: Tensor) -> Tensor:
         if value.ndim == 0 or value.shape != local_of(parameter).shape:
             return value
-        return logical_like(parameter, placed_like(parameter, value))
+        return placed_like(parameter, value)
 
     for key in state.keys() - local_state.keys():
         del state[key]
@@ -144,6 +128,7 @@ def _can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
         return False
     return all(
         (p.dtype in CPU_FUSABLE_DTYPES if p.is_cpu else p.is_floating_point())
+        and not has_own_format(p)
         and p.grad.layout == torch.strided
         and p.stride() == p.grad.stride()
         for p in stepping

@@ -1,0 +1,47 @@
+"""Keeping the state of an optimizer that steps on whole tensors sharded."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_sharded.optim.step import parameters_of
+from lightning_sharded.shards import take_share
+from lightning_sharded.tensors.proxies import LogicalTensor, values_of
+from lightning_sharded.tensors.upstream import storage_users
+from lightning_sharded.tensors.values import Values
+from lightning_sharded.upstream import tree_leaves
+
+
+def shard_whole_state(optimizer: Optimizer) -> None:
+    """For state such as `torch.zeros(p.shape)`. What anything else aliases stays as it is."""
+    for parameter in parameters_of(optimizer):
+        state = optimizer.state.get(parameter)
+        if not isinstance(state, dict) or not isinstance(parameter, LogicalTensor):
+            continue
+        for key in state if not parameter._sharded_values.is_whole else ():
+            if _is_whole_copy(state[key], parameter) and _is_sole_owner(state, key):
+                state[key] = take_share(parameter, state[key])
+
+
+def _is_whole_copy(value: object, parameter: Tensor) -> bool:
+    if type(value) is not Tensor or value.requires_grad or value.is_sparse:
+        return False
+    return value.shape == parameter.shape and value.is_contiguous()
+
+
+def _is_sole_owner(state: dict[Any, Tensor], key: object) -> bool:
+    unshared = {key: state[key].new_empty(0)}
+    has_one_name = sys.getrefcount(state[key]) == sys.getrefcount(unshared[key])
+    return has_one_name and storage_users(state[key]) == 1
+
+
+def state_values(optimizer: Optimizer) -> Iterator[Values | None]:
+    """Those of the sharded state, in an order that is the same on all ranks."""
+    for parameter in parameters_of(optimizer):
+        state = optimizer.state.get(parameter)
+        for value in state.values() if isinstance(state, dict) else ():
+            for leaf in [value] if isinstance(value, Tensor) else tree_leaves(value):
+                yield values_of(leaf)

@@ -1,0 +1,80 @@
+"""DTensor placements that tell the truth about a shard, also where torch has none that does."""
+
+from typing import Any, NoReturn
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from lightning_sharded.cuts import Cut, chunk_span, gather_parts
+from lightning_sharded.mesh import Layout
+from lightning_sharded.tensors.upstream import StridedShard
+
+
+def placements_for(cut: Cut | None, by_rows: bool, layout: Layout) -> tuple[Placement, Placement]:
+    """Over the data-parallel ranks and over the tensor-parallel ones."""
+    over_rows: Placement = Shard(0) if by_rows else Replicate()
+    if cut is None:
+        return over_rows, Replicate()
+    if not (cut.dim == 0 and by_rows and layout.shards > 1):
+        return over_rows, Shard(cut.dim) if len(cut.sections) == 1 else ShardSections(cut)
+    if _is_strided_shard(cut, layout):
+        return StridedShard(0, split_factor=layout.tp), Shard(0)
+    return ScatteredRows(cut), ScatteredRows(cut)
+
+
+def _is_strided_shard(cut: Cut, layout: Layout) -> bool:
+    """Whether torch's placement for rows that are cut twice gives each rank our rows."""
+    peers = range(layout.tp)
+    for row in range(layout.shards):
+        ours = [chunk_span(cut.length(peer, layout.tp), row, layout.shards)[1] for peer in peers]
+        if ours != [chunk_span(sum(ours), peer, layout.tp)[1] for peer in peers]:
+            return False
+    return len(cut.sections) == 1
+
+
+class _NotOneChunk:
+    """Code that would slice a whole tensor by such a placement gets an error, not other rows."""
+
+    cut: Cut
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and other.cut == self.cut
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.cut)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(dim={self.cut.dim}, sections={self.cut.sections})"
+
+    __str__ = __repr__
+
+    def _local_shard_size_and_offset(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            "This rank's part of a fused or unevenly split weight is not one chunk of it. Load "
+            "whole tensors with load_state_dict on all ranks."
+        )
+
+
+class ShardSections(_NotOneChunk, StridedShard):  # type: ignore[misc]
+    """A rank has its chunk of each section, as of a fused q, k and v."""
+
+    def __init__(self, cut: Cut) -> None:
+        StridedShard.__init__(self, cut.dim, split_factor=len(cut.sections))
+        self.cut = cut
+
+    def _to_replicate_tensor(
+        self, local_tensor: Tensor, mesh: DeviceMesh, mesh_dim: int, current_logical_shape: Any
+    ) -> Tensor:
+        return gather_parts(local_tensor, self.cut, mesh.get_group(mesh_dim))
+
+
+class ScatteredRows(_NotOneChunk, Shard):  # type: ignore[misc]
+    """A rank has a chunk of the rows that the cut leaves its tensor-parallel rank."""
+
+    def __init__(self, cut: Cut) -> None:
+        Shard.__init__(self, 0)
+        self.cut = cut

@@ -1,0 +1,184 @@
+"""One program: a model, an optimizer, some idioms and a layout, all drawn from a seed."""
+
+import random
+import shutil
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from tests import families, models
+from tests.harness import ENGINES, assert_close, assert_identical, launch, reference
+from tests.models import Language, tokens
+from tests.programs import blocks
+from tests.programs.idioms import IDIOMS
+from tests.programs.optimizers import OPTIMIZERS
+
+STEPS = 4
+# Runs are in float64, so this is far above rounding and far below any mistake.
+TOLERANCE = 1e-8
+LAYOUTS = ("2x1", "1x2", "2x2", "2x2", "3x1", "4x1", "1x4")
+ATTENTIONS = (
+    *[blocks.Attention] * 3,
+    partial(blocks.Attention, 2),
+    partial(blocks.Attention, 1),
+    models.Attention,
+    families.FusedAttention,
+    partial(families.GroupedFusedAttention, 2),
+)
+MLPS = (*[blocks.FeedForward] * 3, models.MLP, families.FusedGate, families.sequential_mlp)
+PLACES = (
+    *("on_fit_start", "on_train_batch_start", "on_after_backward", "on_before_optimizer_step"),
+    *("on_train_batch_end", "on_validation_start", "on_validation_end"),
+)
+
+
+class Scripted(Language):
+    """Runs the functions that idioms give it. In a training step, their results join the loss."""
+
+    can_resume = True
+
+    def __init__(self, optimizer, backward, **net_options):
+        super().__init__(optimizer, **net_options)
+        self.automatic_optimization, self.how_backward = backward == "automatic", backward
+        self.actions, self.seen, self.seen_by_first, self.widths = defaultdict(list), [], [], []
+        self.step_number = 0
+        for index, layer in enumerate(self.net.layers):
+            layer.attn.layer_idx = layer.mlp.layer_idx = index
+        for place in PLACES:
+            setattr(self, place, partial(self.run_hook, place))
+
+    def at(self, place, action, step=None):
+        self.actions[place].append((action, step))
+
+    def run_at(self, place):
+        due = [action for action, step in self.actions[place] if step in (None, self.step_number)]
+        results = [action() for action in due]
+        return sum(0.05 * result for result in results if isinstance(result, torch.Tensor))
+
+    def run_hook(self, place, *_):
+        self.run_at(place)
+        self.step_number += place == "on_train_batch_end"
+
+    def see(self, tensor, everywhere=True):
+        plain = torch.tensor(tensor.tolist(), dtype=torch.float64)
+        (self.seen if everywhere else self.seen_by_first).append(plain)
+
+    def see_width(self, activation, everywhere=True):
+        """Its values are those of this rank's batch."""
+        if everywhere or self.global_rank == 0:
+            (self.widths if everywhere else self.seen_by_first).append(activation.shape[-1])
+
+    def train_too(self, *parameters):
+        for optimizer in self.trainer.optimizers:
+            if isinstance(optimizer, torch.optim.SGD | torch.optim.AdamW):
+                optimizer.param_groups[0]["params"] += parameters
+
+    def loss(self, batch):
+        logits = self(batch[:, :-1])
+        return F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+
+    def with_auxiliary(self, loss):
+        loss = loss + 0.1 * sum(blocks.AUXILIARY)
+        blocks.AUXILIARY.clear()
+        return loss
+
+    def training_step(self, batch, batch_idx):
+        self.batch = batch
+        loss = self.run_at("before_forward") + self.loss(batch) + self.run_at("after_forward")
+        loss = self.with_auxiliary(loss)
+        if not self.automatic_optimization:
+            self.optimizers().zero_grad()
+            loss.backward() if self.how_backward == "direct" else self.manual_backward(loss)
+            self.optimizers().step()
+        return loss
+
+    def on_before_zero_grad(self, optimizer):
+        blocks.AUXILIARY.clear()
+
+    def validation_step(self, batch, batch_idx):
+        self.run_at("in_validation")
+        self.log("val_loss", self.with_auxiliary(self.loss(batch)).float(), sync_dist=True)
+
+
+@dataclass
+class Program:
+    seed: int
+    idioms: list
+    optimizer: str = "sgd"
+    layouts: tuple = ("2x2",)  # With two, it is saved half way, and resumed at the second.
+    backward: str = "automatic"
+    strategy: dict = field(default_factory=dict)
+    trainer: dict = field(default_factory=dict)
+    usual_blocks: bool = True
+
+    @classmethod
+    def drawn(cls, seed):
+        draw = random.Random(seed)
+        program = cls(seed, draw.sample(sorted(IDIOMS), draw.randint(2, 6)), usual_blocks=False)
+        program.optimizer = draw.choice(["sgd", "adamw", draw.choice(sorted(OPTIMIZERS))] + [draw.choice(sorted(OPTIMIZERS))])
+        program.layouts = tuple(draw.choices(LAYOUTS, k=draw.choice([1, 1, 2])))
+        if program.optimizer != "lbfgs":
+            program.backward = draw.choice(["automatic"] * 3 + ["manual", "direct"])
+        switches = ("sequence_parallel", "activation_checkpointing", "cpu_offload", "split_logits")
+        program.strategy = {name: True for name in switches if draw.random() < 0.15}
+        program.strategy["engine"] = draw.choice(ENGINES)
+        program.strategy["resident_bytes"] = draw.choice([0, 20_000, 10**7, "auto"])
+        if all(layout[0] in "24" for layout in program.layouts) and draw.random() < 0.25:
+            program.strategy["replicate_size"] = 2
+        if program.backward == "automatic" and program.optimizer != "lbfgs":
+            program.trainer["accumulate_grad_batches"] = draw.choice([1, 1, 2])
+            program.trainer["gradient_clip_val"] = draw.choice([None, 0.3])
+        return program
+
+    def build(self):
+        draw = random.Random(self.seed)
+        torch.manual_seed(self.seed)
+        options = {"attn": blocks.Attention, "mlp": blocks.FeedForward, "tied": draw.random() < 0.5}
+        if not self.usual_blocks:
+            options |= {"attn": draw.choice(ATTENTIONS), "mlp": draw.choice(MLPS)}
+        model = Scripted(OPTIMIZERS[self.optimizer], self.backward, **options).double()
+        for name in self.idioms:
+            IDIOMS[name](model, draw)
+        return model
+
+    def fit(self, run, epochs, name):
+        """The first epoch, the second after a resume, or (with `epochs` None) just one."""
+        model = self.build()
+        path = f"{name}.ckpt"
+        options = {"strategy": self.strategy, "precision": "64-true", **self.trainer}
+        record = run.fit(
+            model,
+            tokens(12 * STEPS, seed=self.seed),
+            tokens(12),
+            ckpt_path=path if epochs == 2 else None,
+            max_epochs=epochs or 1,
+            val_check_interval=2,
+            num_sanity_val_steps=0,
+            **options,
+        )
+        model.run_at("after_fit")
+        if epochs == 1:
+            run.last_trainer.save_checkpoint(path)
+        run.last_trainer.strategy.barrier()
+        # Lightning logs in float32.
+        rounded = {key: record.pop(key) for key in ("losses", "validation")}
+        return [record, model.seen, model.widths], model.seen_by_first, rounded
+
+    def check(self):
+        can_resume = len(self.layouts) > 1 and reference(lambda _: self.build().can_resume)
+        for layout, epochs in zip(self.layouts, (1, 2) if can_resume else (None,), strict=False):
+            expected = reference(partial(self.fit, epochs=epochs, name="reference"))
+            found = launch(layout, partial(self.fit, epochs=epochs, name="sharded"), seconds=90)
+            assert_same_results(found, expected)
+        shutil.rmtree("sharded.ckpt", ignore_errors=True)
+
+
+def assert_same_results(by_rank, expected):
+    (exact, seen_by_first, rounded), *others = by_rank
+    assert_close([exact, seen_by_first], list(expected[:2]), TOLERANCE)
+    assert_close(rounded, expected[2])
+    for other, _, _ in others:
+        assert_identical(other, exact)

@@ -1,46 +1,44 @@
 """The order of file operations by which a path always holds a whole checkpoint, old or new.
 
-A save writes files under names of its own. Over one of our checkpoints, or on an object store, it
-then replaces the manifest. Elsewhere it works in a hidden folder beside the path, and renames that.
+A save writes files under names of its own: locally in a hidden folder beside the path, and on an
+object store under the path. One rename or one put then commits it. Other jobs may save to the same
+path meanwhile, and the last to commit wins. `cleanup.py` says how they spare each other's files.
 """
 
 import contextlib
-import fcntl
+import errno
 import os
 import secrets
 from collections.abc import Callable, Collection
 from typing import IO
 
+from lightning_sharded.checkpoint.cleanup import (
+    create_marker,
+    delete_leftovers,
+    discard,
+    discard_backups,
+    remove_remote_folder,
+)
+from lightning_sharded.checkpoint.folders import (
+    backups_of,
+    is_ours,
+    new_backup_of,
+    require_replaceable,
+)
 from lightning_sharded.checkpoint.location import Location
-from lightning_sharded.checkpoint.manifest import MANIFEST, OWN_FILE, CheckpointError
+from lightning_sharded.checkpoint.manifest import MANIFEST, CheckpointError
 
-HIDDEN_SUFFIX = ".sharded-partial"
-# What Lightning's ModelParallelStrategy and FSDPStrategy, and DeepSpeed, leave in their folders.
-FOREIGN_MARKS = ({"meta.pt", ".metadata"}, {"latest", "zero_to_fp32.py"})
-
-
-def is_ours(location: Location) -> bool:
-    names = location.names()
-    return MANIFEST in names and any(map(OWN_FILE.fullmatch, names))
-
-
-def stand_in_for(target: Location) -> Location:
-    """Where a checkpoint of another kind waits while ours takes its name.
-
-    No rename swaps a file for a folder. This name is one that `ckpt_path="last"` finds too.
-    """
-    stem, suffix = os.path.splitext(target.name)
-    return target.parent / f"{stem}.replaced{suffix}"
-
-
-def require_replaceable(target: Location) -> None:
-    names = set() if target.is_link else set(target.names())
-    is_checkpoint = is_ours(target) or any(marks <= names for marks in FOREIGN_MARKS)
-    if not is_checkpoint and not all(map(OWN_FILE.fullmatch, names)):
-        raise CheckpointError(
-            f"{target} is a folder that is not a checkpoint, so it is left as it is. Give the "
-            "checkpoint a name of its own, such as last.ckpt inside that folder."
-        )
+# How an operation fails if another job has changed the path since we looked at it.
+PATH_CHANGED = {
+    errno.ENOENT,
+    errno.EEXIST,
+    errno.ENOTEMPTY,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ESTALE,
+}
+COMMIT_ATTEMPTS = 100
 
 
 class Transaction:
@@ -48,80 +46,121 @@ class Transaction:
 
     def __init__(self, target: Location, single_file: bool = False) -> None:
         require_replaceable(target)
+        if not target.is_local:
+            _require_same_kind(target, single_file)
         self.target = target
         self.save_id = secrets.token_hex(8)
-        self._lock = contextlib.ExitStack()
-        self._committed = False
-        overwrites = is_ours(target) and not target.is_link and not single_file
-        self._in_place = overwrites or not target.is_local
-        self.folder = target if self._in_place else self._hidden_folder()
-        if not target.is_local and not single_file and target.is_file():
-            raise CheckpointError(
-                f"{target} is a single file, and an object store cannot swap it for a folder "
-                "safely. Delete it, use another name, or set single_file=True."
-            )
-
-    def _hidden_folder(self) -> Location:
-        folder = self.target.parent / f".{self.save_id}{HIDDEN_SUFFIX}"
-        os.makedirs(folder.path)
-        with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
-            self._lock.enter_context(_locked(folder, fcntl.LOCK_EX))
-        return folder
+        is_one_object = single_file and not target.is_local
+        self._marker = None if is_one_object else create_marker(target, self.save_id)
+        self.folder = self._marker if self._marker and target.is_local else target
+        self._may_yet_commit = False
+        self._outdated: list[Location] = []
 
     def commit(self, manifest: bytes, files: Collection[str]) -> None:
+        if self._marker is None or not self._marker.exists():
+            raise CheckpointError(
+                f"The save to {self.target} took more than a day, so another job deleted its "
+                "files. Save again."
+            )
         if self.target.is_local:
-            draft = self.folder / f"{self.save_id}.manifest"
-            write_file(draft, lambda file: file.write(manifest))
+            write_file(self.folder / MANIFEST, lambda file: file.write(manifest))
             self.folder.flush_to_disk()
-            os.replace(draft.path, (self.folder / MANIFEST).path)
-        else:  # An object appears whole or not at all.
-            self._committed = True  # A failed request may still have arrived.
-            self.target.fs.pipe_file((self.target / MANIFEST).path, manifest)
-        self._committed |= self._in_place
-        self.folder.flush_to_disk()
-        if not self._in_place:
-            self._take_name(self.folder)
-        self._delete_own_files(lambda name: name not in files, self.target)
+            self._publish(lambda: self._place_folder(files))
+            return
+        self._may_yet_commit = True  # A request that fails here may still arrive.
+        self.target.fs.pipe_file((self.target / MANIFEST).path, manifest)
+        self._may_yet_commit = False
 
     def commit_file(self, write: Callable[[IO[bytes]], object]) -> None:
-        draft = self.folder / "file" if self.target.is_local else self.target
         if self.target.is_local:
+            draft = self.folder / "file"
             write_file(draft, write)
-            self._take_name(draft)
+            self._publish(lambda: self._place_file(draft))
             return
-        if self.target.is_dir():
-            raise CheckpointError(f"{self.target} is a folder. Delete it, or use another name.")
-        with draft.fs.transaction:
-            write_file(draft, write)
+        with self.target.fs.transaction:  # An object appears whole or not at all.
+            write_file(self.target, write)
 
-    def _take_name(self, draft: Location) -> None:
-        target, stand_in = self.target, stand_in_for(self.target)
-        replaces_file = draft.is_file() and not (target.is_dir() and not target.is_link)
-        displaces = target.exists() and not replaces_file
-        if displaces:
-            if stand_in.exists():
-                remove_checkpoint(stand_in)
-            os.rename(target.path, stand_in.path)
-        os.replace(draft.path, target.path)
-        target.parent.flush_to_disk()
-        if stand_in.exists():
-            remove_checkpoint(stand_in)
+    def _publish(self, place: Callable[[], None]) -> None:
+        for attempt in range(1, COMMIT_ATTEMPTS + 1):
+            # Listed first: a backup that another job makes later may be the only checkpoint.
+            self._outdated = backups_of(self.target)
+            try:
+                place()
+                break
+            except OSError as error:
+                if error.errno not in PATH_CHANGED or attempt == COMMIT_ATTEMPTS:
+                    raise
+        self.target.parent.flush_to_disk()
+        discard_backups(self._outdated)
+
+    def _place_folder(self, files: Collection[str]) -> None:
+        target = self.target
+        if not target.exists():
+            os.rename(self.folder.path, target.path)
+        elif target.is_real_folder and is_ours(target, set(target.names())):
+            self._move_into_target(files)
+        else:
+            self._displace_target(self.folder)
+
+    def _place_file(self, draft: Location) -> None:
+        if self.target.is_real_folder:
+            self._displace_target(draft)
+        else:
+            os.replace(draft.path, self.target.path)
+
+    def _displace_target(self, draft: Location) -> None:
+        require_replaceable(self.target)
+        backup = new_backup_of(self.target)
+        os.rename(self.target.path, backup.path)
+        self._outdated.append(backup)
+        os.replace(draft.path, self.target.path)
+
+    def _move_into_target(self, files: Collection[str]) -> None:
+        """By descriptor, so that all files go to one folder, whatever happens to its name."""
+        descriptor = os.open(self.target.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            for names in (files, [MANIFEST]):
+                for name in names:
+                    os.replace((self.folder / name).path, name, dst_dir_fd=descriptor)
+                os.fsync(descriptor)
+        except OSError as error:
+            # If another job removed or replaced the folder, that counts as coming after this save.
+            if error.errno not in PATH_CHANGED or _is_at(descriptor, self.target):
+                raise
+        finally:
+            os.close(descriptor)
 
     def close(self) -> None:
-        """Delete what a failed save wrote, and what killed ones left."""
-        self._lock.close()
+        """Delete what this save replaced or failed to commit, and what killed ones left."""
+        target = self.target
         with contextlib.suppress(OSError):  # The next save tries again.
-            if self._in_place and not self._committed:
-                self._delete_own_files(lambda name: name.startswith(self.save_id), self.folder)
-            if not self._in_place and self.folder.exists():
-                self.folder.delete()
-            _delete_abandoned(self.target.parent)
+            if target.is_local:
+                discard(self.folder)
+            elif self._marker is not None and not self._may_yet_commit:
+                self._marker.delete_file()
+            # Two first saves may put a file and a folder under one name. Loads take the file.
+            if not target.is_local and target.is_file():
+                remove_remote_folder(target)
+            else:
+                delete_leftovers(target)
 
-    @staticmethod
-    def _delete_own_files(unwanted: Callable[[str], bool], folder: Location) -> None:
-        for name in folder.names():
-            if OWN_FILE.fullmatch(name) and unwanted(name):
-                (folder / name).delete()
+
+def _require_same_kind(target: Location, single_file: bool) -> None:
+    is_file = target.is_file()
+    if is_file and not single_file:
+        raise CheckpointError(
+            f"{target} is a single file, and an object store cannot swap it for a folder "
+            "safely. Delete it, use another name, or set single_file=True."
+        )
+    if single_file and not is_file and target.is_dir():
+        raise CheckpointError(f"{target} is a folder. Delete it, or use another name.")
+
+
+def _is_at(descriptor: int, location: Location) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.lstat(location.path))
+    except OSError:
+        return False
 
 
 def write_file(location: Location, write: Callable[[IO[bytes]], object]) -> None:
@@ -136,44 +175,3 @@ def write_file(location: Location, write: Callable[[IO[bytes]], object]) -> None
         if cause is None or cause.errno is None:
             raise
         raise OSError(cause.errno, cause.strerror, str(location)) from None
-
-
-def remove_checkpoint(target: Location) -> None:
-    if not target.exists():
-        return
-    require_replaceable(target)
-    if target.is_link or not target.is_dir():
-        target.delete()
-    elif target.is_local:  # Hidden first, so that no half of it is ever taken for a checkpoint.
-        hidden = target.parent / f".{secrets.token_hex(8)}{HIDDEN_SUFFIX}"
-        os.rename(target.path, hidden.path)
-        hidden.delete()
-    else:
-        if (target / MANIFEST).exists():
-            (target / MANIFEST).delete()
-        target.delete()
-
-
-def is_linked_to(target: Location) -> bool:
-    siblings = (target.parent / name for name in target.parent.names()) if target.is_local else ()
-    real = os.path.realpath(target.path)
-    return any(s.is_link and s != target and os.path.realpath(s.path) == real for s in siblings)
-
-
-def _delete_abandoned(parent: Location) -> None:
-    for name in parent.names() if parent.is_local else ():
-        if name.startswith(".") and name.endswith(HIDDEN_SUFFIX):
-            # Another job's save may be under way in this folder. It holds the lock then.
-            with (
-                contextlib.suppress(OSError),
-                _locked(parent / name, fcntl.LOCK_EX | fcntl.LOCK_NB),
-            ):
-                (parent / name).delete()
-
-
-def _locked(folder: Location, how: int) -> contextlib.ExitStack:
-    with contextlib.ExitStack() as stack:
-        descriptor = os.open(folder.path, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        fcntl.flock(descriptor, how)
-        return stack.pop_all()

@@ -1,5 +1,6 @@
 """The way out: plain checkpoints and safetensors, with no process group."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -11,11 +12,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lightning_sharded.checkpoint.commit import Transaction
+from lightning_sharded.checkpoint.files import CheckpointReplacedError, replaced
 from lightning_sharded.checkpoint.location import Location
 from lightning_sharded.checkpoint.manifest import CheckpointError
 from lightning_sharded.checkpoint.names import canonical
 from lightning_sharded.checkpoint.optimizer_keys import names_to_ids
-from lightning_sharded.checkpoint.read import open_checkpoint
+from lightning_sharded.checkpoint.read import LOAD_ATTEMPTS, open_checkpoint
 from lightning_sharded.checkpoint.stored import loaded
 from lightning_sharded.checkpoint.tree import map_leaves
 from lightning_sharded.shards import fill_from_whole
@@ -34,8 +36,13 @@ def load_full_checkpoint(
         weights_only: False lets a file that you trust run code.
         storage_options: For fsspec.
     """
-    checkpoint = open_checkpoint(Location.of(path, storage_options), weights_only)
-    return with_ids(map_leaves(lambda _, value: loaded(value), checkpoint))
+    location = Location.of(path, storage_options)
+    for _ in range(LOAD_ATTEMPTS):
+        checkpoint = open_checkpoint(location, weights_only)
+        with contextlib.suppress(CheckpointReplacedError):
+            return with_ids(map_leaves(lambda _, value: loaded(value), checkpoint))
+        del checkpoint  # It holds what was read so far.
+    raise replaced(location)
 
 
 def with_ids(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,17 @@
 """A path on any fsspec file system."""
 
+import contextlib
 import os
 import posixpath
-import shutil
 from dataclasses import dataclass
 from typing import IO, Any
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
+
+# What fsspec's file systems report about a file that changes when it is replaced.
+REVISION_KEYS = ("size", "ino", "mtime", "ETag", "etag", "generation", "LastModified")
 
 
 @dataclass(frozen=True)
@@ -44,24 +47,51 @@ class Location:
     def is_link(self) -> bool:
         return self.is_local and os.path.islink(self.path)
 
+    @property
+    def is_real_folder(self) -> bool:
+        return self.is_dir() and not self.is_link
+
+    @property
+    def _uncached(self) -> AbstractFileSystem:
+        """Other ranks and other jobs write here too."""
+        self.fs.invalidate_cache(self.path)
+        return self.fs
+
     def exists(self) -> bool:
-        return self.is_link or bool(self.fs.exists(self.path))
+        return self.is_link or self.leads_somewhere()
+
+    def leads_somewhere(self) -> bool:
+        """As `exists`, but false for a dangling link."""
+        return os.path.exists(self.path) if self.is_local else self._uncached.exists(self.path)
 
     def is_file(self) -> bool:
-        return bool(self.fs.isfile(self.path))
+        return bool(self._uncached.isfile(self.path))
 
     def is_dir(self) -> bool:
-        return bool(self.fs.isdir(self.path))
+        return bool(self._uncached.isdir(self.path))
 
     def size(self) -> int:
         return os.path.getsize(self.path) if self.is_local else int(self.fs.size(self.path))
 
+    def modified(self) -> float:
+        return float(self._uncached.modified(self.path).timestamp())
+
+    def revision(self) -> list[Any]:
+        """Changes when the file is replaced. Hosts may see different values."""
+        info = self._uncached.info(self.path)
+        return [info.get(key) for key in REVISION_KEYS]
+
     def names(self) -> list[str]:
-        if self.is_local:
-            return os.listdir(self.path) if self.is_dir() else []
-        self.fs.invalidate_cache(self.path)
-        paths = self.fs.ls(self.path, detail=False) if self.is_dir() else []
+        try:
+            if self.is_local:
+                return os.listdir(self.path)
+            paths = self._uncached.ls(self.path, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
         return [posixpath.basename(p.rstrip("/")) for p in paths if p.rstrip("/") != self.path]
+
+    def read_bytes(self, start: int | None = None) -> bytes:
+        return bytes(self._uncached.cat_file(self.path, start=start))
 
     def open(self, mode: str) -> IO[bytes]:
         # Reads are of exact ranges, so reading ahead would only fetch other ranks' bytes.
@@ -69,15 +99,17 @@ class Location:
         file: IO[bytes] = self.fs.open(self.path, mode, **options)
         return file
 
-    def delete(self) -> None:
-        """Not `fs.rm`, which reads `[` and `*` in a name as a pattern."""
-        if not self.is_local:
-            for path in self.fs.find(self.path):
-                self.fs.rm_file(path)
-        elif self.is_dir() and not self.is_link:
-            shutil.rmtree(self.path)
-        else:
-            os.remove(self.path)
+    def delete_file(self) -> None:
+        with contextlib.suppress(FileNotFoundError):  # Another job may have been first.
+            if self.is_local:
+                os.remove(self.path)
+            else:
+                self.fs.rm_file(self.path)
+
+    def delete_objects(self) -> None:
+        """All under this path. Not `fs.rm`, which reads `[` and `*` in a name as a pattern."""
+        for path in self.fs.find(self.path):
+            Location(self.fs, path).delete_file()
 
     def flush_to_disk(self) -> None:
         if self.is_local:

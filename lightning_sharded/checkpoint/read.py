@@ -2,51 +2,113 @@
 
 import zlib
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from lightning_sharded.checkpoint.commit import stand_in_for
 from lightning_sharded.checkpoint.dcp_import import is_dcp_folder, read_dcp_folder
 from lightning_sharded.checkpoint.deepspeed_import import is_deepspeed_folder, read_deepspeed_folder
+from lightning_sharded.checkpoint.files import CheckpointReplacedError, SaveFiles, replaced
+from lightning_sharded.checkpoint.folders import backups_of
 from lightning_sharded.checkpoint.location import Location
 from lightning_sharded.checkpoint.manifest import (
     LARGEST_MANIFEST,
     MANIFEST,
     CheckpointError,
     Chunk,
-    Extent,
     Manifest,
     parse_manifest,
 )
 from lightning_sharded.checkpoint.stored import StoredChunk, StoredTensor, loaded
 from lightning_sharded.checkpoint.tree import PLACEHOLDER, STATE_KEYS, Path, map_leaves
 from lightning_sharded.checkpoint.unpickle import load_mapped, load_pickled
+from lightning_sharded.ranks import gather_objects, together
+
+LOAD_ATTEMPTS = 20
+FINGERPRINT_BYTES = 2**16
+
+
+class Opened(NamedTuple):
+    save: str  # tells saves apart, and is the same on every host
+    checkpoint: Any
 
 
 def locate(location: Location) -> Location:
-    if location.is_file() or location.is_dir():
+    if location.leads_somewhere():
         return location
-    if stand_in_for(location).exists():
-        return stand_in_for(location)
+    if backups := backups_of(location):
+        return backups[-1]
+    if location.leads_somewhere():  # Another job committed between the two looks.
+        return location
     raise FileNotFoundError(f"There is no checkpoint at {location}.")
 
 
-def open_checkpoint(location: Location, weights_only: bool) -> dict[str, Any]:
-    """Weights and optimizer state stay on disk until used. Needs no process group."""
-    location = locate(location)
+def open_checkpoint(
+    location: Location, weights_only: bool, group: dist.ProcessGroup | None = None
+) -> dict[str, Any]:
+    """Weights and optimizer state stay on disk until used.
+
+    A collective over `group`, whose ranks all get the same save. With None it needs no group.
+    """
+    for _ in range(LOAD_ATTEMPTS):
+        opened = together(lambda: _open_unless_replaced(location, weights_only), group)
+        saves = gather_objects(opened.save if opened else None, group)
+        if opened and len(set(saves)) == 1:
+            checkpoint: dict[str, Any] = opened.checkpoint
+            return checkpoint
+        del opened  # Its descriptors are needed for the next attempt.
+    raise CheckpointError(
+        f"{location} did not hold one and the same checkpoint for all ranks in {LOAD_ATTEMPTS} "
+        "attempts to open it. Load a checkpoint that no running job saves to, from a folder that "
+        "all nodes share."
+    )
+
+
+def _open_unless_replaced(location: Location, weights_only: bool) -> Opened | None:
+    before = _revision(location)
+    try:
+        return _open(locate(location), weights_only)
+    except CheckpointReplacedError:
+        return None
+    except Exception:
+        if _revision(location) == before:
+            raise
+        return None
+
+
+def _revision(location: Location) -> object:
+    """Changes with each commit and removal."""
+    try:
+        found = locate(location)
+        return found.path, (found if found.is_file() else found / MANIFEST).revision()
+    except OSError:
+        return None
+
+
+def _open(location: Location, weights_only: bool) -> Opened:
     if location.is_file():
-        checkpoint = load_mapped(location, weights_only)
+        opened = _read_file(location, weights_only)
     elif is_dcp_folder(location):
-        checkpoint = read_dcp_folder(location, weights_only)
+        opened = Opened("dcp", read_dcp_folder(location, weights_only))
     elif is_deepspeed_folder(location):
-        checkpoint = read_deepspeed_folder(location, weights_only)
+        opened = Opened("deepspeed", read_deepspeed_folder(location, weights_only))
     else:
-        checkpoint = _read_folder(location, weights_only)
-    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        opened = _read_folder(location, weights_only)
+    if not isinstance(opened.checkpoint, dict) or "state_dict" not in opened.checkpoint:
         raise CheckpointError(f'{location} is not a Lightning checkpoint: it has no "state_dict".')
-    return checkpoint
+    return opened
+
+
+def _read_file(file: Location, weights_only: bool) -> Opened:
+    before = file.revision()
+    checkpoint = load_mapped(file, weights_only)
+    # torch.save ends a file with a digest of all its records' checksums.
+    tail = file.read_bytes(max(file.size() - FINGERPRINT_BYTES, 0))
+    if file.revision() != before:  # torch.load opens the path twice, and may have got two files.
+        raise replaced(file)
+    return Opened(f"file {zlib.crc32(tail)}", checkpoint)
 
 
 def read_manifest(folder: Location) -> Manifest:
@@ -57,52 +119,29 @@ def read_manifest(folder: Location) -> Manifest:
         )
     if file.size() > LARGEST_MANIFEST:
         raise CheckpointError(f"{file} is damaged: no manifest is larger than 1 GiB.")
-    with file.open("rb") as stream:
-        return parse_manifest(stream.read(), str(file))
-
-
-def require_files(folder: Location, manifest: Manifest) -> None:
-    present = set(folder.names())
-    for name, size in manifest.files.items():
-        if name not in present:
-            raise CheckpointError(f"{folder / name} is missing.")
-        if (found := (folder / name).size()) != size:
-            raise CheckpointError(f"{folder / name} has {found} bytes, and should have {size}.")
+    return parse_manifest(file.read_bytes(), str(file))
 
 
 def verify(folder: Location, manifest: Manifest) -> None:
-    require_files(folder, manifest)
+    files = SaveFiles(folder, manifest)
     chunks = (chunk for entry in manifest.tensors.values() for chunk in entry.chunks)
     for extent in (manifest.rest, *(chunk.extent for chunk in chunks)):
-        read_extent(folder, extent)
+        files.read(extent)
 
 
-def read_extent(folder: Location, extent: Extent) -> Tensor:
-    raw = torch.empty(extent.length, dtype=torch.uint8, device="cpu")
-    with (folder / extent.file).open("rb") as file:
-        file.seek(extent.start)
-        length = file.readinto(raw.numpy().data)  # type: ignore[attr-defined]
-    if length != extent.length or zlib.crc32(raw.numpy().data) != extent.crc32:
-        raise CheckpointError(
-            f"{folder / extent.file} is damaged, or belongs to another save: the checksum of the "
-            f"{extent.length} bytes from {extent.start} is wrong."
-        )
-    return raw
+def _read_chunk(files: SaveFiles, chunk: Chunk, dtype: torch.dtype) -> Tensor:
+    return files.read(chunk.extent).view(dtype).view(chunk.sizes)
 
 
-def _read_chunk(folder: Location, chunk: Chunk, dtype: torch.dtype) -> Tensor:
-    return read_extent(folder, chunk.extent).view(dtype).view(chunk.sizes)
-
-
-def _read_folder(folder: Location, weights_only: bool) -> Any:
+def _read_folder(folder: Location, weights_only: bool) -> Opened:
     manifest = read_manifest(folder)
-    require_files(folder, manifest)
+    files = SaveFiles(folder, manifest)
     tensors = {
         key: StoredTensor(
             entry.shape,
             entry.dtype,
             [
-                StoredChunk(c.offsets, c.sizes, partial(_read_chunk, folder, c, entry.dtype))
+                StoredChunk(c.offsets, c.sizes, partial(_read_chunk, files, c, entry.dtype))
                 for c in entry.chunks
             ],
         )
@@ -118,5 +157,6 @@ def _read_folder(folder: Location, weights_only: bool) -> Any:
         # Hooks and callbacks keep what they are given, past the life of the files.
         return tensor if path[0] in STATE_KEYS else loaded(tensor)
 
-    rest = read_extent(folder, manifest.rest).numpy().tobytes()
-    return map_leaves(restore, load_pickled(rest, folder / manifest.rest.file, weights_only))
+    rest = files.read(manifest.rest).numpy().tobytes()
+    unpickled = load_pickled(rest, folder / manifest.rest.file, weights_only)
+    return Opened(manifest.rest.file, map_leaves(restore, unpickled))

@@ -13,7 +13,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharded.checkpoint.background import Background
-from lightning_sharded.checkpoint.commit import is_linked_to, remove_checkpoint
+from lightning_sharded.checkpoint.cleanup import is_linked_to, remove_checkpoint
 from lightning_sharded.checkpoint.export import load_full_checkpoint, with_ids, write_plain
 from lightning_sharded.checkpoint.location import Location
 from lightning_sharded.checkpoint.read import open_checkpoint
@@ -161,7 +161,8 @@ class ShardedCheckpointIO(CheckpointIO):
             return load_full_checkpoint(
                 path, weights_only=safely, storage_options=self.storage_options
             )
-        return together(lambda: open_checkpoint(self._location(path), safely), self._group)
+        location = together(lambda: self._location(path), self._group)
+        return open_checkpoint(location, safely, self._group)
 
     @override
     def remove_checkpoint(self, path: PathLike) -> None:

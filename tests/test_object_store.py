@@ -1,17 +1,34 @@
 """s3://, against a server on loopback."""
 
+import contextlib
 import signal
 import socket
 import subprocess
 import sys
 import time
 from functools import partial
+from itertools import count
 
 import pytest
 import s3fs
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from tests.harness import launch, outcomes, reference
+from lightning_sharded.checkpoint.manifest import CheckpointError
+from tests.harness import assert_refused, launch, outcomes, reference
+from tests.jobs import (
+    FIRST,
+    OLD,
+    SECOND,
+    Job,
+    ReplacedAfterOpening,
+    everything_beside,
+    interleave,
+    leave_a_save_from_another_host,
+    load_at_each_point,
+    resumed_step,
+    save,
+    train_another_job,
+)
 from tests.saving import train_stamped, whole_step
 
 
@@ -80,7 +97,72 @@ def test_kill_before_the_manifest_keeps_the_old_checkpoint(bucket):
         trainer.save_checkpoint(f"{bucket}/last.ckpt")
 
     assert outcomes("2x1", scenario)[0].kind == "killed"
-    assert len(reference(lambda _: s3fs.S3FileSystem().find(f"{bucket}/last.ckpt"))) == 7
+    assert (
+        len(reference(lambda _: s3fs.S3FileSystem().find(f"{bucket}/last.ckpt"))) == 7 + 1
+    )  # a marker
     assert reference(lambda _: whole_step(f"{bucket}/last.ckpt")) == 1
     launch("2x1", lambda run: train_stamped(run, 2, [top_and_last(bucket)]))
     assert len(reference(lambda _: s3fs.S3FileSystem().find(f"{bucket}/last.ckpt"))) == 4
+
+
+@pytest.mark.parametrize(
+    ("before", "first", "second", "stride"),
+    [
+        ("folder", "folder", "folder", 4),
+        pytest.param("folder", "folder", "folder", 1, marks=pytest.mark.slow),
+        pytest.param("nothing", "folder", "folder", 1, marks=pytest.mark.slow),
+        pytest.param("folder", "folder", "nothing", 1, marks=pytest.mark.slow),
+    ],
+)
+def test_one_job_runs_at_each_request_of_another(bucket, before, first, second, stride):
+    reference(lambda _: interleave(bucket, before, first, second, stride))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["folder", "nothing"])
+def test_both_jobs_pause_between_requests(bucket, first):
+    reference(lambda _: interleave(bucket, "folder", first, "folder", 2, 3), seconds=600)
+
+
+@pytest.mark.slow
+def test_save_at_each_request_of_a_load(bucket):
+    reference(lambda _: load_at_each_point(bucket, "folder", "folder"))
+
+
+@pytest.mark.slow
+def test_file_and_folder_that_race_for_a_new_name_leave_one_checkpoint(bucket):
+    """The later one is refused if it sees the other, since neither can replace the other."""
+
+    def scenario(_):
+        with Job() as file_job:
+            for point in count():
+                path = f"{bucket}/{point}/last.ckpt"
+                file_job.start(partial(save, path, FIRST, single_file=True), point)
+                if not file_job.paused:
+                    break
+                with contextlib.suppress(CheckpointError):
+                    save(path, SECOND)
+                try:
+                    file_job.finish()
+                except AssertionError as failure:
+                    assert "is a folder" in str(failure)
+                step = whole_step(path)
+                assert len(everything_beside(path)) == {FIRST: 1, SECOND: 3}[step]
+                save(path, OLD, single_file=step == FIRST)
+
+    reference(scenario)
+
+
+def test_resume_says_that_another_job_replaced_the_checkpoint(bucket):
+    train_another_job(bucket, OLD)
+
+    def scenario(run):
+        resumed_step(run, f"{bucket}/last.ckpt", ReplacedAfterOpening(other, bucket))
+
+    with Job() as other:
+        assert_refused("2x1", scenario, "last.ckpt was replaced")
+
+
+@pytest.mark.slow
+def test_leftovers_from_another_host_go_after_a_day(bucket):
+    reference(lambda _: leave_a_save_from_another_host(f"{bucket}/last.ckpt"))

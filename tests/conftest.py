@@ -20,7 +20,6 @@ ON_BOTH_ENGINES = (
     "test_validation_on_other_routes",
     "test_evaluation_keeps_weights",
     "test_at_most_three_layers",
-    "test_optimizer_that_needs_whole",
     "test_each_unit_is_reduced_once",
 )
 ON_EACH_LAYOUT = (

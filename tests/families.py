@@ -5,6 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 import transformers
+from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -85,8 +86,6 @@ def whisper():
 
 
 def with_lora(model, **options):
-    from peft import LoraConfig, get_peft_model
-
     config = LoraConfig(
         **{"r": 3, "target_modules": "all-linear", "init_lora_weights": False} | options
     )

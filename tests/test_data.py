@@ -95,7 +95,7 @@ def test_data_divided_by_global_rank_is_caught_on_the_first_batch(source):
 
 
 @pytest.mark.one_engine_will_do
-def test_dropout_agrees_on_whole_activations_and_differs_on_split_ones():
+def test_dropout_agrees_among_peers_and_differs_between_their_parts():
     class DrawsOnRankZero(Callback):
         def on_train_batch_end(self, trainer, *_):
             if trainer.is_global_zero:
@@ -105,7 +105,7 @@ def test_dropout_agrees_on_whole_activations_and_differs_on_split_ones():
         torch.manual_seed(run.rank)
         masks = {"whole": [], "split": []}
 
-        class Noted(nn.Dropout):  # A hook would be shown whole activations.
+        class Noted(nn.Dropout):  # With a hook, the block would not run split.
             def forward(self, x):
                 output = super().forward(x)
                 masks["whole" if x.shape[-1] == WIDTH else "split"].append((output == 0).cpu())
@@ -123,10 +123,9 @@ def test_dropout_agrees_on_whole_activations_and_differs_on_split_ones():
 
     (record, masks), (peer_record, peer_masks) = launch("1x2", scenario)
     assert_identical(record, peer_record)
-    assert_identical(masks["whole"], peer_masks["whole"])
-    split = masks["split"]
-    assert split.shape[-1] == 21
-    for a, b in ((split, peer_masks["split"]), (split[:-1], split[1:]), (split[:-2], split[2:])):
+    assert_identical(masks, peer_masks)
+    split, peer_split = masks["split"].split(21, -1)
+    for a, b in ((split, peer_split), (split[:-1], split[1:]), (split[:-2], split[2:])):
         assert 0.47 < (a == b).float().mean() < 0.53
 
 

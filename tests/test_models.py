@@ -103,7 +103,8 @@ def assert_all_split(makers, layout="2x2"):
 def test_fewer_kv_heads_than_ranks():
     plans = train_each(FEW_KV_HEADS, "1x2") | train_each({"two": partial(tiny, "llama")}, "1x4")
     for name, (whole, plan) in plans.items():
-        assert "weight summed" in plan, plan
+        # A fused layer of the user's own gives a whole result, whose gradient is whole too.
+        assert ("weight summed" in plan) == (name != "one kv head, fused"), plan
         assert all(any(x in w for x in ("k_proj", "v_proj", "alpha")) for w in whole), (name, plan)
 
 

@@ -113,17 +113,13 @@ def test_one_odd_block_among_alike_ones_is_checked_by_itself():
     assert [f"net.layers.{i}.mlp.up_proj" in styles for i in range(3)] == [True, False, True]
 
 
-def test_dropout_on_a_whole_activation_between_split_layers_falls_back():
+def test_dropout_on_a_whole_activation_between_split_layers_is_that_of_one_device():
     class Noisy(MLP):
         def forward(self, x):
             gate = self.gate_proj(x)
             return self.down_proj(gate * self.up_proj(F.dropout(x, 0.5, self.training)))
 
-    def scenario(run):
-        run.fit(Regression(Noisy()), vectors())
-        return str(run.last_trainer.strategy.plan)
-
-    assert "draws random numbers" in launch("1x2", scenario)[0]
+    assert len(plan_of_matching_run(lambda: Regression(Noisy()), vectors())[0]) == 3
 
 
 def test_block_that_stores_a_result_of_split_activations_falls_back():
@@ -139,7 +135,7 @@ def test_block_that_stores_a_result_of_split_activations_falls_back():
     assert plan_of_matching_run(lambda: Penalized(MLP(between=Stores())), vectors())[0] == {}
 
 
-def test_argument_that_the_probe_left_out_is_checked_when_it_comes():
+def test_argument_that_the_probe_left_out():
     class Scalable(MLP):
         def forward(self, x, inner=1.0, outer=1.0):
             return self.down_proj(self.gate_proj(x) * self.up_proj(x) * inner) * outer
@@ -153,10 +149,9 @@ def test_argument_that_the_probe_left_out_is_checked_when_it_comes():
         model.argument, model.scale = argument, nn.Parameter(torch.zeros(1))
         return model
 
-    assert len(plan_of_matching_run(partial(make, "outer"), vectors())[0]) == 3
-    _, text = plan_of_matching_run(partial(make, "inner"), vectors())
-    assert "weights split, activations whole" in text
-    assert "gradient of input 1" in text
+    for argument in ("outer", "inner"):
+        styles, text = plan_of_matching_run(partial(make, argument), vectors())
+        assert len(styles) == 3 and "gathers" not in text
 
 
 def test_wrong_plan_of_the_user_names_the_block():
@@ -193,17 +188,17 @@ class Gain(nn.Module):
         return x * self.gain
 
 
-def test_block_that_no_probe_reaches_is_checked_on_the_first_batch():
+def test_block_that_no_probe_reaches_is_guarded():
     styles, text = plan_of_matching_run(lambda: Regression(NeedsRealBatch(Gain)), vectors())
     assert len(styles) == 6
-    assert "between.gain summed [found by names, checked]" in text
+    assert text.endswith("[found by names, guarded]")
 
     def wrong(example):
         model = Regression(NeedsRealBatch(partial(nn.Softmax, -1)))
         model.example_input_array = example
         return model
 
-    assert "activations whole" in plan_of_matching_run(lambda: wrong(None), vectors())[1]
+    assert "softmax needs them whole" in plan_of_matching_run(lambda: wrong(None), vectors())[1]
     own = {"tp_plan": {key.replace("layers.*.mlp", "blocks.*"): v for key, v in MLP_PLAN.items()}}
     styles, text = plan_of_matching_run(lambda: wrong(None), vectors(), **own)
     assert len(styles) == 6 and "[tp_plan, guarded]" in text
@@ -289,14 +284,12 @@ def test_layer_called_past_its_block_or_hooked_later_gives_its_whole_result():
     assert len(plan_of_matching_run(Reaching, tokens())[0]) == 16
 
 
-def test_layer_called_past_a_block_with_stored_sizes_is_an_error():
+def test_layer_called_past_a_block_with_stored_sizes():
     class Reaching(Language):
         def training_step(self, batch, batch_idx):
-            return self.net.layers[0].attn.q_proj(self.net.embed(batch)).sum()
+            return self.net.layers[0].attn.q_proj(self.net.embed(batch)).cos().mean()
 
-    assert_refused(
-        "1x2", lambda run: run.fit(Reaching(), tokens()), '"net.layers.0.attn": "replicate"'
-    )
+    assert len(plan_of_matching_run(Reaching, tokens())[0]) == 16
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from lightning_sharded.checkpoint.manifest import CheckpointError
 from tests.families import FusedAttention, FusedGate, GroupedFusedAttention, sequential_mlp
 from tests.harness import ENGINES, assert_close, assert_identical, launch, reference
 from tests.models import MLP, Attention, Language, adamw, sgd, tokens
+from tests.programs.program import Program
 
 LAYOUTS = ("1x1", "2x1", "3x1", "4x1", "1x2", "1x3", "1x4", "2x2")
 
@@ -142,3 +143,10 @@ def test_every_damage_to_a_manifest_is_a_quick_error_or_changes_nothing():
         return errors
 
     assert launch(None, scenario)[0] > 300
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))]
+)
+def test_random_program(seed):
+    Program.drawn(seed).check()

@@ -17,7 +17,6 @@ from tests.harness import (
     assert_close,
     assert_identical,
     assert_matches_reference,
-    assert_refused,
     launch,
     reference,
     weights_of,
@@ -63,11 +62,6 @@ class SignSGD(optim.Optimizer):
         return torch.tanh(10 * average)
 
 
-class NormalizedSGD(SignSGD):
-    def direction(self, average):
-        return average / average.norm()
-
-
 @pytest.mark.parametrize("layout", ["1x1", *LAYOUTS, "3x1"])
 def test_sgd(layout):
     assert_matches_reference(layout, lambda run: run.fit(Language(), tokens(), tokens(24, seed=2)))
@@ -96,14 +90,6 @@ def test_other_elementwise_optimizers():
         lambda model: SignSGD(model.parameters()),
     )
     assert_matches_reference("2x2", lambda run: [run.fit(Language(f), tokens()) for f in forms])
-
-
-@pytest.mark.parametrize("kind", [optim.Muon, optim.Adafactor, optim.LBFGS, NormalizedSGD])
-def test_optimizer_that_needs_whole_matrices_is_refused(kind):
-    def scenario(run):
-        run.fit(Language(lambda m: kind([p for p in m.parameters() if p.ndim == 2])), tokens())
-
-    assert_refused("2x1", scenario, kind.__name__, "cannot step on sharded parameters", "AdamW")
 
 
 @pytest.mark.one_engine_will_do
@@ -231,14 +217,15 @@ def test_weights_used_outside_their_layers(layout):
     assert_matches_reference(layout, lambda run: run.fit(Outside(), tokens()))
 
 
-def test_write_that_would_be_lost_is_an_error():
+def test_write_through_a_view_that_was_kept():
     class ThroughView(Language):
         def on_train_batch_end(self, *_):
             row = self.net.embed.weight.data[0]
             self.net.head.weight.sum()
             row.zero_()
 
-    assert_refused("2x1", lambda run: run.fit(ThroughView(), tokens()), "weight[0] = 0")
+    found = assert_matches_reference("2x1", lambda run: run.fit(ThroughView(), tokens()))
+    assert not found["weights"]["net.embed.weight"][0].any()
 
 
 @each_layout

@@ -18,6 +18,7 @@ from lightning_sharded.engines.fsdp2 import upstream as fsdp
 from lightning_sharded.engines.sharded.unit import Holder
 from lightning_sharded.engines.zero3.upstream import DeepSpeed
 from lightning_sharded.plugin import upstream as lightning
+from lightning_sharded.tensors import upstream as proxies
 from tests.harness import collectives_on, launch, reference
 from tests.models import Language, tokens
 
@@ -66,10 +67,6 @@ def test_tensors_and_modules():
     layer = nn.Linear(1, 4)
     upstream.parameter_slots(layer)["bias"] = x
     assert layer.bias is x
-    layer.register_forward_hook(lambda *_: None)
-    assert upstream.has_forward_hooks(layer)
-    upstream.drop_closure_hooks(layer)
-    assert not upstream.has_forward_hooks(layer)
     compiled = torch.compile(nn.Tanh(), backend=lambda *_: 1 / 0)
     assert (upstream.undo_compile(compiled), upstream.undo_compile(layer)) == (True, False)
     assert torch.equal(compiled(x), x.tanh())
@@ -85,7 +82,7 @@ def test_fsdp2_driven_by_hand():
         root, holder = Holder(), Holder([torch.ones(2, 2)])
         root.holder = fully_shard(holder, mesh=mesh)
         (at_rest,) = holder.parameters()
-        fully_shard(root, mesh=mesh)()
+        fsdp.initialize(fully_shard(root, mesh=mesh))
         holder.unshard()
         (at_work,) = fsdp.gathered_parameters(holder)
         at_work.grad = torch.full((2, 2), float(run.rank))
@@ -93,8 +90,8 @@ def test_fsdp2_driven_by_hand():
         fsdp.wait_for_reductions(root)
         holder.unshard()
         assert fsdp.gathered_parameters(holder)[0] is at_work
-        upstream.set_local(at_rest, local := torch.zeros(1, 2))
-        assert upstream.local_of(at_rest) is local
+        local = upstream.local_of(at_rest)
+        assert local.data_ptr() == at_rest.to_local().data_ptr()
         twin = upstream.with_local(at_rest, local.double())
         assert (twin.shape, twin.dtype, twin.placements) == ((2, 2), torch.double, (Shard(0),))
         return at_rest.grad.to_local().tolist()
@@ -125,13 +122,75 @@ def test_deepspeed_driven_by_hand():
     assert launch("2x1", scenario) == [[0.5, 1], [1.5, 2]]
 
 
-def test_accumulation_hooks():
-    parameter, seen = nn.Parameter(torch.ones(1)), []
-    upstream.run_accumulation_hooks(parameter)
-    parameter.register_post_accumulate_grad_hook(seen.append)
-    upstream.run_accumulation_hooks(parameter)
-    assert seen == [parameter]
-    assert upstream.rows_of_split_rows(3).split_factor == 3
+def test_gradient_hooks():
+    source, target, seen = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1)), []
+    assert upstream.gradient_hooks(source) == upstream.accumulation_hooks(source) == {}
+    source.register_hook(torch.neg)
+    handle = source.register_post_accumulate_grad_hook(print)
+    assert list(upstream.gradient_hooks(source).values()) == [torch.neg]
+    upstream.accumulation_hooks(source)[handle.id] = seen.append
+    upstream.share_gradient_hooks(source, target)
+    target.sum().backward()
+    assert (seen, target.grad) == ([target], -1)
+
+
+def test_module_hooks():
+    layer, calls = nn.Linear(1, 1), []
+    hooks = [lambda *_, kind=kind: calls.append(kind) for kind in ("post", "pre", "back", "all")]
+    layer.register_forward_hook(hooks[0])
+    layer.register_forward_pre_hook(hooks[1])
+    layer.register_full_backward_hook(hooks[2])
+    assert (upstream.call_hooks(layer), upstream.child_slots(layer)) == (hooks[:3], {})
+    vars(layer).update(upstream.state_without_hooks(layer, lambda hook: hook is hooks[1]))
+    upstream.skip_global_hooks(layer)
+    with nn.modules.module.register_module_forward_hook(hooks[3]):
+        assert upstream.global_call_hooks() == hooks[3:]
+        layer(torch.ones(1)).backward()
+    assert calls == ["pre"]
+
+
+def test_hooks_around_an_update():
+    optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append(0))
+    optimizer.register_step_post_hook(lambda *_: calls.append(3))
+    with upstream.around_update(optimizer, lambda *_: calls.append(1), lambda *_: calls.append(2)):
+        optimizer.step()
+    optimizer.step()
+    assert calls == [0, 1, 2, 3, 0, 3]
+
+
+def test_autograd_functions_and_the_compilers_tensors():
+    class Notes(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * upstream.is_in_function_forward()
+
+    assert upstream.unchecked_apply(Notes)(torch.ones(1, requires_grad=True)).grad_fn is not None
+    assert (Notes.apply(torch.ones(1)), upstream.is_in_function_forward()) == (1, False)
+    with torch._subclasses.FakeTensorMode():
+        assert upstream.is_traced(torch.ones(1))
+
+
+def test_counts_and_traced_collectives():
+    def scenario(run):
+        dist.init_process_group("gloo")
+        group, own = dist.group.WORLD, torch.tensor([run.rank + 1.0])
+        before = upstream.collectives_started(group)
+        results = [upstream.traced_all_reduce(own, group), *upstream.traced_all_gather(own, group)]
+        return torch.cat(results).tolist(), upstream.collectives_started(group) - before
+
+    assert launch("2x1", scenario) == [([3, 1, 2], 2)] * 2
+
+
+def test_storages_and_schemas():
+    x = torch.ones(2, requires_grad=True)
+    assert (proxies.storage_users(x), proxies.is_held_by_autograd(x)) == (1, False)
+    view, storage = x[0], x.untyped_storage()
+    assert (proxies.storage_users(x), proxies.is_held_by_autograd(x)) == (3, True)
+    assert proxies.shares_storage(x, view) and storage is view.untyped_storage()
+    add = torch.ops.aten.add.out
+    assert proxies.name_of(add) == "aten::add"
+    assert proxies.written_arguments(add, ("a", "b"), {"out": "c"}) == ["c"]
 
 
 def test_lightning():

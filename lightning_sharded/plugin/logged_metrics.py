@@ -22,7 +22,10 @@ _NO_LOADER_LEFT = sys.maxsize
 class LoggedMetrics:
     """For one Trainer call."""
 
-    def __init__(self, trainer: Trainer, mesh: Mesh, lockstep: Lockstep) -> None:
+    def __init__(
+        self, trainer: Trainer, mesh: Mesh, lockstep: Lockstep, before_sync: Callable[[], None]
+    ) -> None:
+        self._before_sync = before_sync
         self._trainer, self._dp, self._lockstep = trainer, mesh.dp, lockstep
         if mesh.dp.size > 1:
             upstream.before_epoch_metrics(trainer, self._add_missing)
@@ -30,6 +33,7 @@ class LoggedMetrics:
 
     def _add_missing(self) -> None:
         """A rank that did not log a metric takes part in its sync with no samples."""
+        self._before_sync()
         own = upstream.metrics_awaiting_sync(self._trainer)
         fingerprint = zlib.crc32(repr(list(own)).encode())
         if not self._lockstep.meet("the end of an epoch", with_peers=False, value=fingerprint):

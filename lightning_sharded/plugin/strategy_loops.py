@@ -35,7 +35,7 @@ class LoopHooks(StrategyBase):
         self._peers = data.PeerWatch(mesh, lockstep, self._sharded.peer_hooks)
         self._signals = Signals(trainer, mesh, lockstep)
         self._world_group = WorldGroupWatch(mesh)
-        LoggedMetrics(trainer, mesh, lockstep)
+        LoggedMetrics(trainer, mesh, lockstep, before_sync=self._find_metrics_if_idle)
         data.share_rng(mesh)
         upstream.before_each_training_batch(trainer, self._signals.act)
         in_fit = trainer.fit_loop.epoch_loop.val_loop
@@ -194,6 +194,10 @@ class LoopHooks(StrategyBase):
     def _find_metrics(self) -> None:
         model = self._module
         sync_metrics_over_data([model, *model.trainer.callbacks], self._syncs)  # type: ignore[attr-defined]
+
+    def _find_metrics_if_idle(self) -> None:
+        if self._awaits_first_step:  # This rank has had no batch.
+            self._find_metrics()
 
     def _start_evaluation(self) -> None:
         self._signals.listen()

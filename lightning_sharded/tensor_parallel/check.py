@@ -114,6 +114,8 @@ class _Experiment:
         reason = None
         try:
             outcome = self._run(**how)
+        except Disproved as failure:
+            reason = str(failure)
         except Exception as failure:
             reason = f"{verb} {type(failure).__name__}: {str(failure).partition(chr(10))[0]}"
         self._agree(error, reason)

@@ -49,7 +49,7 @@ class Access:
         self._rounds = Reads(mesh, lockstep, channel)
         self._by_key: weakref.WeakValueDictionary[int, Values] = weakref.WeakValueDictionary()
         self._new: list[weakref.ref[Values]] = []
-        self._latest: tuple[Values, Tensor] | None = None
+        self._latest: tuple[int, Tensor] | None = None  # with the number of its values
         weakref.finalize(self, self._rounds.published.clear)
 
     def whole(self, values: Values) -> Tensor:
@@ -64,7 +64,7 @@ class Access:
 
     def from_shards(self, values: Values) -> Tensor:
         """As `whole`, but past any mirror."""
-        if self._latest is not None and self._latest[0] is values:
+        if self._latest is not None and self._latest[0] == values.number:
             return self._latest[1]
         self._latest = None
         with torch.no_grad(), torch.inference_mode(False):
@@ -87,7 +87,7 @@ class Access:
 
     def remember(self, values: Values, whole: Tensor) -> None:
         """For the next read alone, as in a loop over the rows of a weight."""
-        self._latest = None if values.is_exposed or self.is_together else (values, whole)
+        self._latest = None if values.is_exposed or self.is_together else (values.number, whole)
 
     def forget_latest(self) -> None:
         self._latest = None

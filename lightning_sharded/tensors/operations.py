@@ -27,6 +27,7 @@ ELEMENTWISE = frozenset(
     "rsub sgn sigmoid sign sqrt sub tanh where zero".split()
 )
 FUSED = ("_fused_adam", "_fused_adamw", "_fused_sgd")
+UNDECLARED_VIEWS = ("aten::unsafe_split", "aten::unsafe_split_with_sizes")
 ALIASES = ("aten::detach", "aten::alias")
 # A new tensor's writes are replayed to read it. After so many, the ranks meet instead.
 LONGEST_RECIPE = 16
@@ -41,7 +42,7 @@ def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
     if torch.is_inference_mode_enabled():
         if (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-    if operation.is_view and isinstance(args[0], Proxy):
+    if (operation.is_view or name in UNDECLARED_VIEWS) and isinstance(args[0], Proxy):
         return _view(operation, args, kwargs)
     if torch.Tag.inplace_view in operation.tags:
         return _change_shape(operation, args, kwargs)

@@ -12,7 +12,7 @@ AUXILIARY = []  # Blocks append losses here, and the step takes them out.
 class Switchable(nn.Module):
     """`mode` names something that happens to the split activation, in layer `only_in` or all."""
 
-    mode = only_in = None
+    mode = only_in = layer_idx = None
 
     def changed(self, x, dim):
         if self.mode is None or self.only_in not in (None, self.layer_idx):

@@ -34,7 +34,9 @@ class Centralized(optim.AdamW):
 class LARS(ByParameter):
     def update(self, p, state, lr):
         trust = (p.norm() + 1e-3) / (p.grad.norm() + 0.1)
-        momentum = state.setdefault("momentum", torch.zeros(p.shape, dtype=p.dtype, device=p.device))
+        momentum = state.setdefault(
+            "momentum", torch.zeros(p.shape, dtype=p.dtype, device=p.device)
+        )
         p.data = p.data - 0.1 * lr * momentum.mul_(0.9).add_(p.grad * trust)
 
 

@@ -1,6 +1,7 @@
 """The engine for a model that we shard: it places parameters, and wires units to calls."""
 
 import contextlib
+import weakref
 import zlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
@@ -66,7 +67,10 @@ class ShardedEngine(DTensorEngine):
         self._backward = Backward(self._traffic, self._begin_direct_backward, self._end_backward)
         self._weights.before_write = self._traffic.drain
         self._weights.on_gradient = self._backward.notice
-        self.lockstep.serve, self.lockstep.stand_in = self._traffic.serve, self._traffic.stand_in
+        # A gradient leads to the lockstep, and the garbage collector cannot see who holds one.
+        traffic = weakref.proxy(self._traffic)
+        self.lockstep.serve = lambda need, index: traffic.serve(need, index)
+        self.lockstep.stand_in = lambda index, mask: traffic.stand_in(index, mask)
         self._backward_passes = 0  # in this step
         self._pass: GradientPass | None = None
 

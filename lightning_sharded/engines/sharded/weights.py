@@ -96,7 +96,9 @@ class Weight:
         """For a weight that needs no gather: an alias, whose gradient lands on the parameter."""
         at_work = WorkingParameter(self.shard.detach(), requires_grad=False)
         if at_work.is_floating_point() or at_work.is_complex():
-            Tensor.register_post_accumulate_grad_hook(at_work.requires_grad_(), self._deliver)
+            Tensor.register_post_accumulate_grad_hook(
+                at_work.requires_grad_(), _weakly(self._deliver)
+            )
         return at_work
 
     def _deliver(self, at_work: Tensor) -> None:
@@ -120,8 +122,7 @@ class Weight:
         # The node lives only as long as a graph does. Held for good, it would leak the model.
         node = torch.autograd.graph.get_gradient_edge(self.at_rest).node
         if WEIGHT not in node.metadata:
-            divert = weakref.WeakMethod(self._divert)
-            node.metadata[WEIGHT] = node.register_prehook(lambda grads: divert()(grads))  # type: ignore[misc]
+            node.metadata[WEIGHT] = node.register_prehook(_weakly(self._divert))
 
     _before_accumulation.runs_on_each_rank = True  # type: ignore[attr-defined]
 
@@ -201,6 +202,12 @@ class Weight:
 def runs_on_each_rank(hook: Any) -> bool:
     """Whether a gradient hook is one of ours, which takes each rank's own gradient."""
     return getattr(hook, "runs_on_each_rank", False)
+
+
+def _weakly(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The garbage collector cannot see through these hooks, so a cycle would leak the model."""
+    reference = weakref.WeakMethod(method)
+    return lambda argument: (live := reference()) and live(argument)
 
 
 def _while_held(hook: Any, parameter: Tensor) -> Callable[[Tensor], Any]:

@@ -62,6 +62,12 @@ def is_even(cut: Cut, peers: Peers) -> bool:
     return all(section % peers.size == 0 for section in cut.sections)
 
 
+def has_one_layout(split: Split) -> bool:
+    """Whether the part is contiguous on all ranks or on none. A length of one counts as either."""
+    cut, size = split.cut, split.peers.size
+    return cut.length(size - 1, size) > 1 or cut.length(0, size) == 1
+
+
 def fits(operand: Any, cut: Cut) -> bool:
     """Whether an operand is cut in this way, or broadcasts against a tensor that is."""
     if isinstance(operand, Split):

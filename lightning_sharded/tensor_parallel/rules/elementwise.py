@@ -11,6 +11,7 @@ from lightning_sharded.tensor_parallel.rules.common import (
     Options,
     argument,
     fits,
+    has_one_layout,
     like,
     own_share,
     rule,
@@ -63,7 +64,7 @@ def _where(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     return elementwise(func, args, kwargs) if len(args) + len(kwargs) == 3 else None
 
 
-@rule("to type_as type float double half bfloat16 contiguous")
+@rule("to type_as type float double half bfloat16")
 def _conversion(func: Any, args: Arguments, kwargs: Options) -> Any:
     first, *rest = (value.part if isinstance(value, Split) else value for value in args)
     if any(isinstance(value, Split) for value in kwargs.values()):
@@ -76,7 +77,26 @@ def _conversion(func: Any, args: Arguments, kwargs: Options) -> Any:
     return args[0] if part is first else like(args[0], part)
 
 
-@rule("new_empty new_zeros new_ones new_full new_tensor is_contiguous")
+@rule("contiguous")
+def _contiguous(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
+    split: Split = args[0]
+    if not has_one_layout(split):
+        return None
+    part = func(split.part, *args[1:], **kwargs)
+    if part is not split.part:
+        return like(split, part)
+    # A part with one head is contiguous where the whole tensor may not be.
+    return (
+        split if part.shape[split.cut.dim] > 1 else view_like(func, args, kwargs, part, split.cut)
+    )
+
+
+@rule("is_contiguous")
+def _is_contiguous(func: Any, args: Arguments, kwargs: Options) -> Any:
+    return _of_the_part(func, args, kwargs) if has_one_layout(args[0]) else None
+
+
+@rule("new_empty new_zeros new_ones new_full new_tensor")
 def _of_the_part(func: Any, args: Arguments, kwargs: Options) -> Any:
     if any(isinstance(value, Split) for value in (*args[1:], *kwargs.values())):
         return None

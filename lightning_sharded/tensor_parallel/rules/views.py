@@ -16,6 +16,7 @@ from lightning_sharded.tensor_parallel.rules.common import (
     argument,
     fits,
     from_end,
+    has_one_layout,
     like,
     moved,
     own_share,
@@ -44,7 +45,7 @@ def _view(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
         shape[shape.index(-1)] = args[0].numel() // -math.prod(shape)
     if math.prod(shape) != args[0].numel() or min(shape) < 1:
         return None  # for torch's own error
-    return _reshaped(func, args, kwargs, shape)
+    return _reshaped(Tensor.reshape, (args[0], tuple(shape)), {}, shape)
 
 
 @rule("view_as reshape_as")
@@ -66,7 +67,8 @@ def _other_reshape(func: Any, args: Arguments, kwargs: Options) -> Tensor | None
 def _reshaped(func: Any, args: Arguments, kwargs: Options, shape: list[int]) -> Tensor | None:
     split: Split = args[0]
     peers = split.peers
-    if (cut := _cut_after_reshape(split.shape, split.cut, shape, peers)) is None:
+    cut = _cut_after_reshape(split.shape, split.cut, shape, peers)
+    if cut is None or not has_one_layout(split):
         return None
     shape[cut.dim] = cut.length(peers.rank, peers.size)
     part = split.part.reshape(shape)

@@ -1,0 +1,26 @@
+"""Everyday idioms give one device's numbers: each of them, and random mixes of them."""
+
+import pytest
+
+from tests.programs.idioms import IDIOMS
+from tests.programs.optimizers import OPTIMIZERS
+from tests.programs.program import Program
+
+pytestmark = pytest.mark.both_engines
+
+# A later branch replaces an earlier one, so those are spread over the programs.
+BRANCHES = [name for name in IDIOMS if name.startswith("branch")]
+OTHERS = [name for name in IDIOMS if name not in BRANCHES]
+SHARES = [[branch, *OTHERS[i :: len(BRANCHES)]] for i, branch in enumerate(BRANCHES)]
+
+
+@pytest.mark.parametrize("share", range(len(SHARES)))
+def test_each_idiom(engine, share):
+    Program(share, SHARES[share], strategy={"engine": engine}).check()
+
+
+@pytest.mark.parametrize("optimizer", [name for name in OPTIMIZERS if name not in ("sgd", "adamw")])
+def test_optimizer_with_clipping_and_a_resume_at_another_layout(engine, optimizer):
+    options = {"gradient_clip_val": 0.3} if optimizer != "lbfgs" else {}
+    layouts = ("2x1", "1x2") if len(optimizer) % 2 else ("1x2", "2x1")
+    Program(0, [], optimizer, layouts, strategy={"engine": engine}, trainer=options).check()

@@ -61,7 +61,8 @@ def around_update(optimizer: Optimizer, before: Any, after: Any) -> Iterator[boo
         yield False
         return
     with optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after) as last:
-        optimizer._optimizer_step_post_hooks.move_to_end(last.id, last=False)
+        hooks: Any = optimizer._optimizer_step_post_hooks
+        hooks.move_to_end(last.id, last=False)
         yield True
 
 
@@ -120,6 +121,10 @@ def collectives_started(group: dist.ProcessGroup) -> int:
     """How many this rank has started on the group. gloo also counts sends and receives."""
     count: int = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return count
+
+
+make_without_storage = Tensor._make_wrapper_subclass
+"""As `tensor_without_storage`, for code that runs on each operation."""
 
 
 def tensor_without_storage(
@@ -221,7 +226,7 @@ def default_compiler(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
 
 def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Its `apply`, less the Python part that only torch.func needs."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def is_in_function_forward() -> bool:

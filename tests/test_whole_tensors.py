@@ -203,9 +203,8 @@ def test_copies_and_optimizer_state_stay_sharded():
 def test_model_is_freed():
     def scenario(run):
         model = Language()
-        model.on_before_backward = lambda _, m=weakref.ref(model): (
-            m().net.embed.weight.sum().backward()
-        )
+        alive = weakref.ref(model)
+        model.on_before_backward = lambda _: alive().net.embed.weight.sum().backward()
         run.fit(model, tokens(24))
         shard = weakref.ref(model.net.embed.weight.detach().to_local())
         del model, run.last_trainer

@@ -1,4 +1,4 @@
-"""Noticing collectives over all ranks, which count each sample once for each tensor-parallel peer."""
+"""Noticing collectives over all ranks, which count a sample once per tensor-parallel peer."""
 
 from lightning.pytorch.utilities import rank_zero_warn
 
@@ -25,6 +25,7 @@ class WorldGroupWatch:
                 "Your code or a library ran a torch.distributed collective over the world group. "
                 f"There each batch counts {self._mesh.tp.size} times, once for each "
                 "tensor-parallel peer, so gathered negatives, sums and counts are not those of one "
-                'device. Use self.all_gather, pass group=self.device_mesh.get_group("data_parallel"), '
-                "or set tensor_parallel_size=1. A barrier or a broadcast does no harm."
+                "device. Use self.all_gather, set tensor_parallel_size=1, or pass "
+                'group=self.device_mesh.get_group("data_parallel"). A barrier or a broadcast does '
+                "no harm."
             )

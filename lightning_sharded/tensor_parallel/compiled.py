@@ -24,14 +24,14 @@ from lightning_sharded.upstream import default_compiler
 def split_activation(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = False) -> Tensor:
     """A tensor that stands for the whole activation."""
     if torch.compiler.is_compiling():
-        return _gathered(part, cut.dim, cut.sections, peers.number)  # type: ignore[no-any-return]
+        return _gathered(part, cut.dim, cut.sections, peers.number)
     return stand_for_whole(part, cut, peers, is_logits)
 
 
 def own_part(whole: Tensor, cut: Cut, peers: Peers) -> Tensor:
     """The inverse, which sends nothing if the activation has stayed split."""
     if torch.compiler.is_compiling():
-        return _marked_own_part(whole, cut.dim, cut.sections, peers.number)  # type: ignore[no-any-return]
+        return _marked_own_part(whole, cut.dim, cut.sections, peers.number)
     return _own_part(whole, cut, peers)
 
 

@@ -1,8 +1,9 @@
 """An activation that stays split among the peers, and that any code can take for the whole."""
 
+import functools
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -18,7 +19,7 @@ from lightning_sharded.upstream import (
     called_name,
     is_in_function_forward,
     is_traced,
-    tensor_without_storage,
+    make_without_storage,
     tree_leaves,
     tree_map_only,
     unchecked_apply,
@@ -32,6 +33,7 @@ _METADATA = frozenset(
 )
 _GIVE_OUT_MEMORY = ("data", "numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__")
 
+SEQUENCE = (list, tuple)
 V = TypeVar("V")
 Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 RULES: dict[str, Rule] = {}
@@ -55,7 +57,7 @@ class Origin(NamedTuple):
         view = view if self.position is None else view[self.position]
         for hook in self.hooks if view.requires_grad else ():
             view.register_hook(hook)
-        return view  # type: ignore[no-any-return]
+        return view
 
 
 class Split(PartialTensor):
@@ -69,6 +71,7 @@ class Split(PartialTensor):
     peers: Peers
     is_logits = False
     origin: Origin | None = None
+    _base: "Split | None" = None  # for a view, the first tensor along its origins
     _views: list["weakref.ref[Split]"] | None = None
     _node: Any = None
     _whole: Tensor | None = None
@@ -89,19 +92,20 @@ class Split(PartialTensor):
 
     @property
     def root(self) -> "Split":
-        split = self
-        while split.origin is not None:
-            split = split.origin.base
-        return split
+        return self if self._base is None else self._base
 
     def has_current_part(self) -> bool:
-        root = self.root
-        if root._is_exposed or self._was_rerouted():
+        with as_plain_tensors():
+            return self._has_current_part()
+
+    def _has_current_part(self) -> bool:
+        if self.grad_fn is not self._node:
             return False
+        root = self if self._base is None else self._base
         whole = root._whole
-        return whole is None or (
-            not whole.is_inference() and version_of(whole) == root._whole_version
-        )
+        if root._is_exposed or whole is None:
+            return not root._is_exposed
+        return not whole.is_inference() and version_of(whole) == root._whole_version
 
     def _was_rerouted(self) -> bool:
         """An autograd.Function that returns this tensor gives it a history that `part` lacks."""
@@ -114,7 +118,8 @@ class Split(PartialTensor):
         return self.whole()
 
     def note_view(self, view: "Split", origin: Origin) -> None:
-        view.origin, root = origin, self.root
+        view.origin = origin
+        view._base = root = self if self._base is None else self._base
         if root._views is None:
             root._views = []
         root._views.append(weakref.ref(view))
@@ -191,14 +196,17 @@ class Split(PartialTensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, called_name(func)
+        kwargs, rule = kwargs or {}, _rule_for(func)
         with as_plain_tensors():
-            if name in _METADATA and func.__name__ != "__set__":
+            if rule is _of_metadata:  # It holds even where the part is outdated.
                 return func(*args, **kwargs)
-            if (rule := RULES.get(name)) is not None and args and _may_use_rule(func, args, kwargs):
-                if (result := rule(func, args, kwargs)) is not None:
-                    return result
-        return _on_whole(func, name, args, kwargs)
+            if rule is not None and args and _have_current_parts(args):
+                if not kwargs or (
+                    kwargs.get("out") is None and _have_current_parts(kwargs.values())
+                ):
+                    if (result := rule(func, args, kwargs)) is not None:
+                        return result
+        return _on_whole(func, called_name(func), args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -225,15 +233,27 @@ def _writes_to(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else version_of(tensor)
 
 
-def _may_use_rule(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+@functools.lru_cache(maxsize=1024)
+def _rule_for(func: Any) -> Rule | None:
+    name = called_name(func)
+    if name in _METADATA and func.__name__ != "__set__":
+        return _of_metadata
     # Rules go by name, and another library's function may have the same one.
     module = getattr(func, "__module__", None) or "torch"
-    if module not in _RULED_MODULES or kwargs.get("out") is not None:
-        return False
-    for value in (*args, *kwargs.values()):
-        for item in value if isinstance(value, list | tuple) else (value,):
-            if isinstance(item, Split) and not item.has_current_part():
+    return RULES.get(name) if module in _RULED_MODULES else None
+
+
+def _of_metadata(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
+
+
+def _have_current_parts(values: Iterable[Any]) -> bool:
+    for value in values:
+        if type(value) is Split:
+            if not value._has_current_part():
                 return False
+        elif isinstance(value, SEQUENCE) and not _have_current_parts(value):
+            return False
     return True
 
 
@@ -283,17 +303,21 @@ class _GatherInOrder(GatherParts):
         return ordered.copy_(whole)
 
 
-def _without_storage(part: Tensor, cut: Cut) -> Split:
-    shape = list(part.shape)
+def _without_storage(part: Tensor, cut: Cut, peers: Peers) -> Split:
+    shape = [*part.shape]
     shape[cut.dim] = sum(cut.sections)
-    return tensor_without_storage(Split, shape, part.dtype, part.device)
+    split = make_without_storage(Split, shape, dtype=part.dtype, device=part.device)
+    split.part, split.cut, split.peers = part, cut, peers
+    return split
 
 
 class _StandFor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, place: tuple[Cut, Peers]) -> Split:
         ctx.place = place
-        return _without_storage(part, place[0])
+        split = _without_storage(part, *place)
+        split._node = ctx
+        return split
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -320,18 +344,20 @@ _stand_for = unchecked_apply(_StandFor)
 
 def stand_for_whole(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = False) -> Tensor:
     """`cut.dim` counts from the end."""
-    if part.requires_grad and torch.is_grad_enabled() and not is_traced(part):
+    is_tracked = part.requires_grad and torch.is_grad_enabled()
+    if is_tracked and (type(part) is Tensor or not is_traced(part)):
         split: Split = _stand_for(part, (cut, peers))
-        with as_plain_tensors():
-            split._node = split.grad_fn
     else:
-        split = _without_storage(part, cut)
-    split.part, split.cut, split.peers, split.is_logits = part, cut, peers, is_logits
+        split = _without_storage(part, cut, peers)
+    if is_logits:
+        split.is_logits = True
     return split
 
 
 def as_whole(value: Tensor) -> Tensor:
     """A plain tensor, for our own autograd Functions."""
+    if type(value) is Tensor:
+        return value
     if isinstance(value, Split):
         return value.whole()
     if isinstance(value, WholeProxy):

@@ -15,7 +15,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def make_twin(module: M, weights: Callable[[Tensor], Tensor]) -> M:
-    """Copy buffers, caches and settings, but no hooks. Each parameter holds `weights(parameter)`."""
+    """Copy buffers, caches and settings, but no hooks. A parameter holds `weights(parameter)`."""
     memo: dict[int, Any] = {id(m): object.__new__(type(m)) for m in module.modules()}
     for parameter in module.parameters():
         values = weights(parameter.detach())

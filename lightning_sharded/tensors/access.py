@@ -185,7 +185,7 @@ class Access:
         shared = set.intersection(*(set(names) for names, _ in everyone))
         dropped = sorted({key for _, keys in everyone for key in keys})
         alone = [v for name, v in by_name.items() if name not in shared and _has_recipe(v)]
-        alone += [values for key in dropped if (values := self._by_key.pop(key, None)) is not None]
+        alone += [self._by_key.pop(key) for key in dropped if key in self._by_key]
         wholes = [self.whole(values).clone() for values in alone]
         self.lockstep.meet_all("the end of a comparison of sharded tensors")
         for values, whole in zip(alone, wholes, strict=True):

@@ -137,8 +137,8 @@ def set_gradient(func: Any, args: Arguments, kwargs: Options) -> Any:
         return NotImplemented
     tensor, grad = args
     with as_plain_tensors():
-        fits = isinstance(tensor, LogicalTensor) and grad.shape == tensor.shape
-        if not fits or not isinstance(tensor, torch.nn.Parameter):
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if not (is_parameter and isinstance(tensor, LogicalTensor) and grad.shape == tensor.shape):
             return NotImplemented
         values = values_like(tensor._sharded_values, grad)
         is_same = isinstance(grad, LogicalTensor) and values is grad._sharded_values

@@ -46,8 +46,8 @@ def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
         return _view(operation, args, kwargs)
     if torch.Tag.inplace_view in operation.tags:
         return _change_shape(operation, args, kwargs)
-    access = next(t for t in tree_leaves((args, kwargs)) if isinstance(t, Proxy))
-    access = access._sharded_values.access
+    proxy = next(t for t in tree_leaves((args, kwargs)) if isinstance(t, Proxy))
+    access = proxy._sharded_values.access
     base = name.removeprefix("aten::").removesuffix("_")
     if base in FUSED or (
         base.startswith("_foreach_") and base.removeprefix("_foreach_") in ELEMENTWISE
@@ -77,7 +77,7 @@ def _view(operation: Any, args: Arguments, kwargs: Options) -> Any:
 def _change_shape(operation: Any, args: Arguments, kwargs: Options) -> Tensor:
     target, others = args[0], tree_map_only(Proxy, lambda proxy: proxy.in_memory(), args[1:])
     if not isinstance(target, Proxy):  # as in `plain.set_(weight)`
-        return operation(target, *others, **kwargs)  # type: ignore[no-any-return]
+        return operation(target, *others, **kwargs)
     changed = operation(target._read().detach().clone(), *others, **kwargs)
     if upstream.name_of(operation) == "aten::set_":
         target.data = changed
@@ -196,7 +196,7 @@ def _one_by_one(
     if lengths != {count} or has_scalars_in_a_tensor:
         targets = [tensor for tensor in written if isinstance(tensor, Proxy)]
         return _on_whole(access, operation, targets, args, kwargs)
-    results = []
+    results: list[Any] = []
     for index in range(count):
         row = tuple([arg[index]] if isinstance(arg, list) else arg for arg in args)
         targets = [tensor for tensor in row[0] if written and isinstance(tensor, Proxy)]

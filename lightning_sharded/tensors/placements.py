@@ -59,7 +59,7 @@ class _NotOneChunk:
         )
 
 
-class ShardSections(_NotOneChunk, StridedShard):  # type: ignore[misc]
+class ShardSections(_NotOneChunk, StridedShard):
     """A rank has its chunk of each section, as of a fused q, k and v."""
 
     def __init__(self, cut: Cut) -> None:
@@ -72,7 +72,7 @@ class ShardSections(_NotOneChunk, StridedShard):  # type: ignore[misc]
         return gather_parts(local_tensor, self.cut, mesh.get_group(mesh_dim))
 
 
-class ScatteredRows(_NotOneChunk, Shard):  # type: ignore[misc]
+class ScatteredRows(_NotOneChunk, Shard):
     """A rank has a chunk of the rows that the cut leaves its tensor-parallel rank."""
 
     def __init__(self, cut: Cut) -> None:

@@ -1,4 +1,4 @@
-"""The tensors that the user holds: no storage, the whole shape, and the whole tensor's behaviour."""
+"""The tensors that the user holds. They have no storage, and act as the whole tensor."""
 
 import copy
 from collections.abc import Callable
@@ -39,7 +39,7 @@ _UNMAPPED, _ADDRESS_BITS = 2**62, 2**40
 class _AsPlain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, proxy: "Proxy") -> Tensor:
-        return torch.ops.aten.clone.default(proxy)  # type: ignore[no-any-return]
+        return torch.ops.aten.clone.default(proxy)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ class Proxy(WholeProxy):
     def as_subclass(self, cls: Any) -> Any:
         return self.as_plain().as_subclass(cls)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         text = repr(self._read().detach().requires_grad_(self.requires_grad))
         return f"Parameter containing:\n{text}" if isinstance(self, torch.nn.Parameter) else text
 
@@ -214,7 +214,7 @@ class LogicalTensor(Proxy, DTensor):
         return self._sharded_values.sharding.place
 
     @property
-    def __tensor_flatten__(self) -> Any:  # type: ignore[override]
+    def __tensor_flatten__(self) -> Any:
         # Without it, `Module.to` assigns to `.data` and leaves the parameter object as it is.
         raise AttributeError("__tensor_flatten__")
 
@@ -272,7 +272,7 @@ class _ToLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return ctx.tensor.with_shard(grad.contiguous()).as_plain()  # type: ignore[no-any-return]
+        return ctx.tensor.with_shard(grad.contiguous()).as_plain()
 
 
 def values_of(tensor: object) -> Values | None:

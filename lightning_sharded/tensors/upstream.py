@@ -91,11 +91,11 @@ def _references_to_unshared_storage() -> int:
 
 
 def shares_storage(a: Tensor, b: Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined, no-any-return]
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def is_held_by_autograd(tensor: Tensor) -> bool:
-    return tensor._use_count() > 1  # type: ignore[attr-defined, no-any-return]
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 def name_of(operation: Any) -> str:

@@ -118,9 +118,7 @@ class Program:
     def drawn(cls, seed):
         draw = random.Random(seed)
         program = cls(seed, draw.sample(sorted(IDIOMS), draw.randint(2, 6)), usual_blocks=False)
-        program.optimizer = draw.choice(
-            ["sgd", "adamw", draw.choice(sorted(OPTIMIZERS))] + [draw.choice(sorted(OPTIMIZERS))]
-        )
+        program.optimizer = draw.choice(["sgd", "adamw", *draw.choices(sorted(OPTIMIZERS), k=2)])
         program.layouts = tuple(draw.choices(LAYOUTS, k=draw.choice([1, 1, 2])))
         if program.optimizer != "lbfgs":
             program.backward = draw.choice(["automatic"] * 3 + ["manual", "direct"])

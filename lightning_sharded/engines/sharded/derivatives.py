@@ -46,7 +46,7 @@ def _grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     outputs, inputs = args
     edges, weights = _edges(inputs)
     options = _plain(kwargs) | {"allow_unused": True, "materialize_grads": False}
-    grads = list(func(_plain(outputs), edges, **options))
+    grads: list[Any] = list(func(_plain(outputs), edges, **options))
     from_layers = iter(grads[len(inputs) :])
     results = []
     for tensor, grad in zip(inputs, grads, strict=False):

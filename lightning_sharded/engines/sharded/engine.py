@@ -144,6 +144,7 @@ class ShardedEngine(DTensorEngine):
             self._traffic.drop_unused_gradients()
         for unit in self._units:
             unit.drop_reductions()
+        self._weights.deliver_local_gradients()
         assert self._pass is not None
         self._pass.average_loose()
         if self.mesh.replica is not None:

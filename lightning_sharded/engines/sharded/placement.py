@@ -73,7 +73,7 @@ def _succeed(old: nn.Parameter, values: Values) -> LogicalTensor:
         postpone_hooks(new)
     new.hashes_as = old
     vars(old)[SUCCESSOR], old.__class__ = new, Superseded
-    return new  # type: ignore[no-any-return]
+    return new
 
 
 def replace_parameters(value: Any, successors: dict[int, Tensor], depth: int = 3) -> Any:

@@ -1,4 +1,4 @@
-"""The link between the parameter that the user holds, and the tensor that its layer computes with."""
+"""The link between the parameter that the user holds and the tensor that its layer uses."""
 
 import weakref
 from collections.abc import Callable
@@ -26,6 +26,14 @@ class Weights:
         self.detached: dict[Weight, None] = {}
         self.before_write: Callable[[], None] = lambda: None
         self.on_gradient: Callable[[], None] = lambda: None
+
+    def deliver_local_gradients(self) -> None:
+        """At the end of a backward pass, for the weights that are in no unit."""
+        with as_plain_tensors(), torch.no_grad():
+            for weight in self.all:
+                if weight.unit is None and (grad := weight.at_work.grad) is not None:
+                    weight.at_work.grad = None
+                    add_gradient(weight.at_rest, grad.to_dense().contiguous())
 
     def reattach(self) -> None:
         """Move values that were assigned to `.data` into the shards, where they fit.
@@ -93,20 +101,16 @@ class Weight:
     # Gradients.
 
     def _local_working_copy(self) -> Tensor:
-        """For a weight that needs no gather: an alias, whose gradient lands on the parameter."""
+        """For a weight that needs no gather: an alias, which collects the gradient of one pass."""
         at_work = WorkingParameter(self.shard.detach(), requires_grad=False)
         if at_work.is_floating_point() or at_work.is_complex():
             Tensor.register_post_accumulate_grad_hook(
-                at_work.requires_grad_(), _weakly(self._deliver)
+                at_work.requires_grad_(), _weakly(self._announce_gradient)
             )
         return at_work
 
-    def _deliver(self, at_work: Tensor) -> None:
-        grad, at_work.grad = at_work.grad, None
-        assert grad is not None
+    def _announce_gradient(self, _: Tensor) -> None:
         self._weights.on_gradient()
-        with as_plain_tensors(), torch.no_grad():
-            add_gradient(self.at_rest, grad.to_dense().contiguous())
 
     def _watch_gradients(self) -> None:
         with as_plain_tensors():
@@ -117,10 +121,10 @@ class Weight:
             self.at_rest.requires_grad_(is_trainable)
 
     def _before_accumulation(self, _: Tensor) -> None:
-        """A use outside the layer has given the parameter itself a gradient of this rank's batch."""
+        """A use outside the layer gives the parameter itself a gradient of this rank's batch."""
         self._weights.on_gradient()
         # The node lives only as long as a graph does. Held for good, it would leak the model.
-        node = torch.autograd.graph.get_gradient_edge(self.at_rest).node
+        node: Any = torch.autograd.graph.get_gradient_edge(self.at_rest).node
         if WEIGHT not in node.metadata:
             node.metadata[WEIGHT] = node.register_prehook(_weakly(self._divert))
 
@@ -137,8 +141,6 @@ class Weight:
                 self.at_work.grad = own.clone(memory_format=torch.contiguous_format)
             else:
                 self.at_work.grad += own
-        if self.unit is None:
-            self._deliver(self.at_work)
         return (None,)
 
     # What the proxies ask of the owner of their values.

@@ -9,8 +9,8 @@ from lightning_sharded.cuts import Cut
 from lightning_sharded.tensor_parallel.rules.common import (
     Arguments,
     Options,
+    all_fit,
     argument,
-    fits,
     from_end,
     is_even,
     like,
@@ -61,11 +61,11 @@ def _along(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
 @rule("cat concat concatenate stack")
 def _join(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     tensors, dim = args[0], argument(args, kwargs, 1, "axis" if "axis" in kwargs else "dim", 0)
-    model = next(tensor for tensor in tensors if isinstance(tensor, Split))
+    model = next(tensor for tensor in tensors if type(tensor) is Split)
     cut, peers, stacks = model.cut, model.peers, func.__name__ == "stack"
     if not stacks:  # torch skips these, and a new cache often starts as one.
         tensors = [tensor for tensor in tensors if tensor.shape != (0,)]
-    if type(dim) is not int or any(tensor.ndim != model.ndim for tensor in tensors):
+    if type(dim) is not int or {tensor.ndim for tensor in tensors} != {model.ndim}:
         return None
     dim = from_end(dim, model.ndim + stacks)
     if not stacks and dim == cut.dim:
@@ -73,8 +73,7 @@ def _join(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
             return None
         sections = tuple(section for tensor in tensors for section in tensor.cut.sections)
         return like(model, func([tensor.part for tensor in tensors], dim), Cut(dim, sections))
-    size = model.shape[cut.dim]
-    if not all(fits(tensor, cut) and tensor.shape[cut.dim] == size for tensor in tensors):
+    if not all_fit(tensors, cut) or len({int(tensor.shape[cut.dim]) for tensor in tensors}) > 1:
         return None
     part = func([own_share(tensor, cut, peers) for tensor in tensors], dim)
     return like(model, part, moved(cut, cut.dim - (stacks and dim >= cut.dim)))

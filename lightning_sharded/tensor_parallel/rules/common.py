@@ -1,6 +1,8 @@
 """What the rules share."""
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -39,13 +41,17 @@ def view_like(
 ) -> Tensor:
     """The result of `func(*args, **kwargs)`, which aliases `args[0]`."""
     base = args[0]
-    view: Any = like(base, part, cut)
+    view: Any = stand_for_whole(part, cut, base.peers, base.is_logits)
     base.note_view(view, Origin(base, func, args[1:], kwargs, position, torch.is_grad_enabled()))
-    return view  # type: ignore[no-any-return]
+    return view
 
 
 def moved(cut: Cut, dim: int) -> Cut:
-    return cut if dim == cut.dim else Cut(dim, cut.sections)
+    return cut if dim == cut.dim else cut_of(dim, cut.sections)
+
+
+cut_of = functools.lru_cache(maxsize=1024)(Cut)
+"""Equal cuts are then mostly one object, which is quick to compare."""
 
 
 def argument(
@@ -65,21 +71,27 @@ def is_even(cut: Cut, peers: Peers) -> bool:
 def has_one_layout(split: Split) -> bool:
     """Whether the part is contiguous on all ranks or on none. A length of one counts as either."""
     cut, size = split.cut, split.peers.size
+    if cut.sections[0] >= 2 * size and cut.sections[0] % size == 0:
+        return True
     return cut.length(size - 1, size) > 1 or cut.length(0, size) == 1
 
 
 def fits(operand: Any, cut: Cut) -> bool:
     """Whether an operand is cut in this way, or broadcasts against a tensor that is."""
-    if isinstance(operand, Split):
-        return operand.cut == cut
+    if type(operand) is Split:
+        return operand.cut is cut or operand.cut == cut
     if not isinstance(operand, Tensor) or operand.ndim < -cut.dim:
         return True
     return operand.shape[cut.dim] in (1, sum(cut.sections))
 
 
+def all_fit(operands: Iterable[Any], cut: Cut) -> bool:
+    return all(map(fits, operands, itertools.repeat(cut)))
+
+
 def own_share(operand: Any, cut: Cut, peers: Peers) -> Any:
     """What this rank needs of an operand that `fits`, with the collective for its gradient."""
-    if isinstance(operand, Split):
+    if type(operand) is Split:
         return operand.part
     if not isinstance(operand, Tensor):
         return operand

@@ -9,8 +9,8 @@ from torch import Tensor
 from lightning_sharded.tensor_parallel.rules.common import (
     Arguments,
     Options,
+    all_fit,
     argument,
-    fits,
     has_one_layout,
     like,
     own_share,
@@ -31,13 +31,20 @@ COMPARISONS = "gt ge lt le eq ne __eq__ __ne__ isnan isinf isfinite"
 
 @rule(f"{ELEMENTWISE} {OPERATORS} {COMPARISONS} clone")
 def elementwise(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
+    if not kwargs and len(args) == 2 and type(model := args[0]) is Split:
+        # The usual call, such as `x * cos`, in a third of the time.
+        other, cut = args[1], model.cut
+        if type(other) is Split and other.cut is cut:
+            return like(model, func(model.part, other.part))
+        if type(other) is Tensor and other.ndim < -cut.dim and not other.requires_grad:
+            return like(model, func(model.part, other))
     if kwargs.get("inplace"):
         return _in_place(func, args, kwargs)
     operands = (*args, *kwargs.values())
-    model = next((operand for operand in operands if isinstance(operand, Split)), None)
-    if model is None or not all(fits(operand, model.cut) for operand in operands):
+    splits = [operand for operand in operands if type(operand) is Split]
+    if not (splits and all_fit(operands, splits[0].cut)):
         return None
-    return like(model, _on_parts(func, args, kwargs, model))
+    return like(splits[0], _on_parts(func, args, kwargs, splits[0]))
 
 
 def _on_parts(func: Any, args: Arguments, kwargs: Options, model: Split) -> Any:
@@ -51,7 +58,7 @@ def _in_place(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     target = args[0]
     if not (isinstance(target, Split) and target.may_write_part()):
         return None
-    if not all(fits(operand, target.cut) for operand in (*args, *kwargs.values())):
+    if not all_fit((*args, *kwargs.values()), target.cut):
         return None
     _on_parts(func, args, kwargs, target)
     target.follow_write()

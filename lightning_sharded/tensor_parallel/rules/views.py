@@ -1,5 +1,6 @@
 """Views: new shapes, new orders of dimensions, and slices."""
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import accumulate
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.cuts import Cut
-from lightning_sharded.tensor_parallel.collectives import Peers
 from lightning_sharded.tensor_parallel.rules.common import (
     Arguments,
     Options,
     argument,
+    cut_of,
     fits,
     from_end,
     has_one_layout,
@@ -23,27 +24,28 @@ from lightning_sharded.tensor_parallel.rules.common import (
     rule,
     view_like,
 )
-from lightning_sharded.tensor_parallel.split_tensor import Split
+from lightning_sharded.tensor_parallel.split_tensor import SEQUENCE, Split
 from lightning_sharded.upstream import is_view
 
 _INTEGER = (int, torch.SymInt)
+_INTEGER_TYPES = frozenset(_INTEGER)
 
 
 def _sizes(args: Arguments, kwargs: Options) -> list[int] | None:
     """Of a call such as `x.view(2, 3)` or `x.view((2, 3))`."""
     given = (*args[1:], *kwargs.values())
-    sizes = given[0] if len(given) == 1 and isinstance(given[0], list | tuple) else given
-    is_plain = isinstance(args[0], Split) and all(isinstance(size, _INTEGER) for size in sizes)
+    sizes = given[0] if len(given) == 1 and isinstance(given[0], SEQUENCE) else given
+    is_plain = type(args[0]) is Split and _INTEGER_TYPES.issuperset(map(type, sizes))
     return list(sizes) if is_plain and sizes else None
 
 
 @rule("view reshape")
 def _view(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
-    if (shape := _sizes(args, kwargs)) is None or not args[0].numel():
+    if (shape := _sizes(args, kwargs)) is None or not (count := args[0].numel()):
         return None
     if -1 in shape and 0 not in shape:
-        shape[shape.index(-1)] = args[0].numel() // -math.prod(shape)
-    if math.prod(shape) != args[0].numel() or min(shape) < 1:
+        shape[shape.index(-1)] = count // -math.prod(shape)
+    if math.prod(shape) != count or min(shape) < 1:
         return None  # for torch's own error
     return _reshaped(Tensor.reshape, (args[0], tuple(shape)), {}, shape)
 
@@ -66,22 +68,32 @@ def _other_reshape(func: Any, args: Arguments, kwargs: Options) -> Tensor | None
 
 def _reshaped(func: Any, args: Arguments, kwargs: Options, shape: list[int]) -> Tensor | None:
     split: Split = args[0]
-    peers = split.peers
-    cut = _cut_after_reshape(split.shape, split.cut, shape, peers)
-    if cut is None or not has_one_layout(split):
+    # The compiler's sizes cannot be hashed.
+    plan = _plan_reshape if type(split.part) is not Tensor else _cached_plan
+    found = plan(split.shape, split.cut, tuple(shape), split.peers.rank, split.peers.size)
+    if found is None or not has_one_layout(split):
         return None
-    shape[cut.dim] = cut.length(peers.rank, peers.size)
+    cut, shape[found[0].dim] = found
     part = split.part.reshape(shape)
     return view_like(func, args, kwargs, part, cut) if is_view(part) else like(split, part, cut)
 
 
-def _cut_after_reshape(
-    old: Sequence[int], cut: Cut, new: Sequence[int], peers: Peers
-) -> Cut | None:
+def _plan_reshape(
+    old: Sequence[int], cut: Cut, new: Sequence[int], rank: int, ranks: int
+) -> tuple[Cut, int] | None:
+    """The result's cut, and this rank's length along it."""
+    after = _cut_after_reshape(old, cut, new, ranks)
+    return None if after is None else (after, after.length(rank, ranks))
+
+
+_cached_plan = functools.lru_cache(maxsize=1024)(_plan_reshape)
+
+
+def _cut_after_reshape(old: Sequence[int], cut: Cut, new: Sequence[int], ranks: int) -> Cut | None:
     """In memory order, a rank has its chunk of each of some runs of elements, which repeat."""
     if tuple(old[cut.dim :]) == tuple(new[cut.dim :]):
         return cut
-    if any(section % peers.size for section in cut.sections):
+    if any(section % ranks for section in cut.sections):
         return None
     step = math.prod(old[len(old) + cut.dim + 1 :])
     sections = cut.sections[:1] if len(set(cut.sections)) == 1 else cut.sections
@@ -89,9 +101,9 @@ def _cut_after_reshape(
     for dim in range(-1, -len(new) - 1, -1):
         repeats, rest = divmod(new[dim] * inner, sum(runs))
         if repeats and not rest:
-            if any(run % (inner * peers.size) for run in runs):
+            if any(run % (inner * ranks) for run in runs):
                 return None
-            return Cut(dim, tuple(int(run // inner) for run in runs) * int(repeats))
+            return cut_of(dim, tuple(int(run // inner) for run in runs) * int(repeats))
         inner *= new[dim]
     return None
 
@@ -102,9 +114,11 @@ def _transpose(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
         return _reorder(func, args, kwargs)
     split: Split = args[0]
     part = split.part.transpose(args[1], args[2])
-    first, second = from_end(args[1], part.ndim), from_end(args[2], part.ndim)
-    dim = {first: second, second: first}.get(split.cut.dim, split.cut.dim)
-    return view_like(func, args, kwargs, part, moved(split.cut, dim))
+    cut, ndim = split.cut, part.ndim
+    first, second = from_end(args[1], ndim), from_end(args[2], ndim)
+    if cut.dim in (first, second):
+        cut = cut_of(first + second - cut.dim, cut.sections)
+    return view_like(func, args, kwargs, part, cut)
 
 
 @rule("permute movedim moveaxis t T mT")
@@ -147,7 +161,7 @@ def _whole_sections(split: Split, start: int, stop: int) -> tuple[Tensor, Cut] |
     first, last = bounds.index(start), bounds.index(stop)
     own = [0, *accumulate(length for _, length in cut.spans(peers.rank, peers.size))]
     part = split.part.narrow(cut.dim, own[first], own[last] - own[first])
-    return part, Cut(cut.dim, cut.sections[first:last])
+    return part, cut_of(cut.dim, cut.sections[first:last])
 
 
 @rule("chunk split split_with_sizes unbind")
@@ -168,7 +182,9 @@ def _pieces(func: Any, args: Arguments, kwargs: Options) -> tuple[Tensor, ...] |
         pieces = [_whole_sections(split, *span) for span in zip([0, *stops], stops, strict=False)]
         if any(piece is None for piece in pieces):
             return None
-    return tuple(view_like(func, args, kwargs, *piece, i) for i, piece in enumerate(pieces))
+    return tuple(
+        view_like(func, args, kwargs, part, cut, i) for i, (part, cut) in enumerate(pieces)
+    )
 
 
 @rule("narrow select")
@@ -246,4 +262,4 @@ def _set(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
         return None
     target[index] = own_share(value, cut, split.peers)
     split.follow_write()
-    return split  # type: ignore[no-any-return]
+    return split

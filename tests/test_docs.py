@@ -65,8 +65,9 @@ def test_python():
             os.environ.update(LOCAL_WORLD_SIZE="4", WORLD_SIZE="4")  # A teardown drops the second.
             exec(code, names)
             if "on_train_batch_end" in names:  # methods for a LightningModule
-                names["__init__"](unsharded := Short())
-                names["on_train_batch_end"](unsharded)
+                module = Short() if "__init__" in names else model
+                names.get("__init__", id)(module)
+                names["on_train_batch_end"](module)
 
     launch("2x2", scenario, accelerator="cpu")
 

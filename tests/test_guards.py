@@ -260,3 +260,14 @@ def test_compiled_block_stays_split_and_follows_a_flag(monkeypatch):
     record, sent = launch("1x2", scenario)[0]
     assert_close(record, reference(scenario)[0])
     assert sent == [[2, 0], [2, 1]]
+
+
+@pytest.mark.one_engine_will_do
+def test_hook_inside_a_recomputed_block_fires_once():
+    def scenario(run):
+        model, widths = Language(), []
+        layer = model.net.layers[0].mlp.up_proj
+        layer.register_forward_hook(lambda _, args, output: widths.append(output.shape[-1]))
+        return run.fit(model, tokens(24), strategy={"activation_checkpointing": True}), widths
+
+    assert assert_matches_reference("1x2", scenario)[1] == [42, 42]

@@ -5,7 +5,12 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningDataModule, seed_everything
-from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    EMAWeightAveraging,
+    LambdaCallback,
+    ModelCheckpoint,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn, optim
 from torch.utils.data import DataLoader, SubsetRandomSampler
@@ -31,6 +36,7 @@ from tests.models import (
     adamw,
     grouped_with_schedule,
     numbered,
+    sgd,
     tokens,
 )
 from tests.saving import Everything, save_after
@@ -396,3 +402,45 @@ def test_plateau_scheduler_loses_no_step(on_epoch_end):
     expected = launch("2x1", scenario)[0]
     assert expected[1] == 1e-2 / 8
     assert_close(launch("1x2", partial(scenario, ckpt_path="epoch=1.ckpt"))[0], expected)
+
+
+def test_training_goes_on_from_the_current_weights_and_not_their_average():
+    def scenario(run, name, **options):
+        record = run.fit(Language(), tokens(36), None, [EMAWeightAveraging(decay=0.6)], **options)
+        run.last_trainer.save_checkpoint(name)
+        return record
+
+    launch("1x2", partial(scenario, name="first.ckpt"))
+    found = launch(
+        "2x1", partial(scenario, name="second.ckpt", ckpt_path="first.ckpt", max_epochs=2)
+    )
+    uninterrupted = reference(partial(scenario, name="reference.ckpt", max_epochs=2))
+    assert_close(found[0]["grads"], uninterrupted["grads"][3:])
+    assert_close(found[0]["weights"], uninterrupted["weights"])
+
+
+@pytest.mark.one_engine_will_do
+def test_configure_optimizers_and_callbacks_see_the_restored_weights():
+    def scenario(run):
+        model, seen = Language(), []
+        model.make_optimizer = lambda _: seen.append(weights_of(model)) or sgd(model)
+        watch = LambdaCallback(on_fit_start=lambda *_: seen.append(weights_of(model)))
+        run.fit(model, tokens(), None, [watch], "saved.ckpt", max_steps=3)
+        return seen
+
+    saved = launch("1x1", lambda run: save_after(run, Language(), 2))[0]["weights"]
+    assert_identical(launch("2x2", scenario), [[saved, saved]] * 4)
+
+
+@pytest.mark.one_engine_will_do
+def test_optimizer_that_does_not_fit_the_checkpoint_leaves_the_weights_as_they_were():
+    def scenario(run):
+        model = Language(lambda own: [sgd(own.net.layers), sgd(own.net.norm)])
+        model.automatic_optimization = False
+        before = weights_of(model)
+        with pytest.raises(Exception, match="The checkpoint has 1 optimizers"):
+            run.fit(model, tokens(), ckpt_path="saved.ckpt")
+        return weights_of(model), before
+
+    launch("1x1", lambda run: save_after(run, Language(), 2))
+    assert_identical(*launch("2x1", scenario)[0])

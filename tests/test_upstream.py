@@ -240,3 +240,29 @@ def test_grad_scaler():
     scaler.step(torch.optim.SGD([parameter], 1.0))
     scaler.update()
     assert (parameter.item(), scaler.get_scale()) == (1.0, 4.0)
+
+
+def test_lightnings_epoch_metrics():
+    """A metric that is put in place at the end of a loader is computed with the others."""
+
+    def scenario(run):
+        model, trainer, events, wanted = Language(), run.trainer(), [], {}
+
+        def around(index, end_loader):
+            events.append(index)
+            if index == 0:
+                wanted.update(lightning.metrics_awaiting_sync(trainer))
+                lightning.await_sync_of(trainer, wanted)
+            if index is not None:
+                end_loader(index)
+
+        lightning.around_ends_of_loaders(trainer, around)
+        lightning.before_epoch_metrics(trainer, lambda: events.append("metrics"))
+        results = trainer.validate(model, [DataLoader(tokens(4), 2)] * 2, verbose=False)
+        return events, list(wanted), [list(each) for each in results]
+
+    events, wanted, results = reference(scenario)
+    assert [event for event in events if event != "metrics"] == [0, None, 1]
+    assert "metrics" in events
+    assert wanted == ["validation_step.val_loss.0"]
+    assert results == [["val_loss/dataloader_idx_0"], ["val_loss/dataloader_idx_1"]]

@@ -405,16 +405,15 @@ def test_plateau_scheduler_loses_no_step(on_epoch_end):
 
 
 def test_training_goes_on_from_the_current_weights_and_not_their_average():
-    def scenario(run, name, **options):
-        record = run.fit(Language(), tokens(36), None, [EMAWeightAveraging(decay=0.6)], **options)
-        run.last_trainer.save_checkpoint(name)
-        return record
+    def scenario(run, **options):
+        callbacks = [EMAWeightAveraging(decay=0.6), ModelCheckpoint(run.layout or "one", "{epoch}")]
+        return run.fit(
+            Language(), tokens(36), None, callbacks, enable_checkpointing=True, **options
+        )
 
-    launch("1x2", partial(scenario, name="first.ckpt"))
-    found = launch(
-        "2x1", partial(scenario, name="second.ckpt", ckpt_path="first.ckpt", max_epochs=2)
-    )
-    uninterrupted = reference(partial(scenario, name="reference.ckpt", max_epochs=2))
+    launch("1x2", scenario)
+    found = launch("2x1", partial(scenario, ckpt_path="1x2/epoch=0.ckpt", max_epochs=2))
+    uninterrupted = reference(partial(scenario, max_epochs=2))
     assert_close(found[0]["grads"], uninterrupted["grads"][3:])
     assert_close(found[0]["weights"], uninterrupted["weights"])
 

@@ -246,7 +246,8 @@ def test_lightnings_epoch_metrics():
     """A metric that is put in place at the end of a loader is computed with the others."""
 
     def scenario(run):
-        model, trainer, events, wanted = Language(), run.trainer(), [], {}
+        model, events, wanted = Language(), [], {}
+        trainer = Trainer(strategy="ddp", accelerator="cpu", devices=1, logger=False)
 
         def around(index, end_loader):
             events.append(index)
@@ -262,7 +263,7 @@ def test_lightnings_epoch_metrics():
         return events, list(wanted), [list(each) for each in results]
 
     events, wanted, results = reference(scenario)
-    assert [event for event in events if event != "metrics"] == [0, None, 1]
+    assert [event for event in events if event != "metrics"] == [0, 1, None]
     assert "metrics" in events
     assert wanted == ["validation_step.val_loss.0"]
     assert results == [["val_loss/dataloader_idx_0"], ["val_loss/dataloader_idx_1"]]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 from torch.distributed.tensor import DTensor
 from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
@@ -235,8 +236,13 @@ def is_in_function_forward() -> bool:
 
 
 def is_transforming() -> bool:
-    """Whether this runs under torch.func's vmap, grad or jvp."""
-    return torch._C._are_functorch_transforms_active()
+    """Whether this runs under torch.func's vmap, grad or jvp, or in forward-mode autograd."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_users_call() -> bool:
+    """False under `as_plain_tensors`, where our own code runs, and in the compiler."""
+    return not torch.compiler.is_compiling() and torch._C._is_torch_function_enabled()
 
 
 outside_transforms = temporarily_clear_interpreter_stack

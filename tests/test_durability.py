@@ -20,7 +20,8 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from benchmarks.launch import Failure
+from benchmarks.launch import Failurefrom torch.distributed.tensor import DTensor, Shard
+
 from lightning_sharded import ShardedCheckpointIO, load_full_checkpoint
 from tests.harness import (
     assert_identical,
@@ -332,11 +333,22 @@ def test_odd_characters_in_paths():
     assert sorted(os.listdir("my runs/été [1]*")) == ["step=2 $x.ckpt", "step=3 $x.ckpt"]
 
 
-def test_sharded_tensor_that_only_one_rank_saves_is_refused():
+def test_sharded_tensor_that_only_one_rank_saves_is_whole_in_the_checkpoint():
     class Lopsided(Language):
         def on_save_checkpoint(self, checkpoint):
             if self.trainer.is_global_zero:
                 checkpoint["copy"] = self.net.embed.weight.detach().clone()
+
+    weights = launch("2x1", lambda run: save_after(run, Lopsided(), 1))[0]["weights"]
+    assert torch.equal(load_full_checkpoint("saved.ckpt")["copy"], weights["net.embed.weight"])
+
+
+def test_dtensor_of_the_users_own_that_only_one_rank_saves_is_refused():
+    class Lopsided(Language):
+        def on_save_checkpoint(self, checkpoint):
+            if self.trainer.is_global_zero:
+                mesh = self.device_mesh["data_parallel"]
+                checkpoint["copy"] = DTensor.from_local(torch.ones(2), mesh, [Shard(0)])
 
     assert_refused("2x1", lambda run: save_after(run, Lopsided(), 1), "pieces of copy")
     assert os.listdir() == []

@@ -10,6 +10,7 @@ from lightning.pytorch.profilers import PyTorchProfiler
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
+from lightning_sharded import load_full_checkpoint
 from lightning_sharded.tensor_parallel import compiled
 from tests.families import tiny
 from tests.harness import (
@@ -271,3 +272,37 @@ def test_hook_inside_a_recomputed_block_fires_once():
         return run.fit(model, tokens(24), strategy={"activation_checkpointing": True}), widths
 
     assert assert_matches_reference("1x2", scenario)[1] == [42, 42]
+
+
+@pytest.mark.one_engine_will_do
+def test_activations_that_a_block_keeps_or_returns():
+    """As Grad-CAM looks at them, and as a running statistic reaches a checkpoint."""
+
+    class Keeping(blocks.FeedForward):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("level", torch.zeros(36))
+
+        def changed(self, x, dim):
+            self.kept = x.unflatten(-1, (4, 9))
+            self.level = 0.9 * self.level + 0.1 * x.detach().flatten(0, 1).mean(0)
+            return (self.kept * self.kept.softmax(-2)).flatten(-2)
+
+    class Looking(Language):
+        def training_step(self, batch, batch_idx):
+            layer = self.net.layers[0]
+            loss = self.loss(batch)
+            self.seen = [torch.autograd.grad(loss, layer.mlp.kept, retain_graph=True)[0]]
+            output, self.weights = layer.attn(self.net.embed(batch), need_weights=True)
+            self.weights.retain_grad()
+            return loss + output.square().sum() + self.weights[:, 0].square().sum()
+
+    def scenario(run):
+        model = Looking(attn=blocks.Attention, mlp=Keeping)
+        record = run.fit(model, tokens(12))
+        model.net.layers[0].mlp(torch.ones(1, 1, WIDTH, device=model.device))
+        run.last_trainer.save_checkpoint(f"{run.layout}.ckpt")
+        saved = load_full_checkpoint(f"{run.layout}.ckpt")["state_dict"]
+        return record, model.seen, model.weights.grad, saved
+
+    assert_matches_reference("1x2", scenario)

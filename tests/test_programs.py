@@ -8,10 +8,7 @@ from tests.programs.program import Program
 
 pytestmark = pytest.mark.both_engines
 
-# A later branch replaces an earlier one, so those are spread over the programs.
-BRANCHES = [name for name in IDIOMS if name.startswith("branch")]
-OTHERS = [name for name in IDIOMS if name not in BRANCHES]
-SHARES = [[branch, *OTHERS[i :: len(BRANCHES)]] for i, branch in enumerate(BRANCHES)]
+SHARES = [list(IDIOMS)[start::11] for start in range(11)]
 
 
 @pytest.mark.parametrize("share", range(len(SHARES)))

@@ -90,6 +90,7 @@ def test_fsdp2_driven_by_hand():
         fsdp.wait_for_reductions(root)
         holder.unshard()
         assert fsdp.gathered_parameters(holder)[0] is at_work
+        assert fsdp.gather_buffer(holder, 0).data_ptr() == at_work.data_ptr()
         local = upstream.local_of(at_rest)
         assert local.data_ptr() == at_rest.to_local().data_ptr()
         twin = upstream.with_local(at_rest, local.double())
@@ -167,6 +168,9 @@ def test_autograd_functions_and_the_compilers_tensors():
 
     assert upstream.unchecked_apply(Notes)(torch.ones(1, requires_grad=True)).grad_fn is not None
     assert (Notes.apply(torch.ones(1)), upstream.is_in_function_forward()) == (1, False)
+    with upstream.as_plain_tensors(), torch.autograd.forward_ad.dual_level():
+        assert (upstream.is_users_call(), upstream.is_transforming()) == (False, True)
+    assert (upstream.is_users_call(), upstream.is_transforming()) == (True, False)
     with torch._subclasses.FakeTensorMode():
         assert upstream.is_traced(torch.ones(1))
 
@@ -184,9 +188,9 @@ def test_counts_and_traced_collectives():
 
 def test_storages_and_schemas():
     x = torch.ones(2, requires_grad=True)
-    assert (proxies.storage_users(x), proxies.is_held_by_autograd(x)) == (1, False)
+    assert proxies.storage_users(x) == 1
     view, storage = x[0], x.untyped_storage()
-    assert (proxies.storage_users(x), proxies.is_held_by_autograd(x)) == (3, True)
+    assert proxies.storage_users(x) == 3
     assert proxies.shares_storage(x, view) and storage is view.untyped_storage()
     add = torch.ops.aten.add.out
     assert proxies.name_of(add) == "aten::add"

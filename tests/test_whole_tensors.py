@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
 )
 from torch.distributed.tensor import DTensor, Shard
+from torch.nn.utils import parametrize
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.quantization import Float8WeightOnlyConfig, quantize_
 
@@ -253,3 +254,19 @@ def test_change_of_shape_in_place_is_refused():
             self.net.embed.weight.data.t_()
 
     assert_refused("2x1", lambda run: run.fit(Transposes(), tokens()), "weight.data.t()")
+
+
+def test_parametrization_that_is_made_permanent():
+    class Doubled(nn.Module):
+        def forward(self, weight):
+            return 2 * weight
+
+    def scenario(run):
+        model = Language()
+        layer = model.net.layers[0].mlp.up_proj
+        parametrize.register_parametrization(layer, "weight", Doubled())
+        record = run.fit(model, tokens(24))
+        parametrize.remove_parametrizations(layer, "weight")
+        return record, whole(layer.weight), whole(model(tokens(2).to(model.device)))
+
+    assert_matches_reference("2x1", scenario)

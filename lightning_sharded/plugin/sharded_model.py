@@ -63,7 +63,7 @@ def shard_model(
     """The whole order: check, plan and prove, split, compile, shard, recompute."""
     guards.require_same_model(model, mesh)
     recomputed = recompute.modules_to_recompute(model, settings.activation_checkpointing)
-    peers = Peers(mesh.tp.group, settings.sequence_parallel, settings.split_logits, overlaps=True)
+    peers = Peers(mesh.tp.group, settings.sequence_parallel, settings.split_logits)
     source = None
     if needs_sharding(model, settings.engine, mesh, options):
         guards.run_eagerly(model, mesh)

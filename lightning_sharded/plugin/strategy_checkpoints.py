@@ -16,6 +16,8 @@ from lightning_sharded.plugin.position import KEY
 from lightning_sharded.plugin.restore import Restore
 from lightning_sharded.plugin.strategy_base import StrategyBase
 from lightning_sharded.ranks import gather_objects
+from lightning_sharded.tensor_parallel.split_tensor import Split
+from lightning_sharded.upstream import tree_leaves
 
 
 class CheckpointHooks(StrategyBase):
@@ -54,6 +56,9 @@ class CheckpointHooks(StrategyBase):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any | None = None
     ) -> None:
+        for value in tree_leaves(checkpoint):  # A buffer may have been set to a split activation.
+            if isinstance(value, Split):
+                value.expose()
         checkpoint[KEY] = {"layout": str(self._layout)}
         if self._progress is not None and "optimizer_states" in checkpoint:
             self._progress.write(checkpoint)

@@ -25,7 +25,6 @@ class Peers:
     group: dist.ProcessGroup
     splits_sequence: bool = False
     splits_logits: bool = False
-    overlaps: bool = False  # Off in the planner's checks, which look for each Fork in the graph.
     # This makes an error of a collective that only some peers would start. As Lockstep.meet_peers.
     meet: Callable[..., None] = lambda place, even_in_step=False: None
     lazy_gathers: int = 0  # of Split tensors

@@ -26,7 +26,7 @@ from lightning_sharded.tensor_parallel.linears import (
     products_of,
 )
 from lightning_sharded.tensor_parallel.plan import Block, Style
-from lightning_sharded.tensor_parallel.region import Region, fork_and_multiply, summed
+from lightning_sharded.tensor_parallel.region import Region, forked, summed
 from lightning_sharded.tensor_parallel.slots import cut_slots, makes_shared_heads, sections_of
 from lightning_sharded.upstream import is_transforming, outside_transforms, parameter_slots
 
@@ -101,14 +101,14 @@ def _own(tensor: Any, dim: int, cut: Cut, peers: Peers) -> Any:
     return own_part(tensor, Cut(dim, cut.sections), peers)
 
 
-def _own_outputs(layer: Any, cut: Cut, peers: Peers) -> tuple[Tensor, Tensor | None]:
-    return _own(_weight(layer), 0, cut, peers), _own(layer.bias, 0, cut, peers)
+def _own_outputs(layer: Any, cut: Cut, peers: Peers, input: Tensor) -> Tensor:
+    return F.linear(input, _own(_weight(layer), 0, cut, peers), _own(layer.bias, 0, cut, peers))
 
 
 def _colwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Tensor:
     if not region.keeps_split():
         return _by_outputs(layer, cut, region.peers, False, _, input)
-    part = region.multiply(input, *_own_outputs(layer, cut, region.peers), layer.training)
+    part = _own_outputs(layer, cut, region.peers, region.enter(input, layer.training))
     return split_activation(part, cut, region.peers) if region.fitting.is_guarded else part
 
 
@@ -123,7 +123,7 @@ def _shared_heads(
         return torch.cat([whole.narrow(0, *span) for span in spans])
 
     bias = None if layer.bias is None else own_rows(layer.bias)
-    return region.multiply(input, own_rows(_weight(layer)), bias, layer.training)
+    return F.linear(region.enter(input, layer.training), own_rows(_weight(layer)), bias)
 
 
 def _rowwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Tensor:
@@ -138,7 +138,7 @@ def _rowwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Ten
 
 
 def _by_outputs(layer: Any, cut: Cut, peers: Peers, is_logits: bool, _: Any, input: Tensor) -> Any:
-    part = fork_and_multiply(input, *_own_outputs(layer, cut, peers), peers)[1]
+    part = _own_outputs(layer, cut, peers, forked(input, peers))
     if is_logits:
         return split_activation(part, cut, peers, is_logits=True)
     return GatherParts.apply(part, cut, peers)

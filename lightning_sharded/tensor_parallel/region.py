@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_sharded.cuts import Cut
@@ -25,7 +24,6 @@ from lightning_sharded.tensor_parallel.collectives import (
 )
 from lightning_sharded.tensor_parallel.compiled import split_activation
 from lightning_sharded.tensor_parallel.library import is_hugging_face
-from lightning_sharded.tensor_parallel.overlap import ForkAndMultiply, can_overlap
 from lightning_sharded.tensor_parallel.plan import Block, without_numbers
 from lightning_sharded.tensor_parallel.split_tensor import Split, as_whole
 from lightning_sharded.upstream import (
@@ -33,7 +31,6 @@ from lightning_sharded.upstream import (
     is_transforming,
     parameter_slots,
     tree_leaves,
-    tree_map,
 )
 
 PER_HEAD_ARGUMENT = re.compile("bias|mask")
@@ -50,17 +47,6 @@ def forked(whole: Tensor, peers: Peers) -> Tensor:
     if torch.is_grad_enabled() and result.requires_grad:
         result = Fork.apply(result, peers)
     return result
-
-
-def fork_and_multiply(
-    whole: Tensor, weight: Tensor, bias: Tensor | None, peers: Peers
-) -> tuple[Tensor, Tensor]:
-    """The input for further colwise layers, and this rank's part of the first one's output."""
-    if can_overlap(whole, weight, peers) and type(transposed := weight.T) is Tensor:
-        both: tuple[Tensor, Tensor] = ForkAndMultiply.apply(whole, transposed, bias, peers)
-        return both
-    shared = forked(whole, peers)
-    return shared, F.linear(shared, weight, bias)
 
 
 def summed(partial_sum: Tensor, peers: Peers) -> Tensor:
@@ -82,7 +68,9 @@ def _with_whole_activations(result: Any, peers: Peers) -> Any:
     if type(result) is Tensor or not any(map(is_inner, tree_leaves(result))):
         return result
     peers.last_gathered_for = "its result"
-    return tree_map(lambda value: value.expose() if is_inner(value) else value, result)
+    for value in filter(is_inner, tree_leaves(result)):
+        value.expose()
+    return result
 
 
 class Region:
@@ -242,19 +230,15 @@ class Region:
     def true_input(self, given: Tensor) -> Tensor:
         return self._narrowed[1] if self._narrowed and given is self._narrowed[0] else given
 
-    def multiply(
-        self, given: Tensor, weight: Tensor, bias: Tensor | None, training: bool
-    ) -> Tensor:
-        """For a colwise layer. Layers that read one input share one all-reduce of its gradient."""
+    def enter(self, given: Tensor, training: bool) -> Tensor:
+        """Layers that read one input share one all-reduce of its gradient."""
         whole = self.true_input(given)
         if training and not self.fitting.is_guarded:
             self.randomness.separate(whole.device)
         is_tracked = torch.is_grad_enabled()
-        if self._forked is not None and self._forked[0] is whole and self._forked[1] == is_tracked:
-            return F.linear(self._forked[2], weight, bias)
-        shared, part = fork_and_multiply(whole, weight, bias, self.peers)
-        self._forked = whole, is_tracked, shared
-        return part
+        if self._forked is None or self._forked[0] is not whole or self._forked[1] != is_tracked:
+            self._forked = whole, is_tracked, forked(whole, self.peers)
+        return self._forked[2]
 
     def leave(self) -> None:
         self._forked = None

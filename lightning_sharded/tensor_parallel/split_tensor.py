@@ -14,6 +14,7 @@ from lightning_sharded.cuts import Cut, gather_parts
 from lightning_sharded.forwards import PartialTensor
 from lightning_sharded.shards import WholeProxy
 from lightning_sharded.tensor_parallel.collectives import GatherParts, Peers, TakePart
+from lightning_sharded.tensor_parallel.gather import GatherInOrder, divert_gradient
 from lightning_sharded.upstream import (
     as_plain_tensors,
     called_name,
@@ -29,9 +30,10 @@ from lightning_sharded.upstream import (
 _METADATA = frozenset(
     "shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_cpu is_meta is_nested "
     "is_sparse is_quantized size dim ndimension numel nelement element_size is_floating_point "
-    "is_complex get_device _version __len__ __hash__".split()
+    "is_complex get_device _version __len__".split()
 )
 _GIVE_OUT_MEMORY = ("data", "numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__")
+_CHANGE_FLAGS = ("requires_grad", "requires_grad_", "detach_")
 
 SEQUENCE = (list, tuple)
 V = TypeVar("V")
@@ -49,22 +51,20 @@ class Origin(NamedTuple):
     kwargs: dict[str, Any]
     position: int | None  # among the results, if the call has several
     grad_enabled: bool
-    hooks: tuple[Any, ...] = ()
 
     def take(self, whole: Tensor) -> Tensor:
         with torch.set_grad_enabled(self.grad_enabled):
             view = self.func(whole, *self.args, **self.kwargs)
-        view = view if self.position is None else view[self.position]
-        for hook in self.hooks if view.requires_grad else ():
-            view.register_hook(hook)
-        return view
+        taken: Tensor = view if self.position is None else view[self.position]
+        return taken
 
 
 class Split(PartialTensor):
     """What has no rule gathers the whole tensor, once, and is then exactly what one device does.
 
     The rules compute on `part`, past this tensor. Its own place in autograd's graph serves custom
-    Functions, which take their inputs as they come.
+    Functions, which take their inputs as they come. Until the whole tensor is written to, all
+    gradient passes through `part`, so that is where hooks and `autograd.grad` look for it.
     """
 
     cut: Cut
@@ -77,18 +77,37 @@ class Split(PartialTensor):
     _whole: Tensor | None = None
     _whole_version = _linked_version = 0
     _is_exposed = False  # to writes that leave no trace
+    _is_rerouted = False
     _retained: Tensor | None = None
+    # For a view: the gradient of its whole tensor, on the way to its part.
+    _diverted: list[Tensor] | None = None
 
     def whole(self) -> Tensor:
         if self._was_rerouted():
-            with as_plain_tensors():
-                return self.clone()
-        if self._whole is None:
+            self._start_anew()
+        elif self._whole is None:
             with torch.enable_grad():  # A later use may need the gradient.
-                origin = self.origin
-                self._whole = origin.take(origin.base.whole()) if origin else self._gather()
+                self._whole = self._gather() if self.origin is None else self._take_view()
             self._whole_version = self._linked_version = _writes_to(self._whole)
+        assert self._whole is not None
         return self._whole
+
+    def _start_anew(self) -> None:
+        """After a custom Function has returned this tensor, the graph leads through itself."""
+        with as_plain_tensors(), torch.enable_grad():
+            self._whole, self._node = self.clone(), self.grad_fn
+        self._whole_version = self._linked_version = _writes_to(self._whole)
+        self.origin = self._base = None
+        self._is_exposed = self._is_rerouted = True
+
+    def _take_view(self) -> Tensor:
+        assert self.origin is not None
+        view = self.origin.take(self.origin.base.whole())
+        if self._diverted is not None and view.grad_fn is not None and self._graph_has_part():
+            if view is self.origin.base.whole():
+                view = view.view_as(view)
+            divert_gradient(view, self._diverted)
+        return view
 
     @property
     def root(self) -> "Split":
@@ -99,13 +118,23 @@ class Split(PartialTensor):
             return self._has_current_part()
 
     def _has_current_part(self) -> bool:
-        if self.grad_fn is not self._node:
-            return False
         root = self if self._base is None else self._base
+        if root._is_exposed or self.grad_fn is not self._node or root.grad_fn is not root._node:
+            return False
         whole = root._whole
-        if root._is_exposed or whole is None:
-            return not root._is_exposed
-        return not whole.is_inference() and version_of(whole) == root._whole_version
+        return whole is None or (not whole.is_inference() and not root._was_written())
+
+    def _was_written(self) -> bool:
+        return self._whole is not None and _writes_to(self._whole) != self._whole_version
+
+    def _graph_has_part(self) -> bool:
+        """Whether all of this tensor's gradient passes through its part."""
+        root = self.root
+        is_rerouted = root._is_rerouted or root._was_rerouted() or self._was_rerouted()
+        return self.part.requires_grad and not is_rerouted and not root._was_written()
+
+    def _passes_through_itself(self) -> bool:
+        return self._was_rerouted() or (self._is_rerouted and not self._was_written())
 
     def _was_rerouted(self) -> bool:
         """An autograd.Function that returns this tensor gives it a history that `part` lacks."""
@@ -117,12 +146,20 @@ class Split(PartialTensor):
         self.root._is_exposed = True
         return self.whole()
 
-    def note_view(self, view: "Split", origin: Origin) -> None:
-        view.origin = origin
-        view._base = root = self if self._base is None else self._base
+    def view_from(self, origin: Origin, part: Tensor, cut: Cut) -> Tensor:
+        """The view that `origin` takes of this tensor, of which `part` is this rank's."""
+        root = self if self._base is None else self._base
+        if root._whole is not None:
+            return origin.take(self.whole())
+        view = stand_for_whole(part, cut, self.peers, self.is_logits)
+        view.origin, view._base = origin, root
         if root._views is None:
             root._views = []
         root._views.append(weakref.ref(view))
+        return view
+
+    def _live_views(self) -> list["Split"]:
+        return [view for reference in self._views or () if (view := reference()) is not None]
 
     def may_write_part(self) -> bool:
         return self.root._whole is None
@@ -134,12 +171,15 @@ class Split(PartialTensor):
             root._linked_version = _writes_to(root._whole)
         if not torch.is_grad_enabled() or is_traced(self.part):
             return
-        for split in (root, *(reference() for reference in root._views or ())):
-            if split is not None and not split._was_rerouted():
+        for split in (root, *root._live_views()):
+            if not split._was_rerouted():
                 values = split.part if root._whole is None else split.whole()
                 if values.requires_grad:
-                    with as_plain_tensors():
-                        split._node = _Relink.apply(split, values).grad_fn
+                    split.link_to(values)
+
+    def link_to(self, values: Tensor) -> None:
+        with as_plain_tensors():
+            self._node = _Relink.apply(self, values).grad_fn
 
     def _follow_write_to_whole(self) -> None:
         root = self.root
@@ -153,18 +193,21 @@ class Split(PartialTensor):
         self.follow_write()
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
-        """On the part, which all gradient passes, also that of uses before this call."""
-        if not self.has_current_part() or (self.origin and self._whole is not None):
+        """Where all gradient passes, also that of uses before this call."""
+        if self._passes_through_itself():
+            with as_plain_tensors():
+                return super().register_hook(hook)
+        if not self._graph_has_part():
             return self.expose().register_hook(hook)
         cut, peers = self.cut, self.peers
 
-        def on_part(grad: Tensor) -> Tensor | None:
+        def on_part(grad: Tensor | None) -> Tensor | None:
+            if grad is None:  # Only other views of the same tensor were used.
+                return None
             peers.meet(_GATHERING, even_in_step=True)
             changed = hook(gather_parts(grad, cut, peers.group))
             return None if changed is None else cut.part(changed, peers.rank, peers.size)
 
-        if self.origin is not None:
-            self.origin = self.origin._replace(hooks=(*self.origin.hooks, hook))
         return self.part.register_hook(on_part)
 
     def retain_grad(self) -> None:
@@ -189,7 +232,12 @@ class Split(PartialTensor):
                 "something other than cross-entropy with class indices, so they are gathered.",
                 stacklevel=2,
             )
-        whole: Tensor = _GatherInOrder.apply(self.part, self.cut, self.peers)
+        views = [] if is_traced(self.part) else self._live_views()
+        for view in views:
+            view._diverted = []
+        routes = [(view._diverted, view.cut) for view in views]
+        parts = [view.part for view in views]
+        whole: Tensor = GatherInOrder.apply(self.part, self.cut, self.peers, routes, *parts)
         return whole
 
     @classmethod
@@ -198,8 +246,8 @@ class Split(PartialTensor):
     ) -> Any:
         kwargs, rule = kwargs or {}, _rule_for(func)
         with as_plain_tensors():
-            if rule is _of_metadata:  # It holds even where the part is outdated.
-                return func(*args, **kwargs)
+            if rule is _of_metadata:
+                return _of_metadata(func, args, kwargs)
             if rule is not None and args and _have_current_parts(args):
                 if not kwargs or (
                     kwargs.get("out") is None and _have_current_parts(kwargs.values())
@@ -222,7 +270,7 @@ class Split(PartialTensor):
         if self.origin is not None:
             return self.origin.take(self.origin.base._values()).detach()
         self._announce_gather()
-        whole: Tensor = _GatherInOrder.apply(self.part.detach(), self.cut, self.peers)
+        whole: Tensor = GatherInOrder.apply(self.part.detach(), self.cut, self.peers, [])
         return whole
 
 
@@ -244,6 +292,9 @@ def _rule_for(func: Any) -> Rule | None:
 
 
 def _of_metadata(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """It gathers nothing. But the whole tensor, once there, may have a new shape or flag."""
+    if args and (split := args[0])._whole is not None and split.grad_fn is split._node:
+        args = (split._whole, *args[1:])
     return func(*args, **kwargs)
 
 
@@ -266,23 +317,27 @@ def _on_whole(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
     if func is torch.autograd.grad:
         return _gradients(*args, **kwargs)
     if name == "grad" and func.__name__ == "__get__":
-        return args[0]._retained
+        whole = args[0]._whole
+        return whole.grad if whole is not None and whole.is_leaf else args[0]._retained
     splits = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Split)]
     for split in splits:
         split.peers.last_gathered_for = name
         split._follow_write_to_whole()
-    if name in _GIVE_OUT_MEMORY or func.__name__ == "__set__":
+    if name in _GIVE_OUT_MEMORY or name in _CHANGE_FLAGS or func.__name__ == "__set__":
         splits[0].expose()
     args, kwargs = made_whole((args, kwargs))
     result = func(*args, **kwargs)
+    if name in _CHANGE_FLAGS and args[0].requires_grad and not is_traced(args[0]):
+        with torch.enable_grad():  # A custom Function must find the new leaf.
+            splits[0].link_to(args[0])
     for split in splits if not is_in_function_forward() else ():
         split._follow_write_to_whole()
     return result
 
 
 def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
-    by_part = [isinstance(x, Split) and x.has_current_part() for x in inputs]
-    leaves = [x.part if own else made_whole(x) for x, own in zip(inputs, by_part, strict=True)]
+    by_part = [isinstance(x, Split) and x._graph_has_part() for x in inputs]
+    leaves = [x.part if own else _in_graph(x) for x, own in zip(inputs, by_part, strict=True)]
     grads = torch.autograd.grad(made_whole(outputs), leaves, **made_whole(options))
     return tuple(
         GatherParts.apply(grad, x.cut, x.peers) if own and grad is not None else grad
@@ -290,17 +345,12 @@ def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
     )
 
 
-class _GatherInOrder(GatherParts):
-    """With its dimensions in memory as the part has them, so that `view` works where it would."""
-
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, cut: Cut, peers: Peers) -> Tensor:
-        whole = GatherParts.forward(ctx, part, cut, peers)
-        if part.is_contiguous():
-            return whole
-        order = part.dim_order()
-        ordered = torch.empty_permuted(whole.shape, order, dtype=whole.dtype, device=whole.device)
-        return ordered.copy_(whole)
+def _in_graph(value: Any) -> Any:
+    """What stands for an input of `autograd.grad` whose gradient does not pass through a part."""
+    if isinstance(value, Split) and value._passes_through_itself():
+        with as_plain_tensors():
+            return torch.autograd.graph.get_gradient_edge(value)
+    return made_whole(value)
 
 
 def _without_storage(part: Tensor, cut: Cut, peers: Peers) -> Split:
@@ -342,7 +392,7 @@ class _Relink(torch.autograd.Function):
 _stand_for = unchecked_apply(_StandFor)
 
 
-def stand_for_whole(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = False) -> Tensor:
+def stand_for_whole(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = False) -> Split:
     """`cut.dim` counts from the end."""
     is_tracked = part.requires_grad and torch.is_grad_enabled()
     if is_tracked and (type(part) is Tensor or not is_traced(part)):

@@ -26,7 +26,6 @@ from lightning_sharded.mesh import Mesh
 from lightning_sharded.ranks import gather_objects
 from lightning_sharded.tensors.mirrors import Mirrors
 from lightning_sharded.tensors.reads import Published, Reads
-from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.values import Recipe, Values
 
 READING = "a use of a sharded tensor's values"
@@ -125,7 +124,7 @@ class Access:
             return None
         if values.key is None:
             return values.recipe
-        return Recipe(lambda: self.whole(values), (values,), (str(values.key),))
+        return Recipe(lambda: self.from_shards(values), (values,), (str(values.key),))
 
     def derive(self, source: Values, local: Tensor, recipe: Recipe | None) -> Values:
         """New values that are sharded as `source` is."""
@@ -155,7 +154,7 @@ class Access:
         """Wait for all ranks, ahead of a write. Returns whether all brought the same value."""
         self.mirrors.absorb()
         new = [values for reference in self._new if (values := reference()) is not None]
-        new = [values for values in new if values.key is None]
+        new = [values for values in new if values.key is None and not values.is_whole]
         histories = [(v.recipe and v.recipe.history, tuple(v.sharding.shape)) for v in new]
         dropped = sorted(self.dropped)
         agreed = self.lockstep.meet_all(
@@ -189,8 +188,7 @@ class Access:
         wholes = [self.whole(values).clone() for values in alone]
         self.lockstep.meet_all("the end of a comparison of sharded tensors")
         for values, whole in zip(alone, wholes, strict=True):
-            values.sharding, values.local = Sharding(self.mesh, whole.shape), whole
-            values.key = values.recipe = None
+            values.become_whole(whole)
         first_ranks_order = everyone[0][0]
         return [by_name[name] for name in first_ranks_order if name in shared], dropped
 

@@ -61,7 +61,8 @@ def _sharded_copy(func: Any, args: Arguments, kwargs: Options) -> Any:
     values = source._sharded_values
     access = values.access
     others, kwargs = tree_map_only(Tensor, _empty_like, (args[1:], kwargs))
-    access.mirrors.absorb([values])
+    if access.mirrors.is_ahead(values):  # Updating the shards would take all ranks.
+        return NotImplemented
     local = func(values.local, *others, **kwargs)
     if local is values.local:
         return source

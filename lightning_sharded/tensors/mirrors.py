@@ -40,6 +40,13 @@ class Mirrors:
     def applies_to(self, values: Values) -> bool:
         return values in self.active
 
+    def is_ahead(self, values: Values) -> bool:
+        """Whether a mirror holds a write that the shards lack."""
+        return values in self.active and self.active[values].was_written()
+
+    def is_pinned(self, values: Values) -> bool:
+        return values in self.active and self.active[values].is_pinned
+
     def of(self, values: Values, pinned: bool = False) -> Tensor:
         """Real memory with the whole values, in which a write counts."""
         if values.is_whole:

@@ -29,7 +29,7 @@ ELEMENTWISE = frozenset(
 FUSED = ("_fused_adam", "_fused_adamw", "_fused_sgd")
 UNDECLARED_VIEWS = ("aten::unsafe_split", "aten::unsafe_split_with_sizes")
 ALIASES = ("aten::detach", "aten::alias")
-# A new tensor's writes are replayed to read it. After so many, the ranks meet instead.
+# A new tensor's writes are replayed to read it. After so many, it becomes whole instead.
 LONGEST_RECIPE = 16
 
 
@@ -55,6 +55,8 @@ def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
         return _for_each(access, operation, args, kwargs)
     written = tree_leaves(upstream.written_arguments(operation, args, kwargs))
     targets = [tensor for tensor in written if isinstance(tensor, Proxy)]
+    for target in targets:
+        _make_whole_if_often_written(target._sharded_values)
     if base in ELEMENTWISE and (model := _local_model(access, written, args, kwargs)) is not None:
         return _on_shards(access, operation, model, bool(written), args, kwargs)
     if name == "aten::linalg_vector_norm" and _is_plain_norm(*args, **kwargs):
@@ -62,6 +64,12 @@ def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
         norm = access.norm(tensor._sharded_values, float(order))
         return norm.to(_device_for(access, tensor, []), kwargs.get("dtype") or tensor.dtype)
     return _on_whole(access, operation, targets, args, kwargs)
+
+
+def _make_whole_if_often_written(values: Values) -> None:
+    recipe = values.access.recipe_of(values) if values.key is None else None
+    if recipe is not None and recipe.is_valid and len(recipe.history) > LONGEST_RECIPE:
+        values.become_whole(values.access.whole(values).clone())
 
 
 def _view(operation: Any, args: Arguments, kwargs: Options) -> Any:
@@ -79,9 +87,7 @@ def _change_shape(operation: Any, args: Arguments, kwargs: Options) -> Tensor:
     if not isinstance(target, Proxy):  # as in `plain.set_(weight)`
         return operation(target, *others, **kwargs)
     changed = operation(target._read().detach().clone(), *others, **kwargs)
-    if upstream.name_of(operation) == "aten::set_":
-        target.data = changed
-    elif changed.shape != target.shape or not torch.equal(changed, target._read()):
+    if changed.shape != target.shape or not torch.equal(changed, target._read()):
         raise RuntimeError(
             f"{operation.__name__.partition('.')[0]} would change the shape of a sharded tensor in "
             "place. Assign the result instead, as in `weight.data = weight.data.t()`."
@@ -216,8 +222,10 @@ def _own_parts(model: LogicalTensor, arguments: tuple[Arguments, Options], avera
         if not isinstance(tensor, Tensor) or id(tensor) in parts:
             continue
         if isinstance(tensor, LogicalTensor) and tensor._sharded_values.sharding == sharding:
-            access.mirrors.absorb([tensor._sharded_values])
-            continue
+            if tensor._sharded_values is values or not access.mirrors.is_ahead(
+                tensor._sharded_values
+            ):
+                continue
         whole = _plain(tensor)
         if averages and not isinstance(tensor, Proxy):
             whole = access.mean_if_ranks_differ(whole)
@@ -247,11 +255,11 @@ def _recipe_after(
     """For a write to a new tensor, which needs no meeting: perhaps no other rank has made it."""
     values = target._sharded_values
     earlier = values.access.recipe_of(values) if values.key is None else None
-    if earlier is None or len(earlier.history) > LONGEST_RECIPE:
+    if earlier is None:
         return None
     makers, sources = {}, earlier.sources
     for tensor in tree_leaves((args, kwargs)):
-        if isinstance(tensor, LogicalTensor) and not tensor._sharded_values.is_whole:
+        if isinstance(tensor, LogicalTensor) and _is_in_shards(tensor._sharded_values):
             if (own := values.access.recipe_of(tensor._sharded_values)) is None:
                 return None
             makers[id(tensor)], sources = own.make, sources + own.sources
@@ -268,6 +276,10 @@ def _recipe_after(
         return wholes[target_id]
 
     return Recipe(make, tuple(dict.fromkeys(sources)), (*earlier.history, caller()))
+
+
+def _is_in_shards(values: Values) -> bool:
+    return not (values.is_whole or values.access.mirrors.is_ahead(values))
 
 
 class _Slot(int):
@@ -335,7 +347,7 @@ def _write_back(values: Values, whole: Tensor) -> None:
         raise RuntimeError(f"A sharded tensor cannot be resized to {tuple(whole.shape)} by `out=`.")
     earlier = access.recipe_of(values) if values.key is None else None
     whole = whole.to(values.local.device)
-    if earlier is not None and len(earlier.history) <= LONGEST_RECIPE:
+    if earlier is not None:
         values.sharding.fill(values.local, whole)
         values.recipe = Recipe(lambda: whole, (), (*earlier.history, caller()))
     else:

@@ -110,8 +110,12 @@ class Proxy(WholeProxy):
         return self._addressable().untyped_storage()
 
     def data_ptr(self) -> int:
-        """A real address for the kernels of a custom Function. Elsewhere it tells tensors apart."""
-        if is_in_function_forward() or current_backward() != -1:
+        """A real address in a custom Function, or after a look at the storage, as safetensors has.
+
+        Elsewhere it only tells tensors apart, so that a loop over all of them gathers nothing.
+        """
+        is_in_memory = self._sharded_values.access.mirrors.is_pinned(self._sharded_values)
+        if is_in_memory or is_in_function_forward() or current_backward() != -1:
             return self._addressable().data_ptr()
         start = _UNMAPPED + self._sharded_values.number % 2**21 * _ADDRESS_BITS
         return start + int(self.storage_offset()) * self.element_size()
@@ -121,6 +125,11 @@ class Proxy(WholeProxy):
             return getattr(x, "_sharded_values", None), x.shape, x.stride(), x.storage_offset()
 
         return position(self) == position(tensor)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        is_tensor = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+        self.data = args[0] if is_tensor else self.new_empty(0).set_(*args, **kwargs)
+        return self
 
     def apply_(self, callable: Any) -> Tensor:
         return self.copy_(self.as_plain().apply_(callable))

@@ -94,10 +94,6 @@ def shares_storage(a: Tensor, b: Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
-def is_held_by_autograd(tensor: Tensor) -> bool:
-    return tensor._use_count() > 1  # type: ignore[attr-defined]
-
-
 def name_of(operation: Any) -> str:
     """Such as "aten::add_"."""
     name: str = operation._schema.name

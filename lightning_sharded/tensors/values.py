@@ -64,6 +64,11 @@ class Values:
     def is_whole(self) -> bool:
         return not self.sharding.groups
 
+    def become_whole(self, whole: Tensor) -> None:
+        """For a tensor that other ranks may not hold."""
+        self.sharding, self.local = Sharding(self.sharding.mesh, whole.shape), whole
+        self.key = self.recipe = None
+
     def expose(self) -> None:
         """From now on, a shard may change with no meeting before it."""
         self.is_exposed = True

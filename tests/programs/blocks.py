@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.models import WIDTH
 
@@ -10,14 +11,14 @@ AUXILIARY = []  # Blocks append losses here, and the step takes them out.
 
 
 class Switchable(nn.Module):
-    """`mode` names something that happens to the split activation, in layer `only_in` or all."""
+    """Each of `modes` names what happens to the split activation, and in which layer if not all."""
 
-    mode = only_in = layer_idx = None
+    modes, layer_idx = (), None
 
     def changed(self, x, dim):
-        if self.mode is None or self.only_in not in (None, self.layer_idx):
-            return x
-        return MODES[self.mode](x, dim)
+        for mode, only_in in self.modes:
+            x = MODES[mode](x, dim) if only_in in (None, self.layer_idx) else x
+        return x
 
 
 class Reverse(torch.autograd.Function):
@@ -56,6 +57,39 @@ def written_elementwise(x, dim):
     return Reverse.apply(x)
 
 
+def written_after_a_function(x, dim):
+    x = Reverse.apply(x).mul_(0.5)
+    x.narrow(dim, 0, 1).zero_()
+    return x
+
+
+def hooked_view(x, dim):
+    """The gradient comes through the part and through the gathered tensor."""
+    view = x.transpose(0, 1).transpose(0, 1)
+    if view.requires_grad:
+        view.register_hook(lambda grad: grad.roll(1, dim))
+        view.register_hook(torch.zeros_like).remove()
+    return view * view.softmax(dim)
+
+
+def written_through_a_reshape(x, dim):
+    with torch.inference_mode(not torch.is_grad_enabled()):
+        x = x * 1
+        x.unsqueeze(0).mul_(0.8)
+    return x.clone()
+
+
+def with_its_own_slope(x, dim):
+    leaf = x.detach().requires_grad_()
+    with torch.enable_grad():
+        (slope,) = torch.autograd.grad(Reverse.apply(leaf).sum(), leaf)
+    return x * slope
+
+
+def recomputed(x, dim):
+    return checkpoint(torch.tanh, x, use_reentrant=True) if x.requires_grad else x.tanh()
+
+
 MODES = {
     "norm": lambda x, dim: F.normalize(x, dim=dim),
     "softmax": lambda x, dim: x.softmax(dim),
@@ -68,6 +102,12 @@ MODES = {
     "hook": hooked,
     "in place": written_in_place,
     "elementwise in place": written_elementwise,
+    "in place after a function": written_after_a_function,
+    "hook after a function": lambda x, dim: hooked(Reverse.apply(x), dim),
+    "hook on a view": hooked_view,
+    "in place under inference mode": written_through_a_reshape,
+    "new leaf": with_its_own_slope,
+    "reentrant checkpoint": recomputed,
 }
 
 

@@ -7,9 +7,11 @@ run functions at some of its `PLACES`, and passes what it finds to `model.see`.
 import copy
 import io
 
+import safetensors.torch as safetensors
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -62,6 +64,14 @@ def through_data(tensor):
     return plain.sum(0)
 
 
+def many_writes(tensor):
+    own = tensor.detach().clone()
+    for step in range(20):
+        own[step % len(own)] += 1
+        own.mul_(0.9)
+    return own
+
+
 READS = {
     "column norms": lambda w: w.norm(dim=0),
     "norm": lambda w: w.norm(),
@@ -75,6 +85,8 @@ READS = {
     "sorted copy": lambda w: w.detach().clone().cumsum_(0),
     "singular values": torch.linalg.svdvals,
     "file": through_a_file,
+    "safetensors": lambda w: safetensors.load(safetensors.save({"w": w.detach().cpu()}))["w"],
+    "copy with many writes": many_writes,
     "deep copy": lambda w: copy.deepcopy(w.detach()),
     "data of a plain tensor": through_data,
     "text": lambda w: torch.tensor(len(f"{w[0, 0]:.2f} {w.detach()}")),
@@ -126,6 +138,7 @@ WRITES = {
     "mask": assign_masked,
     "data, with grad mode on": add_to_data,
     "new data": assign_data,
+    "new storage": lambda w: w.set_(w.flip(0) * 0.9),
     "out": lambda w: torch.mul(w, w.mean(0).cos(), out=w),
     "diagonal": lambda w: w.diagonal().mul_(0.5),
     "chunk of a flat view": lambda w: w.view(-1).chunk(3)[1].neg_(),
@@ -222,7 +235,13 @@ def kept_view(model, draw):
 def plain_alias(model, draw):
     weight, alias = pick(model, draw), torch.zeros(1)
     model.at("on_fit_start", lambda: setattr(alias, "data", weight().data))
-    model.at("on_train_batch_end", lambda: model.see(alias[0].mul_(0.9) + alias.sum(0)))
+
+    def write_after_a_copy():
+        before = weight().detach().clone()
+        model.see(alias[0].mul_(0.9) + alias.sum(0))
+        model.see(before)
+
+    model.at("on_train_batch_end", write_after_a_copy)
 
 
 @idiom
@@ -246,6 +265,82 @@ def aliases_stored_by_a_layer(model, draw):
     model.net.layers[0].drop = layer
     model.at("after_forward", lambda: (kept[0] * kept[1]).sum() + layer.transposed[0].sum())
     model.at("on_train_batch_end", lambda: model.see(kept[0] + kept[1] + layer.transposed))
+
+
+@idiom
+def views_kept_outside_their_layer(model, draw):
+    kept = []
+
+    class Storing(nn.Linear):
+        def forward(self, x):
+            kept[:] = self.weight[:, :3].T, self.weight.detach().view(-1)[::2]
+            return super().forward(x) + x[..., :3] @ kept[0]
+
+    model.net.layers[-1].drop = Storing(WIDTH, WIDTH)
+    model.at("after_forward", lambda: kept[0].square().sum() * kept[1].mean())
+    model.at("on_train_batch_end", lambda: model.see(kept[1].mul_(0.9)))
+
+
+def quantized_for_the_call(layer, x):
+    real = layer.weight.data
+    layer.weight.data = (real * 8).tanh() / 8
+    output = F.linear(x, layer.weight)
+    layer.weight.data = real
+    return output
+
+
+def with_a_norm_limit(layer, x):
+    layer.weight.data = torch.renorm(layer.weight.data, 2, 0, 0.5)
+    return F.linear(x, layer.weight)
+
+
+def with_state_on_the_weight(layer, x):
+    layer.weight.calls = getattr(layer.weight, "calls", 0) + 1
+    grad = layer.weight.grad
+    weight = layer.weight if grad is None else layer.weight + 0.1 * grad
+    return F.linear(x, weight * layer.factors[layer.weight])
+
+
+def own_layer(model, draw, forward):
+    layer = type("Own", (nn.Linear,), {"forward": forward})(WIDTH, WIDTH, bias=False)
+    model.net.layers[0].attn_norm = nn.Sequential(model.net.layers[0].attn_norm, layer)
+    model.at("on_fit_start", lambda: setattr(layer, "factors", {layer.weight: 0.7}))
+    model.at("on_train_batch_end", lambda: model.see(torch.tensor(hasattr(layer.weight, "calls"))))
+
+
+variants(
+    own_layer,
+    {f.__name__: f for f in (quantized_for_the_call, with_a_norm_limit, with_state_on_the_weight)},
+)
+
+
+@idiom
+def noise_that_is_taken_back_before_backward(model, draw):
+    weight, kept = pick(model, draw), []
+
+    def add_noise():
+        kept[:] = [weight().data]
+        weight().data = weight().data + 0.1 * weight().data.roll(1, 0)
+
+    model.at("before_forward", add_noise)
+    model.at("after_forward", lambda: setattr(weight(), "data", kept[0]))
+
+
+@idiom
+def under_a_transform(model, draw):
+    layer, way = draw.choice(model.net.layers), draw.choice(["vmap", "grad", "forward mode"])
+
+    def run():
+        x = activations(model, WIDTH)
+        if way == "vmap":
+            return torch.vmap(layer.mlp)(x).square().mean()
+        if way == "grad":
+            return torch.func.grad(lambda x: layer.mlp(x).sum())(x).square().mean()
+        with forward_ad.dual_level():
+            dual = layer.mlp(forward_ad.make_dual(x, x.cos()))
+            return forward_ad.unpack_dual(dual).tangent.square().mean()
+
+    model.at("after_forward", run)
 
 
 @idiom
@@ -531,7 +626,7 @@ def branch(model, draw, mode):
 
     def switch(only_in=None):
         for block in found:
-            block.mode, block.only_in = mode, only_in
+            block.modes += ((mode, only_in),)
 
     if draw.random() < 0.5:
         switch(only_in=1)

@@ -80,6 +80,10 @@ class FSDP2Unit(Unit):
         self.holder.reshard()
 
     @override
+    def gather_buffer(self, position: int) -> Tensor:
+        return upstream.gather_buffer(self.holder, position)
+
+    @override
     def _reduce(self, positions: list[int]) -> None:
         self._over_gloo.wait()
         for position in positions:  # FSDP2 adds to what earlier micro-batches left, in place.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
 
@@ -21,6 +21,12 @@ def initialize(root: FSDPModule) -> None:
 def gathered_parameters(holder: FSDPModule) -> list[nn.Parameter]:
     """The same objects after every gather. Between gathers they have no storage."""
     return [parameter.unsharded_param for parameter in _group(holder).fsdp_params]
+
+
+def gather_buffer(holder: FSDPModule, position: int) -> Tensor:
+    """The tensor whose storage FSDP2 allocates, fills and frees for that gathered parameter."""
+    buffer: Tensor = _group(holder).fsdp_params[position].all_gather_outputs[0]
+    return buffer
 
 
 def reduce_gradients(holder: FSDPModule) -> None:

@@ -11,7 +11,7 @@ from lightning_sharded.engines.sharded.backward import Backward
 from lightning_sharded.engines.sharded.traffic import Traffic
 from lightning_sharded.engines.sharded.unit import Unit
 from lightning_sharded.engines.sharded.weights import Weight, weight_of
-from lightning_sharded.engines.sharded.working import storage_of
+from lightning_sharded.engines.sharded.working import WorkingView, storage_of
 from lightning_sharded.forwards import (
     CodeWatch,
     PartialTensor,
@@ -24,11 +24,12 @@ from lightning_sharded.forwards import (
 from lightning_sharded.inflight.lockstep import Need
 from lightning_sharded.shards import WholeProxy, is_sharded
 from lightning_sharded.tensors.access import Access
-from lightning_sharded.tensors.upstream import is_held_by_autograd
 from lightning_sharded.upstream import (
     as_plain_tensors,
     current_backward,
+    is_transforming,
     is_view,
+    outside_transforms,
     parameter_slots,
     tree_map_only,
 )
@@ -76,6 +77,8 @@ class CallSite:
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # A CompiledCallSite around this one has done it all.
             return forward(*args, **kwargs)
+        if self._units and is_transforming():
+            return self._run_transformed(forward, args, kwargs)
         self._access.forget_latest()
         if self._access.mirrors.active:
             self._access.mirrors.absorb(w.at_rest._sharded_values for w in self._weights)
@@ -121,19 +124,29 @@ class CallSite:
         return list(tensors_in([stored_values(member) for member in members]))
 
     def _rescue_aliases(self, units: list[Unit], stored: list[Tensor]) -> None:
-        """An alias of a weight that outlives the call would lose its storage. It gets a mirror."""
-        for weight in self._weights:
-            if weight.unit not in units:
-                continue
-            noted = vars(weight.at_work).pop("aliases", {}).values()
-            aliases = [alias for alias in noted if not is_held_by_autograd(alias)]
-            for alias in (*aliases, *stored):
+        """An alias that a module has stored would lose its storage. It gets a mirror."""
+        for weight in self._weights if stored else ():
+            for alias in stored if weight.unit in units else ():
                 if _aliases_storage(alias, weight.at_work) and alias is not weight.at_work:
+                    alias.__class__ = Tensor if type(alias) is WorkingView else type(alias)
                     values = (
                         weight.at_rest.in_memory() if weight.is_exact else weight.at_work.clone()
                     )
                     geometry = alias.shape, alias.stride(), alias.storage_offset()
                     alias.data = values.detach().as_strided(*geometry)
+
+    def _run_transformed(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """torch.func hides its backward pass from our hooks, so the layers get whole copies."""
+        slots = [s for s in self._all_slots if s.parameters.get(s.name) is s.weight.at_rest]
+        try:
+            with outside_transforms():
+                for slot in slots:
+                    whole = slot.weight.at_rest.as_plain()
+                    slot.parameters[slot.name] = whole.to(self._access.mesh.device)
+            return forward(*args, **kwargs)
+        finally:
+            for slot in slots:
+                slot.parameters[slot.name] = slot.weight.at_rest
 
     def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # An inner layer's hooks run outside its own call, and must see the true parameters.

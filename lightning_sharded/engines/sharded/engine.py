@@ -4,6 +4,7 @@ import contextlib
 import weakref
 import zlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from lightning_sharded.engines.sharded.unit import Sharder
 from lightning_sharded.engines.sharded.weights import Weights
 from lightning_sharded.engines.sharded.working import successor_of
 from lightning_sharded.forwards import wrap_forward
+from lightning_sharded.inflight.lockstep import Need
 from lightning_sharded.inflight.registry import InflightStats
 from lightning_sharded.inflight.side_channel import SideChannel
 from lightning_sharded.inflight.watchdog import Watchdog
@@ -66,6 +68,7 @@ class ShardedEngine(DTensorEngine):
         self._traffic = Traffic(self._units, sharder, self.lockstep)
         self._backward = Backward(self._traffic, self._begin_direct_backward, self._end_backward)
         self._weights.before_write = self._traffic.drain
+        self._weights.gather = partial(self._traffic.fetch, need=Need.GATHER)
         self._weights.on_gradient = self._backward.notice
         # A gradient leads to the lockstep, and the garbage collector cannot see who holds one.
         traffic = weakref.proxy(self._traffic)
@@ -257,6 +260,8 @@ class ShardedEngine(DTensorEngine):
         self._backward.reset()
         self._traffic.drain()
         self._access.forget_latest()
+        self._access.mirrors.unpin()
+        self._access.mirrors.drop_unused()
 
     @override
     def recover(self, error: BaseException) -> None:

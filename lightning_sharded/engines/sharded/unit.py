@@ -107,6 +107,10 @@ class Unit(ABC):
     def _reduce(self, positions: list[int]) -> None:
         """Take these gradients off `at_work`. Their mean over ranks is added to `at_rest`'s."""
 
+    @abstractmethod
+    def gather_buffer(self, position: int) -> Tensor:
+        """The tensor that a gather fills, whose storage `at_work[position]` shares."""
+
     def _finish_reductions(self, positions: Iterable[int]) -> None:
         pass
 
@@ -151,7 +155,7 @@ class Unit(ABC):
         """Copy to the shards what a forward wrote to the gathered weights, as a clamp does."""
         for position, version in enumerate(self._versions_at_call):
             at_work, shard = self.at_work[position], self.shards[position]
-            if vars(at_work).pop("may_be_written", False) or version_of(at_work) != version:
+            if vars(at_work).pop("_may_be_written", False) or version_of(at_work) != version:
                 rows = chunk_span(len(at_work), self._axis.rank, self._axis.size)
                 with torch.no_grad():
                     own = at_work.narrow(0, *rows).to(shard.device)

@@ -13,6 +13,7 @@ from lightning_sharded.engines.sharded.working import SUCCESSOR, WorkingParamete
 from lightning_sharded.tensors.access import Access
 from lightning_sharded.tensors.functions import WEIGHT, rule
 from lightning_sharded.tensors.proxies import LogicalTensor
+from lightning_sharded.tensors.upstream import plain_data, storage_users
 from lightning_sharded.tensors.values import Values
 from lightning_sharded.upstream import as_plain_tensors, gradient_hooks
 
@@ -25,6 +26,7 @@ class Weights:
         self.all: list[Weight] = []
         self.detached: dict[Weight, None] = {}
         self.before_write: Callable[[], None] = lambda: None
+        self.gather: Callable[[Unit], None] = lambda unit: None
         self.on_gradient: Callable[[], None] = lambda: None
 
     def deliver_local_gradients(self) -> None:
@@ -72,6 +74,7 @@ class Weight:
         if at_rest.is_floating_point() or at_rest.is_complex():
             self._watch_gradients()
         self.sync_requires_grad()
+        self._own_storage_users = self._storage_users()
 
     @property
     def is_attached(self) -> bool:
@@ -123,6 +126,8 @@ class Weight:
     def _before_accumulation(self, _: Tensor) -> None:
         """A use outside the layer gives the parameter itself a gradient of this rank's batch."""
         self._weights.on_gradient()
+        if not self.at_rest.requires_grad:  # It was frozen since, and autograd drops the gradient.
+            return
         # The node lives only as long as a graph does. Held for good, it would leak the model.
         node: Any = torch.autograd.graph.get_gradient_edge(self.at_rest).node
         if WEIGHT not in node.metadata:
@@ -170,6 +175,25 @@ class Weight:
 
     # Assignments to `.data`.
 
+    def _storage_users(self) -> int:
+        with as_plain_tensors():
+            return storage_users(self.at_work)
+
+    def leave_storage_to_aliases(self) -> None:
+        """As `.data = x` does. Views that autograd has saved keep the values of their forward."""
+        if self._storage_users() <= self._own_storage_users:
+            return
+        buffer = self.shard
+        if self.unit is not None:
+            if not self.unit.callers:
+                self._weights.gather(self.unit)
+            position = next(i for i, p in enumerate(self.unit.at_work) if p is self.at_work)
+            buffer = self.unit.gather_buffer(position)
+        with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
+            buffer.data = buffer.clone()
+            moved = buffer.as_strided(self.at_work.shape, self.at_work.stride())
+            plain_data.__set__(self.at_work, moved)
+
     def on_new_values(self) -> None:
         if self.is_attached:
             self._weights.detached.pop(self, None)
@@ -185,6 +209,7 @@ class Weight:
 
     def reattach(self) -> None:
         old, new, access = self.values, self.at_rest._sharded_values, self._weights.access
+        self.leave_storage_to_aliases()
         with access.writing([new] if old is None else [new, old]), torch.no_grad():
             if new.sharding != self.sharding:  # The meeting found that only some ranks hold it.
                 raise RuntimeError(f"Only some ranks assigned to {self.name}.data. All must.")
@@ -194,7 +219,7 @@ class Weight:
                 old.owner = None
             if isinstance(new.owner, Weight):
                 new.owner.values = None
-            self.shard.detach().copy_(new.local)
+            self.shard.data.copy_(new.local)  # Autograd does not count it as a write.
             access.relocate(new, self.shard)
             self.values, new.owner = new, self
             del self._weights.detached[self]

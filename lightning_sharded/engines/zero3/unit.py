@@ -68,6 +68,10 @@ class Zero3Unit(Unit):
             target.untyped_storage().resize_(0)
 
     @override
+    def gather_buffer(self, position: int) -> Tensor:
+        return self._destinations[position]
+
+    @override
     def _reduce(self, positions: list[int]) -> None:
         gradients = []
         for parameter in (self.at_work[position] for position in positions):

@@ -41,8 +41,8 @@ def view_like(
 ) -> Tensor:
     """The result of `func(*args, **kwargs)`, which aliases `args[0]`."""
     base = args[0]
-    view: Any = stand_for_whole(part, cut, base.peers, base.is_logits)
-    base.note_view(view, Origin(base, func, args[1:], kwargs, position, torch.is_grad_enabled()))
+    origin = Origin(base, func, args[1:], kwargs, position, torch.is_grad_enabled())
+    view: Tensor = base.view_from(origin, part, cut)
     return view
 
 

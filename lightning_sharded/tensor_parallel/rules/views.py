@@ -75,7 +75,9 @@ def _reshaped(func: Any, args: Arguments, kwargs: Options, shape: list[int]) -> 
         return None
     cut, shape[found[0].dim] = found
     part = split.part.reshape(shape)
-    return view_like(func, args, kwargs, part, cut) if is_view(part) else like(split, part, cut)
+    # Under inference mode, torch keeps no record of views.
+    is_alias = part.data_ptr() == split.part.data_ptr() if part.is_inference() else is_view(part)
+    return view_like(func, args, kwargs, part, cut) if is_alias else like(split, part, cut)
 
 
 def _plan_reshape(

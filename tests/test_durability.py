@@ -19,9 +19,9 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.tensor import DTensor, Shard
 
-from benchmarks.launch import Failurefrom torch.distributed.tensor import DTensor, Shard
-
+from benchmarks.launch import Failure
 from lightning_sharded import ShardedCheckpointIO, load_full_checkpoint
 from tests.harness import (
     assert_identical,

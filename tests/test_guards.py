@@ -149,7 +149,7 @@ def test_block_with_an_unknown_operation_is_split_and_says_that_it_gathers():
 def test_branch_that_gathers_warns_once():
     class Switching(Language):
         def on_train_batch_start(self, batch, batch_idx):
-            self.net.layers[1].mlp.mode = "softmax" if batch_idx else None
+            self.net.layers[1].mlp.modes = [("softmax", None)] if batch_idx else []
 
     def scenario(run):
         found = warnings_of(lambda: run.fit(Switching(mlp=blocks.FeedForward), tokens()))
@@ -173,7 +173,7 @@ def test_probes_leave_no_trace_in_hooks_globals_closures_or_classes():
                 return super().forward(x)
 
         model, hooked = Language(mlp=Counted), []
-        model.net.layers[0].mlp.mode = "auxiliary"
+        model.net.layers[0].mlp.modes = [("auxiliary", None)]
         model.net.layers[0].register_forward_hook(lambda *_: hooked.append("own"))
         nn.modules.module.register_module_forward_pre_hook(lambda *_: hooked.append("global"))
         run.fit(model, tokens(12))
@@ -250,7 +250,7 @@ def test_compiled_block_stays_split_and_follows_a_flag(monkeypatch):
 
     class Switching(Language):
         def on_train_batch_start(self, batch, batch_idx):
-            self.net.layers[0].mlp.mode = "norm" if batch_idx == 3 else None
+            self.net.layers[0].mlp.modes = [("norm", None)] if batch_idx == 3 else []
 
     def scenario(run):
         model = Switching(layers=1, attn=blocks.Attention, mlp=blocks.FeedForward)

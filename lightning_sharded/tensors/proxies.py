@@ -177,6 +177,7 @@ class LogicalView(Proxy):
 
     def view_of(self, whole: Tensor) -> Tensor:
         with as_plain_tensors():
+            whole = whole.contiguous()
             start = whole.storage_offset() * whole.element_size() // self.element_size()
             view = whole.new_empty(0, dtype=self.dtype)
             view.set_(

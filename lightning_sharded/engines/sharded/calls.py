@@ -132,8 +132,9 @@ class CallSite:
                     values = (
                         weight.at_rest.in_memory() if weight.is_exact else weight.at_work.clone()
                     )
-                    geometry = alias.shape, alias.stride(), alias.storage_offset()
-                    alias.data = values.detach().as_strided(*geometry)
+                    values = values.detach().contiguous()
+                    start = values.storage_offset() + alias.storage_offset()
+                    alias.data = values.as_strided(alias.shape, alias.stride(), start)
 
     def _run_transformed(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """torch.func hides its backward pass from our hooks, so the layers get whole copies."""

@@ -1,5 +1,6 @@
 """The plain tensors that layers compute with, in place of the parameters that rest on them."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -25,10 +26,21 @@ _VIEW_METHODS = (
 ).split()
 
 
+def _is_called_by_torch() -> bool:
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    module: str = frame.f_globals.get("__name__", "")
+    return module.startswith(("torch.", "lightning_sharded.tensor_parallel."))
+
+
 def _noting_views(method: Callable[..., Any]) -> Callable[..., Any]:
     def noted(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        return _as_working_views(result, self) if is_users_call() else result
+        # torch's own code keeps no view, and its compiler takes plain tensors alone.
+        if not is_users_call() or _is_called_by_torch():
+            return result
+        return _as_working_views(result, self)
 
     return noted
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_sharded.engines.sharded.grouping import stacked_layers
+from lightning_sharded.engines.sharded.earlier_weights import WeightsOfCall
 from lightning_sharded.forwards import is_watched_by_user, wrap_forward
 from lightning_sharded.tensor_parallel.sources import matching_or_error
 
@@ -39,15 +40,15 @@ def require_blocks(model: nn.Module, option: str, fix: str) -> list[nn.Module]:
 
 
 def recompute_in_backward(module: nn.Module) -> None:
-    wrap_forward(module, partial(_checkpointed, list(module.modules())[1:], _Buffers(module)))
+    wrap_forward(module, partial(_checkpointed, list(module.modules()), _Buffers(module)))
 
 
 def _checkpointed(
-    inner: list[nn.Module], buffers: "_Buffers", forward: Any, /, *args: Any, **kwargs: Any
+    members: list[nn.Module], buffers: "_Buffers", forward: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
-    if is_watched_by_user(inner):
+    if is_watched_by_user(members[1:]):
         rank_zero_warn(
             "activation_checkpointing keeps the activations of a block with hooks inside, which "
             "would otherwise run twice. Remove the hooks to save that memory."
@@ -55,7 +56,7 @@ def _checkpointed(
         return forward(*args, **kwargs)
     names, values = list(kwargs), (*args, *kwargs.values())
     caches = {i: _snapshot(value) for i, value in enumerate(values) if _is_cache(value)}
-    before, has_run = buffers.copy(), False
+    before, weights, has_run = buffers.copy(), WeightsOfCall(members), False
 
     def call(given: Sequence[Any]) -> Any:
         return forward(*given[: len(args)], **dict(zip(names, given[len(args) :], strict=True)))
@@ -63,7 +64,7 @@ def _checkpointed(
     def run(*given: Any) -> Any:
         if not has_run:
             return call(given)
-        with buffers.as_they_were(before):
+        with buffers.as_they_were(before), weights.as_they_were():
             return call([_snapshot(caches[i]) if i in caches else v for i, v in enumerate(given)])
 
     output = checkpoint(run, *values, use_reentrant=False)

@@ -2,11 +2,12 @@
 
 import argparse
 import contextlib
+import itertools
 import sys
 import tempfile
 
 from tests import conftest  # noqa: F401  (sets up this process for forking)
-from tests.programs.program import Program
+from tests.programs.program import InvalidProgram, Program
 
 
 def main():
@@ -14,16 +15,23 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=500)
     options = parser.parse_args()
-    failed = []
-    for seed in range(options.first, options.first + options.count):
-        program = Program.drawn(seed)
+    seeds, compared, failed = itertools.count(options.first), 0, []
+    while compared < options.count:
+        program = Program.drawn(next(seeds))
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             try:
                 program.check()
+            except InvalidProgram as error:
+                print(f"Seed {program.seed} fails on one device: {str(error).splitlines()[-1]}")
+                continue
             except (AssertionError, RuntimeError) as error:
-                failed.append(seed)
-                print(f"{program}\n{str(error)[-1500:]}\n", flush=True)
-    print(f"{len(failed)} of {options.count} programs differ from one device: {failed}")
+                failed.append(program.seed)
+                print(f"{program}\n{str(error)[-1500:]}\n")
+        compared += 1
+        if compared % 25 == 0 or compared == options.count:
+            print(
+                f"{len(failed)} of {compared} programs differ from one device: {failed}", flush=True
+            )
     sys.exit(bool(failed))
 
 

@@ -102,7 +102,7 @@ class Lookahead(optim.Optimizer):
 def lion(model):
     optimizer = SmoothLion(model.parameters())
     optimizer.decayed = {id(p) for p in model.parameters() if p.ndim > 1}
-    model.net.norm.weight.lr_mul = model.net.layers[0].attn_norm.bias.lr_mul = 3
+    model.net.norm.weight.lr_mul = model.net.layers[0].mlp_norm.bias.lr_mul = 3
     return optimizer
 
 

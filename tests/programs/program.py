@@ -9,8 +9,9 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from benchmarks.launch import Failure
 from tests import families, models
-from tests.harness import ENGINES, assert_close, assert_identical, launch, reference
+from tests.harness import ENGINES, assert_close, assert_identical, launch, outcomes, reference
 from tests.models import Language, tokens
 from tests.programs import blocks
 from tests.programs.idioms import IDIOMS
@@ -33,6 +34,10 @@ PLACES = (
     *("on_fit_start", "on_train_batch_start", "on_after_backward", "on_before_optimizer_step"),
     *("on_train_batch_end", "on_validation_start", "on_validation_end"),
 )
+
+
+class InvalidProgram(Exception):
+    """It fails on one device too, as when one idiom writes to a weight that another has saved."""
 
 
 class Scripted(Language):
@@ -124,6 +129,8 @@ class Program:
             program.backward = draw.choice(["automatic"] * 3 + ["manual", "direct"])
         switches = ("sequence_parallel", "activation_checkpointing", "cpu_offload", "split_logits")
         program.strategy = {name: True for name in switches if draw.random() < 0.15}
+        if "own_layer: with_state_on_the_weight" in program.idioms:  # It reads `.grad` in forward.
+            program.strategy.pop("activation_checkpointing", None)
         program.strategy["engine"] = draw.choice(ENGINES)
         program.strategy["resident_bytes"] = draw.choice([0, 20_000, 10**7, "auto"])
         if all(layout[0] in "24" for layout in program.layouts) and draw.random() < 0.25:
@@ -170,7 +177,9 @@ class Program:
     def check(self):
         can_resume = len(self.layouts) > 1 and reference(lambda _: self.build().can_resume)
         for layout, epochs in zip(self.layouts, (1, 2) if can_resume else (None,), strict=False):
-            expected = reference(partial(self.fit, epochs=epochs, name="reference"))
+            (expected,) = outcomes(None, partial(self.fit, epochs=epochs, name="reference"))
+            if isinstance(expected, Failure):
+                raise InvalidProgram(expected.trace)
             found = launch(layout, partial(self.fit, epochs=epochs, name="sharded"), seconds=90)
             assert_same_results(found, expected)
         shutil.rmtree("sharded.ckpt", ignore_errors=True)

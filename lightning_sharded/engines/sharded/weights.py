@@ -209,18 +209,27 @@ class Weight:
 
     def reattach(self) -> None:
         old, new, access = self.values, self.at_rest._sharded_values, self._weights.access
-        self.leave_storage_to_aliases()
+        can_share_storage = self.unit is None and new.is_whole
+        if not can_share_storage:
+            self.leave_storage_to_aliases()
         with access.writing([new] if old is None else [new, old]), torch.no_grad():
             if new.sharding != self.sharding:  # The meeting found that only some ranks hold it.
                 raise RuntimeError(f"Only some ranks assigned to {self.name}.data. All must.")
             self.before_write()
-            if old is not None:  # Its aliases keep what they had.
-                access.relocate(old, old.local.clone())
+            if old is not None:
                 old.owner = None
             if isinstance(new.owner, Weight):
                 new.owner.values = None
-            self.shard.data.copy_(new.local)  # Autograd does not count it as a write.
-            access.relocate(new, self.shard)
+            if can_share_storage:
+                self.shard = new.local
+                with as_plain_tensors():
+                    plain_data.__set__(self.at_work, new.local)
+                self._own_storage_users = 0  # It may be a part of a larger one.
+            else:
+                if old is not None:  # Its aliases keep what they had.
+                    access.relocate(old, old.local.clone())
+                self.shard.data.copy_(new.local)  # Autograd does not count it as a write.
+                access.relocate(new, self.shard)
             self.values, new.owner = new, self
             del self._weights.detached[self]
             self.after_write()

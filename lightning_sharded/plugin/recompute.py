@@ -11,8 +11,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_sharded.engines.sharded.grouping import stacked_layers
 from lightning_sharded.engines.sharded.earlier_weights import WeightsOfCall
+from lightning_sharded.engines.sharded.grouping import stacked_layers
 from lightning_sharded.forwards import is_watched_by_user, wrap_forward
 from lightning_sharded.tensor_parallel.sources import matching_or_error
 

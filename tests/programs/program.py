@@ -149,7 +149,7 @@ class Program:
         model = Scripted(OPTIMIZERS[self.optimizer], self.backward, **options).double()
         for name in self.idioms:
             IDIOMS[name](model, draw)
-        return model
+        return model.double()  # Stock Lightning would round a resumed layer that is in float32.
 
     def fit(self, run, epochs, name):
         """The first epoch, the second after a resume, or (with `epochs` None) just one."""

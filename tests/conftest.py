@@ -39,7 +39,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks as slow the pairs of engine and layout that `make test` has no time for."""
+    """Deals the pairs of engine and layout to `make test`, to the rest of CI, and to `-m slow`."""
     cases = defaultdict(dict)
     for item in items:
         given = dict(item.callspec.params) if hasattr(item, "callspec") else {}
@@ -47,13 +47,29 @@ def pytest_collection_modifyitems(items):
             pair = given.pop("engine"), given.pop("layout", "")
             cases[item.function, repr(given)][pair] = item
     for by_pair in cases.values():
-        quick = quick_pairs(next(iter(by_pair.values())), list(by_pair))
+        first = next(iter(by_pair.values()))
+        in_ci = pairs_in_ci(first, list(by_pair))
+        quick = quick_pair(in_ci, list(by_pair))
         for pair, item in by_pair.items():
-            if pair not in quick:
-                item.add_marker(pytest.mark.slow)
+            if pair != quick:
+                item.add_marker(pytest.mark.extended if pair in in_ci else pytest.mark.slow)
 
 
-def quick_pairs(item, pairs):
+def quick_pair(in_ci, pairs):
+    """On the default engine if the test runs there, and if it can be, one that CI runs anyway."""
+    layouts = [layout for _, layout in in_ci]
+    return min(
+        pairs,
+        key=lambda pair: (
+            pair[0] != "fsdp2",
+            pair[1].startswith("1x"),
+            pair not in in_ci,
+            pair[1] not in layouts,
+        ),
+    )
+
+
+def pairs_in_ci(item, pairs):
     turn = zlib.crc32(item.name.encode())
     if item.get_closest_marker("one_engine_will_do"):
         pairs = [pair for pair in pairs if pair[0] == "fsdp2"]

@@ -100,7 +100,13 @@ def fit(layout, *arguments):
     launch(layout, lambda _: command("fit", *arguments, *own))
 
 
-@pytest.mark.parametrize("config", sorted(path.stem for path in CONFIGS.glob("*.yaml")))
+@pytest.mark.parametrize(
+    "config",
+    [
+        pytest.param(path.stem, marks=[] if path.stem == "demo" else pytest.mark.extended)
+        for path in sorted(CONFIGS.glob("*.yaml"))
+    ],
+)
 def test_config_stops_and_resumes_by_name_on_the_other_engine(config, capsys):
     save_local_model_and_text()
     # As a Windows editor saves it.

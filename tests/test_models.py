@@ -79,7 +79,11 @@ def train_each(makers, layout):
 
 @pytest.mark.parametrize(
     ("part", "shape", "engine"),
-    [(0, "2x2", "zero3"), *((part, "1x2", "fsdp2") for part in range(1, 7))],
+    [
+        pytest.param(0, "2x2", "zero3", marks=pytest.mark.extended),
+        (1, "1x2", "fsdp2"),
+        *(pytest.param(part, "1x2", "fsdp2", marks=pytest.mark.extended) for part in range(2, 7)),
+    ],
     indirect=["engine"],
 )
 def test_families(part, shape, engine):

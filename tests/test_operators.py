@@ -28,8 +28,11 @@ def assert_operators_match(layout, per_operator, part, parts):
     assert min(in_step["equal"], after["equal"]) > cases
 
 
-def test_one_sample_of_each_operator():
-    assert_operators_match("2x1", 1, 0, 1)
+@pytest.mark.parametrize(
+    "part", [0, *(pytest.param(n, marks=pytest.mark.extended) for n in range(1, 6))]
+)
+def test_one_sample_of_each_operator(part):
+    assert_operators_match("2x1", 1, part, 6)
 
 
 @pytest.mark.slow
@@ -39,7 +42,10 @@ def test_more_samples_of_each_operator(part):
     assert_operators_match("2x2", 4, part, 2)
 
 
-@pytest.mark.parametrize("per_operator", [2, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "per_operator",
+    [pytest.param(2, marks=pytest.mark.extended), pytest.param(30, marks=pytest.mark.slow)],
+)
 def test_rules_for_split_activations(per_operator):
     def scenario(run):
         dist.init_process_group("gloo")

@@ -11,12 +11,19 @@ pytestmark = pytest.mark.both_engines
 SHARES = [list(IDIOMS)[start::11] for start in range(11)]
 
 
-@pytest.mark.parametrize("share", range(len(SHARES)))
+def extended_after(count, cases):
+    later = [pytest.param(case, marks=pytest.mark.extended) for case in cases[count:]]
+    return [*cases[:count], *later]
+
+
+@pytest.mark.parametrize("share", extended_after(3, range(len(SHARES))))
 def test_each_idiom(engine, share):
     Program(share, SHARES[share], strategy={"engine": engine}).check()
 
 
-@pytest.mark.parametrize("optimizer", [name for name in OPTIMIZERS if name not in ("sgd", "adamw")])
+@pytest.mark.parametrize(
+    "optimizer", extended_after(2, [name for name in OPTIMIZERS if name not in ("sgd", "adamw")])
+)
 def test_optimizer_with_clipping_and_a_resume_at_another_layout(engine, optimizer):
     options = {"gradient_clip_val": 0.3} if optimizer != "lbfgs" else {}
     layouts = ("2x1", "1x2") if len(optimizer) % 2 else ("1x2", "2x1")

@@ -53,9 +53,13 @@ def random_strategy(draw):
     return layout, options
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 60))]
-)
+def seeds(quick, in_ci, total):
+    extended = [pytest.param(seed, marks=pytest.mark.extended) for seed in range(quick, in_ci)]
+    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(in_ci, total)]
+    return [*range(quick), *extended, *slow]
+
+
+@pytest.mark.parametrize("seed", seeds(quick=1, in_ci=3, total=60))
 def test_any_run_that_is_cut_in_two_is_the_reference(seed):
     draw = random.Random(seed)
     make, save_point = random_model(draw), draw.randint(1, 4)
@@ -145,8 +149,6 @@ def test_every_damage_to_a_manifest_is_a_quick_error_or_changes_nothing():
     assert launch(None, scenario)[0] > 300
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))]
-)
+@pytest.mark.parametrize("seed", seeds(quick=1, in_ci=12, total=40))
 def test_random_program(seed):
     Program.drawn(seed).check()

@@ -71,6 +71,7 @@ def test_checkpoints_move_between_engines_with_no_gather(precision):
         assert_close(legs[-1][0]["weights"], expected["weights"])
 
 
+@pytest.mark.extended
 def test_each_loop_of_each_model_has_its_own_registry():
     def scenario(run):
         models, seen = [Language(layers=4), Language(layers=3)], set()
@@ -94,6 +95,7 @@ def test_each_loop_of_each_model_has_its_own_registry():
     assert launch("2x1", scenario)[0] == (in_flight, 2 * 5 * 2, 0)
 
 
+@pytest.mark.extended
 def test_deepspeed_leaves_the_process_as_it_was_and_compiles_nothing():
     import deepspeed
     from deepspeed.accelerator import real_accelerator
@@ -141,6 +143,7 @@ Trainer(strategy="sharded2d_zero3", accelerator="cpu")
 """
 
 
+@pytest.mark.extended
 def test_without_deepspeed():
     done = subprocess.run([sys.executable, "-c", WITHOUT_DEEPSPEED], capture_output=True, text=True)
     assert "all else works" in done.stdout
@@ -226,6 +229,7 @@ def test_bad_config_is_refused_at_once(options, message):
         Sharded2DStrategy(**options)
 
 
+@pytest.mark.extended
 def test_conflict_with_the_trainer_names_both():
     conflicts = [
         ({"gradient_clipping": 1.0}, '"gradient_clipping": 1.0', "gradient_clip_val=None"),

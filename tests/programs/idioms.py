@@ -290,7 +290,8 @@ def quantized_for_the_call(layer, x):
 
 
 def with_a_norm_limit(layer, x):
-    layer.weight.data = torch.renorm(layer.weight.data, 2, 0, 0.5)
+    # Not 0.5, to which a step hook scales rows: rounding would decide whether they are too long.
+    layer.weight.data = torch.renorm(layer.weight.data, 2, 0, 0.45)
     return F.linear(x, layer.weight)
 
 

@@ -77,7 +77,7 @@ class CallSite:
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # A CompiledCallSite around this one has done it all.
             return forward(*args, **kwargs)
-        if self._units and is_transforming():
+        if is_transforming():
             return self._run_transformed(forward, args, kwargs)
         self._access.forget_latest()
         if self._access.mirrors.active:

@@ -54,10 +54,10 @@ class Access:
     def whole(self, values: Values) -> Tensor:
         """The whole tensor, which the caller must not write to. Any rank may call it alone."""
         self.reads += 1
-        if values.is_whole:
-            return values.local
         if self.mirrors.applies_to(values):
             return self.mirrors.of(values).contiguous()
+        if values.is_whole:
+            return values.local
         self.mirrors.drop_unused()
         return self.from_shards(values)
 
@@ -203,11 +203,10 @@ class Access:
     def writing(self, targets: Sequence[Values], place: str = WRITING) -> Iterator[None]:
         """Surround a write to the targets' shards. All ranks must, unless the targets are whole."""
         owners = [values.owner for values in targets if values.owner is not None]
-        is_shared = not all(values.is_whole for values in targets)
-        meets = is_shared and not self.is_together
+        meets = not (self.is_together or all(values.is_whole for values in targets))
         if meets:
             self.meet(place)
-        elif is_shared:
+        else:
             self.mirrors.absorb(targets)
         for owner in owners:
             owner.before_write()
@@ -219,7 +218,7 @@ class Access:
                 owner.after_write()
         if meets:
             self.end_write()
-        elif is_shared:
+        else:
             self.mirrors.refresh(targets)
 
     @contextlib.contextmanager

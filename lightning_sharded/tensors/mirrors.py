@@ -49,9 +49,9 @@ class Mirrors:
 
     def of(self, values: Values, pinned: bool = False) -> Tensor:
         """Real memory with the whole values, in which a write counts."""
-        if values.is_whole:
-            return values.local
         if values not in self.active:
+            if values.is_whole:
+                return values.local
             with torch.inference_mode(False):
                 self.attach(values, self._access.whole(values).clone())
         mirror = self.active[values]

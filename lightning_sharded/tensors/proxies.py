@@ -114,10 +114,11 @@ class Proxy(WholeProxy):
 
         Elsewhere it only tells tensors apart, so that a loop over all of them gathers nothing.
         """
-        is_in_memory = self._sharded_values.access.mirrors.is_pinned(self._sharded_values)
+        values = self._sharded_values
+        is_in_memory = values.is_whole or values.access.mirrors.is_pinned(values)
         if is_in_memory or is_in_function_forward() or current_backward() != -1:
             return self._addressable().data_ptr()
-        start = _UNMAPPED + self._sharded_values.number % 2**21 * _ADDRESS_BITS
+        start = _UNMAPPED + values.number % 2**21 * _ADDRESS_BITS
         return start + int(self.storage_offset()) * self.element_size()
 
     def is_set_to(self, tensor: Tensor) -> bool:

@@ -147,8 +147,10 @@ class WorkingView(Tensor):
         if any(map(_is_released, views)):
             args, kwargs = tree_map_only(WorkingView, _of_the_real_parameter, (args, kwargs))
             return func(*args, **kwargs)
-        if len(types) > 1:
-            return NotImplemented
+        if len(types) > 1:  # The other class has its turn.
+            with as_plain_tensors():
+                args, kwargs = tree_map_only(cls, lambda v: v.as_subclass(Tensor), (args, kwargs))
+            return func(*args, **kwargs)
         with as_plain_tensors():
             result = func(*args, **kwargs)
         return _as_working_views(result, views[0].source)

@@ -217,9 +217,8 @@ class Access:
             for owner in owners:
                 owner.after_write()
         if meets:
-            self.end_write()
-        else:
-            self.mirrors.refresh(targets)
+            self._rounds.note_write()
+        self.mirrors.refresh(targets)
 
     @contextlib.contextmanager
     def together(self, place: str) -> Iterator[None]:

@@ -540,11 +540,23 @@ GRADIENT_HOOKS = {
 }
 
 
+def seen_after_the_batch(model, everywhere=True):
+    """As `model.see`, for hooks, since those of different parameters may run in another order."""
+    found = []
+
+    def flush():
+        while found:
+            model.see(found.pop(0), everywhere)
+
+    model.at("on_train_batch_end", flush)
+    return lambda tensor: found.append(torch.tensor(tensor.tolist(), dtype=torch.float64))
+
+
 def gradient_hook(model, draw, function):
-    weight, handles = pick(model, draw, (1, 2)), []
+    weight, handles, see = pick(model, draw, (1, 2)), [], seen_after_the_batch(model)
 
     def hook(grad):
-        model.see(grad)
+        see(grad)
         return function(grad)
 
     def register():
@@ -562,10 +574,10 @@ variants(gradient_hook, GRADIENT_HOOKS)
 
 @idiom
 def accumulation_hook(model, draw):
-    weight = pick(model, draw, (1, 2))
+    weight, see = pick(model, draw, (1, 2)), seen_after_the_batch(model)
 
     def hook(parameter):
-        model.see(parameter.grad)
+        see(parameter.grad)
         parameter.grad.mul_(0.5)
 
     if draw.random() < 0.5:

@@ -92,6 +92,7 @@ class Scripted(Language):
 
     def training_step(self, batch, batch_idx):
         self.batch = batch
+        blocks.AUXILIARY.clear()  # A recomputation appends to it again.
         loss = self.run_at("before_forward") + self.loss(batch) + self.run_at("after_forward")
         loss = self.with_auxiliary(loss)
         if not self.automatic_optimization:
@@ -100,10 +101,8 @@ class Scripted(Language):
             self.optimizers().step()
         return loss
 
-    def on_before_zero_grad(self, optimizer):
-        blocks.AUXILIARY.clear()
-
     def validation_step(self, batch, batch_idx):
+        blocks.AUXILIARY.clear()
         self.run_at("in_validation")
         self.log("val_loss", self.with_auxiliary(self.loss(batch)).float(), sync_dist=True)
 

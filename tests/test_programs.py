@@ -28,3 +28,21 @@ def test_optimizer_with_clipping_and_a_resume_at_another_layout(engine, optimize
     options = {"gradient_clip_val": 0.3} if optimizer != "lbfgs" else {}
     layouts = ("2x1", "1x2") if len(optimizer) % 2 else ("1x2", "2x1")
     Program(0, [], optimizer, layouts, strategy={"engine": engine}, trainer=options).check()
+
+
+@pytest.mark.extended
+@pytest.mark.one_engine_will_do
+@pytest.mark.parametrize(
+    ("idioms", "option"),
+    [
+        (["flat_vector", "swapped_data", "aliases_stored_by_a_layer"], "cpu_offload"),
+        (["flat_vector", "plain_alias", "under_a_transform", "read: safetensors"], None),
+        (
+            ["functional_call", "noise_that_is_taken_back_before_backward"],
+            "activation_checkpointing",
+        ),
+    ],
+)
+def test_aliases_and_options_with_one_data_parallel_rank(engine, idioms, option):
+    strategy = {"engine": engine} | ({option: True} if option else {})
+    Program(0, idioms, layouts=("1x2",), strategy=strategy).check()

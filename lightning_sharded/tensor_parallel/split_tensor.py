@@ -248,12 +248,10 @@ class Split(PartialTensor):
         with as_plain_tensors():
             if rule is _of_metadata:
                 return _of_metadata(func, args, kwargs)
-            if rule is not None and args and _have_current_parts(args):
-                if not kwargs or (
-                    kwargs.get("out") is None and _have_current_parts(kwargs.values())
-                ):
-                    if (result := rule(func, args, kwargs)) is not None:
-                        return result
+            is_usual = args and kwargs.get("out") is None
+            if rule is not None and is_usual and _have_current_parts((*args, *kwargs.values())):
+                if (result := rule(func, args, kwargs)) is not None:
+                    return result
         return _on_whole(func, called_name(func), args, kwargs)
 
     @classmethod

@@ -229,7 +229,8 @@ class Weight:
                 if old is not None:  # Its aliases keep what they had.
                     access.relocate(old, old.local.clone())
                 self.shard.data.copy_(new.local)  # Autograd does not count it as a write.
-                if new.is_whole:  # The caller may still write to what it has assigned.
+                # The caller may still write to what it has assigned, unless that is a shard.
+                if new.is_whole and new.owner is None:
                     access.mirrors.attach(new, new.local)
                 access.relocate(new, self.shard)
             self.values, new.owner = new, self

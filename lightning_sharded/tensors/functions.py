@@ -76,6 +76,8 @@ def _sharded_copy(func: Any, args: Arguments, kwargs: Options) -> Any:
     elif (earlier := access.recipe_of(values)) is not None:
         history = (*earlier.history, caller())
         recipe = Recipe(lambda: func(earlier.make(), *others, **kwargs), earlier.sources, history)
+    elif not (access.is_together or values.is_whole):
+        return NotImplemented  # One rank alone could not read a sharded copy.
     return LogicalTensor.over(access.derive(values, local, recipe))
 
 

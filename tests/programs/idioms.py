@@ -556,7 +556,8 @@ def gradient_hook(model, draw, function):
     weight, handles, see = pick(model, draw, (1, 2)), [], seen_after_the_batch(model)
 
     def hook(grad):
-        see(grad)
+        if weight().requires_grad:  # or the gradient is dropped, and only torch calls the hook
+            see(grad)
         return function(grad)
 
     def register():

@@ -68,6 +68,7 @@ def test_python():
                 module = Short() if "__init__" in names else model
                 names.get("__init__", id)(module)
                 names["on_train_batch_end"](module)
+        trainer.strategy.barrier()  # Rank 0 may still be reading.
 
     launch("2x2", scenario, accelerator="cpu")
 

@@ -124,10 +124,6 @@ def collectives_started(group: dist.ProcessGroup) -> int:
     return count
 
 
-make_without_storage = Tensor._make_wrapper_subclass
-"""As `tensor_without_storage`, for code that runs on each operation."""
-
-
 def tensor_without_storage(
     cls: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
 ) -> T:

@@ -20,7 +20,7 @@ from lightning_sharded.upstream import (
     called_name,
     is_in_function_forward,
     is_traced,
-    make_without_storage,
+    tensor_without_storage,
     tree_leaves,
     tree_map_only,
     unchecked_apply,
@@ -118,7 +118,7 @@ class Split(PartialTensor):
             return self._has_current_part()
 
     def _has_current_part(self) -> bool:
-        root = self if self._base is None else self._base
+        root = self.root
         if root._is_exposed or self.grad_fn is not self._node or root.grad_fn is not root._node:
             return False
         whole = root._whole
@@ -148,7 +148,7 @@ class Split(PartialTensor):
 
     def view_from(self, origin: Origin, part: Tensor, cut: Cut) -> Tensor:
         """The view that `origin` takes of this tensor, of which `part` is this rank's."""
-        root = self if self._base is None else self._base
+        root = self.root
         if root._whole is not None:
             return origin.take(self.whole())
         view = stand_for_whole(part, cut, self.peers, self.is_logits)
@@ -354,7 +354,7 @@ def _in_graph(value: Any) -> Any:
 def _without_storage(part: Tensor, cut: Cut, peers: Peers) -> Split:
     shape = [*part.shape]
     shape[cut.dim] = sum(cut.sections)
-    split = make_without_storage(Split, shape, dtype=part.dtype, device=part.device)
+    split = tensor_without_storage(Split, shape, part.dtype, part.device)
     split.part, split.cut, split.peers = part, cut, peers
     return split
 

@@ -222,9 +222,8 @@ def _own_parts(model: LogicalTensor, arguments: tuple[Arguments, Options], avera
         if not isinstance(tensor, Tensor) or id(tensor) in parts:
             continue
         if isinstance(tensor, LogicalTensor) and tensor._sharded_values.sharding == sharding:
-            if tensor._sharded_values is values or not access.mirrors.is_ahead(
-                tensor._sharded_values
-            ):
+            operand = tensor._sharded_values
+            if operand is values or not access.mirrors.is_ahead(operand):
                 continue
         whole = _plain(tensor)
         if averages and not isinstance(tensor, Proxy):

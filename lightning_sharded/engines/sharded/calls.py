@@ -125,10 +125,13 @@ class CallSite:
 
     def _rescue_aliases(self, units: list[Unit], stored: list[Tensor]) -> None:
         """An alias that a module has stored would lose its storage. It gets a mirror."""
-        for weight in self._weights if stored else ():
-            for alias in stored if weight.unit in units else ():
+        for weight in self._weights:
+            if weight.unit not in units:
+                continue
+            for alias in stored:
                 if _aliases_storage(alias, weight.at_work) and alias is not weight.at_work:
-                    alias.__class__ = Tensor if type(alias) is WorkingView else type(alias)
+                    if type(alias) is WorkingView:
+                        alias.__class__ = Tensor  # type: ignore[assignment]
                     values = (
                         weight.at_rest.in_memory() if weight.is_exact else weight.at_work.clone()
                     )

@@ -32,7 +32,7 @@ COMPARISONS = "gt ge lt le eq ne __eq__ __ne__ isnan isinf isfinite"
 @rule(f"{ELEMENTWISE} {OPERATORS} {COMPARISONS} clone")
 def elementwise(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if not kwargs and len(args) == 2 and type(model := args[0]) is Split:
-        # The usual call, such as `x * cos`, in a third of the time.
+        # The usual call, such as `x * cos`, needs none of the checks below.
         other, cut = args[1], model.cut
         if type(other) is Split and other.cut is cut:
             return like(model, func(model.part, other.part))

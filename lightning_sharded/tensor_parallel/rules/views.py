@@ -73,7 +73,8 @@ def _reshaped(func: Any, args: Arguments, kwargs: Options, shape: list[int]) -> 
     found = plan(split.shape, split.cut, tuple(shape), split.peers.rank, split.peers.size)
     if found is None or not has_one_layout(split):
         return None
-    cut, shape[found[0].dim] = found
+    cut, length = found
+    shape[cut.dim] = length
     part = split.part.reshape(shape)
     # Under inference mode, torch keeps no record of views.
     is_alias = part.data_ptr() == split.part.data_ptr() if part.is_inference() else is_view(part)

@@ -6,7 +6,8 @@ from torch import nn
 
 from lightning_sharded.forwards import stored_callables
 
-_TRUSTED = ("transformers", "peft", "torch")
+# transformers wraps the forward of many attention classes with a decorator from `kernels`.
+_TRUSTED = ("transformers", "kernels", "peft", "torch")
 
 
 def is_hugging_face(module: nn.Module) -> bool:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.launch import Failure
+from lightning_sharded.upstream import tree_leaves
 from tests import families, models
 from tests.harness import ENGINES, assert_close, assert_identical, launch, outcomes, reference
 from tests.models import Language, tokens
@@ -179,6 +180,8 @@ class Program:
             (expected,) = outcomes(None, partial(self.fit, epochs=epochs, name="reference"))
             if isinstance(expected, Failure):
                 raise InvalidProgram(expected.trace)
+            if not all(torch.as_tensor(leaf).isfinite().all() for leaf in tree_leaves(expected)):
+                raise InvalidProgram("It gives NaN or infinity.")
             found = launch(layout, partial(self.fit, epochs=epochs, name="sharded"), seconds=90)
             assert_same_results(found, expected)
         shutil.rmtree("sharded.ckpt", ignore_errors=True)

@@ -16,20 +16,21 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.launch import results_of
 from benchmarks.memory import status_bytes
-from lightning_sharded import deferred
 from lightning_sharded.checkpoint.manifest import Chunk, Extent, parse_manifest
 from lightning_sharded.checkpoint.snapshot import Held, Snapshot
 from lightning_sharded.checkpoint.write import choose_writers, manifest_of
-from lightning_sharded.cuts import chunk_span
-from lightning_sharded.engines.base import EngineOptions, Unsharded
-from lightning_sharded.engines.choice import create_engine
-from lightning_sharded.mesh import Layout, Mesh
-from lightning_sharded.meta import initialize_meta
-from lightning_sharded.shards import cut_of, place_of
-from lightning_sharded.tensor_parallel.apply import apply_plan
-from lightning_sharded.tensor_parallel.collectives import Peers
-from lightning_sharded.tensor_parallel.laboratory import Bench
-from lightning_sharded.tensor_parallel.offline import CPU, resolve_offline
+from lightning_sharded.comm.layout import Layout
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.init import deferred
+from lightning_sharded.init.meta import initialize_meta
+from lightning_sharded.parallel.tensor.apply import apply_plan
+from lightning_sharded.parallel.tensor.checking.conditions import Bench
+from lightning_sharded.parallel.tensor.collectives import Peers
+from lightning_sharded.parallel.tensor.planning.offline import CPU, resolve_offline
+from lightning_sharded.sharding.backends.choice import create_engine
+from lightning_sharded.sharding.options import EngineOptions, Unsharded
+from lightning_sharded.tensors.cuts import chunk_span
+from lightning_sharded.tensors.shards import cut_of, place_of
 
 TP = 8
 SHAPE = {"num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 80}

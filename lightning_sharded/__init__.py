@@ -1,11 +1,11 @@
 """A Lightning strategy: change the layout, not the result."""
 
-from lightning_sharded.checkpoint.export import load_full_checkpoint
-from lightning_sharded.checkpoint.pretrained import load_safetensors
-from lightning_sharded.plugin.checkpoint_io import ShardedCheckpointIO
-from lightning_sharded.plugin.functions import grad_norm, load_from_checkpoint
-from lightning_sharded.plugin.strategy import Sharded2DStrategy
-from lightning_sharded.tensor_parallel.shared import mark_shared, unmark_shared
+from lightning_sharded.checkpoint.export.plain import load_full_checkpoint
+from lightning_sharded.init.pretrained import load_safetensors
+from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
+from lightning_sharded.integrations.trainer.functions import grad_norm, load_from_checkpoint
+from lightning_sharded.integrations.trainer.strategy import Sharded2DStrategy
+from lightning_sharded.parallel.tensor.shared import mark_shared, unmark_shared
 
 __all__ = [
     "Sharded2DStrategy",

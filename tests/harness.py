@@ -7,6 +7,7 @@ import sys
 import traceback
 import warnings
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import deepspeed  # noqa: F401  (once here, and not in each rank)
 import pytest
@@ -18,6 +19,7 @@ from benchmarks.launch import Failure, devices_for, results_of, run_ranks
 from lightning_sharded import Sharded2DStrategy
 from lightning_sharded.cli.main import main
 
+ROOT = Path(__file__).parents[1]
 LAYOUTS = ("2x1", "1x2", "2x2")
 ENGINES = ("fsdp2", "zero3")
 GLOBAL_BATCH = 12

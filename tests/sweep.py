@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from benchmarks.launch import Failure
-from lightning_sharded.upstream import tree_leaves
+from lightning_sharded.tensors.upstream import tree_leaves
 from tests import conftest  # noqa: F401  (sets up this process for forking)
 from tests.families import CausalLM, without_dropout
 from tests.harness import assert_close, outcomes

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from lightning_sharded.init.errors import CheckpointError
+
 FORMAT = "lightning_sharded"
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -18,10 +20,6 @@ MOST_CUT_DIMENSIONS = 6
 LARGEST_MANIFEST = 2**30
 OWN_FILE = re.compile(r"[0-9a-f]{16}\.(rank\d+\.bin|rest\.pt|manifest)")
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
-
-
-class CheckpointError(RuntimeError):
-    """A checkpoint is damaged, of an unknown kind, or does not fit the model."""
 
 
 @dataclass(frozen=True)

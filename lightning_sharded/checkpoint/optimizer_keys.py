@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_sharded.checkpoint.manifest import CheckpointError
 from lightning_sharded.checkpoint.names import find_name
+from lightning_sharded.init.errors import CheckpointError
 
 # These choose a kernel and change no result, so the running optimizer's choice holds.
 KERNEL_CHOICES = ("fused", "foreach", "capturable", "param_names")

@@ -8,23 +8,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_sharded.checkpoint.dcp_import import is_dcp_folder, read_dcp_folder
-from lightning_sharded.checkpoint.deepspeed_import import is_deepspeed_folder, read_deepspeed_folder
-from lightning_sharded.checkpoint.files import CheckpointReplacedError, SaveFiles, replaced
-from lightning_sharded.checkpoint.folders import backups_of
-from lightning_sharded.checkpoint.location import Location
+from lightning_sharded.checkpoint.importers.dcp import is_dcp_folder, read_dcp_folder
+from lightning_sharded.checkpoint.importers.deepspeed import (
+    is_deepspeed_folder,
+    read_deepspeed_folder,
+)
 from lightning_sharded.checkpoint.manifest import (
     LARGEST_MANIFEST,
     MANIFEST,
-    CheckpointError,
     Chunk,
     Manifest,
     parse_manifest,
 )
+from lightning_sharded.checkpoint.storage.files import CheckpointReplacedError, SaveFiles, replaced
+from lightning_sharded.checkpoint.storage.folders import backups_of
+from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.stored import StoredChunk, StoredTensor, loaded
 from lightning_sharded.checkpoint.tree import PLACEHOLDER, STATE_KEYS, Path, map_leaves
 from lightning_sharded.checkpoint.unpickle import load_mapped, load_pickled
-from lightning_sharded.ranks import gather_objects, together
+from lightning_sharded.comm.agreement import gather_objects, together
+from lightning_sharded.init.errors import CheckpointError
 
 LOAD_ATTEMPTS = 20
 FINGERPRINT_BYTES = 2**16

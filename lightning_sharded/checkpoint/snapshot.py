@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.checkpoint.tree import PLACEHOLDER, STATE_KEYS, Path, map_leaves
-from lightning_sharded.shards import Piece, is_sharded, pieces_of
+from lightning_sharded.tensors.shards import Piece, is_sharded, pieces_of
 
 ALIGNMENT = 64
 

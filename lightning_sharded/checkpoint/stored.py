@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sharded.checkpoint.manifest import CheckpointError
-from lightning_sharded.upstream import (
+from lightning_sharded.init.errors import CheckpointError
+from lightning_sharded.tensors.upstream import (
     as_plain_tensors,
     called_name,
     tensor_without_storage,

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from lightning_sharded.checkpoint.location import Location
-from lightning_sharded.checkpoint.manifest import CheckpointError
+from lightning_sharded.checkpoint.storage.location import Location
+from lightning_sharded.init.errors import CheckpointError
 
 
 class Record:

@@ -7,19 +7,13 @@ from typing import IO, TypeVar
 import torch
 import torch.distributed as dist
 
-from lightning_sharded.checkpoint.commit import Transaction, write_file
-from lightning_sharded.checkpoint.location import Location
-from lightning_sharded.checkpoint.manifest import (
-    CheckpointError,
-    Chunk,
-    Extent,
-    Manifest,
-    TensorEntry,
-    covers_once,
-)
+from lightning_sharded.checkpoint.manifest import Chunk, Extent, Manifest, TensorEntry, covers_once
 from lightning_sharded.checkpoint.snapshot import Snapshot
-from lightning_sharded.ranks import gather_to_first, scatter_from_first, together
-from lightning_sharded.shards import Piece
+from lightning_sharded.checkpoint.storage.commit import Transaction, write_file
+from lightning_sharded.checkpoint.storage.location import Location
+from lightning_sharded.comm.agreement import gather_to_first, scatter_from_first, together
+from lightning_sharded.init.errors import CheckpointError
+from lightning_sharded.tensors.shards import Piece
 
 T = TypeVar("T")
 Offer = tuple[str, tuple[int, ...], int]  # a piece's tensor, its offsets and its bytes

@@ -7,12 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_sharded.checkpoint.export import load_full_checkpoint, write_plain, write_safetensors
-from lightning_sharded.checkpoint.location import Location
-from lightning_sharded.checkpoint.manifest import DTYPES, MANIFEST, CheckpointError
+from lightning_sharded.checkpoint.export.plain import load_full_checkpoint, write_plain
+from lightning_sharded.checkpoint.export.safetensors import write_safetensors
+from lightning_sharded.checkpoint.manifest import DTYPES, MANIFEST
 from lightning_sharded.checkpoint.read import locate, open_checkpoint, read_manifest, verify
+from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.stored import StoredTensor
 from lightning_sharded.checkpoint.tree import map_leaves
+from lightning_sharded.init.errors import CheckpointError
 
 
 def run(command: str, arguments: list[str]) -> None:

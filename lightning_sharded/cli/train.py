@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from lightning.pytorch.cli import LightningCLI
 
-from lightning_sharded.plugin.guards import OLD_PACKAGE
+from lightning_sharded.integrations.trainer.guards import OLD_PACKAGE
 
 BAD_ARGUMENTS = 2  # the parser's exit code
 NAMES_A_MODEL = ("-c", "--config", "--model", "--model.class_path")

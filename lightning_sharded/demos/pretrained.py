@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_sharded.deferred import values_are_wanted
 from lightning_sharded.demos.llama import NextToken
+from lightning_sharded.init.deferred import values_are_wanted
 
 
 def import_transformers() -> ModuleType:

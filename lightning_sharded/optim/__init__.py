@@ -1,1 +1,1 @@
-"""Running the user's optimizer: on bare shards if its class is known, or else on whole tensors."""
+"""The user's optimizer on sharded parameters: its step, its state, and gradient clipping."""

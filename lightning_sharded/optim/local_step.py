@@ -10,8 +10,8 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_sharded.shards import WholeProxy, has_own_format, placed_like, take_share
-from lightning_sharded.upstream import as_plain_tensors, local_of, tree_map_only
+from lightning_sharded.tensors.shards import WholeProxy, has_own_format, placed_like, take_share
+from lightning_sharded.tensors.upstream import as_plain_tensors, local_of, tree_map_only
 
 # Each updates an element from that element's own gradient and state. A subclass may not.
 ELEMENTWISE = (

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_sharded.optim.step import parameters_of
-from lightning_sharded.shards import take_share
-from lightning_sharded.tensors.proxies import LogicalTensor, values_of
-from lightning_sharded.tensors.upstream import storage_users
-from lightning_sharded.tensors.values import Values
-from lightning_sharded.upstream import tree_leaves
+from lightning_sharded.tensors.shards import take_share
+from lightning_sharded.tensors.upstream import tree_leaves
+from lightning_sharded.tensors.whole.proxies import LogicalTensor, values_of
+from lightning_sharded.tensors.whole.upstream import storage_users
+from lightning_sharded.tensors.whole.values import Values
 
 
 def shard_whole_state(optimizer: Optimizer) -> None:

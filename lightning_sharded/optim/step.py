@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_sharded.optim.local_step import can_step_on_shards, on_shards
-from lightning_sharded.upstream import around_update
+from lightning_sharded.optim.upstream import around_update
 
 Closure = Callable[[], Any]
 

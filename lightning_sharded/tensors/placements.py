@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from lightning_sharded.cuts import Cut, chunk_span, gather_parts
-from lightning_sharded.mesh import Layout
-from lightning_sharded.tensors.upstream import StridedShard
+from lightning_sharded.comm.layout import Layout
+from lightning_sharded.tensors.cuts import Cut, chunk_span, gather_parts
+from lightning_sharded.tensors.whole.upstream import StridedShard
 
 
 def placements_for(cut: Cut | None, by_rows: bool, layout: Layout) -> tuple[Placement, Placement]:

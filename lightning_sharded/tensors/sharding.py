@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import Placement
 
-from lightning_sharded.cuts import Cut, chunk_span
-from lightning_sharded.mesh import Mesh
-from lightning_sharded.shards import Place, assemble, place_of
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.tensors.cuts import Cut, chunk_span
 from lightning_sharded.tensors.placements import placements_for
-from lightning_sharded.tensors.upstream import DTensorSpec, dtensor_spec
+from lightning_sharded.tensors.shards import Place, assemble, place_of
+from lightning_sharded.tensors.whole.upstream import DTensorSpec, dtensor_spec
 
 
 @dataclass(frozen=True)

@@ -1,120 +1,107 @@
-"""The private names of torch that proxies need. tests/test_upstream.py checks each."""
+"""The private names of torch's tensors and autograd that we use. Each has a test."""
 
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Placement, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor.placement_types import _StridedShard
+from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-__all__ = ["DTensorSpec"]
-
-StridedShard = _StridedShard
-"""The placement of a dimension that was already split into `split_factor` pieces."""
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
 T = TypeVar("T", bound=Tensor)
 
-# torch uses this dispatch key in its C++ tests alone. Only our proxies carry it.
-_PROXY_KEY = "TESTING_ONLY_GenericWrapper"
-_PROXY_KEYS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_PROXY_KEY))  # type: ignore[arg-type]
-_libraries: list[torch.library.Library] = []
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+"""A context in which no subclass's `__torch_function__` runs."""
 
-plain_data: Any = torch._C.TensorBase.data
-"""The property itself, past any override."""
+current_backward = torch._C._current_graph_task_id
+"""A number for the backward pass that is running, or -1."""
 
 
-def new_proxy(cls: type[T], like: Tensor, device: torch.device) -> T:
-    """A tensor with no storage, and with the shape, strides, dtype and lazy flags of `like`."""
-    proxy = Tensor._make_wrapper_subclass(
-        cls,
-        like.shape,
-        like.stride(),
-        like.storage_offset(),
-        dtype=like.dtype,
-        device=device,
-        _extra_dispatch_keys=_PROXY_KEYS,
-    )
-    copy_lazy_flags(like, proxy)
-    return proxy
+def called_name(func: Any) -> str:
+    """Of what `__torch_function__` gets. A property's own name stands for its accessors."""
+    named = func.__self__ if func.__name__ in ("__get__", "__set__") else func
+    return getattr(named, "__name__", "")
 
 
-def copy_lazy_flags(source: Tensor, target: Tensor) -> None:
-    """Those that `conj()` and `imag` set on a view, in place of changing its values."""
-    if source.is_conj():
-        torch._C._set_conj(target, True)
-    if source.is_neg():
-        torch._C._set_neg(target, True)
+def call_when_backward_ends(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def before_data_is_assigned(callback: Callable[[Tensor, Tensor], None]) -> None:
-    """Call `callback(x, y)` as `x.data = y` starts, if either is a proxy.
-
-    That assignment takes the storage of `y` without asking its class. All it runs through the
-    dispatcher is a check of the two types, so we give that check a kernel for the proxies' key.
-    """
-
-    def check_types(target: Tensor, source: Tensor) -> bool:
-        callback(target, source)
-        return target.layout == source.layout and target.is_quantized == source.is_quantized
-
-    every_operation, aten = (torch.library.Library(name, "IMPL") for name in ("_", "aten"))
-    every_operation.fallback(torch.library.fallthrough_kernel, _PROXY_KEY)
-    aten.impl("_has_compatible_shallow_copy_type", check_types, _PROXY_KEY)
-    _libraries.extend((every_operation, aten))  # A registration ends with its library.
+def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """Have both kinds of gradient hook on `source` fire for `target`, and stay removable."""
+    hooks = source._backward_hooks
+    if hooks is not None and target._backward_hooks is not hooks:
+        target._backward_hooks = hooks
+    if source._post_accumulate_grad_hooks is not None:
+        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
 
 
-def dtensor_spec(mesh: DeviceMesh, placements: tuple[Placement, ...], like: Tensor) -> DTensorSpec:
-    # The constructor takes no subclass of Shard that is unequal to a Shard.
-    stock = tuple(Shard(p.dim) if isinstance(p, Shard) else p for p in placements)
-    spec = DTensorSpec(mesh, stock, TensorMeta(like.shape, like.stride(), like.dtype))
-    spec.placements = placements
-    return spec
+def version_of(tensor: Tensor) -> int:
+    """A count of the writes in place to a tensor and its views."""
+    return tensor._version
 
 
-def storage_users(tensor: Tensor) -> int:
-    """How many tensors share this one's storage, itself included."""
-    storage = tensor.untyped_storage()
-    tensors = torch._C._storage_Use_Count(storage._cdata) - 1
-    # Python's object for the storage counts once, however many hold it.
-    return tensors + (sys.getrefcount(storage) > _references_to_unshared_storage())
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
 
 
-def _references_to_unshared_storage() -> int:
-    tensor = torch.empty(0, device="cpu")
-    storage = tensor.untyped_storage()
-    return sys.getrefcount(storage)
+def local_of(tensor: Tensor) -> Tensor:
+    """This rank's values, outside autograd."""
+    # DTensor.to_local costs several times more, and this runs for each parameter in each step.
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def shares_storage(a: Tensor, b: Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+def with_local(reference: DTensor, local: Tensor) -> DTensor:
+    """As `DTensor.from_local`, which is ten times slower and moves `local` to the mesh's device."""
+    spec = reference._spec
+    assert spec.tensor_meta is not None
+    if spec.tensor_meta.dtype != local.dtype:
+        spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=local.dtype))
+    return DTensor(local, spec, requires_grad=False)
 
 
-def name_of(operation: Any) -> str:
-    """Such as "aten::add_"."""
-    name: str = operation._schema.name
-    return name
+def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
+    """The live dict of what `register_hook` took, by handle."""
+    return tensor._backward_hooks or {}
 
 
-def written_arguments(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """Those that the operation writes to."""
-    schema = operation._schema
-    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
-    # The schemas of collectives and of batch norm do not declare their writes.
-    if operation.namespace == "c10d":
-        return [value for name, value in given.items() if not name.startswith("input")]
-    undeclared = ("running_mean", "running_var") if given.get("training") else ()
-    return [
-        given.get(argument.name)
-        for argument in schema.arguments
-        if (argument.alias_info and argument.alias_info.is_write) or argument.name in undeclared
-    ]
+def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
+    """The same for `register_post_accumulate_grad_hook`."""
+    return tensor._post_accumulate_grad_hooks or {}
 
 
-def wait_for_collective(result: Any) -> None:
-    """`result` is what an operation of the c10d namespace returned."""
-    dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+def tensor_without_storage(
+    cls: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
+) -> T:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
+
+
+def is_in_function_forward() -> bool:
+    """Whether the forward of a custom `autograd.Function` is running."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_transforming() -> bool:
+    """Whether this runs under torch.func's vmap, grad or jvp, or in forward-mode autograd."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_users_call() -> bool:
+    """False under `as_plain_tensors`, where our own code runs, and in the compiler."""
+    return not torch.compiler.is_compiling() and torch._C._is_torch_function_enabled()
+
+
+outside_transforms = temporarily_clear_interpreter_stack
+
+
+def is_making_a_parameter() -> bool:
+    """Whether `nn.Parameter(x)` is calling `x.detach()`, whose result must be of x's own class."""
+    frames = islice(traceback.walk_stack(sys._getframe()), 12)
+    return any(frame.f_code is nn.Parameter.__new__.__code__ for frame, _ in frames)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.launch import Failure
-from lightning_sharded.upstream import tree_leaves
+from lightning_sharded.tensors.upstream import tree_leaves
 from tests import families, models
 from tests.harness import ENGINES, assert_close, assert_identical, launch, outcomes, reference
 from tests.models import Language, tokens

@@ -1,0 +1,56 @@
+"""Exporting a checkpoint as the plain file that stock Lightning saves."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import IO, Any
+
+import torch
+
+from lightning_sharded.checkpoint.optimizer_keys import names_to_ids
+from lightning_sharded.checkpoint.read import LOAD_ATTEMPTS, open_checkpoint
+from lightning_sharded.checkpoint.storage.commit import Transaction
+from lightning_sharded.checkpoint.storage.files import CheckpointReplacedError, replaced
+from lightning_sharded.checkpoint.storage.location import Location
+from lightning_sharded.checkpoint.stored import loaded
+from lightning_sharded.checkpoint.tree import map_leaves
+
+
+def load_full_checkpoint(
+    path: str | os.PathLike[str],
+    *,
+    weights_only: bool = True,
+    storage_options: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Read a checkpoint as the plain dict that stock Lightning saves on one device.
+
+    Args:
+        path: A checkpoint of ours or of Lightning's, as a path or an fsspec URL.
+        weights_only: False lets a file that you trust run code.
+        storage_options: For fsspec.
+    """
+    location = Location.of(path, storage_options)
+    for _ in range(LOAD_ATTEMPTS):
+        checkpoint = open_checkpoint(location, weights_only)
+        with contextlib.suppress(CheckpointReplacedError):
+            return with_ids(map_leaves(lambda _, value: loaded(value), checkpoint))
+        del checkpoint  # It holds what was read so far.
+    raise replaced(location)
+
+
+def with_ids(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    if "optimizer_states" in checkpoint:
+        checkpoint["optimizer_states"] = [names_to_ids(s) for s in checkpoint["optimizer_states"]]
+    return checkpoint
+
+
+def write_plain(checkpoint: dict[str, Any], target: Location) -> None:
+    write_single_file(target, lambda file: torch.save(checkpoint, file))
+
+
+def write_single_file(target: Location, write: Callable[[IO[bytes]], object]) -> None:
+    transaction = Transaction(target, single_file=True)
+    try:
+        transaction.commit_file(write)
+    finally:
+        transaction.close()

@@ -1,0 +1,1 @@
+"""Readers for other programs' checkpoint folders. `formats.py` lists them."""

@@ -1,0 +1,3 @@
+"""Process groups and what crosses them: the mesh and its roles, collectives, agreement among
+ranks, and random number generators.
+"""

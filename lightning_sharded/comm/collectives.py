@@ -1,0 +1,121 @@
+"""Which of torch's calls serve best over gloo. NCCL's own collectives need no such choice."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_sharded.comm.upstream import is_traced, traced_all_gather, traced_all_reduce
+
+# Up to this many bytes sent by a rank, the round trips of a ring cost more than its thrift saves.
+LARGEST_DIRECT_SUM = 2**21
+TAG = 0x2D2D  # so that the user's own sends on a group never match ours
+
+
+class Transfers(dist.Work):
+    def __init__(self, works: list[Any], then: Callable[[], object] | None = None) -> None:
+        super().__init__()
+        self._works, self._then = works, then
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        while self._works:
+            self._works.pop().wait()
+        then, self._then = self._then, None
+        if then is not None:
+            then()
+        return True
+
+
+def _exchange(outgoing: Sequence[Tensor], incoming: Sequence[Tensor], group: Any) -> list[Any]:
+    """One round trip. gloo's collectives take two for each rank, through a worker thread."""
+    peers = [(group.rank() + distance) % group.size() for distance in range(1, group.size())]
+    receives = [dist.irecv(incoming[peer], None, group, TAG, group_src=peer) for peer in peers]
+    sends = [dist.isend(outgoing[peer], None, group, TAG, group_dst=peer) for peer in peers]
+    return receives + sends
+
+
+def start_all_gather(parts: Sequence[Tensor], group: dist.ProcessGroup) -> Transfers:
+    """This rank's part has its values, and the others get theirs."""
+    return Transfers(_exchange([parts[group.rank()]] * len(parts), parts, group))
+
+
+def start_reduce_scatter(
+    output: Tensor, whole: Tensor, group: dist.ProcessGroup, averages: bool
+) -> Transfers:
+    """gloo's own is an all-reduce, which sends twice as much."""
+    size, rank = group.size(), group.rank()
+    outgoing = whole.chunk(size)
+    others = [output, *(torch.empty_like(output) for _ in range(size - 2))]
+
+    def add_up() -> None:
+        for part in (*others[1:], outgoing[rank]):
+            output.add_(part)
+        if averages:
+            output.div_(size)
+
+    incoming = [*others[:rank], outgoing[rank], *others[rank:]]
+    return Transfers(_exchange(outgoing, incoming, group), add_up)
+
+
+def _sends_directly(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not torch.compiler.is_compiling() and tensor.is_contiguous()
+
+
+def all_gather(part: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
+    """On any back end. The result may hold `part` itself."""
+    if not torch.compiler.is_dynamo_compiling() and is_traced(part):
+        return traced_all_gather(part, group)
+    parts = [torch.empty_like(part) for _ in range(group.size())]
+    if _sends_directly(part):
+        parts[group.rank()] = part.detach()
+        start_all_gather(parts, group).wait()
+    else:
+        dist.all_gather(parts, part, group=group)
+    return parts
+
+
+def _sums_directly(tensor: Tensor, group: dist.ProcessGroup) -> bool:
+    return _sends_directly(tensor) and 0 < tensor.nbytes * (group.size() - 1) <= LARGEST_DIRECT_SUM
+
+
+def start_all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Any:
+    """A sum in place, on any back end."""
+    if not _sums_directly(tensor, group):
+        return dist.all_reduce(tensor, group=group, async_op=True)
+    parts = [tensor if r == group.rank() else torch.empty_like(tensor) for r in range(group.size())]
+
+    def add_up() -> None:  # In one order, for the same bits on all ranks.
+        for part in parts[1:-1]:
+            parts[0].add_(part)
+        torch.add(parts[0], parts[-1], out=tensor)
+
+    return Transfers(_exchange([tensor] * len(parts), parts, group), add_up)
+
+
+def all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> None:
+    if not torch.compiler.is_dynamo_compiling() and is_traced(tensor):
+        tensor.copy_(traced_all_reduce(tensor, group))
+    elif _sums_directly(tensor, group):
+        start_all_reduce(tensor, group).wait()
+    else:  # NCCL then stays on the current stream, and the compiler can trace it.
+        dist.all_reduce(tensor, group=group)
+
+
+@contextlib.contextmanager
+def threads_that_wait_their_turn() -> Iterator[None]:
+    """Make gloo's groups in this context. Their threads inherit a policy that preempts nobody.
+
+    If no core is idle, gloo's socket thread otherwise preempts the rank that holds its lock, and
+    spins on that lock for a whole time slice.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # not Linux, or a sandbox forbids it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

@@ -1,0 +1,56 @@
+"""Messages that reach a rank whatever its main thread is doing, even if that is blocked."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from enum import IntEnum
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_sharded.comm.mesh import Mesh
+
+_LENGTH = 8  # numbers in a message
+_FOREVER = timedelta(days=3650)  # A wait that times out would close the group.
+
+
+class Topic(IntEnum):
+    READ = 0  # The sender waits for the values of a sharded tensor.
+    WAITING = 1  # The sender has long waited for its tensor-parallel peers.
+    DEADLOCK = 2
+
+
+class SideChannel:
+    """A thread on each rank waits for a message, and passes it to the handler of its topic.
+
+    A handler gets the sender's rank and the message's numbers. The thread lasts as long as the
+    process, so a handler should hold the model only weakly.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.handlers: dict[Topic, Callable[..., None]] = {}
+        self._group, self._tag = mesh.world.control, mesh.new_tag()
+        if self._group.size() > 1:
+            threading.Thread(target=self._listen, name="sharded2d-listener", daemon=True).start()
+
+    def send(self, topic: Topic, *numbers: int, to: Iterable[int] | None = None) -> None:
+        """Send to the given ranks, or to all others. Any thread may call it."""
+        own = self._group.rank()
+        fields = [topic, own, len(numbers), *numbers]
+        message = torch.tensor(fields + [0] * (_LENGTH + 3 - len(fields)), device="cpu")
+        for rank in range(self._group.size()) if to is None else to:
+            # The main thread finds out by itself that a rank is gone.
+            with contextlib.suppress(RuntimeError):
+                if rank != own:
+                    dist.send(message, group=self._group, tag=self._tag, group_dst=rank)
+
+    def _listen(self) -> None:
+        message = torch.empty(_LENGTH + 3, dtype=torch.long, device="cpu")
+        with contextlib.suppress(RuntimeError):  # as in `send`
+            while True:
+                arrival: Any = self._group.recv_anysource([message], self._tag)
+                arrival.wait(_FOREVER)
+                topic, sender, count, *numbers = message.tolist()
+                self.handlers[Topic(topic)](sender, *numbers[:count])

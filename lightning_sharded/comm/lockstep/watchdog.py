@@ -1,0 +1,79 @@
+"""Turning a deadlock among tensor-parallel peers into an error on every rank.
+
+Peers do not agree on their collectives first, since that would double the round trips. So if one
+starts a collective alone, it waits in that while another waits for it at a meeting.
+"""
+
+import threading
+import time
+import weakref
+
+from lightning_sharded.comm.agreement import hang_up
+from lightning_sharded.comm.lockstep.protocol import Lockstep
+from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.upstream import collectives_started
+
+CHECK_EVERY = 1.0  # seconds
+TIME_TO_HEAR = 0.5  # for all ranks to get the news, before any of them hangs up
+
+
+class Watchdog:
+    """A rank that has waited long at a meeting tells its peers, who can see if it is a deadlock."""
+
+    def __init__(self, mesh: Mesh, peers: Lockstep, channel: SideChannel) -> None:
+        self._mesh, self._peers, self._channel = mesh, weakref.ref(peers), channel
+        self._diagnosis: str | None = None
+        channel.handlers[Topic.WAITING] = self._on_waiting
+        channel.handlers[Topic.DEADLOCK] = self._on_deadlock
+        if mesh.tp.size > 1:
+            threading.Thread(target=self._watch, name="sharded2d-watchdog", daemon=True).start()
+
+    def explain(self, error: BaseException) -> None:
+        """Give the cause to an error that only says that a connection was closed."""
+        if self._diagnosis is not None and isinstance(error, RuntimeError):
+            error.args = (self._diagnosis,)
+
+    def _collectives_since_meeting(self, peers: Lockstep) -> int:
+        return collectives_started(self._mesh.tp.group) - peers.collectives_at_last_round
+
+    def _watch(self) -> None:
+        last_seen = -1
+        while (peers := self._peers()) is not None and self._diagnosis is None:
+            if peers.is_waiting and peers.rounds == last_seen:
+                state = last_seen, self._collectives_since_meeting(peers)
+                self._channel.send(Topic.WAITING, *state, to=self._mesh.tp.global_ranks)
+            last_seen = peers.rounds
+            del peers  # or this thread would keep the model alive
+            time.sleep(CHECK_EVERY)
+
+    def _on_waiting(self, sender: int, meeting: int, collectives: int) -> None:
+        peers = self._peers()
+        if peers is None or self._diagnosis is not None:
+            return
+        started = self._collectives_since_meeting(peers)
+        if peers.rounds == meeting - 1 and not peers.is_waiting and started > collectives:
+            own = self._mesh.world.rank
+            self._diagnosis = _diagnosis(own, sender)
+            self._channel.send(Topic.DEADLOCK, sender)
+            self._on_deadlock(own, sender)
+
+    def _on_deadlock(self, in_collective: int, at_meeting: int) -> None:
+        self._diagnosis = _diagnosis(in_collective, at_meeting)
+        closing = threading.Timer(TIME_TO_HEAR, self._close_groups)
+        closing.daemon = True
+        closing.start()
+
+    def _close_groups(self) -> None:
+        for axis in self._mesh.axes:
+            hang_up(axis.group)
+            hang_up(axis.control)
+
+
+def _diagnosis(in_collective: int, at_meeting: int) -> str:
+    return (
+        f"The ranks are out of step: rank {in_collective} is computing a split layer, while its "
+        f"tensor-parallel peer, rank {at_meeting}, waits for it elsewhere. In a step, code under "
+        "`is_global_zero` must not call a split model, or use the activations inside a split "
+        'block. Do that on all ranks and log on rank 0, or set the block to "replicate" in tp_plan.'
+    )

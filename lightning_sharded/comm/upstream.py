@@ -1,0 +1,44 @@
+"""The private names of torch that communication needs. Each has a test."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+_TRACED = (FakeTensor, FunctionalTensor)
+
+
+def collectives_started(group: dist.ProcessGroup) -> int:
+    """How many this rank has started on the group. gloo also counts sends and receives."""
+    count: int = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count
+
+
+def gloo_group(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
+    """A group that torch.distributed keeps no record of, so that threads can be its ranks."""
+    group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+    backend = dist.ProcessGroupGloo(store, rank, size, timedelta(minutes=30))
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cpu"), kind, backend)
+    return group
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether it is one of the compiler's tensors, which have no values."""
+    return isinstance(tensor, _TRACED)
+
+
+def traced_all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """A sum that the compiler can lower. It translates torch.distributed's only in Python code."""
+    collectives = torch.ops._c10d_functional
+    total: Tensor = collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group.group_name))
+    return total
+
+
+def traced_all_gather(part: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
+    collectives = torch.ops._c10d_functional
+    stacked = collectives.all_gather_into_tensor(part[None], group.size(), group.group_name)
+    return list(collectives.wait_tensor(stacked).unbind())

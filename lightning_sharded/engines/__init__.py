@@ -1,1 +1,0 @@
-"""Sharding over the data-parallel group, behind one interface."""

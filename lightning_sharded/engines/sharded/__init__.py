@@ -1,1 +1,0 @@
-"""What both engines share: when weights are gathered, used, released and reduced."""

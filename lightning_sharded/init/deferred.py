@@ -1,0 +1,280 @@
+"""Parameters that remember how they were initialized, and hold no values until asked for them."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_sharded.tensors.upstream import (
+    as_plain_tensors,
+    called_name,
+    is_making_a_parameter,
+    tree_leaves,
+    tree_map_only,
+)
+
+SMALLEST = 2**14  # elements
+_RECIPE = "_sharded2d_recipe"
+_METADATA = frozenset(
+    "shape dtype device ndim layout requires_grad requires_grad_ grad grad_fn is_leaf is_meta "
+    "is_cuda is_sparse is_quantized is_nested size dim numel nelement element_size register_hook "
+    "is_floating_point is_complex new_empty new_zeros new_tensor _has_compatible_shallow_copy_type "
+    "_backward_hooks is_cpu __len__ __hash__".split()
+)
+_RANDOM = frozenset(("uniform_", "normal_", "kaiming_uniform_"))
+_OVERWRITES = _RANDOM | {"constant_", "fill_", "zero_"}
+_UPDATES = frozenset("mul_ div_ add_ sub_ clamp_ erfinv_ __imul__ __itruediv__ __setitem__".split())
+_COMPARISONS = frozenset(("lt", "gt", "__lt__", "__gt__"))  # as in trunc_normal_
+
+
+class Draws(Enum):
+    """What a deferred random initialization does to the global generator."""
+
+    AS_USUAL = auto()  # It runs on scratch memory, so all values are those of a plain build.
+    ONE_SEED = auto()  # This is quick.
+    NONE = auto()  # No values will be asked for, so a loader need not read any.
+
+
+_draws = ContextVar("draws", default=Draws.AS_USUAL)
+
+
+class _Step(NamedTuple):
+    path: tuple[Any, ...]  # indices, applied in turn
+    write: Callable[[Tensor], object]
+    generator: Tensor | None
+
+
+@dataclass
+class _Recipe:
+    built_as: torch.dtype
+    start: Callable[[], Tensor] | None = None  # before the steps; its result is never written to
+    steps: list[_Step] = field(default_factory=list)
+
+
+class Deferred(nn.Parameter):
+    """Any use but a usual initialization gives it its values, and makes it a plain Parameter."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _dispatch(func, args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        recipe = vars(self)[_RECIPE]
+        if recipe.start is not None:  # It may be memory that a later write changes.
+            return memo.setdefault(id(self), nn.Parameter(values_of(self), self.requires_grad))
+        copy = without_values(self.shape, self.dtype, self.requires_grad)
+        vars(copy)[_RECIPE] = replace(recipe, steps=list(recipe.steps))
+        return memo.setdefault(id(self), copy)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return realize(self).__reduce_ex__(protocol)
+
+
+class _Alias(Tensor):
+    """What `.data`, `detach()` or an index gives."""
+
+    root: nn.Parameter
+    path: tuple[Any, ...]
+
+    __torch_function__ = Deferred.__torch_function__
+
+
+class _NoLeaks(TorchFunctionMode):
+    """`torch.tensor(w)` and `x.data = w` do not ask `w`, and would take its placeholder."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not {Deferred, _Alias}.intersection(types):
+            lazy = (Deferred, _Alias)
+            if any(isinstance(value, lazy) for value in tree_leaves((args, kwargs))):
+                args, kwargs = tree_map_only(lazy, _real, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def deferring(draws: Draws) -> Iterator[None]:
+    """For the large parameters that modules register in this context."""
+
+    def on_register(module: nn.Module, name: str, parameter: Any) -> nn.Parameter | None:
+        if isinstance(parameter, _Alias):
+            return nn.Parameter(_real(parameter), parameter.requires_grad)
+        plain = (
+            type(parameter) is nn.Parameter and parameter.is_cpu and parameter.is_floating_point()
+        )
+        if plain and parameter.numel() >= SMALLEST and parameter.is_contiguous():
+            _keep_values_aside(parameter)
+        return None
+
+    token = _draws.set(draws)
+    try:
+        hook = nn.modules.module.register_module_parameter_registration_hook(on_register)  # type: ignore[arg-type]
+        with hook, _NoLeaks():
+            yield
+    finally:
+        _draws.reset(token)
+
+
+def values_are_wanted() -> bool:
+    return _draws.get() is not Draws.NONE
+
+
+def without_values(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    parameter = nn.Parameter(_placeholder(shape, dtype), requires_grad)
+    vars(parameter)[_RECIPE], parameter.__class__ = _Recipe(dtype), Deferred
+    return parameter
+
+
+def was_initialized(parameter: Tensor) -> bool:
+    recipe = vars(parameter).get(_RECIPE)
+    return recipe is None or recipe.start is not None or bool(recipe.steps)
+
+
+def read_later(parameter: nn.Parameter, read: Callable[[], Tensor]) -> None:
+    _set_recipe(parameter, _Recipe(parameter.dtype, read), parameter.dtype)
+
+
+def cast_later(parameter: nn.Parameter, dtype: torch.dtype) -> None:
+    if type(parameter) is nn.Parameter and parameter.is_cpu and parameter.grad is None:
+        _keep_values_aside(parameter)
+    if isinstance(parameter, Deferred):
+        _set_recipe(parameter, vars(parameter)[_RECIPE], dtype)
+
+
+@torch.no_grad()
+def values_of(parameter: Tensor) -> Tensor:
+    """A new tensor. A deferred parameter stays so."""
+    if not isinstance(parameter, Deferred):
+        return parameter.detach().clone(memory_format=torch.contiguous_format)
+    recipe: _Recipe = vars(parameter)[_RECIPE]
+    values = torch.empty(parameter.shape, dtype=recipe.built_as, device="cpu")
+    values.copy_(recipe.start()) if recipe.start else values.fill_(math.nan)
+    with torch.random.fork_rng(devices=[]):
+        for step in recipe.steps:
+            if step.generator is not None:
+                torch.set_rng_state(step.generator)
+            step.write(_indexed(values, step.path))
+    return values.to(parameter.dtype)
+
+
+def realize(parameter: nn.Parameter) -> nn.Parameter:
+    if isinstance(parameter, Deferred):
+        recipe = vars(parameter)[_RECIPE]
+        kept = isinstance(recipe.start, _Kept) and not recipe.steps
+        with torch.inference_mode(False):
+            values = recipe.start().to(parameter.dtype) if kept else values_of(parameter)
+        forget(parameter)
+        parameter.data = values
+    return parameter
+
+
+def forget(parameter: nn.Parameter) -> None:
+    if isinstance(parameter, Deferred):
+        del vars(parameter)[_RECIPE]
+        parameter.__class__ = nn.Parameter  # type: ignore[assignment]
+
+
+@dataclass(eq=False)
+class _Kept:
+    """What a parameter was made with: untouched memory, a mapped file, or the user's tensor."""
+
+    values: Tensor
+
+    def __call__(self) -> Tensor:
+        return self.values
+
+
+def _keep_values_aside(parameter: nn.Parameter) -> None:
+    read_later(parameter, _Kept(parameter.data))
+
+
+def _set_recipe(parameter: nn.Parameter, recipe: _Recipe, dtype: torch.dtype) -> None:
+    forget(parameter)
+    parameter.data = _placeholder(parameter.shape, dtype)
+    vars(parameter)[_RECIPE], parameter.__class__ = recipe, Deferred
+
+
+def _placeholder(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return torch.full((), math.nan, dtype=dtype, device="cpu").expand(shape)
+
+
+def _indexed(tensor: Tensor, path: tuple[Any, ...]) -> Tensor:
+    for item in path:
+        tensor = tensor[item]
+    return tensor
+
+
+def _real(tensor: Any) -> Tensor:
+    if isinstance(tensor, _Alias):
+        root = realize(tensor.root)
+        return _indexed(root if tensor.requires_grad else root.data, tensor.path)
+    return realize(tensor)
+
+
+def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = called_name(func)
+    if name in _METADATA:
+        with as_plain_tensors():
+            return func(*args, **kwargs)
+    first: Any = args[0] if args else kwargs.get("tensor")
+    rest = args[1:]
+    options = {key: value for key, value in kwargs.items() if key != "tensor"}
+    root, path = (first.root, first.path) if isinstance(first, _Alias) else (first, ())
+    if isinstance(root, Deferred):
+        if func.__name__ == "__set__":
+            if name == "data" and first is root and rest[0] is root:  # as in Module.to
+                return None
+        elif not any(isinstance(v, Tensor | torch.Generator) for v in tree_leaves((rest, options))):
+            result = _without_values(func, name, first, root, path, rest, options)
+            if result is not NotImplemented:
+                return result
+    args, kwargs = tree_map_only((Deferred, _Alias), _real, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _without_values(
+    func: Any,
+    name: str,
+    first: Tensor,
+    root: Deferred,
+    path: tuple[Any, ...],
+    rest: tuple[Any, ...],
+    options: dict[str, Any],
+) -> Any:
+    def call(tensor: Tensor) -> Any:
+        return func(tensor, *rest, **options)
+
+    if name == "detach" and first is root and is_making_a_parameter():
+        return nn.Parameter(realize(root))
+    is_slicing = name == "__getitem__" and all(
+        isinstance(i, int | slice) for i in tree_leaves(rest)
+    )
+    if name in ("data", "detach") or (is_slicing and not isinstance(rest[0], list)):
+        with as_plain_tensors():
+            alias = call(first).as_subclass(_Alias)
+        alias.root, alias.path = root, (*path, *rest)
+        return alias
+    if name in ("to", "float", "cpu", "contiguous"):
+        sample = torch.empty(0, dtype=first.dtype, device="cpu")
+        return first if call(sample) is sample else NotImplemented
+    if name in _COMPARISONS:
+        return call(_indexed(values_of(root), path))
+    recipe: _Recipe = vars(root)[_RECIPE]
+    if name in _OVERWRITES and not path:
+        recipe = vars(root)[_RECIPE] = _Recipe(root.dtype)
+    elif name not in _OVERWRITES | _UPDATES or recipe.built_as != root.dtype:
+        return NotImplemented
+    generator = None
+    if name in _RANDOM and _draws.get() is not Draws.AS_USUAL:
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        generator = torch.Generator().manual_seed(seed).get_state()
+    elif name in _RANDOM:
+        generator = torch.get_rng_state()
+        call(_indexed(torch.empty(root.shape, dtype=root.dtype, device="cpu"), path))
+    recipe.steps.append(_Step(path, call, generator))
+    return first

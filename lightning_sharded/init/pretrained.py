@@ -1,0 +1,87 @@
+"""Pretrained safetensors, read one tensor at a time as the model is sharded."""
+
+import os
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from lightning_sharded.init.deferred import read_later
+from lightning_sharded.init.errors import CheckpointError
+from lightning_sharded.init.meta import initialize_meta
+from lightning_sharded.tensors.shards import is_sharded
+
+
+def load_safetensors(
+    module: nn.Module, path: str | os.PathLike[str], *, strict: bool = True
+) -> None:
+    """Give a module, which may be on the meta device, the weights of safetensors files.
+
+    Call it in `__init__` or `configure_model`. Each weight is read when it is first needed.
+
+    Args:
+        module: Its names must be those of the files, with or without a `base_model_prefix`.
+        path: A file, or a folder of them.
+        strict: False leaves the weights that the files lack with their initial values.
+    """
+    state = {k: v for k, v in module.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
+    if any(map(is_sharded, state.values())):
+        raise RuntimeError("The model is already sharded. Load it in __init__ or configure_model.")
+    stored = _list_tensors(Path(path).expanduser().absolute())
+    prefix = getattr(module, "base_model_prefix", "")
+    keys = {name: key for name in state if (key := _key_of(name, prefix, stored))}
+    for name, key in keys.items():
+        if (shape := tuple(state[name].shape)) != stored[key][1]:
+            raise CheckpointError(f"{name} has the shape {shape}, and {stored[key][1]} in {path}.")
+    found = {id(state[name]) for name in keys}
+    missing = [name for name, tensor in state.items() if id(tensor) not in found]
+    if missing and (strict or not keys):
+        raise CheckpointError(
+            f"{path} lacks {missing[0]} and {len(missing) - 1} more of the module's weights. Pass "
+            "strict=False if they are new. If the files use other names, load the model with "
+            "from_pretrained, which renames them."
+        )
+    initialize_meta(module, loaded=keys)
+    state = module.state_dict(keep_vars=True)
+    for name, key in keys.items():
+        target, read = state[name], partial(_read, stored[key][0], key)
+        if isinstance(target, nn.Parameter) and target.is_cpu and target.is_floating_point():
+            read_later(target, read)
+        else:
+            target.detach().copy_(read())
+
+
+def _list_tensors(path: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
+    files = [path]
+    if path.is_dir():
+        files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".safetensors")
+    if not files or not files[0].exists():
+        raise FileNotFoundError(f"There is no .safetensors file at {path}.")
+    stored: dict[str, tuple[Path, tuple[int, ...]]] = {}
+    for file in files:
+        try:
+            with safe_open(file, "pt", backend="pread") as content:
+                shapes = {key: content.get_slice(key).get_shape() for key in content.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise CheckpointError(f"{file} is damaged, or is not safetensors: {error}.") from None
+        if twice := shapes.keys() & stored.keys():
+            raise CheckpointError(
+                f"{file} and {stored[min(twice)][0]} both hold {min(twice)}. Name one file, or a "
+                "folder with one copy of the model."
+            )
+        stored |= {key: (file, tuple(shape)) for key, shape in shapes.items()}
+    return stored
+
+
+def _key_of(name: str, prefix: str, stored: Collection[str]) -> str | None:
+    candidates = (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}")
+    return next((key for key in candidates if key in stored), None)
+
+
+def _read(file: Path, key: str) -> Tensor:
+    with safe_open(file, "pt", backend="pread") as content, torch.device("cpu"):
+        values: Tensor = content.get_tensor(key)
+    return values

@@ -1,0 +1,1 @@
+"""The strategy and the checkpoint plugin for Lightning's Trainer."""

@@ -1,0 +1,40 @@
+"""A DeepSpeed config also holds settings that are the Trainer's. They must say the same."""
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
+
+from lightning_sharded.comm.layout import Layout
+from lightning_sharded.data.samplers import batch_size_of
+from lightning_sharded.sharding.backends.zero3.config import DeepSpeedConfig
+
+
+def require_trainer_agrees(
+    config: DeepSpeedConfig, trainer: Trainer, layout: Layout, fitting: bool
+) -> None:
+    precision, agree = str(trainer.precision), config.require_agreement
+    for key, prefix in (("fp16", "16"), ("bf16", "bf16"), ("bfloat16", "bf16")):
+        agree(f"{key}.enabled", precision.startswith(prefix), f'Trainer(precision="{precision}")')
+    if config.shared.get("tensor_parallel.autotp_size"):  # 0 turns DeepSpeed's own off
+        agree("tensor_parallel.autotp_size", layout.tp, f"tensor_parallel_size={layout.tp}")
+    if not fitting:
+        return
+    windows, limit = trainer.accumulate_grad_batches, trainer.gradient_clip_val
+    agree("gradient_accumulation_steps", windows, f"Trainer(accumulate_grad_batches={windows})")
+    if limit and trainer.gradient_clip_algorithm == "value":
+        agree("gradient_clipping", 0, 'Trainer(gradient_clip_algorithm="value")')
+    agree("gradient_clipping", limit or 0, f"Trainer(gradient_clip_val={limit})")
+    if config.without_effect:
+        rank_zero_info(
+            "sharded2d: these keys of deepspeed_config have no effect here: "
+            f"{', '.join(config.without_effect)}."
+        )
+
+
+def require_loader_agrees(
+    config: DeepSpeedConfig, loaders: list[object], layout: Layout, windows: int
+) -> None:
+    if len(loaders) == 1 and (size := batch_size_of(loaders[0])):
+        setting = f"the loader's batch_size={size}"
+        config.require_agreement("train_micro_batch_size_per_gpu", size, setting)
+        setting += f" x {layout.dp} data-parallel ranks x accumulate_grad_batches={windows}"
+        config.require_agreement("train_batch_size", size * layout.dp * windows, setting)

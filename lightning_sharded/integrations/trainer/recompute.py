@@ -1,0 +1,128 @@
+"""Activation checkpointing for modules that were not written for it."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_sharded.modules.forwards import wrap_forward
+from lightning_sharded.modules.hooks import is_watched_by_user
+from lightning_sharded.parallel.tensor.planning.sources import matching_or_error
+from lightning_sharded.sharding.units.grouping import stacked_layers
+from lightning_sharded.sharding.weights.earlier_weights import WeightsOfCall
+
+ALWAYS_COPIED = 2**16  # elements
+Place = tuple[nn.Module, str]
+
+
+def modules_to_recompute(model: nn.Module, setting: bool | Sequence[str]) -> list[nn.Module]:
+    if setting is True:
+        return require_blocks(model, "activation_checkpointing", "Name the modules instead")
+    paths = [path for path, _ in model.named_modules() if path]
+    matched = (
+        matching_or_error(p, paths, "activation_checkpointing pattern") for p in setting or ()
+    )
+    return list(dict.fromkeys(model.get_submodule(path) for each in matched for path in each))
+
+
+def require_blocks(model: nn.Module, option: str, fix: str) -> list[nn.Module]:
+    if blocks := stacked_layers(model):
+        return blocks
+    raise ValueError(
+        f"{option}=True found no blocks: the model has no ModuleList or Sequential of modules that "
+        f"are made of layers. {fix}."
+    )
+
+
+def recompute_in_backward(module: nn.Module) -> None:
+    wrap_forward(module, partial(_checkpointed, list(module.modules()), _Buffers(module)))
+
+
+def _checkpointed(
+    members: list[nn.Module], buffers: "_Buffers", forward: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    if is_watched_by_user(members[1:]):
+        rank_zero_warn(
+            "activation_checkpointing keeps the activations of a block with hooks inside, which "
+            "would otherwise run twice. Remove the hooks to save that memory."
+        )
+        return forward(*args, **kwargs)
+    names, values = list(kwargs), (*args, *kwargs.values())
+    caches = {i: _snapshot(value) for i, value in enumerate(values) if _is_cache(value)}
+    before, weights, has_run = buffers.copy(), WeightsOfCall(members), False
+
+    def call(given: Sequence[Any]) -> Any:
+        return forward(*given[: len(args)], **dict(zip(names, given[len(args) :], strict=True)))
+
+    def run(*given: Any) -> Any:
+        if not has_run:
+            return call(given)
+        with buffers.as_they_were(before), weights.as_they_were():
+            return call([_snapshot(caches[i]) if i in caches else v for i, v in enumerate(given)])
+
+    output = checkpoint(run, *values, use_reentrant=False)
+    has_run = True
+    buffers.drop_constants(before)
+    return output
+
+
+def _is_cache(value: object) -> bool:
+    """Attention adds to a Hugging Face cache, and must find it as it was when it runs again."""
+    return hasattr(value, "get_seq_length")
+
+
+def _snapshot(value: Any, depth: int = 5) -> Any:
+    """A copy that shares the tensors."""
+    if not depth or isinstance(value, Tensor | nn.Module | type) or callable(value):
+        return value
+    if isinstance(value, list):
+        return [_snapshot(item, depth - 1) for item in value]
+    if not (isinstance(value, Mapping) or hasattr(value, "update")):
+        return value
+    clone: Any = copy.copy(value)
+    fields = clone if isinstance(clone, dict) else getattr(clone, "__dict__", {})
+    fields.update({key: _snapshot(item, depth - 1) for key, item in fields.items()})
+    return clone
+
+
+class _Buffers:
+    """A forward may update its buffers, as BatchNorm does. It must do that once for each batch."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._places = [
+            (owner, name)
+            for owner in module.modules()
+            for name, _ in owner.named_buffers(recurse=False, remove_duplicate=False)
+        ]
+        self._has_run = False
+
+    def copy(self) -> dict[Place, Tensor]:
+        found = {place: getattr(*place, None) for place in self._places}
+        return {place: value.clone() for place, value in found.items() if value is not None}
+
+    def drop_constants(self, before: dict[Place, Tensor]) -> None:
+        """A large one that the first call left alone, such as a mask, is not copied again."""
+        for place, value in list(before.items()) if not self._has_run else ():
+            if value.numel() > ALWAYS_COPIED and torch.equal(value, getattr(*place)):
+                self._places.remove(place)
+                del before[place]
+        self._has_run = True
+
+    @contextlib.contextmanager
+    def as_they_were(self, before: dict[Place, Tensor]) -> Iterator[None]:
+        current = {place: getattr(*place) for place in before}
+        try:
+            for place, value in before.items():
+                setattr(*place, value.clone())
+            yield
+        finally:
+            for place, value in current.items():
+                setattr(*place, value)

@@ -1,0 +1,212 @@
+"""Where a run stands in its data and its randomness, saved and taken up again."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.rng import rng_state, set_rng_state
+from lightning_sharded.data.samplers import ResumedBatches, batch_size_of, strided_batch_sampler
+from lightning_sharded.data.upstream import loader_with
+from lightning_sharded.integrations.trainer.loaders import OwnGenerator
+from lightning_sharded.integrations.trainer.resume import loop_state
+
+KEY = "sharded2d"
+LOADER_STATES = "combined_loader"
+
+
+@dataclass
+class Position:
+    """Part of the checkpoint format."""
+
+    epoch: int
+    exhausted: bool  # no batch of the epoch is left
+    finished: bool  # nor are its closing hooks
+    dp: int
+    batch_size: int | None
+    accumulate: int
+    # These three are None for a loader that we cannot steer.
+    seen: int | None = None  # samples of this epoch, over all ranks
+    samples: int | None = None
+    seed: int | None = None
+    regular: bool = True  # whether the epoch's batches are those of an uninterrupted run
+    plateau: dict[int, float] = field(default_factory=dict)  # scheduler steps that are due
+
+    @property
+    def global_batch(self) -> int | None:
+        return self.batch_size and self.batch_size * self.dp * self.accumulate
+
+
+class Progress:
+    """Follows one `fit`."""
+
+    def __init__(self, trainer: Trainer, mesh: Mesh) -> None:
+        self._trainer, self._mesh = trainer, mesh
+        self._loaders: list[Any] = []
+        self._final_loader_states: list[Any] = []
+        self._epoch: int | None = None  # of the latest batch
+        # The batch at which this run took up the epoch, and the samples seen by then, if known.
+        self._origin: tuple[int, int] | None = (0, 0)
+        self._regular = True
+        self._saved: Position | None = None
+        self._saved_rng: dict[str, Any] | None = None
+        self._needs_position = False
+
+    def read(self, checkpoint: dict[str, Any]) -> None:
+        """Take the position from a checkpoint, and edit its loop state to suit this layout."""
+        own, loop = checkpoint.get(KEY, {}), checkpoint.get("loops", {}).get("fit_loop")
+        if loop is None:
+            return
+        dp, hook_state = self._mesh.dp, loop["state_dict"]
+        rngs, loader_states = own.get("rng", []), own.get("loaders", [])
+        self._saved_rng = rngs[dp.rank] if len(rngs) == dp.size else None
+        self._saved = saved = Position(**own["position"]) if own.get("position") else None
+        if len(loader_states) == dp.size:
+            hook_state[LOADER_STATES] = loader_states[dp.rank]
+        elif own or dp.size > 1:  # Stock Lightning saves rank 0's state alone.
+            hook_state.pop(LOADER_STATES, None)
+        if saved is not None:
+            (loop_state.close_epoch if saved.finished else loop_state.reopen_epoch)(
+                loop, saved.epoch
+            )
+        mid_epoch = not saved.exhausted if saved else loop_state.is_mid_epoch(loop)
+        self._needs_position = mid_epoch and LOADER_STATES not in hook_state
+
+    def restore_rng(self) -> None:
+        if self._saved_rng is not None:
+            set_rng_state(self._saved_rng, self._mesh.device)
+
+    def prepare(self, loader: DataLoader[Any]) -> DataLoader[Any]:
+        """Called for each training loader, before Lightning starts to iterate it."""
+        saved, epoch = self._saved, self._trainer.current_epoch
+        if isinstance(loader.generator, OwnGenerator):
+            loader.generator.start_epoch(epoch)
+        if self._epoch is not None or not (saved or self._needs_position):
+            return loader
+        # Lightning sets the epoch only after workers have begun to draw from the sampler.
+        samplers: Any = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+        for sampler in samplers:
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+            if saved and saved.seed is not None and isinstance(sampler, DistributedSampler):
+                sampler.seed = saved.seed
+        if hasattr(loader, "state_dict"):
+            return loader
+        # With these two, Lightning leaves the warning about a lost position to us.
+        changes: dict[str, Any] = {"state_dict": dict, "load_state_dict": id}
+        batches = strided_batch_sampler(loader, self._mesh.dp.size)
+        if saved and batches is not None and saved.samples == len(batches.sampler.dataset):
+            if saved.seen is not None and not saved.finished:
+                split = (self._mesh.dp.size, batches.batch_size)
+                self._regular = saved.regular and (saved.dp, saved.batch_size) == split
+                changes["batch_sampler"] = ResumedBatches(batches, epoch, saved.seen, self._regular)
+        return loader_with(loader, **changes)
+
+    def start(self, loaders: list[Any]) -> None:
+        """Called when training starts, with the loaders as Lightning uses them."""
+        self._loaders, saved, trainer = loaders, self._saved, self._trainer
+        batches = getattr(loaders[0], "batch_sampler", None) if loaders else None
+        if saved is not None:
+            self._epoch = saved.epoch
+            self._warn_of_new_global_batch(saved)
+            if saved.finished or not saved.exhausted:
+                loop_state.stop_restarting(trainer, mid_epoch=not saved.finished)
+            loop_state.take_plateau_steps(trainer, saved.plateau)
+            self._prepare_next_epoch(trainer.current_epoch)
+        if saved is not None and isinstance(batches, ResumedBatches):
+            self._origin = len(batches) - len(batches.remainder()), saved.seen or 0
+            loop_state.go_to_batch(trainer, self._origin[0])
+        elif self._needs_position:
+            self._origin = None
+            rank_zero_warn(
+                "The checkpoint was saved in the middle of an epoch, and its position in the data "
+                "cannot be carried over, so the rest of this epoch may repeat and miss samples. "
+                "That takes a checkpoint of this strategy, and either one plain DataLoader over "
+                "the same dataset, or a stateful loader and the same data_parallel_size."
+            )
+        # Starting the loader drew a seed, as the saved run had already done for this epoch.
+        if saved is None or not saved.finished:
+            self.restore_rng()
+
+    def on_batch(self, loaders: list[Any]) -> None:
+        epoch = self._trainer.current_epoch
+        if self._epoch not in (epoch, None):
+            self._origin, self._regular = (0, 0), True
+        self._epoch, self._loaders, self._saved = epoch, loaders, None
+        self._prepare_next_epoch(epoch)
+
+    def _prepare_next_epoch(self, epoch: int) -> None:
+        for loader in self._loaders:
+            if isinstance(getattr(loader, "generator", None), OwnGenerator):
+                loader.generator.start_epoch(epoch + 1)
+
+    def end(self) -> None:
+        """Lightning is about to reset the loaders, and a save may still follow."""
+        stateful = (loader for loader in self._loaders if hasattr(loader, "load_state_dict"))
+        self._final_loader_states = [loader.state_dict() for loader in stateful]
+
+    def write(self, checkpoint: dict[str, Any]) -> None:
+        """A collective."""
+        hook_state = checkpoint["loops"]["fit_loop"]["state_dict"]
+        found = hook_state.pop(LOADER_STATES, [])
+        if states := [state for state in self._final_loader_states or found if state]:
+            hook_state[LOADER_STATES] = states
+        ranks = gather_objects((rng_state(self._mesh.device), states), self._mesh.dp.control)
+        position = self._saved or self._position()  # Until the first batch, the saved one holds.
+        checkpoint[KEY] |= {
+            "position": position and asdict(position),
+            "rng": [rng for rng, _ in ranks],
+            "loaders": [own for _, own in ranks] if states else [],
+        }
+
+    def _position(self) -> Position | None:
+        if self._epoch is None:
+            return None
+        trainer, dp, epoch = self._trainer, self._mesh.dp.size, self._epoch
+        loop: Any = trainer.fit_loop
+        progress, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
+        counts = progress.current
+        exhausted = (
+            epochs.started > epoch + 1
+            or (progress.is_last_batch and counts.processed == counts.ready)
+            or counts.processed >= trainer.num_training_batches
+        )
+        # From a save at the end of the last batch, Lightning too goes straight to the next epoch.
+        finished = exhausted and (epochs.processed > epoch or counts.completed < counts.processed)
+        size = batch_size_of(self._loaders[0]) if len(self._loaders) == 1 else None
+        position = Position(epoch, exhausted, finished, dp, size, trainer.accumulate_grad_batches)
+        if exhausted and counts.completed == counts.processed:
+            position.plateau = loop_state.due_plateau_steps(trainer, epoch)
+        batches: Any = self._loaders[0].batch_sampler if size else None
+        if isinstance(getattr(batches, "sampler", None), DistributedSampler):
+            position.seed = batches.sampler.seed
+        if size and (
+            isinstance(batches, ResumedBatches) or strided_batch_sampler(self._loaders[0], dp)
+        ):
+            position.samples = len(batches.sampler.dataset)
+            position.regular = self._regular and not exhausted
+            if exhausted:
+                position.seen = position.samples
+            elif self._origin is not None:
+                position.seen = self._origin[1] + (counts.processed - self._origin[0]) * size * dp
+        return position
+
+    def _warn_of_new_global_batch(self, saved: Position) -> None:
+        dp, accumulate = self._mesh.dp.size, self._trainer.accumulate_grad_batches
+        size = batch_size_of(self._loaders[0]) if len(self._loaders) == 1 else None
+        old = saved.global_batch
+        if not (size and old) or old == size * dp * accumulate:
+            return
+        fixes = []
+        if old % (dp * accumulate) == 0:
+            fixes.append(f"the loader's batch_size={old // (dp * accumulate)}")
+        if old % (dp * size) == 0:
+            fixes.append(f"accumulate_grad_batches={old // (dp * size)}")
+        rank_zero_warn(
+            f"The global batch was {old} samples and is now {size * dp * accumulate}. To keep it, "
+            f"set {' or '.join(fixes) or f'a data_parallel_size that divides {old}'}."
+        )

@@ -1,0 +1,89 @@
+"""SIGTERM and SLURM's requeue signal, acted on by all ranks between two training batches.
+
+Lightning's own handlers start collectives wherever the signal finds a rank.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from enum import IntEnum
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from torch.utils.data import DataLoader
+
+from lightning_sharded.comm.agreement import extremes
+from lightning_sharded.comm.lockstep.protocol import Lockstep
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.data.upstream import loader_with
+from lightning_sharded.integrations.trainer import upstream
+from lightning_sharded.integrations.trainer.exception_saves import AllRanksStop, exception_savers
+
+
+class _Request(IntEnum):
+    NOTHING = 0
+    STOP = 1
+    REQUEUE = 2  # first, since it saves
+
+
+class Signals:
+    """For one Trainer call. Lightning puts the earlier handlers back at its end."""
+
+    def __init__(self, trainer: Trainer, mesh: Mesh, lockstep: Lockstep) -> None:
+        self._trainer, self._mesh, self._lockstep = trainer, mesh, lockstep
+        self._requests: set[_Request] = set()
+        self._requeue: Callable[[], Any] | None = None
+        self._listens = False
+
+    def listen(self) -> None:
+        """Once Lightning has registered its handlers."""
+        is_main = threading.current_thread() is threading.main_thread()
+        if self._listens or self._mesh.layout.world_size == 1 or not is_main:
+            return
+        self._listens = True
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        environment = getattr(self._trainer.strategy, "cluster_environment", None)
+        if isinstance(environment, SLURMEnvironment) and environment.auto_requeue:
+            number = environment.requeue_signal or signal.SIGUSR1
+            if not callable(upstream.earlier_handler(self._trainer, number)):
+                theirs: Any = signal.signal(number, lambda *_: self._requests.add(_Request.REQUEUE))
+                self._requeue = lambda: theirs(number, None)
+
+    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
+        self._requests.add(_Request.STOP)
+        if callable(users := upstream.earlier_handler(self._trainer, number)):
+            users(number, frame)
+
+    def act(self) -> None:
+        """A collective."""
+        trainer, own = self._trainer, max(self._requests, default=_Request.NOTHING)
+        if not self._lockstep.any_rank("the next training batch", bool(own)):
+            return
+        _, request = extremes(own, self._mesh.world.control)
+        # A checkpoint does not hold the gradients of an unfinished window.
+        batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        can_save = batches % trainer.accumulate_grad_batches == 0
+        if request == _Request.STOP and (can_save or not exception_savers(trainer)):
+            upstream.note_sigterm(trainer)
+            raise AllRanksStop
+        if request == _Request.REQUEUE and self._requeue and can_save:
+            self._requests.discard(_Request.REQUEUE)
+            with trainer.strategy.checkpoint_io.blocking():  # type: ignore[attr-defined]
+                self._requeue()
+
+
+def with_sheltered_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """torchrun signals a rank's whole process group, and a worker's death would be an error."""
+    if not (loader.num_workers and TorchElasticEnvironment.detect()):
+        return loader
+    return loader_with(loader, worker_init_fn=partial(_leave_group, loader.worker_init_fn))
+
+
+def _leave_group(then: Callable[[int], None] | None, worker: int) -> None:
+    os.setpgid(0, 0)  # A worker still ends by itself when its rank does.
+    if then is not None:
+        then(worker)

@@ -1,0 +1,127 @@
+"""The private names of Lightning that we use. Each has a test."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric, _Sync
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+
+
+def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
+    module._device_mesh = mesh
+
+
+def optimizers_of(module: LightningModule) -> list[Optimizer]:
+    """From whichever form `configure_optimizers` returns."""
+    return _init_optimizers_and_lr_schedulers(module)[0]
+
+
+def rebuild_train_loader_on_next_use(trainer: Trainer) -> None:
+    """`estimated_stepping_batches` builds the loader before the checkpoint's position is known."""
+    trainer.fit_loop._combined_loader = None
+
+
+def set_sampler_injection(trainer: Trainer, enabled: bool) -> bool:
+    """Change `use_distributed_sampler`, and return what it was."""
+    connector = trainer._accelerator_connector
+    before, connector.use_distributed_sampler = connector.use_distributed_sampler, enabled
+    return before
+
+
+def unwrap_index_recorder(batch_sampler: Any) -> Any:
+    """In predict, Lightning wraps the batch sampler to record the indices that it gives."""
+    return getattr(batch_sampler, "_batch_sampler", None)
+
+
+def check_overflow_with(scaler: Any, replacement: Any) -> None:
+    """Put `replacement(original, optimizer, *args)` in place of the scaler's look at gradients."""
+    original = type(scaler)._unscale_grads_.__get__(scaler)
+    scaler._unscale_grads_ = lambda *args: replacement(original, *args)
+
+
+def before_each_training_batch(trainer: Trainer, action: Callable[[], None]) -> None:
+    """In place of the broadcast by which Lightning asks for a SIGTERM, past the strategy."""
+    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = action
+
+
+def earlier_handler(trainer: Trainer, number: int) -> Any:
+    """What handled the signal before this Trainer call."""
+    return trainer._signal_connector._original_handlers.get(number)
+
+
+def note_sigterm(trainer: Trainer) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def before_epoch_metrics(trainer: Trainer, action: Callable[[], None]) -> None:
+    """Call `action` before the metrics of an epoch or of one loader can be computed."""
+    connector = trainer._logger_connector
+    for name in ("epoch_end_reached", "on_epoch_end"):
+        vars(connector)[name] = partial(_in_turn, action, _unpatched(connector, name))
+
+
+def around_ends_of_loaders(
+    trainer: Trainer, around: Callable[[int | None, Callable[[int], None]], None]
+) -> None:
+    """Call `around(index, end_loader)` as an evaluation loop leaves a loader, and last with None.
+
+    `end_loader(index)` computes that loader's metrics.
+    """
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        end_loader = partial(_end_loader, loop)
+        vars(loop)["_store_dataloader_outputs"] = partial(_leave_loader, loop, around, end_loader)
+        last = partial(around, None, end_loader)
+        vars(loop)["on_run_end"] = partial(_in_turn, last, _unpatched(loop, "on_run_end"))
+
+
+def _unpatched(owner: object, name: str) -> Callable[[], Any]:
+    return partial(getattr(type(owner), name), owner)
+
+
+def _in_turn(first: Callable[[], None], second: Callable[[], Any]) -> Any:
+    first()
+    return second()
+
+
+def _leave_loader(loop: Any, around: Any, end_loader: Any) -> None:
+    around(loop._results.dataloader_idx or 0, end_loader)
+
+
+def _end_loader(loop: Any, index: int) -> None:
+    has_several = loop._is_sequential and loop.num_dataloaders > 1
+    loop._results.dataloader_idx = index if has_several else None
+    _unpatched(loop, "_store_dataloader_outputs")()
+
+
+def metrics_awaiting_sync(trainer: Trainer) -> dict[str, Any]:
+    """A description of each logged epoch metric that is computed next, and over all ranks."""
+    results = trainer._results
+    found = {}
+    for key, metric in results.valid_items() if results is not None else ():
+        sync = metric.meta.sync
+        is_synced = sync.should and not sync.rank_zero_only and sync.group is None
+        is_attribute = not metric.is_tensor and metric.meta.metric_attribute is not None
+        if metric.meta.on_epoch and metric._computed is None and (is_synced or is_attribute):
+            found[key] = replace(metric.meta, _sync=None), metric.is_tensor, sync.should
+    return found
+
+
+def await_sync_of(trainer: Trainer, wanted: dict[str, Any]) -> None:
+    """Make these the metrics that are computed next, in this order."""
+    results, module = trainer._results, trainer.lightning_module
+    assert results is not None
+    for key, (meta, is_tensor, should_sync) in wanted.items():
+        metric = results.pop(key, None)
+        if metric is None:
+            meta.sync = _Sync(trainer.strategy.reduce, should_sync)
+            metric = _ResultMetric(meta, is_tensor).to(trainer.strategy.root_device)
+        if not is_tensor:
+            metric.value = module.get_submodule(meta.metric_attribute)
+        metric.has_reset, metric._computed = False, None
+        metric._update_count = max(metric._update_count, 1)  # or it would warn of having no value
+        results[key] = metric

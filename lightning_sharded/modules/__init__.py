@@ -1,0 +1,1 @@
+"""The user's `nn.Module`s: wrapping `forward`, and finding hooks and stored tensors."""

@@ -1,0 +1,133 @@
+"""Putting code around one module's `forward`, and finding the tensors that come out of it."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from lightning_sharded.modules.upstream import child_slots
+from lightning_sharded.tensors.shards import WholeProxy, is_sharded
+
+BOOKKEEPING = frozenset(vars(nn.Module()))
+_LONGEST_SEARCHED = 256
+
+
+class PartialTensor(Tensor):
+    """Stands for a whole activation, of which this rank has computed `part`."""
+
+    part: Tensor
+
+    def whole(self) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass
+class _Wrapping:
+    inner: Callable[..., Any]
+    around: Callable[..., Any]
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A sharded model cannot be copied or pickled, since each rank holds only a part. Make "
+            "the copy in __init__ or configure_model, or use trainer.save_checkpoint."
+        )
+
+
+def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
+    """Make `module.forward(...)` call `around(old_forward, ...)`.
+
+    Unlike a hook, this also holds for code that calls `forward` directly.
+    """
+
+    def forward(wrapping: _Wrapping, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapping.around(wrapping.inner, *args, **kwargs)
+
+    # Callers inspect the signature, as Hugging Face's generate does.
+    signature = inspect.signature(module.forward)
+    bound = inspect.Parameter("_wrapping", inspect.Parameter.POSITIONAL_ONLY)
+    vars(forward)["__signature__"] = signature.replace(
+        parameters=[bound, *signature.parameters.values()]
+    )
+    # A method, since torch.compile tells other callables apart and would compile each block anew.
+    module.forward = MethodType(forward, _Wrapping(module.forward, around))
+
+
+def stored_callables(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if callable(value) and name not in BOOKKEEPING and name != "_compiled_call_impl"
+    }
+
+
+class CodeWatch:
+    """Tells whether a block still has the layers and functions that it was checked with."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._modules = list(module.modules())
+        self._attributes = [
+            (vars(inner), name)
+            for inner in self._modules
+            for name in stored_callables(inner)
+            if name != "forward"
+        ]
+        self._checked = self._code()
+
+    def _code(self) -> list[Any]:
+        code: list[Any] = [attributes.get(name) for attributes, name in self._attributes]
+        for module in self._modules:
+            code += (type(module).forward, *child_slots(module).values())
+        return code
+
+    def has_changed(self) -> bool:
+        is_patched = any(
+            "forward" in vars(inner) and not _is_wrapped_by_us(inner) for inner in self._modules[1:]
+        )
+        return is_patched or self._code() != self._checked
+
+
+def _is_wrapped_by_us(module: nn.Module) -> bool:
+    return isinstance(getattr(module.forward, "__self__", None), _Wrapping)
+
+
+def stored_values(module: nn.Module) -> list[Any]:
+    """The tensors and plain containers that a module keeps as attributes."""
+    return [
+        value
+        for name, value in vars(module).items()
+        if name not in BOOKKEEPING and isinstance(value, Tensor | dict | list | tuple)
+    ]
+
+
+def tensors_in(value: Any, objects: bool = True, depth: int = 6) -> Iterator[Tensor]:
+    """With `objects`, also those in dataclasses and distributions. Of a long list, the newest."""
+    children: Iterable[Any] = ()
+    if isinstance(value, PartialTensor):
+        yield value.part
+    elif isinstance(value, Tensor):
+        if not (is_sharded(value) or isinstance(value, WholeProxy)):
+            yield value
+    elif isinstance(value, Mapping):
+        children = value.values()
+    elif isinstance(value, list | tuple):
+        children = value[-_LONGEST_SEARCHED:]
+    elif objects and not isinstance(value, nn.Module):
+        children = getattr(value, "__dict__", {}).values()
+    for child in children if depth else ():
+        yield from tensors_in(child, objects, depth - 1)
+
+
+def call_features(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> frozenset[object]:
+    """What sets a call apart: side inputs that need a gradient, and flags that are on."""
+    found: set[object] = set()
+    main = next((v for v in (*args, *kwargs.values()) if isinstance(v, Tensor)), None)
+    for key, value in (*enumerate(args), *kwargs.items()):
+        if value is True:
+            found.add((key, True))
+        elif value is not main and value is not None:
+            tensors = enumerate(tensors_in(value, objects=False))
+            found.update((key, f"tensor {i}") for i, t in tensors if t.requires_grad)
+    return frozenset(found)

@@ -1,0 +1,41 @@
+"""Finding the hooks that may look at what goes in or out of a module."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from lightning_sharded.modules.upstream import call_hooks, global_call_hooks
+
+# The hooks of Lightning's PyTorchProfiler only note the time.
+_PROFILERS = ("lightning.pytorch.profilers.pytorch", "pytorch_lightning.profilers.pytorch")
+
+
+def _origin_of(hook: Any) -> str:
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
+
+
+def computes_weight(hook: Any) -> bool:
+    """Whether it is torch's own pre-hook for pruning, weight norm or spectral norm."""
+    return _origin_of(hook).startswith("torch.nn.utils.")
+
+
+def _looks_at_tensors(hook: Any) -> bool:
+    return not _origin_of(hook).endswith(_PROFILERS)
+
+
+def watching_hooks(module: nn.Module) -> list[Any]:
+    """The module's hooks that may look at what goes in or out."""
+    return [hook for hook in call_hooks(module) if _looks_at_tensors(hook)]
+
+
+def is_any_watched(modules: Iterable[nn.Module]) -> bool:
+    """Whether a hook, their own or a global one, may look at what goes in or out of these."""
+    hooks = [hook for module in modules for hook in call_hooks(module)] + global_call_hooks()
+    return any(map(_looks_at_tensors, hooks))
+
+
+def is_watched_by_user(modules: Iterable[nn.Module]) -> bool:
+    """As `is_any_watched`, but torch's own hooks for computing a weight do not count."""
+    hooks = [hook for module in modules for hook in call_hooks(module)] + global_call_hooks()
+    return any(_looks_at_tensors(hook) and not computes_weight(hook) for hook in hooks)

@@ -1,0 +1,79 @@
+"""The private names of `nn.Module` that we use. Each has a test."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+_HOOK_DICTS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def parameter_slots(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The module's own dict of parameters. Writing to it skips nn.Module's checks."""
+    return module._parameters
+
+
+def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The module's own dict of children."""
+    return module._modules
+
+
+def customizes_loading(module: nn.Module) -> bool:
+    """Whether user code may rename or reshape what `load_state_dict` is given."""
+    for method in (type(module).load_state_dict, type(module)._load_from_state_dict):
+        if not method.__module__.startswith(("torch.", "torchmetrics.")):
+            return True
+    hooks = (getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values())
+    return any(
+        not getattr(hook, "__module__", "").startswith("torch.distributed") for hook in hooks
+    )
+
+
+def call_hooks(module: nn.Module) -> list[Any]:
+    """The module's own hooks that see its inputs, its outputs or their gradients."""
+    if not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    ):
+        return []
+    return [hook for name in _HOOK_DICTS for hook in vars(module)[name].values()]
+
+
+def global_call_hooks() -> list[Any]:
+    """The same, for all modules."""
+    every = vars(nn.modules.module)
+    return [hook for name in _HOOK_DICTS for hook in every[f"_global{name}"].values()]
+
+
+def state_without_hooks(module: nn.Module, keeps: Callable[[Any], bool]) -> dict[str, Any]:
+    """The module's attributes, with no call hooks but the pre-hooks that it `keeps`."""
+    # A LightningModule leaves its Trainer out of its state, and a parametrized one gives none.
+    state = vars(module) if is_parametrized(module) else module.__getstate__()
+    kept = {key: hook for key, hook in module._forward_pre_hooks.items() if keeps(hook)}
+    emptied = {name: OrderedDict[int, Any]() for name in _HOOK_DICTS}
+    return state | emptied | {"_forward_pre_hooks": OrderedDict(kept), "_compiled_call_impl": None}
+
+
+def skip_global_hooks(module: nn.Module) -> None:
+    """From now on, a call runs the module's own pre-hooks and its forward alone."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for hook in module._forward_pre_hooks.values():
+            hook(module, args)
+        return module.forward(*args, **kwargs)
+
+    module._compiled_call_impl = call
+
+
+def undo_compile(module: nn.Module) -> bool:
+    """Make a module that torch.compile wrapped run eagerly. Returns whether it was one."""
+    wrapped, in_place = "_orig_mod" in module._modules, module._compiled_call_impl is not None
+    if wrapped:
+        vars(module)["forward"] = module.get_submodule("_orig_mod").__call__
+    if in_place:
+        module._compiled_call_impl = None
+    return wrapped or in_place

@@ -1,0 +1,1 @@
+"""Splitting the computation of one batch among several ranks. Each way has a folder."""

@@ -1,0 +1,83 @@
+"""Guarded blocks under torch.compile.
+
+Dynamo traces a block on whole shapes, with a marker where an activation is split and one where a
+rank takes its part. As it stands that graph gathers, and is right. Our backend then lets Split
+tensors flow through it as it is lowered, so the rules run once and leave local operations.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from lightning_sharded.parallel.tensor.activations.split_tensor import (
+    Split,
+    as_whole,
+    made_whole,
+    stand_for_whole,
+)
+from lightning_sharded.parallel.tensor.activations.upstream import default_compiler
+from lightning_sharded.parallel.tensor.collectives import GatherParts, Peers, TakePart
+from lightning_sharded.tensors.cuts import Cut
+
+
+def split_activation(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = False) -> Tensor:
+    """A tensor that stands for the whole activation."""
+    if torch.compiler.is_compiling():
+        return _gathered(part, cut.dim, cut.sections, peers.number)
+    return stand_for_whole(part, cut, peers, is_logits)
+
+
+def own_part(whole: Tensor, cut: Cut, peers: Peers) -> Tensor:
+    """The inverse, which sends nothing if the activation has stayed split."""
+    if torch.compiler.is_compiling():
+        return _marked_own_part(whole, cut.dim, cut.sections, peers.number)
+    return _own_part(whole, cut, peers)
+
+
+def _own_part(whole: Tensor, cut: Cut, peers: Peers) -> Tensor:
+    if isinstance(whole, Split) and whole.cut == cut and whole.has_current_part():
+        return whole.part
+    part: Tensor = TakePart.apply(as_whole(whole), cut, peers)
+    return part
+
+
+@torch.compiler.allow_in_graph
+def _gathered(part: Tensor, dim: int, sections: tuple[int, ...], peers: int) -> Tensor:
+    whole: Tensor = GatherParts.apply(part, _cut(dim, sections), Peers.by_number[peers])
+    return whole
+
+
+def _left_split(part: Tensor, dim: int, sections: tuple[int, ...], peers: int) -> Tensor:
+    return stand_for_whole(part, _cut(dim, sections), Peers.by_number[peers])
+
+
+@torch.compiler.allow_in_graph
+def _marked_own_part(whole: Tensor, dim: int, sections: tuple[int, ...], peers: int) -> Tensor:
+    return _own_part(whole, _cut(dim, sections), Peers.by_number[peers])
+
+
+def _cut(dim: int, sections: tuple[int, ...]) -> Cut:
+    return Cut(int(dim), tuple(map(int, sections)))
+
+
+def compile_block(forward: Any) -> Any:
+    return torch.compile(forward, backend=_backend)
+
+
+def _backend(module: fx.GraphModule, inputs: list[Tensor]) -> Any:
+    """torch's default compiler, on a graph whose activations stay split."""
+    graph = module.graph
+    markers = [node for node in graph.nodes if node.target is _gathered]
+    for node in markers:
+        node.target = _left_split
+    for node in list(graph.nodes) if markers else ():
+        # A result, or the operand of a subgraph, must be a real tensor.
+        if node.op == "output" or getattr(node.target, "namespace", None) == "higher_order":
+            for source in (source for source in node.all_input_nodes if source.op != "get_attr"):
+                with graph.inserting_before(node):
+                    whole = graph.call_function(made_whole, (source,))
+                whole.meta.update(source.meta)
+                node.replace_input_with(source, whole)
+    module.recompile()
+    return default_compiler(module, inputs)

@@ -1,0 +1,109 @@
+"""What the rules share."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_sharded.parallel.tensor.activations.split_tensor import (
+    RULES,
+    Origin,
+    Rule,
+    Split,
+    as_whole,
+    stand_for_whole,
+)
+from lightning_sharded.parallel.tensor.collectives import ForkOperand, Peers, TakePartOfOperand
+from lightning_sharded.tensors.cuts import Cut
+
+Arguments = tuple[Any, ...]
+Options = dict[str, Any]
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def like(model: Split, part: Tensor, cut: Cut | None = None) -> Tensor:
+    """A new Split. By default it is cut as `model` is."""
+    return stand_for_whole(part, cut or model.cut, model.peers, model.is_logits)
+
+
+def view_like(
+    func: Any, args: Arguments, kwargs: Options, part: Tensor, cut: Cut, position: int | None = None
+) -> Tensor:
+    """The result of `func(*args, **kwargs)`, which aliases `args[0]`."""
+    base = args[0]
+    origin = Origin(base, func, args[1:], kwargs, position, torch.is_grad_enabled())
+    view: Tensor = base.view_from(origin, part, cut)
+    return view
+
+
+def moved(cut: Cut, dim: int) -> Cut:
+    return cut if dim == cut.dim else cut_of(dim, cut.sections)
+
+
+cut_of = functools.lru_cache(maxsize=1024)(Cut)
+"""Equal cuts are then mostly one object, which is quick to compare."""
+
+
+def argument(
+    args: Arguments, kwargs: Options, position: int, name: str, default: Any = None
+) -> Any:
+    return args[position] if len(args) > position else kwargs.get(name, default)
+
+
+def from_end(dim: int, ndim: int) -> int:
+    return dim - ndim if dim >= 0 else dim
+
+
+def is_even(cut: Cut, peers: Peers) -> bool:
+    return all(section % peers.size == 0 for section in cut.sections)
+
+
+def has_one_layout(split: Split) -> bool:
+    """Whether the part is contiguous on all ranks or on none. A length of one counts as either."""
+    cut, size = split.cut, split.peers.size
+    if cut.sections[0] >= 2 * size and cut.sections[0] % size == 0:
+        return True
+    return cut.length(size - 1, size) > 1 or cut.length(0, size) == 1
+
+
+def fits(operand: Any, cut: Cut) -> bool:
+    """Whether an operand is cut in this way, or broadcasts against a tensor that is."""
+    if type(operand) is Split:
+        return operand.cut is cut or operand.cut == cut
+    if not isinstance(operand, Tensor) or operand.ndim < -cut.dim:
+        return True
+    return operand.shape[cut.dim] in (1, sum(cut.sections))
+
+
+def all_fit(operands: Iterable[Any], cut: Cut) -> bool:
+    return all(map(fits, operands, itertools.repeat(cut)))
+
+
+def own_share(operand: Any, cut: Cut, peers: Peers) -> Any:
+    """What this rank needs of an operand that `fits`, with the collective for its gradient."""
+    if type(operand) is Split:
+        return operand.part
+    if not isinstance(operand, Tensor):
+        return operand
+    whole = as_whole(operand)
+    if whole.ndim < -cut.dim or whole.shape[cut.dim] == 1:
+        return shared(whole, peers)
+    if whole.requires_grad and torch.is_grad_enabled():
+        return TakePartOfOperand.apply(whole, cut, peers)
+    return cut.part(whole, peers.rank, peers.size)
+
+
+def shared(operand: Tensor, peers: Peers) -> Tensor:
+    """An operand that every rank uses whole, so that its gradient is a sum over the ranks."""
+    is_tracked = operand.requires_grad and torch.is_grad_enabled()
+    return ForkOperand.apply(operand, peers) if is_tracked else operand

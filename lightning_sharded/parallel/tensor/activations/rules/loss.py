@@ -1,0 +1,44 @@
+"""Cross-entropy of logits that are split by vocabulary."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_sharded.comm.upstream import is_traced
+from lightning_sharded.parallel.tensor.activations.rules.common import Arguments, rule
+from lightning_sharded.parallel.tensor.activations.split_tensor import Split
+from lightning_sharded.parallel.tensor.collectives import Join
+
+
+@rule("cross_entropy")
+def _cross_entropy(func: Any, args: Arguments, kwargs: dict[str, Any]) -> Tensor | None:
+    """In one all-reduce of a few numbers for each token."""
+    logits, target = args
+    options = {key: kwargs[key] for key in ("weight", "size_average", "reduce")}
+    if not isinstance(logits, Split) or any(value is not None for value in options.values()):
+        return None
+    fits = logits.ndim > 1 and target.shape == (len(logits), *logits.shape[2:])
+    if not fits or target.dtype != torch.long or logits.cut.dim != 1 - logits.ndim:
+        return None
+    is_usual = len(logits.cut.sections) == 1 and type(target) is Tensor
+    if not is_usual or is_traced(logits.part) or kwargs["reduction"] not in ("none", "sum", "mean"):
+        return None
+    peers, classes = logits.peers, logits.shape[1]
+    ((start, length),) = logits.cut.spans(peers.rank, peers.size)
+    part = logits.part.to(torch.promote_types(logits.dtype, torch.float32))
+    counted, index = target != kwargs["ignore_index"], target - start
+    # A class outside the whole vocabulary stays in, so that it fails as it does on one device.
+    elsewhere = ((index < 0) | (index >= length)) & (target >= 0) & (target < classes) | ~counted
+    picked = part.gather(1, index.masked_fill(elsewhere, 0).unsqueeze(1)).squeeze(1)
+    wanted, smoothing = picked.masked_fill(elsewhere, 0), kwargs["label_smoothing"]
+    if smoothing:
+        wanted = (1 - smoothing) * wanted + smoothing / classes * part.sum(1)
+    normalizers = [torch.zeros_like(wanted)] * peers.size
+    normalizers[peers.rank] = part.logsumexp(1)
+    peers.meet("a cross-entropy of split logits", even_in_step=True)
+    joined = Join.apply(torch.stack([wanted, *normalizers]), peers)
+    loss: Tensor = (joined[1:].logsumexp(0) - joined[0]).masked_fill(~counted, 0)
+    if kwargs["reduction"] != "none":
+        loss = loss.sum() / (counted.sum() if kwargs["reduction"] == "mean" else 1)
+    return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(logits.dtype)

@@ -1,0 +1,106 @@
+"""Attention and matrix products, where the split dimension is a batch dimension: the heads."""
+
+from typing import Any
+
+from torch import Tensor
+
+from lightning_sharded.comm.upstream import is_traced
+from lightning_sharded.parallel.tensor.activations.rules.common import (
+    Arguments,
+    Options,
+    argument,
+    fits,
+    is_even,
+    like,
+    moved,
+    own_share,
+    rule,
+    shared,
+)
+from lightning_sharded.parallel.tensor.activations.rules.elementwise import elementwise
+from lightning_sharded.parallel.tensor.activations.split_tensor import Split, as_whole
+from lightning_sharded.tensors.cuts import Cut
+
+HEADS = -3
+
+
+@rule("matmul __matmul__ __rmatmul__ bmm baddbmm")
+def _batched_product(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    splits_matrices = any(isinstance(t, Split) and t.cut.dim > HEADS for t in tensors)
+    has_vector = any(tensor.ndim < 2 for tensor in tensors[-2:])
+    return None if splits_matrices or has_vector else elementwise(func, args, kwargs)
+
+
+@rule("scaled_dot_product_attention")
+def _attention(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
+    if len(args) < 3 or not isinstance(query := args[0], Split) or query.cut.dim > HEADS:
+        return None
+    cut, peers = query.cut, query.peers
+    draws = argument(args, kwargs, 4, "dropout_p", 0) > 0
+    if not all(fits(value, cut) for value in (*args[3:], *kwargs.values())):
+        return None
+    if draws and is_traced(query.part):  # Compiled code would draw the same masks on each rank.
+        return None
+    is_grouped = bool(kwargs.get("enable_gqa")) and cut.dim == HEADS
+    if not all(fits(x, cut) or (is_grouped and _has_groups_for(x, query)) for x in args[1:3]):
+        return None
+    keys_and_values = [
+        own_share(x, cut, peers) if fits(x, cut) else _own_groups(x, query) for x in args[1:3]
+    ]
+    others = [own_share(value, cut, peers) for value in args[3:]]
+    options = {key: own_share(value, cut, peers) for key, value in kwargs.items()}
+    if draws:
+        peers.randomness.separate(query.device)
+    try:
+        return like(query, func(query.part, *keys_and_values, *others, **options))
+    finally:
+        peers.randomness.share()
+
+
+def _has_groups_for(shared_heads: Tensor, query: Split) -> bool:
+    """Whether a rank's query heads use whole groups of these keys or values, or part of one."""
+    heads, peers = shared_heads.shape[HEADS], query.peers
+    if len(query.cut.sections) > 1 or not is_even(query.cut, peers) or query.shape[HEADS] % heads:
+        return False
+    if isinstance(shared_heads, Split):
+        return shared_heads.cut == Cut(HEADS, (heads,)) and heads % peers.size == 0
+    return heads % peers.size == 0 or peers.size % heads == 0
+
+
+def _own_groups(shared_heads: Tensor, query: Split) -> Tensor:
+    heads, peers = shared_heads.shape[HEADS], query.peers
+    if heads % peers.size == 0:
+        own: Tensor = own_share(shared_heads, Cut(HEADS, (heads,)), peers)
+        return own
+    return shared(as_whole(shared_heads), peers).narrow(HEADS, peers.rank * heads // peers.size, 1)
+
+
+@rule("einsum")
+def _einsum(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
+    equation, *operands = args
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        operands = list(operands[0])
+    if not isinstance(equation, str) or "->" not in equation:
+        return None
+    inputs, output = equation.replace(" ", "").replace("...", ".").split("->")
+    terms = inputs.split(",")
+    if len(terms) != len(operands):
+        return None
+    model, term = next((x, t) for x, t in zip(operands, terms, strict=True) if isinstance(x, Split))
+    if "." in term[model.cut.dim :] or len(term) < -model.cut.dim:
+        return None
+    letter, peers = term[model.cut.dim], model.peers
+    if letter not in output or any(_is_ambiguous(letter, each) for each in (*terms, output)):
+        return None
+    cuts = [moved(model.cut, t.index(letter) - len(t)) if letter in t else None for t in terms]
+    pairs = list(zip(operands, cuts, strict=True))
+    if not all(fits(x, cut) if cut else not isinstance(x, Split) for x, cut in pairs):
+        return None
+    parts = [own_share(x, cut, peers) if cut else shared(as_whole(x), peers) for x, cut in pairs]
+    return like(model, func(equation, *parts), moved(model.cut, output.index(letter) - len(output)))
+
+
+def _is_ambiguous(letter: str, term: str) -> bool:
+    """Whether the letter's place cannot be counted from the end of the term."""
+    return term.count(letter) > 1 or (letter in term and "." in term[term.index(letter) :])

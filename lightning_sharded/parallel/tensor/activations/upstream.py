@@ -1,0 +1,17 @@
+"""The private names of torch that split activations need. Each has a test."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def default_compiler(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
+    """What `torch.compile` uses if it is given no backend."""
+    return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+
+def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, less the Python part that only torch.func needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

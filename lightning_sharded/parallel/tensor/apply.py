@@ -1,0 +1,86 @@
+"""Splitting a model as its plan says."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_sharded.modules.forwards import wrap_forward
+from lightning_sharded.parallel.tensor.checking.conditions import Bench
+from lightning_sharded.parallel.tensor.checking.late_check import LateCheck
+from lightning_sharded.parallel.tensor.collectives import Peers
+from lightning_sharded.parallel.tensor.layers.install import install_split_layers
+from lightning_sharded.parallel.tensor.plan import Block, Plan, PlanError, Source, Style
+from lightning_sharded.parallel.tensor.planning.blocks import kind_of
+from lightning_sharded.parallel.tensor.planning.sources import vocabulary_layers
+from lightning_sharded.parallel.tensor.shared import mark_for_plan
+from lightning_sharded.parallel.tensor.slots import cut_slots, parameter_at, slots_of
+from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.upstream import current_backward
+
+# The cut of each split parameter, and the layers that compute with such a part.
+Cuts = tuple[dict[nn.Parameter, Cut], set[nn.Module]]
+
+
+def planned_cuts(model: nn.Module, plan: Plan) -> Cuts:
+    slots = {
+        slot: cut
+        for block in plan.blocks
+        if block.refusal is None
+        for slot, cut in cut_slots(model.get_submodule(block.path), block).items()
+    }
+    return {parameter_at(slot): cut for slot, cut in slots.items()}, {layer for layer, _ in slots}
+
+
+def _layers_with_split_logits(model: nn.Module, plan: Plan) -> set[str]:
+    lone = {
+        path for path, style in plan.styles.items() if style == Style.COLWISE_GATHER_OUTPUT.value
+    }
+    by_user = {block.path for block in plan.blocks if block.source is Source.USER}
+    found = lone & vocabulary_layers(model)[1].keys() or lone & by_user
+    if not found and plan.tensor_parallel_size > 1:
+        raise PlanError(
+            "split_logits=True found no output layer that is split by vocabulary. Give that layer "
+            f'the style "colwise_gather_output" in tp_plan, or leave the option out.\n{plan}'
+        )
+    return found
+
+
+def apply_plan(model: nn.Module, plan: Plan, peers: Peers, bench: Bench) -> Cuts:
+    """Make the layers compute on this rank's parts. The engine cuts the parameters."""
+    blocks = [(model.get_submodule(b.path), b) for b in plan.blocks if b.refusal is None]
+    heads = _layers_with_split_logits(model, plan) if peers.splits_logits else set()
+    cuts, split_layers = planned_cuts(model, plan)
+    # Before any block changes, since one may hold another.
+    kinds = {
+        block.path: kind_of(module, block)
+        for module, block in blocks
+        if not (block.fitting.is_guarded or ("" in block.styles and block.proved))
+    }
+    samples = {kind: model.get_submodule(path) for path, kind in kinds.items()}
+    late_checks = {kind: LateCheck(module, bench) for kind, module in samples.items()}
+    for module, block in blocks:
+        region = install_split_layers(module, block, peers, gives_logits=block.path in heads)
+        if not block.fitting.is_guarded:  # A guard adds up such gradients by itself.
+            region.summed = slots_of(module, block.summed)
+            _mark_whole_parameters(module, block, cuts, peers)
+        if block.path in kinds:
+            late_checks[kinds[block.path]].add(module, block, region)
+        wrap_forward(module, partial(_with_peers, peers, f"a call of {block.path}"))
+    return cuts, split_layers
+
+
+def _mark_whole_parameters(
+    module: nn.Module, block: Block, cuts: dict[nn.Parameter, Cut], peers: Peers
+) -> None:
+    for name, parameter in module.named_parameters():
+        # Until a check finds which are sums, a mean of all keeps the ranks' collectives alike.
+        if name in block.summed or (block.awaits_proof and parameter not in cuts):
+            mark_for_plan(parameter, peers.group)
+
+
+def _with_peers(peers: Peers, place: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling() and current_backward() == -1:
+        peers.meet(place)
+    return forward(*args, **kwargs)

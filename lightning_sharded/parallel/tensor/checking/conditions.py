@@ -1,0 +1,64 @@
+"""The conditions under which a block is probed and proved."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lightning_sharded.comm.mesh import Axis
+from lightning_sharded.comm.rng import isolated_rng
+
+
+class Bench(NamedTuple):
+    """The ranks that run a check together."""
+
+    tp: Axis
+    device: torch.device
+    shares_generators: bool = False  # as threads do. Dropout then goes unchecked.
+
+
+@contextlib.contextmanager
+def laboratory(device: torch.device) -> Iterator[None]:
+    """Seeded alike on all ranks, in full precision, and with no trace left in the RNG."""
+    precision = torch.get_float32_matmul_precision()
+    with (
+        isolated_rng(device, seed=0),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        # The first real batch may arrive inside the user's activation checkpointing.
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        torch.set_float32_matmul_precision("highest")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(precision)
+
+
+class WithoutDropout(TorchFunctionMode):
+    """Training mode without its masks, which differ by design between split and whole."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in (F.dropout, F.dropout1d, F.dropout2d, F.alpha_dropout, torch.dropout):
+            return args[0]
+        if func is F.multi_head_attention_forward:
+            args = (*args[:10], 0.0, *args[11:])
+        if func is F.scaled_dot_product_attention:
+            if len(args) > 4:
+                args = (*args[:4], 0.0, *args[5:])
+            kwargs.pop("dropout_p", None)
+        return func(*args, **kwargs)

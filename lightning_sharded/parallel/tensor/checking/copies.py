@@ -1,0 +1,57 @@
+"""Copies of a module to experiment on, so that the user's own is never run or changed."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_sharded.modules.hooks import computes_weight
+from lightning_sharded.modules.upstream import skip_global_hooks, state_without_hooks
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def make_twin(module: M, weights: Callable[[Tensor], Tensor]) -> M:
+    """Copy buffers, caches and settings, but no hooks. A parameter holds `weights(parameter)`."""
+    memo: dict[int, Any] = {id(m): object.__new__(type(m)) for m in module.modules()}
+    for parameter in module.parameters():
+        values = weights(parameter.detach())
+        memo[id(parameter)] = nn.Parameter(values, requires_grad=values.is_floating_point())
+    for original in module.modules():
+        state = state_without_hooks(original, keeps=computes_weight)
+        vars(memo[id(original)]).update({k: copy_or_share(v, memo) for k, v in state.items()})
+        skip_global_hooks(memo[id(original)])
+    twin: M = memo[id(module)]
+    return twin
+
+
+class _CopiesActivations(TorchFunctionMode):
+    """deepcopy refuses a tensor that has a history, as those in a cache do."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
+    if isinstance(value, Dataset | DataLoader):
+        return value
+    known = len(memo)
+    try:
+        with _CopiesActivations():
+            return copy.deepcopy(value, memo)
+    except Exception:  # Open files, locks and process groups have no copy.
+        for half_made in list(memo)[known:]:
+            if half_made != id(memo):
+                del memo[half_made]
+    if type(value) in (list, tuple):
+        return type(value)(copy_or_share(item, memo) for item in value)
+    if isinstance(value, dict):
+        shallow = copy.copy(value)
+        shallow.update({key: copy_or_share(item, memo) for key, item in value.items()})
+        return shallow
+    return value

@@ -1,0 +1,85 @@
+"""Proving a block on a real batch, once its weights are split."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sharded.modules.forwards import wrap_forward
+from lightning_sharded.parallel.tensor.activations.split_tensor import as_whole
+from lightning_sharded.parallel.tensor.checking.check import Disproved, UnusableInput, check_block
+from lightning_sharded.parallel.tensor.checking.conditions import Bench, laboratory
+from lightning_sharded.parallel.tensor.checking.copies import make_twin
+from lightning_sharded.parallel.tensor.checking.features import features_of, switches_of
+from lightning_sharded.parallel.tensor.checking.probe import Call
+from lightning_sharded.parallel.tensor.layers.region import Region
+from lightning_sharded.parallel.tensor.plan import Block, Source
+from lightning_sharded.parallel.tensor.planning.resolve import refusal_error
+from lightning_sharded.parallel.tensor.slots import slots_of
+from lightning_sharded.tensors.upstream import is_transforming, tree_map_only
+
+
+class LateCheck:
+    """For a kind of block, if no probe reached it or made such a call."""
+
+    def __init__(self, module: nn.Module, bench: Bench) -> None:
+        self._whole = make_twin(
+            module, lambda w: torch.empty(w.shape, dtype=w.dtype, device="meta")
+        )
+        self._bench = bench
+        self._members: list[tuple[nn.Module, Block, Region]] = []
+        self._seen_without_gradients: set[frozenset[object]] = set()
+
+    def add(self, module: nn.Module, block: Block, region: Region) -> None:
+        self._members.append((module, block, region))
+        wrap_forward(module, partial(self._around, module, block))
+
+    def _around(
+        self, module: nn.Module, block: Block, forward: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        # A new kind of call runs eagerly before it is compiled.
+        if torch.compiler.is_compiling() or is_transforming() or block.late_refusal is not None:
+            return forward(*args, **kwargs)
+        # Only a call with gradients shows which inputs need one, so such a call has the last word.
+        final = torch.is_grad_enabled()
+        features = features_of(module, block, Call(args, kwargs))
+        is_proved = block.proved and features <= block.proved_with
+        if not (is_proved or (not final and features in self._seen_without_gradients)):
+            arguments = tree_map_only(Tensor, as_whole, (args, kwargs))
+            self._check(module, block, Call(*arguments), features)
+        return forward(*args, **kwargs)
+
+    def _check(
+        self, live: nn.Module, block: Block, call: Call, features: frozenset[object]
+    ) -> None:
+        final = torch.is_grad_enabled()
+        for path, name, value in switches_of(live, block):
+            setattr(self._whole.get_submodule(path), name, value)
+        try:
+            with laboratory(self._bench.device):
+                summed = check_block(self._whole, block, call, self._bench).summed
+            if block.proved and summed != block.summed:
+                raise Disproved("other parameters work on split activations than in its check")
+        except (Disproved, UnusableInput) as failure:
+            self._give_up(block, f"on the first batch that calls it so, {failure}")
+            return
+        if not final:
+            self._seen_without_gradients.add(features)
+        for module, member, region in self._members:
+            member.summed, member.proved = summed, final or member.proved
+            member.proved_with |= features if final else set()
+            region.summed = slots_of(module, summed)
+
+    def _give_up(self, block: Block, reason: str) -> None:
+        if block.source is Source.USER or "" in block.styles:
+            raise refusal_error(block, reason, self._bench.tp.size) from None
+        for _, member, _ in self._members:
+            member.late_refusal = reason
+        warnings.warn(
+            f"{block.path} cannot keep its activations split: {reason}. It gathers them instead, "
+            f'which is right but slow. Set "{block.path}": "replicate" in tp_plan, or give the '
+            "LightningModule an example_input_array, so that this is found at start-up.",
+            stacklevel=2,
+        )

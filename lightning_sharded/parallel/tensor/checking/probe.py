@@ -1,0 +1,171 @@
+"""Running a model when there is no batch yet, and with none of its weights."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sharded.parallel.tensor.checking.copies import copy_or_share, make_twin
+from lightning_sharded.parallel.tensor.linears import is_linear, widths_of
+from lightning_sharded.parallel.tensor.plan import parent_of, relative_to
+from lightning_sharded.tensors.upstream import tree_map, tree_map_only
+
+BATCH, TOKENS = 2, 6
+
+
+@dataclass
+class Call:
+    """The arguments of one call, cut off from the model and the graph that made them."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def copy(self) -> "Call":
+        memo: dict[int, Any] = {}
+
+        def copy_leaf(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return copy_or_share(value, memo)
+            if id(value) not in memo:  # Self-attention may test `query is key`.
+                memo[id(value)] = value.detach().clone().requires_grad_(value.requires_grad)
+            return memo[id(value)]
+
+        return Call(*tree_map(copy_leaf, (self.args, self.kwargs)))
+
+
+class _Reached(BaseException):
+    """Ends a probe at its block. Not an Exception, so that the model cannot swallow it."""
+
+
+def probe_calls(model: nn.Module, path: str) -> Iterator[Call]:
+    """Calls that the block at `path` gets when a module around it runs, likeliest first."""
+    block = model.get_submodule(path)
+    if is_linear(block) or isinstance(block, nn.Embedding):  # Any input will do.
+        yield from made_inputs(block)
+    ancestors = [path]
+    while ancestors[0]:
+        ancestors.insert(0, parent_of(ancestors[0]))
+    for inputs_for in (given_inputs, made_inputs):
+        for ancestor in ancestors:
+            outer = model.get_submodule(ancestor)
+            for call in inputs_for(outer):
+                if (captured := _capture(outer, relative_to(path, ancestor), call)) is not None:
+                    yield captured
+
+
+def given_inputs(module: nn.Module) -> Iterator[Call]:
+    given = (getattr(module, name, None) for name in ("example_input_array", "dummy_inputs"))
+    for example in (_described_by_config(module), *given):
+        if isinstance(example, Mapping):
+            yield Call((), dict(example))
+        elif example is not None:
+            yield Call(tuple(example) if isinstance(example, list | tuple) else (example,), {})
+
+
+def made_inputs(module: nn.Module) -> Iterator[Call]:
+    if type(module).forward is nn.Module.forward:
+        return
+    seeds = torch.Generator().manual_seed(0)
+    first = next((m for m in module.modules() if isinstance(m, nn.Embedding) or is_linear(m)), None)
+    if first is None:
+        return
+    if isinstance(first, nn.Embedding):
+        mains = [torch.randint(first.num_embeddings, (BATCH, TOKENS), generator=seeds)]
+        mains[0][0, :2] = torch.tensor([0, first.num_embeddings - 1])
+    else:
+        shapes = ((BATCH, TOKENS), (TOKENS,))
+        mains = [torch.randn(*shape, widths_of(first)[0], generator=seeds) for shape in shapes]
+    parameters = inspect.signature(module.forward).parameters.values()
+    required = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
+    for main in mains:
+        # The others are mostly a second sequence, or a mask.
+        for other in (main, None)[: 1 + (required > 1)]:
+            yield Call((main, *[other] * (required - 1)), {})
+
+
+def _described_by_config(module: Any) -> dict[str, Tensor] | None:
+    """For Hugging Face's models of images and sound, whose `dummy_inputs` are tokens."""
+    main = getattr(module, "main_input_name", None)
+    with contextlib.suppress(AttributeError, TypeError):
+        config = module.config
+        if main == "pixel_values":
+            sides = config.image_size
+            shape = (config.num_channels, *((sides, sides) if isinstance(sides, int) else sides))
+        elif main == "input_features":
+            shape = (config.num_mel_bins, 2 * config.max_source_positions)
+        else:
+            return None
+        inputs = {main: torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))}
+        if "decoder_input_ids" in inspect.signature(module.forward).parameters:
+            inputs["decoder_input_ids"] = torch.zeros(1, TOKENS, dtype=torch.long)
+        return inputs
+    return None
+
+
+def _stand_in(weight: Tensor) -> Tensor:
+    """One value for all elements: it takes no memory, and a write cannot reach the real weight."""
+    value = 1 / max(weight.shape[1:].numel(), 1)
+    return torch.full((), value, dtype=weight.dtype, device=weight.device).expand(weight.shape)
+
+
+def hollow_twin(
+    module: nn.Module, on_product: Callable[[str, Tensor, Tensor], None] = lambda *_: None
+) -> nn.Module:
+    """A copy whose linear layers give noise, so that it costs little however large it is.
+
+    `on_product` gets the path, the input and that noise, which is a leaf of the graph.
+    """
+    twin, seeds = make_twin(module, _stand_in).eval(), torch.Generator().manual_seed(0)
+
+    def product(path: str, layer: nn.Module, input: Tensor) -> Tensor:
+        inputs, outputs = widths_of(layer)
+        if input.shape[-1] != inputs or not input.is_floating_point():
+            raise ValueError(f"{path} cannot take this input.")
+        noise = torch.randn(*input.shape[:-1], outputs, generator=seeds).to(input).requires_grad_()
+        on_product(path, input, noise)
+        return noise.clone()
+
+    for path, layer in twin.named_modules():
+        if is_linear(layer) and not (isinstance(layer, nn.Linear) and _has_own_forward(layer)):
+            layer.forward = partial(product, path, layer)
+    return twin
+
+
+def _has_own_forward(layer: nn.Linear) -> bool:
+    return type(layer).forward is not nn.Linear.forward
+
+
+def run_twin(twin: nn.Module, call: Call) -> Any:
+    first = next(twin.parameters())
+    prepared: dict[Tensor, Tensor] = {}
+
+    def prepare(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor.to(first.device)
+        leaf = tensor.detach().to(first.device, first.dtype).requires_grad_(tensor.requires_grad)
+        return prepared.setdefault(tensor, leaf.clone())
+
+    call = call.copy()
+    args, kwargs = tree_map_only(Tensor, prepare, (call.args, call.kwargs))
+    # The graph only shows what depends on what, so it keeps no activations.
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: first):
+        return twin(*args, **kwargs)
+
+
+def _capture(outer: nn.Module, path: str, call: Call) -> Call | None:
+    twin = hollow_twin(outer)
+    captured: list[Call] = []
+
+    def capture(*args: Any, **kwargs: Any) -> None:
+        captured.append(Call(args, kwargs).copy())
+        raise _Reached
+
+    twin.get_submodule(path).forward = capture
+    with contextlib.suppress(Exception, _Reached):
+        run_twin(twin, call)
+    return captured[0] if captured else None

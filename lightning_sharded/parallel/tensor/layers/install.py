@@ -1,0 +1,80 @@
+"""Putting split forwards on the layers of a block."""
+
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from lightning_sharded.modules.forwards import wrap_forward
+from lightning_sharded.modules.upstream import parameter_slots
+from lightning_sharded.parallel.tensor.activations import rules  # noqa: F401  (fills Split's rules)
+from lightning_sharded.parallel.tensor.collectives import GatherParts, Peers, TakePart, even_cut
+from lightning_sharded.parallel.tensor.layers.attention import headwise
+from lightning_sharded.parallel.tensor.layers.embedding import embedding_rowwise
+from lightning_sharded.parallel.tensor.layers.linear import install_linear, split_by_inputs
+from lightning_sharded.parallel.tensor.layers.region import Region
+from lightning_sharded.parallel.tensor.plan import Block
+from lightning_sharded.parallel.tensor.slots import cut_slots
+from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.upstream import is_transforming, outside_transforms
+
+
+def install_split_layers(
+    module: nn.Module, block: Block, peers: Peers, gives_logits: bool = False
+) -> Region:
+    """Make the block compute on this rank's part of its weights, which the caller cuts."""
+    region = Region(module, block, peers)
+    cuts: dict[nn.Module, dict[str, Cut]] = {}
+    for (layer, name), cut in cut_slots(module, block).items():
+        cuts.setdefault(layer, {})[name] = cut
+    own_forwards = {layer: layer.forward for layer in cuts}
+    for name in block.styles:
+        layer = module.get_submodule(name)
+        if isinstance(layer, nn.MultiheadAttention):
+            wrap_forward(layer, partial(headwise, layer, region))
+            columns = Cut(-1, (layer.embed_dim,))
+            wrap_forward(layer.out_proj, partial(split_by_inputs, layer.out_proj, columns, peers))
+        elif isinstance(layer, nn.Embedding):
+            wrap_forward(layer, partial(embedding_rowwise, layer, peers))
+        else:
+            install_linear(layer, name, block, region, gives_logits)
+    for layer, own in own_forwards.items():
+        wrap_forward(layer, partial(_unless_transformed, layer, cuts[layer], peers, own))
+    if any(style.needs_partner for style in block.styles.values()):
+        for table in module.modules():  # as T5's bias for each relative position and head
+            if isinstance(table, nn.Embedding) and table.embedding_dim == block.fitting.heads:
+                wrap_forward(table, partial(_own_heads, region))
+        wrap_forward(module, region.around_block)
+    return region
+
+
+def _unless_transformed(
+    layer: nn.Module,
+    cuts: dict[str, Cut],
+    peers: Peers,
+    own: Any,
+    split: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Collectives have no rules for vmap or jvp, so there the layer gets its whole weights."""
+    if not is_transforming():
+        return split(*args, **kwargs)
+    slots = parameter_slots(layer)
+    parts: dict[str, Any] = {name: slots[name] for name in cuts if name in slots}
+    try:
+        with outside_transforms():
+            for name, part in parts.items():
+                if part.shape[cuts[name].dim] != sum(cuts[name].sections):
+                    slots[name] = GatherParts.apply(part, cuts[name], peers)
+        return own(*args, **kwargs)
+    finally:
+        slots.update(parts)
+
+
+def _own_heads(region: Region, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    whole = forward(*args, **kwargs)
+    if not region.is_running_split():
+        return whole
+    return TakePart.apply(whole, even_cut(whole, -1), region.peers)

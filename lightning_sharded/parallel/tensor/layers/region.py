@@ -1,0 +1,242 @@
+"""The stretch from a block's colwise layers to its rowwise one, where activations are split."""
+
+import inspect
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sharded.modules.forwards import CodeWatch
+from lightning_sharded.modules.hooks import is_any_watched
+from lightning_sharded.modules.upstream import parameter_slots
+from lightning_sharded.parallel.tensor.activations.compiled import split_activation
+from lightning_sharded.parallel.tensor.activations.split_tensor import Split, as_whole
+from lightning_sharded.parallel.tensor.collectives import (
+    Fork,
+    GatherAndFork,
+    Join,
+    JoinAndTake,
+    Peers,
+    ScaleGradient,
+    TakePart,
+    even_cut,
+)
+from lightning_sharded.parallel.tensor.library import is_hugging_face
+from lightning_sharded.parallel.tensor.plan import Block, without_numbers
+from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.shards import WholeProxy
+from lightning_sharded.tensors.upstream import current_backward, is_transforming, tree_leaves
+
+PER_HEAD_ARGUMENT = re.compile("bias|mask")
+
+
+def forked(whole: Tensor, peers: Peers) -> Tensor:
+    """The input of layers that each rank computes a part of."""
+    result = whole.as_plain() if isinstance(whole, WholeProxy) else whole
+    if isinstance(whole, Split):
+        if whole.has_current_part():
+            result = GatherAndFork.apply(whole.part, whole.cut, peers)
+            return result
+        result = whole.whole()
+    if torch.is_grad_enabled() and result.requires_grad:
+        result = Fork.apply(result, peers)
+    return result
+
+
+def summed(partial_sum: Tensor, peers: Peers) -> Tensor:
+    """The output of layers that each rank computes a term of."""
+    if peers.splits_sequence and partial_sum.ndim > 2:
+        tokens = even_cut(partial_sum, -2)
+        if tokens.length(peers.size - 1, peers.size):
+            return split_activation(JoinAndTake.apply(partial_sum, tokens, peers), tokens, peers)
+    whole: Tensor = Join.apply(partial_sum, peers)
+    return whole
+
+
+def _with_whole_activations(result: Any, peers: Peers) -> Any:
+    """Code on one rank alone may use what a block returns. Only its output's tokens stay split."""
+
+    def is_inner(value: Any) -> bool:
+        return isinstance(value, Split) and not (peers.splits_sequence and value.cut.dim == -2)
+
+    if type(result) is Tensor or not any(map(is_inner, tree_leaves(result))):
+        return result
+    peers.last_gathered_for = "its result"
+    for value in filter(is_inner, tree_leaves(result)):
+        value.expose()
+    return result
+
+
+class Region:
+    """Where someone could see a split activation, the layers gather it and the block runs whole."""
+
+    def __init__(self, module: nn.Module, block: Block, peers: Peers) -> None:
+        self.path, self.peers, self.fitting = block.path, peers, block.fitting
+        self.randomness = peers.randomness
+        self._code = None if self.fitting.is_guarded else CodeWatch(module)
+        self._block = block
+        # Whole parameters that work on split activations, each as (its module, its name).
+        self.summed: list[tuple[nn.Module, str]] = []
+        self._inner = [inner for inner in module.modules() if inner is not module]
+        self._is_hugging_face = is_hugging_face(module)
+        self._shows_heads = [module] * block.returns_heads
+        self._arguments = list(inspect.signature(module.forward).parameters)
+        self._per_head = {name for name in self._arguments if PER_HEAD_ARGUMENT.search(name)}
+        self._sizes = []
+        for path, own in block.fitting.sizes.items():
+            owner, _, name = path.rpartition(".")
+            holder = module.get_submodule(owner)
+            self._sizes.append((holder, name, getattr(holder, name), own))
+        self._in_block = self._is_split = False
+        self._forked: tuple[Tensor, bool, Tensor] | None = None
+        self._narrowed: tuple[Tensor, Tensor] | None = None
+        self._switch(split=True)
+        self._leave_sizes()
+
+    def _switch(self, split: bool) -> None:
+        """It lasts past the call, for a recomputation of a part of the block."""
+        self._is_split = split
+        for holder, name, whole, own in self._sizes:
+            vars(holder)[name] = own if split else whole
+
+    def _leave_sizes(self) -> None:
+        for holder, name, whole, _ in self._sizes if self.fitting.restores_sizes else ():
+            vars(holder)[name] = whole
+
+    def _must_gather(self, kwargs: dict[str, Any]) -> bool:
+        """Whether code that no rule guards and no check has seen could meet a split activation."""
+        if self._block.late_refusal is not None or is_transforming():
+            return True
+        if self._shows_heads and kwargs.get("output_attentions"):
+            return True
+        if torch.compiler.is_compiling():  # A block is compiled only where nothing has changed.
+            return False
+        if self._code is not None and self._code.has_changed():
+            self._report("one of its layers or functions was replaced")
+            return True
+        return is_any_watched((*self._inner, *self._shows_heads))
+
+    def _report(self, reason: str) -> None:
+        if self._block.gathers is None:
+            self._block.gathers = reason
+            warnings.warn(
+                f"{without_numbers(self.path)} gathers its split activations, which is right but "
+                f"slower: {reason}.",
+                stacklevel=2,
+            )
+
+    def _run_guarded(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        gathers = self.peers.lazy_gathers
+        result = _with_whole_activations(forward(*args, **kwargs), self.peers)
+        if self.peers.lazy_gathers != gathers and not self.peers.splits_sequence:
+            self._report(f"{self.peers.last_gathered_for} needs them whole")
+        return result
+
+    def around_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._switch(split=not self._must_gather(kwargs))
+        # A partial recomputation may have entered and never left; it restored the RNG itself.
+        self._forked = None
+        self.randomness.forget()
+        outer, self._in_block = self._in_block, True
+        summed = self.summed if self._is_split and torch.is_grad_enabled() else []
+        slots = [self._slot(owner, name) for owner, name in summed]
+        try:
+            for slot, name, parameter in slots:
+                # The mean over ranks that follows is then a sum for this use, and not for others.
+                slot[name] = ScaleGradient.apply(as_whole(parameter), self.peers.size)
+            if self.fitting.is_guarded:
+                return self._run_guarded(forward, args, kwargs)
+            if not self._is_split or not (self.fitting.heads or self.fitting.narrows_input):
+                return forward(*args, **kwargs)
+            own = tuple(self._own_argument(i, value) for i, value in enumerate(args))
+            result = forward(*own, **{k: self._own_argument(k, v) for k, v in kwargs.items()})
+            return self._with_all_heads(result, (*args, *kwargs.values()))
+        finally:
+            for slot, name, parameter in slots:
+                slot[name] = parameter
+            self._in_block, self._narrowed = outer, None
+            self._leave_sizes()
+            self.leave()
+
+    def _own_argument(self, key: int | str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        name = self._arguments[min(key, len(self._arguments) - 1)] if isinstance(key, int) else key
+        if self.fitting.narrows_input and name == self._arguments[0]:
+            # NaN, so that no use of it but for its shape can go unnoticed.
+            nothing = torch.full((), torch.nan, dtype=value.dtype, device=value.device)
+            narrow = nothing.expand(*value.shape[:-1], value.shape[-1] // self.peers.size)
+            self._narrowed = narrow, value
+            return narrow
+        if name in self._per_head and value.ndim == 4 and value.shape[1] == self.fitting.heads:
+            if isinstance(value, Split) and value.cut == self._by_head and value.has_current_part():
+                return value.part
+            return TakePart.apply(as_whole(value), self._by_head, self.peers)
+        return value
+
+    @property
+    def _by_head(self) -> Cut:
+        return Cut(-3, (self.fitting.heads,))
+
+    def _with_all_heads(self, result: Any, given: tuple[Any, ...]) -> Any:
+        """Hugging Face's attention also returns weights and biases, which only hooks look at."""
+        if type(result) is not tuple or not self._is_hugging_face:
+            return result
+        own_heads = self.fitting.heads // self.peers.size
+
+        def complete(value: Any) -> Any:
+            per_head = isinstance(value, Tensor) and value.ndim == 4 and value.shape[1] == own_heads
+            if not per_head or any(value is argument for argument in given):
+                return value
+            return split_activation(value, self._by_head, self.peers)
+
+        return (*result[:1], *[complete(value) for value in result[1:]])
+
+    def _slot(self, owner: nn.Module, name: str) -> tuple[dict[str, Any], str, Any]:
+        slots = parameter_slots(owner)
+        for current in (name, f"{name}_orig"):  # as torch's pruning renames it
+            if current in slots:
+                return slots, current, slots[current]
+        raise RuntimeError(
+            f"A {type(owner).__name__} in {self.path} lost its {name} after the block was split. "
+            f'Change the model before the Trainer runs, or set "{self.path}": "replicate" in '
+            "tp_plan."
+        )
+
+    def is_running_split(self) -> bool:
+        return self._is_split and (self._in_block or current_backward() != -1)
+
+    def keeps_split(self) -> bool:
+        """For a split layer that is being called: whether its activations stay split."""
+        if not self._in_block and current_backward() == -1:
+            if self._sizes and not self.fitting.restores_sizes:
+                raise RuntimeError(
+                    f"A split layer of {self.path} was called from outside that module's forward, "
+                    f'where its stored sizes do not fit. Set "{self.path}": "replicate" in '
+                    "tp_plan, or call the module itself."
+                )
+            self.peers.meet(f"a call of a layer of {self.path}")
+            self._switch(split=False)
+        return self._is_split
+
+    def true_input(self, given: Tensor) -> Tensor:
+        return self._narrowed[1] if self._narrowed and given is self._narrowed[0] else given
+
+    def enter(self, given: Tensor, training: bool) -> Tensor:
+        """Layers that read one input share one all-reduce of its gradient."""
+        whole = self.true_input(given)
+        if training and not self.fitting.is_guarded:
+            self.randomness.separate(whole.device)
+        is_tracked = torch.is_grad_enabled()
+        if self._forked is None or self._forked[0] is not whole or self._forked[1] != is_tracked:
+            self._forked = whole, is_tracked, forked(whole, self.peers)
+        return self._forked[2]
+
+    def leave(self) -> None:
+        self._forked = None
+        self.randomness.share()

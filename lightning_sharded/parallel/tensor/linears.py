@@ -1,0 +1,57 @@
+"""The layers that multiply by a matrix: nn.Linear, GPT-2's Conv1D, and LoRA's wrapper."""
+
+from torch import nn
+
+from lightning_sharded.modules.upstream import parameter_slots
+from lightning_sharded.tensors.shards import has_own_format
+
+
+def is_transposed(module: nn.Module) -> bool:
+    kind = type(module)
+    return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def is_adapted(module: nn.Module) -> bool:
+    """Whether it is PEFT's LoRA layer around a linear one."""
+    children = dict(module.named_children())
+    return {"base_layer", "lora_A", "lora_B"} <= children.keys() and is_linear(base_of(module))
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_transposed(module) or is_adapted(module)
+
+
+def base_of(module: nn.Module) -> nn.Module:
+    return dict(module.named_children()).get("base_layer", module)
+
+
+def widths_of(module: nn.Module) -> tuple[int, int]:
+    """Of a linear layer's input and output."""
+    base = base_of(module)
+    if isinstance(base, nn.Linear):
+        return base.in_features, base.out_features
+    return base.nx, base.nf  # type: ignore[return-value]
+
+
+def products_of(module: nn.Module, by_outputs: bool) -> list[nn.Module]:
+    """The plain layers that must be split, to split this one by its outputs or by its inputs."""
+    if not is_adapted(module):
+        return [module]
+    return [base_of(module), *module.get_submodule("lora_B" if by_outputs else "lora_A").children()]
+
+
+def why_not_plain(module: nn.Module, wanted: type[nn.Module]) -> str | None:
+    exact = type(module).forward is wanted.forward or (
+        wanted is nn.Linear and is_transposed(module)
+    )
+    if not exact or "forward" in vars(module):
+        return f"is a {type(module).__name__}, not a plain nn.{wanted.__name__}"
+    return why_no_weight(module) if wanted is nn.Linear else None
+
+
+def why_no_weight(module: nn.Module, name: str = "weight") -> str | None:
+    if not isinstance(parameter_slots(module).get(name), nn.Parameter):
+        return "computes its weight from other parameters"
+    if any(map(has_own_format, module.parameters(recurse=False))):
+        return f"keeps its weight as a {type(getattr(module, name)).__name__}"
+    return None

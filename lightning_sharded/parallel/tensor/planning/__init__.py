@@ -1,0 +1,1 @@
+"""Deciding which layers to split, and how. `resolve.py` has the order."""

@@ -1,0 +1,158 @@
+"""From a model and the user's entries to a plan in which every block is proved or stays whole."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.modules.upstream import parameter_slots
+from lightning_sharded.parallel.tensor.checking.check import Disproved, UnusableInput, check_block
+from lightning_sharded.parallel.tensor.checking.conditions import Bench, laboratory
+from lightning_sharded.parallel.tensor.checking.features import features_of
+from lightning_sharded.parallel.tensor.checking.probe import probe_calls
+from lightning_sharded.parallel.tensor.checking.side_effects import undoing_side_effects
+from lightning_sharded.parallel.tensor.library import is_library_code
+from lightning_sharded.parallel.tensor.plan import (
+    Block,
+    Fitting,
+    Plan,
+    PlanError,
+    Source,
+    Style,
+    join,
+)
+from lightning_sharded.parallel.tensor.planning.adaptations import guess_fittings
+from lightning_sharded.parallel.tensor.planning.blocks import group_into_blocks, kind_of, obstacle
+from lightning_sharded.parallel.tensor.planning.sources import all_entries, user_entries
+from lightning_sharded.parallel.tensor.shared import is_marked
+from lightning_sharded.parallel.tensor.slots import Slot, cut_slots, parameter_at
+
+
+def resolve_plan(model: nn.Module, user_plan: Mapping[str, Style], mesh: Mesh) -> Plan:
+    """A collective, which leaves the model as it is."""
+
+    def verdicts_on(block: Block) -> list[Block]:
+        return gather_objects(prove(model, block, Bench(mesh.tp, mesh.device)), mesh.world.control)
+
+    return resolve_with(model, user_plan, mesh.layout.tp, mesh.device, verdicts_on)
+
+
+def resolve_with(
+    model: nn.Module,
+    user_plan: Mapping[str, Style],
+    tp: int,
+    device: torch.device,
+    verdicts_on: Callable[[Block], list[Block]],
+) -> Plan:
+    given = user_entries(model, user_plan)  # Also at tp=1, so that a typing error shows early.
+    if tp == 1:
+        return Plan(tp, note="Nothing is split at tensor_parallel_size=1.")
+    with laboratory(device), undoing_side_effects(model):
+        blocks = group_into_blocks(model, all_entries(model, given))
+    for block in blocks:
+        module = model.get_submodule(block.path)
+        block.refusal = block.refusal or obstacle(module, block, tp)
+    _settle_ties(model, blocks)
+    _raise_for_user(blocks, tp)
+    for alike in _by_kind(model, blocks):
+        with laboratory(device), undoing_side_effects(model):
+            verdicts = verdicts_on(alike[0])
+        verdict = next((v for v in verdicts if v.refusal is not None), verdicts[0])
+        for block in alike:
+            vars(block).update(vars(verdict), path=block.path)
+    _settle_ties(model, blocks)
+    _raise_for_user(blocks, tp)
+
+    planned = {
+        inner
+        for block in blocks
+        for layer in block.styles
+        for inner in model.get_submodule(block.full_path(layer)).modules()
+    } | {model.get_submodule(block.path) for block in blocks}
+    whole = {
+        path: "tp_plan says so" if path in given else "no plan names it"
+        for path, module in model.named_modules()
+        if module not in planned and any(p.ndim > 1 for p in module.parameters(recurse=False))
+    }
+    return Plan(tp, blocks, whole)
+
+
+def refusal_error(block: Block, reason: str, tp: int) -> PlanError:
+    return PlanError(
+        f"tensor_parallel_size={tp} cannot split {block.path or 'the model'}: {reason}. Correct "
+        f'the size or the plan, or set "{block.path or "*"}": "replicate" in tp_plan.'
+    )
+
+
+def _raise_for_user(blocks: list[Block], tp: int) -> None:
+    for block in blocks:
+        if block.source is Source.USER and block.refusal is not None:
+            raise refusal_error(block, block.refusal, tp)
+
+
+def _settle_ties(model: nn.Module, blocks: list[Block]) -> None:
+    """A matrix is split only if all the layers that hold it split it the same way."""
+    holders: dict[nn.Parameter, dict[Slot, str]] = {}
+    for path, module in model.named_modules():
+        for name, parameter in parameter_slots(module).items():
+            if parameter is not None:
+                holders.setdefault(parameter, {})[module, name] = join(path, name)
+    while True:
+        active = [block for block in blocks if block.refusal is None]
+        by_block = [cut_slots(model.get_submodule(block.path), block) for block in active]
+        cuts = {slot: cut for slots in by_block for slot, cut in slots.items()}
+        for block, slots in zip(active, by_block, strict=True):
+            for slot, cut in slots.items():
+                parameter = parameter_at(slot)
+                # A holder that does not split a bias gathers it, which costs little.
+                unsplit = cut if parameter.ndim == 1 else None
+                others = [n for s, n in holders[parameter].items() if cuts.get(s, unsplit) != cut]
+                if others:
+                    block.refusal = f"it shares {others[0]}, which is not split the same way"
+                elif is_marked(parameter):
+                    block.refusal = f"{holders[parameter][slot]} is marked as shared"
+        if all(block.refusal is None for block in active):
+            return
+
+
+def _by_kind(model: nn.Module, blocks: list[Block]) -> list[list[Block]]:
+    kinds: dict[object, list[Block]] = {}
+    for block in blocks:
+        if block.refusal is None:
+            kinds.setdefault(kind_of(model.get_submodule(block.path), block), []).append(block)
+    return list(kinds.values())
+
+
+def prove(model: nn.Module, block: Block, bench: Bench) -> Block:
+    """The block with the first fitting that passes the check, or with the reason that none does."""
+    module = model.get_submodule(block.path)
+    guesses = [replace(block, fitting=f) for f in guess_fittings(module, block, bench.tp.size)]
+    for call in probe_calls(model, block.path):
+        reasons: dict[bool, str] = {}  # the first with a guard, and the first without
+        for guess in guesses:
+            try:
+                found = check_block(module, guess, call, bench)
+            except Disproved as disproof:
+                reasons.setdefault(guess.fitting.is_guarded, str(disproof))
+            except UnusableInput:
+                break
+            else:
+                if True in reasons and not (found.fitting.is_guarded or is_library_code(module)):
+                    found = _with_guard(found, gathers=reasons[True])
+                return replace(found, proved=True, proved_with=features_of(module, found, call))
+        else:
+            return replace(block, refusal=reasons[False])
+    if block.source is not Source.USER and (not block.path or block.source is Source.KIND):
+        return replace(block, refusal="no input was found to check it with")
+    return guesses[0]
+
+
+def _with_guard(block: Block, gathers: str) -> Block:
+    """Its layers can be split, but a call that the check did not make may need the guard."""
+    fitting = Fitting(
+        {}, block.fitting.sections, shared_kv=block.fitting.shared_kv, is_guarded=True
+    )
+    return replace(block, fitting=fitting, summed=(), returns_heads=False, gathers=gathers)

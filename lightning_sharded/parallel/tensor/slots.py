@@ -1,0 +1,65 @@
+"""Which of a block's parameters are cut, and how."""
+
+from typing import Any
+
+from torch import nn
+
+from lightning_sharded.modules.upstream import parameter_slots
+from lightning_sharded.parallel.tensor.linears import is_transposed, products_of, widths_of
+from lightning_sharded.parallel.tensor.plan import Block, Style
+from lightning_sharded.tensors.cuts import Cut
+
+Slot = tuple[nn.Module, str]
+
+
+def cut_slots(module: nn.Module, block: Block) -> dict[Slot, Cut]:
+    """Each place in the block that holds a parameter to split, with its cut."""
+    slots: dict[Slot, Cut] = {}
+    for name, style in block.styles.items():
+        layer = module.get_submodule(name)
+        if isinstance(layer, nn.MultiheadAttention):
+            slots[layer.out_proj, "weight"] = Cut(1, (layer.embed_dim,))
+            slots |= {(layer, f"{x}_proj_weight"): Cut(0, (layer.embed_dim,)) for x in "qkv"}
+            slots |= {
+                (layer, f"in_proj_{x}"): Cut(0, (layer.embed_dim,) * 3) for x in ("weight", "bias")
+            }
+        elif isinstance(layer, nn.Embedding):
+            slots[layer, "weight"] = Cut(0, (layer.num_embeddings,))
+        elif not makes_shared_heads(layer, name, block):
+            sections = sections_of(layer, name, block)
+            for product in products_of(layer, style.splits_outputs):
+                dim = int(is_transposed(product) == style.splits_outputs)
+                slots[product, "weight"] = Cut(dim, sections)
+                if style.splits_outputs:
+                    slots[product, "bias"] = Cut(0, sections)
+    return {slot: cut for slot, cut in slots.items() if parameter_at(slot) is not None}
+
+
+def parameter_at(slot: Slot) -> Any:
+    return parameter_slots(slot[0]).get(slot[1])
+
+
+def cuts_of(module: nn.Module, block: Block) -> dict[nn.Parameter, Cut]:
+    return {parameter_at(slot): cut for slot, cut in cut_slots(module, block).items()}
+
+
+def sections_of(layer: nn.Module, name: str, block: Block) -> tuple[int, ...]:
+    width = widths_of(layer)[block.styles[name].splits_outputs]
+    return block.fitting.sections.get(name, (width,))
+
+
+def makes_shared_heads(layer: nn.Module, name: str, block: Block) -> bool:
+    shared = block.fitting.shared_kv
+    is_colwise = block.styles[name] is Style.COLWISE
+    return shared is not None and is_colwise and shared[1] in sections_of(layer, name, block)
+
+
+def slots_of(module: nn.Module, names: tuple[str, ...]) -> list[Slot]:
+    """Every place that holds one of these parameters."""
+    wanted = {module.get_parameter(name) for name in names}
+    return [
+        (owner, name)
+        for owner in module.modules()
+        for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+        if parameter in wanted
+    ]

@@ -1,0 +1,149 @@
+"""The strategy's own arguments, checked."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+
+from lightning_sharded.comm.layout import Layout, Size, check_size
+from lightning_sharded.parallel.tensor.plan import Style
+from lightning_sharded.parallel.tensor.planning.sources import parse_user_plan
+from lightning_sharded.sharding.backends.choice import ENGINES
+from lightning_sharded.sharding.backends.zero3.config import DeepSpeedConfig, parse_config
+from lightning_sharded.sharding.options import EngineOptions
+
+SWITCHES = ("sequence_parallel", "compile", "cpu_offload", "split_logits")
+# These change the model for good. A later Trainer may leave them out, but not add or change them.
+LASTING = ("tp_plan", "activation_checkpointing", *SWITCHES)
+
+
+@dataclass(frozen=True)
+class Settings:
+    dp: Size
+    tp: Size
+    replicate_size: int
+    engine: str
+    tp_plan: dict[str, Style]
+    sequence_parallel: bool
+    activation_checkpointing: bool | tuple[str, ...]
+    compile: bool
+    cpu_offload: bool
+    split_logits: bool
+    resident_bytes: int | Literal["auto"]
+    deepspeed_config: DeepSpeedConfig
+    timeout: timedelta | None
+
+    @classmethod
+    def checked(cls, **given: Any) -> "Settings":
+        check_size("data_parallel_size", given["dp"])
+        check_size("tensor_parallel_size", given["tp"])
+        replicas, budget, timeout = (
+            given["replicate_size"],
+            given["resident_bytes"],
+            given["timeout"],
+        )
+        if type(replicas) is not int or replicas < 1:
+            raise ValueError(
+                f"replicate_size={replicas!r} is not a size. Use a whole number from 1 up."
+            )
+        if budget != "auto" and (type(budget) is not int or budget < 0):
+            raise ValueError(
+                f'resident_bytes={budget!r} is no budget. Use bytes from 0 up, or "auto".'
+            )
+        if not isinstance(timeout, timedelta | None):
+            raise TypeError(f"timeout={timeout!r} has no unit. Use timedelta(seconds={timeout}).")
+        for name in SWITCHES:
+            if not isinstance(given[name], bool):
+                raise TypeError(f"{name}={given[name]!r} is not a switch. Use True or False.")
+        if given["sequence_parallel"] and given["compile"]:
+            raise ValueError(
+                "sequence_parallel=True and compile=True cannot work together: the compiler cannot "
+                "trace activations that are split by token. Choose one."
+            )
+        if given["compile"] and torch.__version__ < "2.13":  # compares as a version
+            raise ValueError(
+                f"compile=True cannot work on torch {torch.__version__}: its compiler gives a zero "
+                "gradient to an autograd.Function that writes its result in place. Install torch "
+                "2.13, or leave the option out."
+            )
+        given["activation_checkpointing"] = _checked_patterns(given["activation_checkpointing"])
+        given["engine"] = _checked_engine(given["engine"])
+        given["tp_plan"] = parse_user_plan(given["tp_plan"])
+        _take_deepspeed_config(given)
+        return cls(**given)
+
+    def engine_options(self, autocast_dtype: torch.dtype | None) -> EngineOptions:
+        config = self.deepspeed_config
+        return EngineOptions(
+            autocast_dtype,
+            self.resident_bytes,
+            self.cpu_offload,
+            config.prefetch,
+            config.largest_unsharded,
+            config.zero_options,
+        )
+
+    def require_own_parallelism_allowed(self) -> None:
+        given = [name for name in LASTING if getattr(self, name)]
+        if given or self.replicate_size > 1:
+            raise ValueError(
+                "The module parallelizes itself in configure_model. Leave "
+                f"{given[0] if given else 'replicate_size'} out."
+            )
+
+    def require_as_sharded(
+        self, earlier: "Settings", layout: Layout, earlier_layout: Layout
+    ) -> None:
+        """A model is sharded once."""
+        pairs = [("the layout", layout, earlier_layout), ("engine", self.engine, earlier.engine)]
+        for name in LASTING:
+            pairs.append(
+                (name, getattr(self, name) or getattr(earlier, name), getattr(earlier, name))
+            )
+        for name, now, then in pairs:
+            if now != then:
+                raise ValueError(
+                    f"This model is already sharded, with {name} {then} and not {now}. Build the "
+                    "model again and pass a checkpoint as ckpt_path."
+                )
+
+
+def _checked_patterns(setting: Any) -> bool | tuple[str, ...]:
+    if isinstance(setting, bool):
+        return setting
+    patterns = [setting] if isinstance(setting, str) else setting
+    if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
+        raise TypeError(
+            f"activation_checkpointing={setting!r} names no modules. Use True, False, or patterns "
+            'such as ["net.layers.*.mlp"].'
+        )
+    return tuple(pattern.strip() for pattern in patterns)
+
+
+def _checked_engine(engine: object) -> str:
+    spelled = str(engine).strip().lower().replace("-", "")
+    if spelled not in ENGINES:
+        raise ValueError(f"engine={engine!r} is unknown. The engines are: {', '.join(ENGINES)}.")
+    ENGINES[spelled].require_installed()
+    return spelled
+
+
+def _take_deepspeed_config(given: dict[str, Any]) -> None:
+    if given["deepspeed_config"] is None:
+        given["deepspeed_config"] = DeepSpeedConfig()
+        return
+    if given["engine"] != "zero3":
+        raise ValueError(
+            f'deepspeed_config is for engine="zero3", not "{given["engine"]}". Change the engine, '
+            "or leave the config out."
+        )
+    config = given["deepspeed_config"] = parse_config(given["deepspeed_config"])
+    if config.offload is not None:
+        key, offloads = config.offload
+        if given["cpu_offload"] and not offloads:
+            raise ValueError(
+                f'deepspeed_config turns "{key}" off, which conflicts with cpu_offload=True. '
+                "Remove one of them."
+            )
+        given["cpu_offload"] = offloads

@@ -1,0 +1,160 @@
+"""Between a live model with its optimizers, and the canonical state in a checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_sharded.checkpoint.names import canonical, find_name, rekeyed
+from lightning_sharded.checkpoint.optimizer_keys import (
+    LiveOptimizer,
+    OptimizerState,
+    fit_to_groups,
+    ids_to_names,
+    is_keyed_by_id,
+    match_names,
+    numbering_of,
+    rekey,
+)
+from lightning_sharded.checkpoint.stored import loaded
+from lightning_sharded.checkpoint.tree import map_leaves
+from lightning_sharded.init.errors import CheckpointError
+from lightning_sharded.modules.upstream import customizes_loading
+from lightning_sharded.optim.local_step import ELEMENTWISE
+from lightning_sharded.sharding.options import Engine
+from lightning_sharded.tensors.shards import is_sharded, pieces_of
+
+OUTSIDE_MODEL = "optimizer_only"
+
+
+def canonical_weights(engine: Engine) -> dict[str, Any]:
+    state = engine.model_state()
+    state = rekeyed(state, {key: canonical(key) for key in state})
+    for name, first in _aliases(engine.model).items():
+        if name in state and first in state and _storage(state[name]) == _storage(state[first]):
+            state[name] = state[first]  # One object is written once.
+    return state
+
+
+def copy_weights(engine: Engine) -> dict[str, Any]:
+    """Sharded as they are."""
+    return map_leaves(lambda _, v: v.clone() if isinstance(v, Tensor) else v, engine.model_state())
+
+
+def _storage(tensor: Tensor) -> list[int]:
+    return [piece.values.data_ptr() for piece in pieces_of(tensor)]
+
+
+def canonical_optimizer_state(engine: Engine, optimizer: Optimizer) -> OptimizerState:
+    live, _ = _describe(engine, optimizer)
+    return rekey(engine.optimizer_state(optimizer), dict(enumerate(chain(*live.groups))))
+
+
+def _aliases(model: nn.Module) -> dict[str, str]:
+    firsts: dict[int, str] = {}
+    return {
+        canonical(name): firsts.setdefault(id(parameter), canonical(name))
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+    }
+
+
+def _describe(engine: Engine, optimizer: Optimizer) -> tuple[LiveOptimizer, dict[str, Tensor]]:
+    parameters: dict[str, Tensor] = {canonical(n): p for n, p in engine.model.named_parameters()}
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    groups = engine.optimizer_parameters(optimizer)
+    for number, parameter in enumerate(p for p in chain(*groups) if id(p) not in names):
+        names[id(parameter)] = f"{OUTSIDE_MODEL}.{number}"
+        parameters[names[id(parameter)]] = parameter
+    live = LiveOptimizer(
+        groups=[[names[id(parameter)] for parameter in group] for group in groups],
+        labels=[group.get("param_names") for group in optimizer.param_groups],
+        shapes={name: parameter.shape for name, parameter in parameters.items()},
+        aliases={name: name for name in parameters} | _aliases(engine.model),
+        is_elementwise=type(optimizer) in ELEMENTWISE,
+    )
+    return live, parameters
+
+
+def read_weights(engine: Engine, saved: Mapping[str, Any], strict: bool) -> dict[str, Any]:
+    """This rank's share of the weights, under the live model's keys. Changes nothing."""
+    live = engine.model_state()
+    keys = {canonical(key): key for key in live}
+    state = rekeyed(saved, {key: keys.get(find_name(key, keys), key) for key in saved})
+    if not any(map(customizes_loading, engine.model.modules())):
+        _require_fit(state, live, strict)
+    shares: dict[tuple[int, tuple[int, ...]], Tensor] = {}
+    for key, value in list(state.items()):
+        target: Any = live.get(key)
+        both = isinstance(value, Tensor) and isinstance(target, Tensor)
+        if both and is_sharded(target) and value.shape == target.shape:
+            tie = id(value), tuple(_storage(target))
+            if tie not in shares:
+                shares[tie] = engine.share_of(target, value)
+            state[key] = shares[tie]
+        else:
+            state[key] = map_leaves(lambda _, leaf: loaded(leaf), value)
+    return state
+
+
+def _require_fit(state: Mapping[str, Any], live: Mapping[str, Any], strict: bool) -> None:
+    """`load_state_dict` finds all this too, but only after it has changed the other weights."""
+    for key in (key for key in state if key in live):
+        saved, own = getattr(state[key], "shape", None), getattr(live[key], "shape", None)
+        if saved != own and not key.endswith("_extra_state"):
+            raise CheckpointError(
+                f"{key} has the shape {tuple(own or ())}, and {tuple(saved or ())} in the "
+                "checkpoint."
+            )
+    for odd, holder, lacker in (
+        ([key for key in live if key not in state], "model", "checkpoint"),
+        ([key for key in state if key not in live], "checkpoint", "model"),
+    ):
+        if strict and odd:
+            more = f" and {len(odd) - 5} more" if len(odd) > 5 else ""
+            raise CheckpointError(
+                f"The {holder} has {', '.join(odd[:5])}{more}, which the {lacker} lacks. If that "
+                "is meant, set `self.strict_loading = False` in the LightningModule."
+            )
+
+
+def read_optimizer_state(
+    engine: Engine,
+    optimizer: Optimizer,
+    saved: OptimizerState,
+    weights: Mapping[str, Any],
+    strict: bool,
+) -> OptimizerState:
+    """This rank's share of the state, by name. Changes nothing."""
+    live, parameters = _describe(engine, optimizer)
+    if is_keyed_by_id(saved):
+        names = (live.aliases.get(find_name(key, live.aliases)) for key in weights)
+        order = [name for name in dict.fromkeys(names) if name is not None]
+        saved = ids_to_names(saved, live, order, numbering_of(weights))
+    named = match_names(saved, live, strict)
+    wanted = set(chain(*live.groups))
+
+    def read(name: str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if name in parameters and value.ndim and tuple(value.shape) == tuple(live.shapes[name]):
+            return engine.share_of(parameters[name], value)
+        return loaded(value).clone()  # A mapped file must not stay in use.
+
+    state = {
+        name: map_leaves(lambda _, leaf, name=name: read(name, leaf), values)  # type: ignore[misc]
+        for name, values in named["state"].items()
+        if name in wanted or name not in live.aliases
+    }
+    return {**named, "state": state}
+
+
+def load_optimizer_state(engine: Engine, optimizer: Optimizer, named: OptimizerState) -> None:
+    live, _ = _describe(engine, optimizer)
+    settings = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+    engine.load_optimizer_state(optimizer, fit_to_groups(named, live.groups, settings))
+
+
+def group_names(engine: Engine, optimizer: Optimizer) -> Sequence[Sequence[str]]:
+    return _describe(engine, optimizer)[0].groups

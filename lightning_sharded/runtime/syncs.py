@@ -1,0 +1,121 @@
+"""`sync_dist`, `all_gather` and torchmetrics, over the ranks that have distinct batches."""
+
+import zlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.nn.functional import all_gather as all_gather_with_gradient
+from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
+
+from lightning_sharded.comm.lockstep.protocol import Lockstep, Need
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.tensors.shards import WholeProxy, gather_whole, is_sharded
+
+_COMBINE: dict[str, Any] = {
+    "sum": torch.sum,
+    "max": torch.amax,
+    "min": torch.amin,
+    "product": torch.prod,
+}
+
+
+class Syncs:
+    def __init__(self, mesh: Mesh, lockstep: Lockstep) -> None:
+        self._lockstep, self._dp = lockstep, mesh.dp
+        # The loader's index during an evaluation step. A rank may have no such step left.
+        self.evaluation_step: int | None = None
+        self.has_all_data = False
+
+    def _if_uneven(self, what: str, tensor: Tensor) -> list[Tensor] | None:
+        """None if all ranks are here with one shape. Otherwise the tensors of those that are."""
+        if self.has_all_data:
+            return [tensor]
+        need = Need.MEET if self.evaluation_step is None else Need.SYNC_IN_STEP
+        detail = zlib.crc32(f"{what} {tensor.shape} {tensor.dtype}".encode())
+        if self._lockstep.ask(need, self.evaluation_step or 0, detail):
+            return None
+        return [p.to(tensor.device) for p in self._lockstep.exchange(what, tensor.detach().cpu())]
+
+    def reduce(self, tensor: Tensor, reduce_op: Any) -> Tensor:
+        name = str(getattr(reduce_op, "name", reduce_op) or "sum").lower()
+        mean = name in ("mean", "avg")
+        tensor = _plain(tensor)
+        if mean and not tensor.is_floating_point():
+            # Lightning takes the mean of sample counts, which uneven batches make fractional.
+            tensor = tensor.to(torch.get_default_dtype())
+        name, count = "sum" if mean else name, self._dp.size
+        if (parts := self._if_uneven(f"a {name} over ranks", tensor)) is not None:
+            tensor, count = tensor.copy_(_COMBINE[name](torch.stack(parts), 0)), len(parts)
+        elif count > 1:
+            dist.all_reduce(tensor, getattr(dist.ReduceOp, name.upper()), group=self._dp.group)
+        return tensor.div_(count) if mean else tensor
+
+    def all_gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
+        """Stacked by rank. Tensors of unequal length are joined, as one device would give them."""
+        tensor = _plain(tensor)
+        if (parts := self._if_uneven("all_gather", tensor)) is None:
+            with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
+                return torch.stack(all_gather_with_gradient(tensor.contiguous(), self._dp.group))
+        if sync_grads and tensor.requires_grad:
+            raise ValueError("all_gather(sync_grads=True) needs the same shape on all ranks.")
+        if len({part.shape for part in parts}) == 1:
+            return torch.stack(parts)
+        return torch.cat(parts).unsqueeze(0)
+
+    def gather_metric_state(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
+        if group is not None:
+            return gather_all_tensors(tensor, group)
+        if (parts := self._if_uneven("a metric's sync", tensor)) is not None:
+            return [part for part in parts if part.numel()] or parts
+        parts = [
+            torch.empty_like(tensor, memory_format=torch.contiguous_format)
+            for _ in range(self._dp.size)
+        ]
+        dist.all_gather(parts, tensor.contiguous(), group=self._dp.group)
+        return parts
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, WholeProxy):
+        return tensor.as_plain()
+    return gather_whole(tensor) if is_sharded(tensor) else tensor
+
+
+class _MetricSync:
+    """A `dist_sync_fn` that survives `clone()`, which `process_group` does not."""
+
+    def __init__(self, syncs: Syncs) -> None:
+        self._syncs = syncs
+
+    def __call__(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
+        return self._syncs.gather_metric_state(tensor, group)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_MetricSync":
+        return self
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
+
+
+def sync_metrics_over_data(owners: list[Any], syncs: Syncs) -> None:
+    """Point the metrics of the model, of callbacks and in their plain containers at our gather."""
+    pending, seen = list(owners), set()
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Metric) and isinstance(value.dist_sync_fn, _MetricSync | None):
+            value.dist_sync_fn = _MetricSync(syncs)
+        if isinstance(value, nn.Module) or any(value is owner for owner in owners):
+            children = vars(value).values()
+        else:
+            children = value.values() if isinstance(value, dict) else value
+        for child in children:
+            if isinstance(child, nn.Module) or (isinstance(child, dict | list | tuple) and child):
+                pending.append(child)
+            elif isinstance(value, list | tuple):
+                break  # A list of other things may be a whole dataset.

@@ -1,0 +1,1 @@
+"""The libraries that shard, gather and reduce a unit. `choice.py` lists them."""

@@ -1,0 +1,58 @@
+"""FSDP2's two collectives as direct sends, which on gloo beat all-gather and reduce-scatter."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_sharded.comm.collectives import Transfers, start_all_gather, start_reduce_scatter
+from lightning_sharded.sharding.backends.fsdp2.upstream import AllGather, ReduceScatter
+
+
+class _Allocator:
+    def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class DirectAllGather(_Allocator, AllGather):
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: dist.ProcessGroup,
+        async_op: bool = False,
+    ) -> dist.Work | None:
+        # FSDP2 passes an input that is already this rank's part of the output.
+        work = start_all_gather(output_tensor.chunk(group.size()), group)
+        if async_op:
+            return work
+        work.wait()
+        return None
+
+
+class DirectReduceScatter(_Allocator, ReduceScatter):
+    """The CPU has no streams, so to overlap with backward its result is completed by `wait`."""
+
+    def __init__(self) -> None:
+        self.may_return_early = False
+        self._under_way: Transfers | None = None
+
+    def wait(self) -> None:
+        under_way, self._under_way = self._under_way, None
+        if under_way is not None:
+            under_way.wait()
+
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: dist.ProcessGroup,
+        op: Any,
+        async_op: bool = False,
+    ) -> None:
+        averages = op == dist.ReduceOp.AVG  # Otherwise FSDP2 divides the result next.
+        self._under_way = start_reduce_scatter(output_tensor, input_tensor, group, averages)
+        if not (self.may_return_early and averages):
+            self.wait()

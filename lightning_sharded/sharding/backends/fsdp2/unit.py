@@ -1,0 +1,152 @@
+"""A unit as an FSDP2 parameter group."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from typing_extensions import override
+
+from lightning_sharded.comm.mesh import DATA_PARALLEL, Mesh
+from lightning_sharded.sharding.backends.fsdp2 import upstream
+from lightning_sharded.sharding.backends.fsdp2.gloo import DirectAllGather, DirectReduceScatter
+from lightning_sharded.sharding.options import EngineOptions
+from lightning_sharded.sharding.units.sharder import Holder, Sharder
+from lightning_sharded.sharding.units.unit import Unit
+from lightning_sharded.tensors.shards import placed_like
+from lightning_sharded.tensors.upstream import as_plain_tensors, local_of
+
+
+class FSDP2Unit(Unit):
+    """FSDP2 sees plain tensors and one mesh dimension, so any cut of a weight suits it."""
+
+    def __init__(
+        self,
+        index: int,
+        parts: Sequence[Tensor],
+        sent_as: torch.dtype | None,
+        sharder: "FSDP2Sharder",
+    ) -> None:
+        mesh = sharder.mesh
+        super().__init__(index, parts, mesh, sent_as)
+        on_host = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu")
+        holder = Holder(parts)
+        self.holder: FSDPModule = fully_shard(
+            holder,
+            mesh=mesh.weight_mesh[DATA_PARALLEL],
+            mp_policy=MixedPrecisionPolicy(
+                sent_as, torch.promote_types(parts[0].dtype, torch.float32)
+            ),
+            offload_policy=on_host if sharder.options.cpu_offload else OffloadPolicy(),
+        )
+        self.holder.set_reshard_after_backward(False)
+        if mesh.device.type == "cpu" and dist.get_backend(mesh.shard.group) == "gloo":
+            self.holder.set_custom_all_gather(DirectAllGather())
+            self.holder.set_custom_reduce_scatter(sharder.over_gloo)
+        self._over_gloo = sharder.over_gloo
+        self._sharded: list[Tensor] = list(holder.parameters())
+        self._handle: Any = None
+        self.shards, self.at_work = [], []
+
+    def create_gathered_parameters(self) -> None:
+        """FSDP2 makes them in the first gather, and autograd may need them before any call."""
+        self.finish_gather()
+        self.shards = [local_of(parameter).detach() for parameter in self._sharded]
+        self.at_work = list(upstream.gathered_parameters(self.holder))
+        self.release()
+
+    @override
+    def _start_gather(self) -> None:
+        self._handle = self.holder.unshard(async_op=True)
+
+    @override
+    def _finish_gather(self) -> None:
+        # FSDP2 sets these flags to those of its own shards, which are always trainable.
+        flags = [parameter.requires_grad for parameter in self.at_work]
+        self._handle.wait()
+        self._handle = None
+        for parameter, flag in zip(self.at_work, flags, strict=True):
+            parameter.requires_grad = flag
+
+    @override
+    def _release(self) -> None:
+        self.holder.reshard()
+
+    @override
+    def gather_buffer(self, position: int) -> Tensor:
+        return upstream.gather_buffer(self.holder, position)
+
+    @override
+    def _reduce(self, positions: list[int]) -> None:
+        self._over_gloo.wait()
+        for position in positions:  # FSDP2 adds to what earlier micro-batches left, in place.
+            own, earlier = self._sharded[position], self.at_rest[position].grad
+            if own.grad is None and earlier is not None:
+                own.grad = placed_like(own, local_of(earlier))
+        # In fp32, and with nothing to add to, FSDP2 only takes views of the result.
+        self._over_gloo.may_return_early = self.shards[0].dtype == torch.float32 and all(
+            self._sharded[position].grad is None for position in positions
+        )
+        upstream.reduce_gradients(self.holder)
+
+    @override
+    def _finish_reductions(self, positions: Iterable[int]) -> None:
+        for position in positions:
+            own, at_rest = self._sharded[position], self.at_rest[position]
+            assert own.grad is not None
+            if at_rest.grad is None:
+                at_rest.grad = placed_like(at_rest, local_of(own.grad))
+            own.grad = None
+
+    @override
+    def drop_reductions(self) -> None:
+        super().drop_reductions()
+        for own in self._sharded:
+            own.grad = None
+
+
+class FSDP2Sharder(Sharder):
+    allows_own_parallelism = True
+
+    def __init__(self, mesh: Mesh, options: EngineOptions) -> None:
+        super().__init__(mesh, options)
+        self.over_gloo = DirectReduceScatter()
+        self._units: list[FSDP2Unit] = []
+        self._root: FSDPModule | None = None
+
+    @override
+    def make_unit(self, index: int, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
+        self._units.append(FSDP2Unit(index, parts, sent_as, self))
+        return self._units[-1]
+
+    @override
+    def start(self) -> None:
+        """A root with no parameters makes all units share FSDP2's streams."""
+        if not self._units:
+            return
+        holder = Holder()
+        for unit in self._units:
+            holder.add_module(str(unit.index), unit.holder)  # type: ignore[arg-type]
+        self._root = fully_shard(holder, mesh=self.mesh.weight_mesh[DATA_PARALLEL])
+        upstream.initialize(self._root)
+        for unit in self._units:
+            unit.create_gathered_parameters()
+
+    @override
+    def wait_for_reductions(self) -> None:
+        self.over_gloo.wait()
+        if self._root is not None:
+            with as_plain_tensors():
+                upstream.wait_for_reductions(self._root)
+
+    @override
+    def abandon_reductions(self) -> None:
+        self.over_gloo.wait()  # gloo would go on writing to its buffers.

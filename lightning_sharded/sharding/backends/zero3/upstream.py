@@ -1,0 +1,171 @@
+"""All that we use of DeepSpeed. Each private name has a test."""
+
+import contextlib
+import importlib.metadata
+import os
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from packaging.specifiers import SpecifierSet
+from torch import Tensor, nn
+
+from lightning_sharded.comm.collectives import start_all_gather, start_reduce_scatter
+
+SUPPORTED = ">=0.20.3,<0.21"
+INSTALL = f'pip install "deepspeed{SUPPORTED}"'
+_ABSENT = object()
+
+
+def require_deepspeed() -> None:
+    try:
+        version = importlib.metadata.version("deepspeed")
+    except importlib.metadata.PackageNotFoundError:
+        raise ModuleNotFoundError(f'engine="zero3" needs DeepSpeed. Run: {INSTALL}') from None
+    if not SpecifierSet(SUPPORTED).contains(version, prereleases=True):
+        raise ImportError(
+            f'engine="zero3" relies on the inner workings of DeepSpeed {SUPPORTED}, and {version} '
+            f'is installed. Run {INSTALL}, or use engine="fsdp2".'
+        )
+
+
+def zero_keys() -> set[str]:
+    """What `zero_optimization` may hold."""
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    fields = DeepSpeedZeroConfig.model_fields
+    return {*fields, *(field.alias for field in fields.values() if field.alias)}
+
+
+@contextlib.contextmanager
+def _set_for_now(namespace: MutableMapping[str, Any], name: str, value: Any) -> Iterator[None]:
+    before = namespace.get(name, _ABSENT)
+    namespace[name] = value
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            del namespace[name]
+        else:
+            namespace[name] = before
+
+
+def _backend_class(over_gloo: bool) -> Any:
+    from deepspeed.comm.torch import TorchBackend
+
+    class OverGloo(TorchBackend):
+        def all_gather_into_tensor(
+            self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool
+        ) -> Any:
+            parts = output_tensor.view(group.size(), -1).unbind()
+            parts[group.rank()].copy_(input_tensor.view(-1))
+            work = start_all_gather(parts, group)
+            return work if async_op else work.wait()
+
+        def reduce_scatter_tensor(
+            self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any
+        ) -> None:
+            total = torch.empty_like(output_tensor)  # The output is a part of the input.
+            start_reduce_scatter(total, input_tensor, group, averages=False).wait()
+            output_tensor.copy_(total)
+
+    return OverGloo if over_gloo else TorchBackend
+
+
+class DeepSpeed:
+    """One model's DeepSpeed. Its process-wide settings hold only for the length of each call."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        import deepspeed
+        from deepspeed.accelerator import real_accelerator
+        from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+        from deepspeed.comm import comm
+        from deepspeed.runtime.comm.coalesced_collectives import reduce_scatter_coalesced
+
+        self._group, self._device = group, device
+        self._reduce_scatter = reduce_scatter_coalesced
+        self._accelerators, self._comm = vars(real_accelerator), vars(comm)
+        # DeepSpeed takes a GPU wherever it finds one, whatever the Trainer was told.
+        on_cpu = device.type == "cpu"
+        self._accelerator = CPU_Accelerator() if on_cpu else real_accelerator.get_accelerator()
+        self._backend = None
+        # Finding which of its kernels could be built runs a compiler, and building one takes 40 s.
+        with self._active(), _set_for_now(vars(deepspeed.ops), "__compatible_ops__", {}):
+            self._backend = _backend_class(on_cpu and group.size() > 1)(
+                dist.get_backend(), None, None
+            )
+
+    @contextlib.contextmanager
+    def _active(self) -> Iterator[None]:
+        with (
+            _set_for_now(self._accelerators, "ds_accelerator", self._accelerator),
+            _set_for_now(self._comm, "cdb", self._backend),
+        ):
+            yield
+
+    def partition(
+        self,
+        holder: nn.Module,
+        index: int,
+        sent_as: torch.dtype | None,
+        offload: bool,
+        options: Mapping[str, Any],
+    ) -> list[Tensor]:
+        """Make ZeRO-3 parameters of the holder's, and return this rank's flat range of each."""
+        from deepspeed.runtime.torch_autocast import PARAM_COMM_DTYPE_ATTR_NAME
+        from deepspeed.runtime.zero.partition_parameters import Init, _init_external_params
+
+        with (
+            self._active(),
+            _set_for_now(os.environ, "LOCAL_RANK", str(self._device.index or 0)),  # its device
+        ):
+            # Not entered as a context, which would patch torch. Its dtype is for that use alone.
+            init = Init(
+                holder,
+                self._group,
+                mem_efficient_linear=False,
+                remote_device="cpu" if offload else None,
+                pin_memory=offload and self._device.type != "cpu",
+                dtype=torch.float32,
+            )
+        for name, value in options.items():
+            setattr(init, name, value)
+        _init_external_params(holder)
+        vars(holder).update(ds_id=index, ds_recompute_parameters=set())
+        parameters: list[Any] = list(holder.parameters())
+        for parameter in parameters if sent_as else ():
+            setattr(parameter, PARAM_COMM_DTYPE_ATTR_NAME, sent_as)
+        return [parameter.ds_tensor.detach() for parameter in parameters]
+
+    def new_coordinator(self) -> tuple[Any, Mapping[Tensor, Any]]:
+        """With its own InflightParamRegistry. It keeps no trace: the loop's Registry has that."""
+        from deepspeed.runtime.zero.partitioned_param_coordinator import (
+            InflightParamRegistry,
+            PartitionedParameterCoordinator,
+        )
+
+        registry = InflightParamRegistry()
+        # NCCL runs a gather on a stream of its own, after what this stream has been given.
+        stream = self._accelerator.default_stream()
+        with self._active():
+            return PartitionedParameterCoordinator(0, 0, 0, stream, registry), registry
+
+    def start_gather(self, coordinator: Any, holder: nn.Module) -> None:
+        with self._active():
+            start = coordinator._PartitionedParameterCoordinator__all_gather_params
+            start(set(holder.parameters()), forward=True)
+
+    @contextlib.contextmanager
+    def gathered(self, coordinator: Any, holder: nn.Module) -> Iterator[None]:
+        """Wait for the gather. In the context, the holder's parameters have their values."""
+        with self._active():
+            coordinator.fetch_sub_module(holder, forward=True)
+            yield
+            coordinator.release_sub_module(holder, forward=True)
+
+    def reduce_scatter(self, gradients: list[Tensor]) -> list[Tensor]:
+        """This rank's flat range of each mean, as views of one buffer that holds them all whole."""
+        with self._active():
+            ranges: list[Tensor] = self._reduce_scatter(gradients, self._group)
+        return ranges

@@ -1,0 +1,248 @@
+"""Putting working weights on a module for as long as its forward runs."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sharded.comm.lockstep.protocol import Need
+from lightning_sharded.modules.forwards import (
+    CodeWatch,
+    PartialTensor,
+    call_features,
+    stored_values,
+    tensors_in,
+)
+from lightning_sharded.modules.hooks import is_any_watched, is_watched_by_user
+from lightning_sharded.modules.upstream import parameter_slots
+from lightning_sharded.sharding.gradients.backward import Backward
+from lightning_sharded.sharding.inflight.scheduler import Traffic
+from lightning_sharded.sharding.units.unit import Unit
+from lightning_sharded.sharding.weights.weight import Weight, weight_of
+from lightning_sharded.sharding.weights.working import WorkingView, storage_of
+from lightning_sharded.tensors.shards import WholeProxy, is_sharded
+from lightning_sharded.tensors.upstream import (
+    as_plain_tensors,
+    current_backward,
+    is_transforming,
+    is_view,
+    outside_transforms,
+    tree_map_only,
+)
+from lightning_sharded.tensors.whole.access import Access
+
+
+class _Slot(NamedTuple):
+    owner: nn.Module
+    parameters: dict[str, Any]
+    name: str
+    weight: Weight
+    # cuDNN moves a recurrent layer's weights into a buffer of its own, so it gets copies.
+    copied: bool
+
+
+class CallSite:
+    """Goes around the forward of `module`, which gathers the parameters of `members`."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        members: list[nn.Module],
+        split_layers: Collection[nn.Module],
+        traffic: Traffic,
+        backward: Backward,
+        access: Access,
+    ) -> None:
+        self._module, self._members = module, members
+        self._traffic, self._backward, self._access = traffic, backward, access
+        slots = [
+            _Slot(member, parameter_slots(member), name, weight, isinstance(member, nn.RNNBase))
+            for member in members
+            for name, parameter in parameter_slots(member).items()
+            if (weight := weight_of(parameter)) is not None
+        ]
+        self._weights = list(dict.fromkeys(slot.weight for slot in slots))
+        self._units = list(dict.fromkeys(w.unit for w in self._weights if w.unit))
+        # A split or rounded weight suits only its own layer. Others go on seeing the true one.
+        self._all_slots = [s for s in slots if s.weight.cut is None or s.owner in split_layers]
+        self._slots = [s for s in self._all_slots if s.owner is module or s.weight.is_exact]
+        self._inner_owners = {slot.owner for slot in self._slots} - {module}
+        self._backward_needs_weights = type(module).forward is not nn.Embedding.forward
+        # torch's own layers store no alias of a weight.
+        self._may_store = [m for m in members if not type(m).__module__.startswith("torch.nn.")]
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # A CompiledCallSite around this one has done it all.
+            return forward(*args, **kwargs)
+        if is_transforming():
+            return self._run_transformed(forward, args, kwargs)
+        self._access.forget_latest()
+        if self._access.mirrors.active:
+            self._access.mirrors.absorb(w.at_rest._sharded_values for w in self._weights)
+        for unit in self._units:
+            if unit.callers and unit.was_written:
+                self._traffic.refresh(unit)
+        units = [unit for unit in self._units if not unit.callers]
+        if not units:
+            output = self._run(forward, args, kwargs)
+            # A loss on features that a hook captured enters the outer call here.
+            if self._units and torch.is_grad_enabled():
+                inner = _made_by_call(output, args, kwargs)
+                self._backward.add_entries(self._units[0].visit, inner)
+            return output
+        recomputing = current_backward() != -1
+        visit = self._backward.begin_visit(units, self._backward_needs_weights)
+        for unit in units:
+            unit.begin_call()
+            unit.visit = visit
+        try:
+            for unit in units:
+                self._traffic.fetch(unit, Need.GATHER_FOR_BACKWARD if recomputing else Need.GATHER)
+                unit.watch_for_writes()
+            if recomputing:
+                self._backward.keep_for_backward(units)
+            output = _own_storage(self._run(forward, args, kwargs), units)
+            for unit in units:
+                unit.keep_writes()
+            stored = self._stored_tensors()
+            self._rescue_aliases(units, stored)
+        finally:
+            for unit in units:
+                unit.end_call()
+        self._traffic.after_use()
+        self._backward.end_visit(visit)
+        if torch.is_grad_enabled():  # Backward may also enter by a stored auxiliary loss.
+            self._backward.add_entries(visit, _made_by_call([output, stored], args, kwargs))
+        return output
+
+    def _stored_tensors(self) -> list[Tensor]:
+        # Hooks store on any module, but without gradients only aliases of weights matter here.
+        members = self._members if torch.is_grad_enabled() else self._may_store
+        return list(tensors_in([stored_values(member) for member in members]))
+
+    def _rescue_aliases(self, units: list[Unit], stored: list[Tensor]) -> None:
+        """An alias that a module has stored would lose its storage. It gets a mirror."""
+        for weight in self._weights:
+            if weight.unit not in units:
+                continue
+            for alias in stored:
+                if _aliases_storage(alias, weight.at_work) and alias is not weight.at_work:
+                    if type(alias) is WorkingView:
+                        alias.__class__ = Tensor  # type: ignore[assignment]
+                    values = (
+                        weight.at_rest.in_memory() if weight.is_exact else weight.at_work.clone()
+                    )
+                    values = values.detach().contiguous()
+                    start = values.storage_offset() + alias.storage_offset()
+                    alias.data = values.as_strided(alias.shape, alias.stride(), start)
+
+    def _run_transformed(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """torch.func hides its backward pass from our hooks, so the layers get whole copies."""
+        slots = [s for s in self._all_slots if s.parameters.get(s.name) is s.weight.at_rest]
+        try:
+            with outside_transforms():
+                for slot in slots:
+                    whole = slot.weight.at_rest.as_plain()
+                    slot.parameters[slot.name] = whole.to(self._access.mesh.device)
+            return forward(*args, **kwargs)
+        finally:
+            for slot in slots:
+                slot.parameters[slot.name] = slot.weight.at_rest
+
+    def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        # An inner layer's hooks run outside its own call, and must see the true parameters.
+        slots = self._slots
+        if self._inner_owners and is_watched_by_user(self._inner_owners):
+            slots = [
+                s for s in slots if s.owner is self._module or not is_watched_by_user([s.owner])
+            ]
+        return self._run_with(slots, forward, args, kwargs)
+
+    def _run_with(self, slots: list[_Slot], forward: Any, args: Any, kwargs: Any) -> Any:
+        filled = []
+        try:
+            for slot in slots:
+                weight = slot.weight
+                # A slot that holds something else was filled by an outer call, or by the user.
+                if slot.parameters.get(slot.name) is weight.at_rest and weight.is_attached:
+                    working = weight.working_tensor()
+                    slot.parameters[slot.name] = working = (
+                        working.clone() if slot.copied else working
+                    )
+                    filled.append((slot, working, working.requires_grad))
+            return forward(*args, **kwargs)
+        finally:
+            for slot, working, was_trainable in filled:
+                if slot.parameters.get(slot.name) is working:
+                    slot.parameters[slot.name] = slot.weight.at_rest
+                if working.requires_grad != was_trainable:
+                    slot.weight.at_rest.requires_grad_(working.requires_grad)
+
+
+class CompiledCallSite(CallSite):
+    """Puts all the block's weights in place first, so that the compiler sees plain tensors alone.
+
+    Each kind of training call runs eagerly for one step. If that used a weight outside its own
+    layer, which takes a gather, it stays eager. So does a block with hooks inside.
+    """
+
+    def __init__(self, compile_block: Callable[[Any], Any], *args: Any) -> None:
+        super().__init__(*args)
+        self._compile = compile_block
+        self._code = CodeWatch(self._module)
+        self._first_steps: dict[object, float] = {}
+        self._compiled: Callable[..., Any] | None = None
+
+    def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        is_training = self._module.training and torch.is_grad_enabled()
+        if not is_training or self._has_changed() or is_any_watched(self._members[1:]):
+            return super()._run(forward, args, kwargs)
+        kind = call_features(args, kwargs)
+        if self._first_steps.setdefault(kind, self._traffic.steps) < self._traffic.steps:
+            self._compiled = self._compiled or self._compile(forward)
+            args, kwargs = tree_map_only(PartialTensor, lambda t: t.whole(), (args, kwargs))
+            args, kwargs = tree_map_only(WholeProxy, lambda t: t.as_plain(), (args, kwargs))
+            return self._run_with(self._all_slots, self._compiled, args, kwargs)
+        reads = self._access.reads
+        output = super()._run(forward, args, kwargs)
+        if self._access.reads != reads:
+            self._first_steps[kind] = math.inf
+        return output
+
+    def _has_changed(self) -> bool:
+        return self._code.has_changed() or not all(
+            slot.parameters.get(slot.name) is slot.weight.at_rest and slot.weight.is_attached
+            for slot in self._all_slots
+        )
+
+
+def _made_by_call(result: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    given = {id(v.part if isinstance(v, PartialTensor) else v) for v in (*args, *kwargs.values())}
+    return (t for t in tensors_in(result) if t.grad_fn is not None and id(t) not in given)
+
+
+def _aliases_storage(tensor: Tensor, at_work: Tensor) -> bool:
+    if isinstance(tensor, PartialTensor | WholeProxy) or is_sharded(tensor):
+        return False
+    with as_plain_tensors():
+        return tensor.layout == torch.strided and storage_of(tensor) is storage_of(at_work)
+
+
+def _own_storage(output: Any, units: list[Unit]) -> Any:
+    """Copy outputs that are views.
+
+    A view of a weight loses its storage on release, and a write to any view drops its hooks.
+    """
+
+    def is_borrowed(tensor: Tensor) -> bool:
+        if isinstance(tensor, PartialTensor | WholeProxy):
+            return False
+        if tensor.requires_grad and is_view(tensor):
+            return True
+        return any(_aliases_storage(tensor, p) for unit in units for p in unit.at_work)
+
+    if not any(map(is_borrowed, tensors_in(output, objects=False))):
+        return output
+    return tree_map_only(Tensor, lambda t: t.clone() if is_borrowed(t) else t, output)

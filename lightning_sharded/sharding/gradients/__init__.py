@@ -1,0 +1,1 @@
+"""The backward pass: gathering again, reducing, and the user's gradient hooks."""

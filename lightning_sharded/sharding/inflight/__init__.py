@@ -1,0 +1,1 @@
+"""When units are gathered, prefetched, kept, released and reduced."""

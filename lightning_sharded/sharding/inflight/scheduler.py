@@ -1,0 +1,176 @@
+"""When units are gathered, kept, released and reduced."""
+
+import os
+import zlib
+from collections.abc import Hashable, Sequence
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+
+from lightning_sharded.comm.lockstep.protocol import Lockstep, Need
+from lightning_sharded.sharding.inflight.registry import LOOPS, Registry
+from lightning_sharded.sharding.units.sharder import Sharder
+from lightning_sharded.sharding.units.unit import State, Unit
+
+AUTO_RESIDENT_SHARE = 0.25
+
+
+class Traffic:
+    """Every gather and every reduction of one model's units starts here."""
+
+    def __init__(self, units: Sequence[Unit], sharder: Sharder, lockstep: Lockstep) -> None:
+        self.units = units
+        self.registries = {loop: Registry[Unit]() for loop in LOOPS}
+        self._resident_bytes: int | Literal["auto"] = 0
+        self._sharder, self._lockstep, self._mesh = sharder, lockstep, sharder.mesh
+        self._loop: str | None = None
+        self._registry: Registry[Unit] | None = None  # None outside steps
+        self._gathered: list[Unit] = []  # for their next use, or for one in progress
+        self._resident: set[Unit] = set()  # until the loop ends or the weights change
+        self._room = 0
+        self.steps = 0
+        self.has_stood_in = False  # in this backward pass
+
+    def set_budget(self, resident_bytes: int | Literal["auto"]) -> None:
+        self._resident_bytes, self._loop = resident_bytes, None
+
+    def begin_step(self, loop: str, route: Hashable) -> None:
+        self.steps += 1
+        if loop != self._loop:
+            self.drain()
+            self._loop = loop
+            self._room = self._budget(loop)
+        self._registry, self._sharder.loop = self.registries[loop], loop
+        self._registry.begin_step(route)
+
+    def end_step(self) -> None:
+        try:
+            self.settle()
+        finally:
+            self._registry = self._sharder.loop = None
+
+    def fetch(self, unit: Unit, need: Need) -> None:
+        """Have the unit gathered, and the next one on its way."""
+        registry = self._registry
+        upcoming = registry.note_use(unit) if registry else []
+        self._release_idle(but=[unit, *upcoming])
+        if unit.was_written or (unit in self._resident and unit.is_outdated()):
+            unit.release()
+        if registry and unit in registry.in_flight:
+            registry.in_flight.remove(unit)
+        elif unit.state is State.SHARDED:
+            self._start(unit, need)
+            if registry:
+                registry.on_demand += 1
+        unit.finish_gather()
+        self._keep(unit)
+        if registry and self._sharder.options.prefetch:
+            self._prefetch(registry, upcoming, need)
+
+    def refresh(self, unit: Unit) -> None:
+        """Gather again a unit that was written to in the middle of its own call."""
+        unit.release()
+        self._start(unit, Need.GATHER)
+        unit.finish_gather()
+        unit.watch_for_writes()
+
+    def after_use(self) -> None:
+        if self._registry is None:
+            self._release_idle(but=[])
+
+    def reduce(self, unit: Unit) -> None:
+        if any(mask := unit.gradient_mask()):
+            if self._lockstep.ask(Need.REDUCE, unit.index, zlib.crc32(bytes(mask)), mask):
+                unit.reduce_gradients(mask)
+            else:
+                self._reduce_union(unit)
+
+    def stand_in(self, index: int, mask: list[bool]) -> None:
+        self.has_stood_in = True
+        self.units[index].reduce_zeros(mask)
+
+    def drop_unused_gradients(self) -> None:
+        """Where all ranks only stood in, one device has no gradient. A collective."""
+        used = torch.tensor([x for unit in self.units for x in unit.used_mask()], dtype=torch.int32)
+        dist.all_reduce(used, dist.ReduceOp.MAX, group=self._mesh.dp.control)
+        masks = used.bool().split([len(unit.at_work) for unit in self.units])
+        for unit, mask in zip(self.units, masks, strict=True):
+            unit.keep_only(mask.tolist())
+
+    def serve(self, need: Need, index: int) -> None:
+        """Take part in a collective that only other ranks need."""
+        unit = self.units[index]
+        if need is Need.REDUCE:
+            self._reduce_union(unit)
+            return
+        keep = unit.state is not State.SHARDED
+        unit.release()
+        unit.finish_gather()
+        if not keep:
+            unit.release()
+
+    def settle(self) -> None:
+        """Leave nothing in flight, and nothing gathered that is neither resident nor in use."""
+        if self._registry:
+            self._drop_in_flight(self._registry, but=[])
+            self._registry.note_drain()
+        self._release_idle(but=[])
+
+    def drain(self) -> None:
+        self._gathered += self._resident
+        self._room += sum(unit.gathered_bytes for unit in self._resident)
+        self._resident.clear()
+        self.settle()
+
+    def _start(self, unit: Unit, need: Need) -> None:
+        self._lockstep.ask(need, unit.index)
+        unit.start_gather()
+
+    def _keep(self, unit: Unit) -> None:
+        if unit in self._resident or unit in self._gathered:
+            return
+        if self._registry and unit.gathered_bytes <= self._room:
+            self._room -= unit.gathered_bytes
+            self._resident.add(unit)
+        else:
+            self._gathered.append(unit)
+
+    def _prefetch(self, registry: Registry[Unit], upcoming: list[Unit], need: Need) -> None:
+        if upcoming:
+            self._drop_in_flight(registry, but=upcoming)
+        wanted = next((unit for unit in upcoming if unit.state is State.SHARDED), None)
+        if wanted is not None and not registry.in_flight:
+            self._start(wanted, need)
+            registry.in_flight.append(wanted)
+            registry.prefetched += 1
+
+    def _drop_in_flight(self, registry: Registry[Unit], but: list[Unit]) -> None:
+        for unit in [unit for unit in registry.in_flight if unit not in but]:
+            registry.in_flight.remove(unit)
+            registry.wasted += 1
+            unit.release()
+
+    def _release_idle(self, but: list[Unit]) -> None:
+        for unit in [u for u in self._gathered if not (u.callers or u.holds or u in but)]:
+            self._gathered.remove(unit)
+            unit.release()
+
+    def _reduce_union(self, unit: Unit) -> None:
+        mask = torch.tensor(unit.gradient_mask(), dtype=torch.int32)
+        dist.all_reduce(mask, dist.ReduceOp.MAX, group=self._mesh.dp.control)
+        unit.reduce_gradients(mask.bool().tolist())
+
+    def _budget(self, loop: str) -> int:
+        if self._resident_bytes != "auto":
+            return self._resident_bytes
+        if loop == "fit":  # What activations and the optimizer will leave is not known yet.
+            return 0
+        device = self._mesh.device
+        if device.type == "cpu":
+            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            return int(AUTO_RESIDENT_SHARE * memory / self._mesh.layout.world_size)
+        module = torch.get_device_module(device)
+        free, _ = module.mem_get_info(device)
+        cached = module.memory_reserved(device) - module.memory_allocated(device)
+        return int(AUTO_RESIDENT_SHARE * (free + cached))

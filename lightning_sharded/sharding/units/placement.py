@@ -1,0 +1,105 @@
+"""Putting a model's parameters on the mesh, one unit at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.sharding.gradients.hooks import postpone_hooks
+from lightning_sharded.sharding.options import Unsharded
+from lightning_sharded.sharding.units.grouping import Group, group_parameters
+from lightning_sharded.sharding.units.sharder import Sharder
+from lightning_sharded.sharding.units.unit import Unit
+from lightning_sharded.sharding.weights.weight import Weight, Weights
+from lightning_sharded.sharding.weights.working import SUCCESSOR, Superseded
+from lightning_sharded.tensors.sharding import Sharding
+from lightning_sharded.tensors.upstream import as_plain_tensors, share_gradient_hooks
+from lightning_sharded.tensors.whole.proxies import LogicalTensor
+from lightning_sharded.tensors.whole.values import Values
+
+LARGEST_SEARCHED = 1024
+
+
+def place_parameters(
+    model: nn.Module, source: Unsharded, sharder: Sharder, weights: Weights
+) -> list[Unit]:
+    """Only one unit is ever whole, and each old parameter lets go of its values as it is read."""
+    mesh = sharder.mesh
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    shapes = {parameter: parameter.shape for parameter in names}
+    placed: list[tuple[Group, Unit | list[Tensor]]] = []
+    units: list[Unit] = []
+    for group in group_parameters(model, mesh.layout, sharder.options):
+        parts = [_take_part(parameter, source, mesh) for parameter in group.parameters]
+        if group.is_sharded:
+            units.append(sharder.make_unit(len(units), parts, group.sent_as))
+        placed.append((group, units[-1] if group.is_sharded else parts))
+        del parts
+    sharder.start()
+
+    successors: dict[int, Tensor] = {}
+    for group, holder in placed:
+        unit = holder if isinstance(holder, Unit) else None
+        shards = holder.shards if isinstance(holder, Unit) else holder
+        for position, (old, shard) in enumerate(zip(group.parameters, shards, strict=True)):
+            sharding = Sharding(mesh, shapes[old], source.cuts.get(old), group.is_sharded)
+            new = successors[id(old)] = _succeed(old, Values(weights.access, sharding, shard))
+            at_work = unit.at_work[position] if unit else None
+            weights.all.append(Weight(names[old], new, at_work, unit, weights))
+            if unit is not None:
+                unit.at_rest.append(new)
+    for unit in units:
+        unit.note_users()
+    weights.access.publish(weight.values for weight in weights.all)
+    for module in model.modules():
+        replace_parameters(vars(module), successors, depth=4)
+    return units
+
+
+def _take_part(parameter: nn.Parameter, source: Unsharded, mesh: Mesh) -> Tensor:
+    values = source.values_of(parameter)
+    parameter.grad, parameter.data = None, parameter.new_empty(0)
+    if (cut := source.cuts.get(parameter)) is None:
+        return values
+    return cut.part(values, mesh.tp.rank, mesh.tp.size).clone(memory_format=torch.contiguous_format)
+
+
+def _succeed(old: nn.Parameter, values: Values) -> LogicalTensor:
+    """The parameter that takes the place of `old`, with its attributes and its hooks."""
+    new: Any = nn.Parameter(LogicalTensor.over(values), old.requires_grad)
+    vars(new).update(vars(old))
+    with as_plain_tensors():
+        share_gradient_hooks(old, new)
+        postpone_hooks(new)
+    new.hashes_as = old
+    vars(old)[SUCCESSOR], old.__class__ = new, Superseded
+    return new
+
+
+def replace_parameters(value: Any, successors: dict[int, Tensor], depth: int = 3) -> Any:
+    """In place, also in containers such as the parameter groups that `__init__` made.
+
+    `successors` are the new parameters by the ids of the old. Those ids are replaced too.
+    """
+    if isinstance(value, Superseded):
+        return successors.get(id(value), value)
+    if type(value) is int and value in successors:
+        return id(successors[value])
+    if not depth or not isinstance(value, list | dict | set | tuple | frozenset):
+        return value
+    if len(value) > LARGEST_SEARCHED + 4 * len(successors):  # It is data.
+        return value
+    old = [*value.keys(), *value.values()] if isinstance(value, dict) else list(value)
+    new = [replace_parameters(item, successors, depth - 1) for item in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return value
+    if isinstance(value, list):
+        value[:] = new
+    elif isinstance(value, dict | set):
+        half = len(value)
+        value.clear()
+        value.update(zip(new[:half], new[half:], strict=True) if isinstance(value, dict) else new)
+    elif type(value) in (tuple, frozenset):
+        return type(value)(new)
+    return value

@@ -1,0 +1,51 @@
+"""The interface of a backend, which makes the units of one model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.sharding.options import EngineOptions
+from lightning_sharded.sharding.units.unit import Unit
+
+
+class Holder(nn.Module):
+    """Stands in for the user's modules, whose classes and hooks FSDP2 or DeepSpeed would change."""
+
+    def __init__(self, parts: Sequence[Tensor] = ()) -> None:
+        super().__init__()
+        for position, part in enumerate(parts):
+            trainable = part.is_floating_point() or part.is_complex()
+            self.register_parameter(str(position), nn.Parameter(part, trainable))
+
+    def forward(self, *_: Tensor) -> None:
+        pass
+
+
+class Sharder(ABC):
+    """What differs between the engines: the library that makes one model's units."""
+
+    allows_own_parallelism = False
+
+    def __init__(self, mesh: Mesh, options: EngineOptions) -> None:
+        self.mesh, self.options = mesh, options
+        self.loop: str | None = None  # that of the step in progress
+
+    @staticmethod
+    def require_installed() -> None:
+        pass
+
+    @abstractmethod
+    def make_unit(self, index: int, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
+        """`parts` are equal on the data-parallel ranks. A collective."""
+
+    def start(self) -> None:
+        """Once all units are made. After it, each has its `shards` and `at_work`."""
+
+    def wait_for_reductions(self) -> None:
+        pass
+
+    def abandon_reductions(self) -> None:
+        """After an exception."""

@@ -1,0 +1,203 @@
+"""Parameters that are gathered, used and reduced together."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.sharding.weights.working import Superseded, WorkingParameter
+from lightning_sharded.tensors.cuts import chunk_span
+from lightning_sharded.tensors.shards import placed_like
+from lightning_sharded.tensors.upstream import as_plain_tensors, local_of, version_of
+from lightning_sharded.tensors.whole.proxies import values_of
+
+
+class State(Enum):
+    SHARDED = auto()
+    IN_FLIGHT = auto()
+    GATHERED = auto()
+
+
+class Unit(ABC):
+    """This tensor-parallel rank's parts of some weights, with their rows sharded in chunks.
+
+    We drive it, so that it never depends on who calls whom.
+    """
+
+    shards: list[Tensor]
+    at_work: list[Tensor]  # the same objects after every gather, with no storage in between
+
+    def __init__(
+        self, index: int, parts: Sequence[Tensor], mesh: Mesh, sent_as: torch.dtype | None
+    ) -> None:
+        self.index = index
+        self.at_rest: list[Tensor] = []  # DTensors around `shards`
+        self.state = State.SHARDED
+        self._callers = self._holds = 0
+        self.was_written = False  # by all ranks, since the gather
+        self._versions_at_call: list[int] = []  # the working tensors' counts of writes
+        self.lowers_precision = sent_as is not None
+        self.visit: Any = None  # that of the forward call in progress
+        self.gathered_bytes = sum(p.numel() * (sent_as or p.dtype).itemsize for p in parts)
+        self._axis = mesh.shard
+        self._gathered_at: list[int] | None = None  # the shards' counts of writes
+        # In this backward pass: what was reduced, and whether it had a gradient before.
+        self._reduced: dict[int, bool] = {}
+        self._used: set[int] = set()  # those that were not only stood in for
+
+    @property
+    def callers(self) -> int:
+        """Forward calls in progress."""
+        return self._callers
+
+    def begin_call(self) -> None:
+        self._callers += 1
+        self.note_users()
+
+    def end_call(self) -> None:
+        self._callers -= 1
+        self._versions_at_call = []
+        self.note_users()
+
+    @property
+    def holds(self) -> int:
+        """Backward passes, in progress or to come, that need the weights."""
+        return self._holds
+
+    @holds.setter
+    def holds(self, count: int) -> None:
+        if count != self._holds:
+            self._holds = count
+            self.note_users()
+
+    def note_users(self) -> None:
+        """A working tensor that a layer has stored acts as its parameter while nothing holds it."""
+        kind = WorkingParameter if self._callers or self._holds else Superseded
+        for parameter in self.at_work:
+            parameter.__class__ = kind
+
+    @abstractmethod
+    def _start_gather(self) -> None: ...
+
+    @abstractmethod
+    def _finish_gather(self) -> None: ...
+
+    @abstractmethod
+    def _release(self) -> None: ...
+
+    @abstractmethod
+    def _reduce(self, positions: list[int]) -> None:
+        """Take these gradients off `at_work`. Their mean over ranks is added to `at_rest`'s."""
+
+    @abstractmethod
+    def gather_buffer(self, position: int) -> Tensor:
+        """The tensor that a gather fills, whose storage `at_work[position]` shares."""
+
+    def _finish_reductions(self, positions: Iterable[int]) -> None:
+        pass
+
+    def _write_counts(self) -> list[int]:
+        return [version_of(shard) for shard in self.shards]
+
+    def is_outdated(self) -> bool:
+        """Whether a shard may have changed since the gather, by a write that we did not make."""
+        return self._gathered_at != self._write_counts()
+
+    def mark_outdated(self, on_all_ranks: bool = False) -> None:
+        self._gathered_at = None
+        self.was_written |= on_all_ranks
+
+    def start_gather(self) -> None:
+        if self.state is State.SHARDED:
+            self._gathered_at, self.was_written = self._write_counts(), False
+            # Buffers made under inference mode could never be trained with.
+            with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
+                self._start_gather()
+            self.state = State.IN_FLIGHT
+
+    def finish_gather(self) -> None:
+        self.start_gather()
+        if self.state is State.IN_FLIGHT:
+            with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
+                self._finish_gather()
+            self.state = State.GATHERED
+
+    def release(self) -> None:
+        if self.state is not State.SHARDED:
+            self.finish_gather()  # A gather left in flight would later serve stale weights.
+            with as_plain_tensors():
+                self._release()
+            self.state = State.SHARDED
+
+    def watch_for_writes(self) -> None:
+        """Call it in a forward call, once the weights are gathered."""
+        self._versions_at_call = [version_of(parameter) for parameter in self.at_work]
+
+    def keep_writes(self) -> None:
+        """Copy to the shards what a forward wrote to the gathered weights, as a clamp does."""
+        for position, version in enumerate(self._versions_at_call):
+            at_work, shard = self.at_work[position], self.shards[position]
+            if vars(at_work).pop("_may_be_written", False) or version_of(at_work) != version:
+                rows = chunk_span(len(at_work), self._axis.rank, self._axis.size)
+                with torch.no_grad():
+                    own = at_work.narrow(0, *rows).to(shard.device)
+                    shard.copy_(torch.where(own == shard.to(own.dtype), shard, own))
+                self._versions_at_call[position] = version_of(at_work)
+                self.mark_outdated()  # Other ranks may have written other values.
+                if (values := values_of(self.at_rest[position])) is not None:
+                    values.expose()
+
+    def gradient_mask(self) -> list[bool]:
+        with as_plain_tensors():
+            return [parameter.grad is not None for parameter in self.at_work]
+
+    def reduce_gradients(self, mask: Sequence[bool]) -> None:
+        """Those in `mask`, which must be the same on all ranks; zeros stand in for missing ones."""
+        self._used.update(self._reduce_masked(mask))
+
+    def reduce_zeros(self, mask: Sequence[bool]) -> None:
+        """This rank's own gradients wait for a later reduction."""
+        with as_plain_tensors():
+            own = [parameter.grad for parameter in self.at_work]
+            for parameter in self.at_work:
+                parameter.grad = None
+            self._reduce_masked(mask)
+            for parameter, grad in zip(self.at_work, own, strict=True):
+                parameter.grad = grad
+
+    def _reduce_masked(self, mask: Sequence[bool]) -> list[int]:
+        positions = [position for position, wanted in enumerate(mask) if wanted]
+        with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
+            for position in positions:
+                self._reduced.setdefault(position, self.at_rest[position].grad is not None)
+                if (p := self.at_work[position]).grad is None:
+                    p.grad = torch.zeros(p.shape, dtype=p.dtype, device=p.device)
+            self._reduce(positions)
+        return positions
+
+    def finish_reductions(self) -> None:
+        """After the sharder has waited for them."""
+        with as_plain_tensors():
+            self._finish_reductions(self._reduced)
+
+    def used_mask(self) -> list[bool]:
+        return [position in self._used for position in range(len(self.at_work))]
+
+    def keep_only(self, used: Sequence[bool]) -> None:
+        for position in [position for position in self._reduced if not used[position]]:
+            if not self._reduced.pop(position):
+                self.at_rest[position].grad = None
+
+    def drop_reductions(self) -> None:
+        self._reduced, self._used = {}, set()
+
+
+def add_gradient(at_rest: Tensor, local: Tensor) -> None:
+    if at_rest.grad is None:
+        at_rest.grad = placed_like(at_rest, local)
+    else:
+        local_of(at_rest.grad).add_(local)

@@ -1,0 +1,93 @@
+"""The engine for a model that needs no sharding from us: it did its own, or has one rank."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from typing_extensions import override
+
+from lightning_sharded.comm.mesh import DATA_PARALLEL, TENSOR_PARALLEL, Mesh
+from lightning_sharded.sharding.engine import DTensorEngine, move_all_but_parameters
+from lightning_sharded.sharding.inflight.registry import LOOPS, InflightStats
+from lightning_sharded.sharding.options import EngineOptions
+from lightning_sharded.tensors.replicas import broadcast_from_first
+
+
+class AsFoundEngine(DTensorEngine):
+    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+        super().__init__(model, mesh)
+        self._fsdp_modules = [m for m in model.modules() if isinstance(m, FSDPModule)]
+        self._on_mesh = [p for p in model.parameters() if isinstance(p, DTensor)]
+        self._backward_is_ours = False
+        for parameter in self._on_mesh:
+            self._equalize_copies(parameter)
+        broadcast_from_first(model.buffers(), mesh.world.group, mesh.device)
+
+    def _equalize_copies(self, parameter: DTensor) -> None:
+        own_mesh, device = parameter.device_mesh, self.mesh.device
+        for dim, placement in enumerate(parameter.placements):
+            if placement.is_replicate():
+                broadcast_from_first([parameter], own_mesh.get_group(dim), device)
+        names = own_mesh.mesh_dim_names or ()
+        if names == (TENSOR_PARALLEL,):
+            broadcast_from_first([parameter], self.mesh.dp.group, device)
+            self._replicated[parameter] = None
+        elif names == (DATA_PARALLEL,):
+            broadcast_from_first([parameter], self.mesh.tp.group, device)
+
+    @override
+    def attach(self, options: EngineOptions, training: bool) -> None:
+        self.drain()
+        self._adopt(self.model.parameters())
+        if self._on_mesh:
+            move_all_but_parameters(self.model, self.mesh.device)
+        else:
+            self.model.to(self.mesh.device)
+
+    @override
+    @contextlib.contextmanager
+    def step(self, loop: str, route: Hashable) -> Iterator[None]:
+        yield
+
+    @override
+    def end_training_step(self) -> None:
+        pass
+
+    @override
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        yield
+        self.lockstep.meet("the end of a backward pass", with_peers=False)
+        self._complete_gradients()
+        self._backward_is_ours = True
+
+    def _complete_gradients(self) -> None:
+        for parameter in self._on_mesh:
+            grad = parameter.grad
+            if isinstance(grad, DTensor) and grad.placements != parameter.placements:
+                with torch.no_grad():  # as after SequenceParallel, which leaves a partial sum
+                    parameter.grad = grad.redistribute(placements=parameter.placements)
+        self._average_replicated()
+
+    @override
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        super().before_update(optimizer)
+        if not self._backward_is_ours:  # The user called loss.backward() directly.
+            self._complete_gradients()
+        self._backward_is_ours = False
+
+    @override
+    def recover(self, error: BaseException) -> None:
+        pass
+
+    @override
+    def drain(self) -> None:
+        for module in self._fsdp_modules:
+            module.reshard()
+
+    @override
+    def inflight_stats(self) -> dict[str, InflightStats]:
+        return dict.fromkeys(LOOPS, InflightStats())

@@ -1,0 +1,52 @@
+"""A recomputation must use the weights of the forward call that it repeats."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from lightning_sharded.modules.upstream import parameter_slots
+from lightning_sharded.sharding.weights.working import successor_of
+from lightning_sharded.tensors.upstream import as_plain_tensors
+from lightning_sharded.tensors.whole.proxies import LogicalTensor, values_of
+from lightning_sharded.tensors.whole.values import Values
+
+
+class _Found(NamedTuple):
+    slots: dict[str, Any]
+    name: str
+    tensor: Tensor
+    values: Values | None
+    requires_grad: bool
+
+
+class WeightsOfCall:
+    """Before backward, `functional_call` may return, `.data` be assigned or a weight be frozen."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._found = []
+        with as_plain_tensors():
+            for slots in map(parameter_slots, modules):
+                for name, held in slots.items():
+                    if held is not None:
+                        tensor = successor_of(held)
+                        state = values_of(tensor), tensor.requires_grad
+                        self._found.append(_Found(slots, name, tensor, *state))
+
+    @contextlib.contextmanager
+    def as_they_were(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for slots, name, tensor, values, requires_grad in self._found:
+                if values is not None and values is not values_of(tensor):
+                    tensor = LogicalTensor.over(values).requires_grad_(requires_grad)
+                with as_plain_tensors():
+                    is_changed = tensor.requires_grad != requires_grad
+                if is_changed:
+                    tensor.requires_grad_(requires_grad)
+                    undo.callback(tensor.requires_grad_, not requires_grad)
+                current = slots.get(name)
+                if current is not None and successor_of(current) is not tensor:
+                    undo.callback(slots.__setitem__, name, current)
+                    slots[name] = tensor
+            yield

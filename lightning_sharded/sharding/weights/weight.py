@@ -1,0 +1,269 @@
+"""The link between the parameter that the user holds and the tensor that its layer uses."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sharded.sharding.units.unit import State, Unit, add_gradient
+from lightning_sharded.sharding.weights.working import SUCCESSOR, WorkingParameter
+from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.upstream import as_plain_tensors, gradient_hooks
+from lightning_sharded.tensors.whole.access import Access
+from lightning_sharded.tensors.whole.functions import WEIGHT, rule
+from lightning_sharded.tensors.whole.proxies import LogicalTensor
+from lightning_sharded.tensors.whole.upstream import plain_data, storage_users
+from lightning_sharded.tensors.whole.values import Values
+
+
+class Weights:
+    """All of one model's weights, and what they ask of the engine."""
+
+    def __init__(self, access: Access) -> None:
+        self.access = access
+        self.all: list[Weight] = []
+        self.detached: dict[Weight, None] = {}
+        self.before_write: Callable[[], None] = lambda: None
+        self.gather: Callable[[Unit], None] = lambda unit: None
+        self.on_gradient: Callable[[], None] = lambda: None
+
+    def deliver_local_gradients(self) -> None:
+        """At the end of a backward pass, for the weights that are in no unit."""
+        with as_plain_tensors(), torch.no_grad():
+            for weight in self.all:
+                if weight.unit is None and (grad := weight.at_work.grad) is not None:
+                    weight.at_work.grad = None
+                    add_gradient(weight.at_rest, grad.to_dense().contiguous())
+
+    def reattach(self) -> None:
+        """Move values that were assigned to `.data` into the shards, where they fit.
+
+        All ranks must call it. In a swap of two weights, one move makes room for the other.
+        """
+        while weight := next((w for w in self.detached if w.can_reattach()), None):
+            weight.reattach()
+
+
+class Weight:
+    """One parameter: the DTensor that rests on the module, and the plain tensor that computes.
+
+    After `.data = x` of another shape, dtype or device, the parameter is *detached* from its
+    shard. Its layer then computes with the DTensor itself, which is right but slow.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        at_rest: LogicalTensor,
+        at_work: Tensor | None,
+        unit: Unit | None,
+        weights: Weights,
+    ) -> None:
+        values = at_rest._sharded_values
+        self.name, self.at_rest, self.unit = name, at_rest, unit
+        self.shard, self.sharding = values.local, values.sharding
+        self.cut: Cut | None = values.sharding.cut
+        # This tensor-parallel rank's part, whole over the data-parallel group.
+        self.at_work = self._local_working_copy() if at_work is None else at_work
+        self._weights = weights
+        self.values: Values | None = values  # those that are stored in `shard`
+        values.owner = vars(at_rest)[WEIGHT] = self
+        vars(self.at_work)[SUCCESSOR] = at_rest
+        if at_rest.is_floating_point() or at_rest.is_complex():
+            self._watch_gradients()
+        self.sync_requires_grad()
+        self._own_storage_users = self._storage_users()
+
+    @property
+    def is_attached(self) -> bool:
+        return self.at_rest._sharded_values is self.values
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the working tensor is the whole weight, unrounded."""
+        return self.cut is None and not (self.unit and self.unit.lowers_precision)
+
+    def working_tensor(self) -> Tensor:
+        """What the weight's own layer computes with."""
+        is_rounded = self.unit is not None and self.unit.lowers_precision
+        if is_rounded and not torch.is_autocast_enabled(self.sharding.mesh.device.type):
+            return self.own_part(self.at_rest.as_plain().to(self.sharding.mesh.device))
+        return self.at_work
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        tp = self.sharding.mesh.tp
+        return whole if self.cut is None else self.cut.part(whole, tp.rank, tp.size)
+
+    def sync_requires_grad(self) -> None:
+        with as_plain_tensors():
+            if self.at_work.is_floating_point() or self.at_work.is_complex():
+                self.at_work.requires_grad_(self.at_rest.requires_grad)
+
+    # Gradients.
+
+    def _local_working_copy(self) -> Tensor:
+        """For a weight that needs no gather: an alias, which collects the gradient of one pass."""
+        at_work = WorkingParameter(self.shard.detach(), requires_grad=False)
+        if at_work.is_floating_point() or at_work.is_complex():
+            Tensor.register_post_accumulate_grad_hook(
+                at_work.requires_grad_(), _weakly(self._announce_gradient)
+            )
+        return at_work
+
+    def _announce_gradient(self, _: Tensor) -> None:
+        self._weights.on_gradient()
+
+    def _watch_gradients(self) -> None:
+        with as_plain_tensors():
+            is_trainable = self.at_rest.requires_grad  # A frozen one takes no hook, but may thaw.
+            for hook in filter(runs_on_each_rank, list(gradient_hooks(self.at_rest).values())):
+                Tensor.register_hook(self.at_work.requires_grad_(), _while_held(hook, self.at_rest))
+            self.at_rest.requires_grad_().register_hook(self._before_accumulation)
+            self.at_rest.requires_grad_(is_trainable)
+
+    def _before_accumulation(self, _: Tensor) -> None:
+        """A use outside the layer gives the parameter itself a gradient of this rank's batch."""
+        self._weights.on_gradient()
+        if not self.at_rest.requires_grad:  # It was frozen since, and autograd drops the gradient.
+            return
+        # The node lives only as long as a graph does. Held for good, it would leak the model.
+        node: Any = torch.autograd.graph.get_gradient_edge(self.at_rest).node
+        if WEIGHT not in node.metadata:
+            node.metadata[WEIGHT] = node.register_prehook(_weakly(self._divert))
+
+    _before_accumulation.runs_on_each_rank = True  # type: ignore[attr-defined]
+
+    def _divert(self, grads: tuple[Tensor | None]) -> tuple[None] | None:
+        """Add it to that of the working tensor, with which it is reduced."""
+        (grad,) = grads
+        if grad is None or not self.is_attached or not self.at_rest.requires_grad:
+            return None
+        with as_plain_tensors(), torch.no_grad():
+            own = self.own_part(grad.to_dense()).to(self.at_work.device, self.at_work.dtype)
+            if self.at_work.grad is None:
+                self.at_work.grad = own.clone(memory_format=torch.contiguous_format)
+            else:
+                self.at_work.grad += own
+        return (None,)
+
+    # What the proxies ask of the owner of their values.
+
+    def gathered(self) -> Tensor | None:
+        unit = self.unit
+        if unit is None or not self.is_exact or unit.state is not State.GATHERED:
+            return None
+        with as_plain_tensors():
+            return None if unit.is_outdated() else Tensor.detach(self.at_work)
+
+    def in_use(self) -> Tensor | None:
+        return self.gathered() if self.unit is not None and self.unit.callers else None
+
+    def before_write(self) -> None:
+        if self.unit is not None:
+            self.unit.keep_writes()
+            self._weights.before_write()
+
+    def after_write(self) -> None:
+        if self.unit is not None:
+            self.unit.mark_outdated(on_all_ranks=True)
+
+    def expose(self) -> None:
+        if self.unit is not None:
+            self.unit.mark_outdated()
+
+    # Assignments to `.data`.
+
+    def _storage_users(self) -> int:
+        with as_plain_tensors():
+            return storage_users(self.at_work)
+
+    def leave_storage_to_aliases(self) -> None:
+        """As `.data = x` does. Views that autograd has saved keep the values of their forward."""
+        if self._storage_users() <= self._own_storage_users:
+            return
+        buffer = self.shard
+        if self.unit is not None:
+            if not self.unit.callers:
+                self._weights.gather(self.unit)
+            position = next(i for i, p in enumerate(self.unit.at_work) if p is self.at_work)
+            buffer = self.unit.gather_buffer(position)
+        with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
+            buffer.data = buffer.clone()
+            moved = buffer.as_strided(self.at_work.shape, self.at_work.stride())
+            plain_data.__set__(self.at_work, moved)
+
+    def on_new_values(self) -> None:
+        if self.is_attached:
+            self._weights.detached.pop(self, None)
+        else:
+            self._weights.detached[self] = None
+        self._weights.reattach()
+
+    def can_reattach(self) -> bool:
+        new = self.at_rest._sharded_values
+        kind = new.sharding, new.local.dtype, new.local.device
+        is_taken = isinstance(new.owner, Weight) and new.owner.is_attached
+        return kind == (self.sharding, self.shard.dtype, self.shard.device) and not is_taken
+
+    def reattach(self) -> None:
+        old, new, access = self.values, self.at_rest._sharded_values, self._weights.access
+        can_share_storage = self.unit is None and new.is_whole
+        if not can_share_storage:
+            self.leave_storage_to_aliases()
+        with access.writing([new] if old is None else [new, old]), torch.no_grad():
+            if new.sharding != self.sharding:  # The meeting found that only some ranks hold it.
+                raise RuntimeError(f"Only some ranks assigned to {self.name}.data. All must.")
+            self.before_write()
+            if old is not None:
+                old.owner = None
+            if isinstance(new.owner, Weight):
+                new.owner.values = None
+            if can_share_storage:
+                self.shard = new.local
+                with as_plain_tensors():
+                    plain_data.__set__(self.at_work, new.local)
+                self._own_storage_users = 0  # It may be a part of a larger one.
+            else:
+                if old is not None:  # Its aliases keep what they had.
+                    access.relocate(old, old.local.clone())
+                self.shard.data.copy_(new.local)  # Autograd does not count it as a write.
+                # The caller may still write to what it has assigned, unless that is a shard.
+                if new.is_whole and new.owner is None:
+                    access.mirrors.attach(new, new.local)
+                access.relocate(new, self.shard)
+            self.values, new.owner = new, self
+            del self._weights.detached[self]
+            self.after_write()
+
+
+def runs_on_each_rank(hook: Any) -> bool:
+    """Whether a gradient hook is one of ours, which takes each rank's own gradient."""
+    return getattr(hook, "runs_on_each_rank", False)
+
+
+def _weakly(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The garbage collector cannot see through these hooks, so a cycle would leak the model."""
+    reference = weakref.WeakMethod(method)
+    return lambda argument: (live := reference()) and live(argument)
+
+
+def _while_held(hook: Any, parameter: Tensor) -> Callable[[Tensor], Any]:
+    hooks = gradient_hooks(parameter)
+    return lambda grad: hook(grad) if hook in hooks.values() else None
+
+
+def weight_of(tensor: object) -> Weight | None:
+    return vars(tensor).get(WEIGHT) if isinstance(tensor, nn.Parameter) else None
+
+
+@rule("requires_grad requires_grad_")
+def _set_requires_grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Autograd reads the flag again in backward, so the working tensor's follows at once."""
+    if func.__name__ == "__get__" or (weight := weight_of(args[0])) is None:
+        return NotImplemented
+    with as_plain_tensors():
+        result = func(*args, **kwargs)
+    weight.sync_requires_grad()
+    return result

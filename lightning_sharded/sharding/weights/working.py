@@ -1,0 +1,190 @@
+"""The plain tensors that layers compute with, in place of the parameters that rest on them."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sharded.tensors.upstream import (
+    as_plain_tensors,
+    called_name,
+    is_users_call,
+    tree_leaves,
+    tree_map_only,
+)
+from lightning_sharded.tensors.whole.functions import WEIGHT, rule
+from lightning_sharded.tensors.whole.upstream import plain_data, shares_storage
+
+SUCCESSOR = "_sharded2d_successor"
+"""The attribute that holds the parameter for which a tensor stands."""
+
+_VIEW_METHODS = (
+    "detach t view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose "
+    "permute movedim expand expand_as narrow select diagonal chunk split unbind __getitem__"
+).split()
+
+
+def _is_called_by_torch() -> bool:
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    module: str = frame.f_globals.get("__name__", "")
+    return module.startswith(("torch.", "lightning_sharded.parallel."))
+
+
+def _noting_views(method: Callable[..., Any]) -> Callable[..., Any]:
+    def noted(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        # torch's own code keeps no view, and its compiler takes plain tensors alone.
+        if not is_users_call() or _is_called_by_torch():
+            return result
+        return _as_working_views(result, self)
+
+    return noted
+
+
+class _Standing(nn.Parameter):
+    """Stands for a parameter. It has the same attributes, and is the same key in a dict."""
+
+    def __hash__(self) -> int:
+        successor = successor_of(self)
+        return id(self) if successor is self else hash(successor)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_users = not name.startswith("_") and not hasattr(type(self), name)
+        object.__setattr__(successor_of(self) if is_users else self, name, value)
+
+
+class WorkingParameter(_Standing):
+    """It has no `__torch_function__`, so that the layer's operations cost nothing extra."""
+
+    _may_be_written = False
+
+    @property
+    def data(self) -> Tensor:
+        self._may_be_written = True  # A write to `.data` leaves no trace.
+        alias: Tensor = _noting_views(plain_data.__get__)(self)
+        return alias
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if values.shape != self.shape:
+            raise ValueError("A sharded weight cannot change its shape while its layer runs.")
+        vars(successor_of(self))[WEIGHT].leave_storage_to_aliases()
+        self.data.copy_(values)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return successor_of(self).grad if is_users_call() else super().grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if is_users_call():
+            successor_of(self).grad = value
+        else:
+            Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
+
+    T = property(_noting_views(Tensor.T.__get__))  # type: ignore[attr-defined]
+    mT = property(_noting_views(Tensor.mT.__get__))  # type: ignore[attr-defined]
+
+    def register_hook(self, hook: Any) -> Any:
+        return successor_of(self).register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        return successor_of(self).register_post_accumulate_grad_hook(hook)
+
+    def __getattr__(self, name: str) -> Any:
+        """Such as a flag that the user has set on the parameter."""
+        attributes = vars(successor_of(self))
+        if name.startswith("_") or name not in attributes:
+            raise AttributeError(name)
+        return attributes[name]
+
+
+for _name in _VIEW_METHODS:
+    setattr(WorkingParameter, _name, _noting_views(getattr(Tensor, _name)))
+
+
+class Superseded(_Standing):
+    """A parameter that user code may still hold, though it has no values. It acts as the real one.
+
+    It is one from before sharding, or a working parameter outside its layer's call.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given, name = args, called_name(func)
+        if name in ("eq", "__eq__") and _is_same_key(func, args, {}) is True:
+            return True
+        args, kwargs = tree_map_only(Superseded, successor_of, (args, kwargs or {}))
+        is_method = (
+            given and isinstance(given[0], Superseded) and func is getattr(Tensor, name, None)
+        )
+        return getattr(args[0], name)(*args[1:], **kwargs) if is_method else func(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(successor_of(self), name)
+
+
+@rule("eq __eq__")
+def _is_same_key(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For a set or a dict, which compares a parameter with a tensor that stands for it."""
+    are_two = len(args) == 2 and isinstance(args[1], Tensor) and args[0] is not args[1]
+    return True if are_two and successor_of(args[0]) is successor_of(args[1]) else NotImplemented
+
+
+class WorkingView(Tensor):
+    """A view of a working parameter. Once that is released, it is a view of the real one."""
+
+    source: Tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        views = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, WorkingView)]
+        if any(map(_is_released, views)):
+            args, kwargs = tree_map_only(WorkingView, _of_the_real_parameter, (args, kwargs))
+            return func(*args, **kwargs)
+        if len(types) > 1:  # The other class has its turn.
+            with as_plain_tensors():
+                args, kwargs = tree_map_only(cls, lambda v: v.as_subclass(Tensor), (args, kwargs))
+            return func(*args, **kwargs)
+        with as_plain_tensors():
+            result = func(*args, **kwargs)
+        return _as_working_views(result, views[0].source)
+
+
+def _as_working_views(result: Any, source: Tensor) -> Any:
+    """Mark those results that alias the working parameter."""
+    if vars(successor_of(source))[WEIGHT].unit is None:  # Its storage is never released.
+        return result
+    for value in result if isinstance(result, tuple) else (result,):
+        if type(value) is Tensor and shares_storage(value, source):
+            vars(value)["source"], value.__class__ = source, WorkingView
+    return result
+
+
+def _is_released(view: WorkingView) -> bool:
+    return type(view.source) is Superseded and shares_storage(view, view.source)
+
+
+def _of_the_real_parameter(view: WorkingView) -> Tensor:
+    if not _is_released(view):
+        return view
+    with as_plain_tensors():
+        geometry = view.shape, view.stride(), view.storage_offset()
+        is_tracked = view.requires_grad
+    parameter = successor_of(view.source)
+    return (parameter if is_tracked else parameter.detach()).as_strided(*geometry)
+
+
+def successor_of(parameter: Tensor) -> Tensor:
+    successor: Tensor = vars(parameter).get(SUCCESSOR, parameter)
+    return successor
+
+
+def storage_of(parameter: Tensor) -> torch.UntypedStorage:
+    with as_plain_tensors():
+        return parameter.untyped_storage()

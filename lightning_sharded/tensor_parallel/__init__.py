@@ -1,1 +1,0 @@
-"""Splitting layers over the tensor-parallel group: plans, their sources, their proof."""

@@ -1,0 +1,63 @@
+"""How the tensor-parallel ranks divide a tensor."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_sharded.comm.collectives import all_gather
+
+
+def chunk_span(length: int, rank: int, ranks: int) -> tuple[int, int]:
+    """The start and length of a rank's chunk. As in `torch.chunk`, the last ones may be short."""
+    full = math.ceil(length / ranks)
+    start = min(full * rank, length)
+    return start, min(full, length - start)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A rank gets its chunk of each section of `dim`. A fused q, k and v has three sections."""
+
+    dim: int
+    sections: tuple[int, ...]
+
+    def spans(self, rank: int, ranks: int) -> list[tuple[int, int]]:
+        """The starts and lengths, in the whole tensor, of what a rank holds side by side."""
+        spans, section_start = [], 0
+        for section in self.sections:
+            start, length = chunk_span(section, rank, ranks)
+            spans.append((section_start + start, length))
+            section_start += section
+        return spans
+
+    def length(self, rank: int, ranks: int) -> int:
+        return sum(length for _, length in self.spans(rank, ranks))
+
+    def part(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
+        parts = [whole.narrow(self.dim, *span) for span in self.spans(rank, ranks)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
+
+    def joined(self, parts: list[Tensor]) -> Tensor:
+        """The inverse of `part`, from the parts of all ranks."""
+        by_rank = [
+            part.split([length for _, length in self.spans(rank, len(parts))], self.dim)
+            for rank, part in enumerate(parts)
+        ]
+        return torch.cat([p for section in zip(*by_rank, strict=True) for p in section], self.dim)
+
+
+def gather_parts(part: Tensor, cut: Cut, group: dist.ProcessGroup) -> Tensor:
+    """The whole tensor, from each rank's part of it. A collective."""
+    lengths = [cut.length(rank, group.size()) for rank in range(group.size())]
+    padded = padded_to(part, cut.dim, lengths[0]).contiguous()
+    parts = all_gather(padded, group)
+    return cut.joined([p.narrow(cut.dim, 0, n) for p, n in zip(parts, lengths, strict=True)])
+
+
+def padded_to(tensor: Tensor, dim: int, length: int) -> Tensor:
+    shape = list(tensor.shape)
+    shape[dim] = length - shape[dim]
+    return torch.cat([tensor, tensor.new_zeros(shape)], dim) if shape[dim] else tensor

@@ -1,0 +1,87 @@
+"""Keeping the copies of a tensor equal across a group."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_sharded.comm.collectives import start_all_reduce
+from lightning_sharded.tensors.shards import has_own_format, placed_like
+from lightning_sharded.tensors.upstream import local_of
+
+BUCKET_ELEMENTS = 8 * 2**20
+
+
+@torch.no_grad()
+def broadcast_from_first(
+    tensors: Iterable[Tensor], group: dist.ProcessGroup, device: torch.device
+) -> None:
+    """Overwrite each tensor with that of the group's first rank, passing one at a time."""
+    if group.size() == 1:
+        return
+    for tensor in (inner for outer in tensors for inner in _stored_tensors(outer)):
+        if tensor.numel():
+            wire = tensor.detach().to(device).contiguous()
+            dist.broadcast(wire.view(-1).view(torch.uint8), group=group, group_src=0)
+            if wire.data_ptr() != tensor.data_ptr():
+                tensor.copy_(wire)
+
+
+def _stored_tensors(tensor: Tensor) -> list[Tensor]:
+    """The plain tensors in which a tensor of any class keeps its values."""
+    if not (has_own_format(tensor) and hasattr(tensor, "__tensor_flatten__")):
+        return [local_of(tensor)]
+    names, _ = tensor.__tensor_flatten__()
+    return [inner for name in names for inner in _stored_tensors(getattr(tensor, name))]
+
+
+@torch.no_grad()
+def average_gradients(
+    parameters: Sequence[Tensor], group: dist.ProcessGroup, device: torch.device
+) -> None:
+    """Replace each gradient by its mean over the group, in at least fp32.
+
+    What earlier micro-batches left is equal on all ranks, so a mean never counts it again.
+    A missing gradient counts as zero, unless it is missing everywhere: then it stays None.
+    """
+    if group.size() == 1:
+        return
+    pending = []
+    for bucket in _buckets(parameters):
+        grads = [parameter.grad for parameter in bucket]
+        parts = [
+            _zeros_for(local_of(parameter)) if grad is None else local_of(grad)
+            for parameter, grad in zip(bucket, grads, strict=True)
+        ]
+        present = torch.tensor([grad is not None for grad in grads], dtype=torch.float32)
+        flat = [part.to(device).reshape(-1) for part in parts]
+        wire = torch.cat([*flat, present.to(device, non_blocking=True)])  # promotes to fp32
+        pending.append((bucket, parts, wire, start_all_reduce(wire, group)))
+    for bucket, parts, wire, work in pending:
+        work.wait()
+        *means, shares = wire.div_(group.size()).split([*(p.numel() for p in parts), len(parts)])
+        for i, (parameter, part, mean) in enumerate(zip(bucket, parts, means, strict=True)):
+            part.copy_(mean.view_as(part))
+            # `shares` is read only where a gradient is missing, since that waits for the device.
+            if parameter.grad is None and shares[i]:
+                parameter.grad = placed_like(parameter, part)
+
+
+def _zeros_for(local: Tensor) -> Tensor:
+    return torch.zeros(local.shape, dtype=local.dtype, device=local.device)
+
+
+def _buckets(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for parameter in parameters:
+        if not parameter.requires_grad:
+            continue
+        bucket.append(parameter)
+        size += local_of(parameter).numel()
+        if size >= BUCKET_ELEMENTS:
+            yield bucket
+            bucket, size = [], 0
+    if bucket:
+        yield bucket

@@ -1,0 +1,247 @@
+"""Reading and writing the sharded tensors of one model.
+
+Three rules make a read right on any subset of the ranks:
+
+1. All ranks meet before a write, so none changes a shard that another has yet to read.
+2. A tensor that all ranks hold has a key. A rank keeps its part until the next meeting, even if
+   its own code has dropped the tensor.
+3. A new tensor has a recipe. At the next meeting it gets a key if all ranks have made it, and is
+   otherwise made whole on those that have.
+"""
+
+import contextlib
+import math
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.lockstep.protocol import Lockstep
+from lightning_sharded.comm.lockstep.side_channel import SideChannel
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.tensors.whole.mirrors import Mirrors
+from lightning_sharded.tensors.whole.reads import Published, Reads
+from lightning_sharded.tensors.whole.values import Recipe, Values
+
+READING = "a use of a sharded tensor's values"
+WRITING = "a write to a sharded tensor"
+_POSITION_BITS = 20
+
+
+class Access:
+    """What the proxies of one model share. Its methods say which of them all ranks must call."""
+
+    def __init__(self, mesh: Mesh, lockstep: Lockstep, channel: SideChannel) -> None:
+        self.mesh, self.lockstep = mesh, lockstep
+        self.mirrors = Mirrors(self)
+        self.dropped: list[int] = []  # keys, since the last meeting
+        self.reads = 0
+        # In `optimizer.step` all ranks run the same code, so there they meet only to read.
+        self.is_together = False
+        # After `autograd.grad` of a weight, which gives each rank the gradient of its own batch.
+        self.has_local_gradients = False
+        self._rounds = Reads(mesh, lockstep, channel)
+        self._by_key: weakref.WeakValueDictionary[int, Values] = weakref.WeakValueDictionary()
+        self._new: list[weakref.ref[Values]] = []
+        self._latest: tuple[int, Tensor] | None = None  # with the number of its values
+        weakref.finalize(self, self._rounds.published.clear)
+
+    def whole(self, values: Values) -> Tensor:
+        """The whole tensor, which the caller must not write to. Any rank may call it alone."""
+        self.reads += 1
+        if self.mirrors.applies_to(values):
+            return self.mirrors.of(values).contiguous()
+        if values.is_whole:
+            return values.local
+        self.mirrors.drop_unused()
+        return self.from_shards(values)
+
+    def from_shards(self, values: Values) -> Tensor:
+        """As `whole`, but past any mirror."""
+        if self._latest is not None and self._latest[0] == values.number:
+            return self._latest[1]
+        self._latest = None
+        with torch.no_grad(), torch.inference_mode(False):
+            whole = self._fetch(values).to(values.local.device)
+        self.remember(values, whole)
+        return whole
+
+    def _fetch(self, values: Values) -> Tensor:
+        if not self.is_together:
+            if values.owner is not None and (gathered := values.owner.gathered()) is not None:
+                return gathered.clone()
+            if values.key is not None:
+                whole = self._rounds.read(values.key, values.is_exposed)
+                assert whole is not None
+                return whole
+            if values.recipe is not None and values.recipe.is_valid and not values.is_exposed:
+                return values.recipe.make()
+        self.lockstep.meet_all(READING)
+        return values.sharding.gather(values.local)
+
+    def remember(self, values: Values, whole: Tensor) -> None:
+        """For the next read alone, as in a loop over the rows of a weight."""
+        self._latest = None if values.is_exposed or self.is_together else (values.number, whole)
+
+    def forget_latest(self) -> None:
+        self._latest = None
+
+    def norm(self, values: Values, order: float) -> Tensor:
+        """In float64. If all ranks ask, as in `clip_grad_norm_`, nothing is gathered."""
+        whole = None
+        if self.is_together and not values.is_whole:
+            self.lockstep.meet_all("a norm of a sharded tensor")
+        elif values.key is None or values.is_whole or self.mirrors.applies_to(values):
+            whole = self.whole(values)
+        else:
+            self.reads += 1
+            whole = self._rounds.read(values.key, values.is_exposed, for_norm=True)
+        own = values.local if whole is None else whole
+        own = own if own.numel() else own.new_zeros(1)
+        norm: Tensor = torch.linalg.vector_norm(own, order, dtype=torch.float64)
+        if whole is not None:
+            return norm
+        is_maximum = math.isinf(order)
+        total = (norm if is_maximum else norm**order).to(self.mesh.device)
+        for group in values.sharding.groups:
+            # A maximum over ranks may drop a NaN, so each rank's term gets a place of its own.
+            terms = total.new_zeros(group.size())
+            terms[group.rank()] = total
+            dist.all_reduce(terms, group=group)
+            total = terms.max() if is_maximum else terms.sum()
+        return total if is_maximum else total ** (1 / order)
+
+    def recipe_of(self, values: Values) -> Recipe | None:
+        """How to get the present values again later, but before the next meeting."""
+        if self.is_together or values.is_exposed:
+            return None
+        if self.mirrors.applies_to(values) and values.key is None:
+            return None
+        if values.key is None:
+            return values.recipe
+        return Recipe(lambda: self.from_shards(values), (values,), (str(values.key),))
+
+    def derive(self, source: Values, local: Tensor, recipe: Recipe | None) -> Values:
+        """New values that are sharded as `source` is."""
+        values = Values(self, source.sharding, local)
+        if not (values.is_whole or self.is_together):
+            values.recipe = recipe
+            self._new.append(weakref.ref(values))
+        return values
+
+    def publish(self, tensors: Iterable[Values | None]) -> None:
+        """Let any rank read these. All ranks must call it, with the same tensors in one order."""
+        prefix = self._rounds.progress << _POSITION_BITS
+        for position, values in enumerate(tensors):
+            if values is not None and values.key is None and not values.is_whole:
+                values.key, values.recipe = prefix | position, None
+                self._by_key[values.key] = values
+                self._rounds.published[values.key] = Published(values.local, values.sharding)
+        self._rounds.note_write()
+
+    def relocate(self, values: Values, local: Tensor) -> None:
+        """Keep the same values in other storage. Only between a meeting and `end_write`."""
+        values.local = local
+        if values.key is not None:
+            self._rounds.published[values.key] = Published(local, values.sharding)
+
+    def meet(self, place: str, value: int = 0) -> bool:
+        """Wait for all ranks, ahead of a write. Returns whether all brought the same value."""
+        self.mirrors.absorb()
+        new = [values for reference in self._new if (values := reference()) is not None]
+        new = [values for values in new if values.key is None and not values.is_whole]
+        histories = [(v.recipe and v.recipe.history, tuple(v.sharding.shape)) for v in new]
+        dropped = sorted(self.dropped)
+        agreed = self.lockstep.meet_all(
+            place, zlib.crc32(repr((histories, dropped)).encode(), value)
+        )
+        if not agreed:
+            new, dropped = self._reconcile(new, histories, dropped)
+        self._new, self._latest = [], None
+        for key in dropped:
+            self._rounds.published.pop(key, None)
+        self.dropped[:] = [key for key in self.dropped if key in self._rounds.published]
+        self._rounds.note_meeting()
+        self.publish(new)
+        self.mirrors.unpin()
+        return agreed
+
+    def _reconcile(
+        self, new: list[Values], histories: Sequence[object], dropped: list[int]
+    ) -> tuple[list[Values], list[int]]:
+        """Make whole what only some ranks hold. Returns what all have made, and any has dropped."""
+        seen: Counter[object] = Counter()
+        by_name = {}
+        for values, history in zip(new, histories, strict=True):
+            seen[history] += 1
+            by_name[history, seen[history]] = values
+        everyone = gather_objects((list(by_name), dropped), self.mesh.world.control)
+        shared = set.intersection(*(set(names) for names, _ in everyone))
+        dropped = sorted({key for _, keys in everyone for key in keys})
+        alone = [v for name, v in by_name.items() if name not in shared and _has_recipe(v)]
+        alone += [self._by_key.pop(key) for key in dropped if key in self._by_key]
+        wholes = [self.whole(values).clone() for values in alone]
+        self.lockstep.meet_all("the end of a comparison of sharded tensors")
+        for values, whole in zip(alone, wholes, strict=True):
+            values.become_whole(whole)
+        first_ranks_order = everyone[0][0]
+        return [by_name[name] for name in first_ranks_order if name in shared], dropped
+
+    def end_write(self, made: Iterable[Values | None] = ()) -> None:
+        """Follows `meet` on all ranks. `made` are new tensors, as for `publish`."""
+        self._latest = None
+        self.publish(made)
+        self.mirrors.absorb()
+        self.mirrors.refresh()
+
+    @contextlib.contextmanager
+    def writing(self, targets: Sequence[Values], place: str = WRITING) -> Iterator[None]:
+        """Surround a write to the targets' shards. All ranks must, unless the targets are whole."""
+        owners = [values.owner for values in targets if values.owner is not None]
+        meets = not (self.is_together or all(values.is_whole for values in targets))
+        if meets:
+            self.meet(place)
+        else:
+            self.mirrors.absorb(targets)
+        for owner in owners:
+            owner.before_write()
+        try:
+            yield
+        finally:
+            self._latest = None
+            for owner in owners:
+                owner.after_write()
+        if meets:
+            self._rounds.note_write()
+        self.mirrors.refresh(targets)
+
+    @contextlib.contextmanager
+    def together(self, place: str) -> Iterator[None]:
+        """Surround code that all ranks run alike. Follow it with `end_write`."""
+        self.meet(place)
+        with self.mirrors.suspended():
+            self.is_together = True
+            try:
+                yield
+                self.mirrors.absorb()
+            finally:
+                self.is_together = False
+
+    def mean_if_ranks_differ(self, operand: Tensor) -> Tensor:
+        """What is written after `autograd.grad` of a weight may come from one rank's batch."""
+        if not (self.has_local_gradients and operand.is_floating_point()):
+            return operand
+        self.lockstep.meet_all(WRITING)
+        wide = torch.promote_types(operand.dtype, torch.float32)
+        total = operand.to(self.mesh.device, wide, copy=True).contiguous()
+        dist.all_reduce(total, group=self.mesh.dp.group)
+        return total.div_(self.mesh.dp.size).to(operand)
+
+
+def _has_recipe(values: Values) -> bool:
+    return values.recipe is not None and values.recipe.is_valid and not values.is_exposed

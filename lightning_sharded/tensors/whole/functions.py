@@ -1,0 +1,151 @@
+"""What a proxy does above autograd: sharded copies, and assignments to `.data` and `.grad`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_sharded.tensors.sharding import Sharding
+from lightning_sharded.tensors.upstream import as_plain_tensors, tree_leaves, tree_map_only
+from lightning_sharded.tensors.whole import (
+    operations,  # noqa: F401  (it fills DISPATCH)
+    upstream,
+)
+from lightning_sharded.tensors.whole.access import WRITING
+from lightning_sharded.tensors.whole.proxies import FUNCTION_RULES, LogicalTensor, Proxy, Rule
+from lightning_sharded.tensors.whole.values import Recipe, Values, caller
+
+Arguments = tuple[Any, ...]
+Options = dict[str, Any]
+
+WEIGHT = "_sharded2d_weight"
+"""The attribute by which a parameter knows the engine's record of it."""
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        FUNCTION_RULES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def _empty_like(proxy: Proxy) -> Tensor:
+    """For an argument of which only the dtype and the device count."""
+    with as_plain_tensors():
+        return torch.empty(0, dtype=proxy.dtype, device=proxy.device)
+
+
+@rule("new new_tensor new_empty new_zeros new_ones new_full new_empty_strided")
+def _new(func: Any, args: Arguments, kwargs: Options) -> Any:
+    if not (args and isinstance(args[0], Proxy)):
+        return NotImplemented
+    return func(_empty_like(args[0]), *args[1:], **kwargs)
+
+
+@rule(
+    "to type_as cpu cuda float double half bfloat16 clone zeros_like ones_like empty_like full_like"
+)
+def _sharded_copy(func: Any, args: Arguments, kwargs: Options) -> Any:
+    """A copy that needs no gradient stays sharded, as an average of the weights should."""
+    source, is_blank = args[0] if args else None, func.__name__.endswith("_like")
+    if not isinstance(source, LogicalTensor):
+        return NotImplemented
+    with as_plain_tensors():
+        is_tracked = torch.is_grad_enabled() and source.requires_grad and not is_blank
+    layout = kwargs.get("memory_format", torch.preserve_format), kwargs.get("layout", torch.strided)
+    is_dense = layout[0] in (torch.preserve_format, torch.contiguous_format)
+    if is_tracked or not is_dense or layout[1] != torch.strided or kwargs.get("requires_grad"):
+        return NotImplemented
+    if is_blank and any(isinstance(value, Tensor) for value in tree_leaves((args[1:], kwargs))):
+        return NotImplemented
+    values = source._sharded_values
+    access = values.access
+    others, kwargs = tree_map_only(Tensor, _empty_like, (args[1:], kwargs))
+    if access.mirrors.is_ahead(values):  # Updating the shards would take all ranks.
+        return NotImplemented
+    local = func(values.local, *others, **kwargs)
+    if local is values.local:
+        return source
+    if local.is_meta:
+        return values.sharding.template(local.dtype).clone()
+    recipe = None
+    if is_blank:
+        template = values.sharding.template(values.local.dtype)
+        on_device = kwargs | {"device": local.device}
+        recipe = Recipe(lambda: func(template, *others, **on_device), (), (caller(),))
+    elif (earlier := access.recipe_of(values)) is not None:
+        history = (*earlier.history, caller())
+        recipe = Recipe(lambda: func(earlier.make(), *others, **kwargs), earlier.sources, history)
+    elif not (access.is_together or values.is_whole):
+        return NotImplemented  # One rank alone could not read a sharded copy.
+    return LogicalTensor.over(access.derive(values, local, recipe))
+
+
+def values_like(model: Values, source: Tensor) -> Values:
+    """Values that are those of `source`, and that stay so. They are sharded as `model` if they fit.
+
+    All ranks must call it, unless `source` is sharded in that way already.
+    """
+    access, sharding = model.access, model.sharding
+    if isinstance(source, LogicalTensor) and source._sharded_values.sharding == sharding:
+        return source._sharded_values
+    if isinstance(source, Proxy):
+        whole = source.detach().as_plain()  # type: ignore[attr-defined]
+    else:
+        whole = source.full_tensor() if isinstance(source, DTensor) else source
+        whole = access.mean_if_ranks_differ(whole.detach().to_dense())
+    if whole.shape != sharding.shape or model.is_whole:
+        own = sharding if whole.shape == sharding.shape else Sharding(access.mesh, whole.shape)
+        return Values(access, own, whole.contiguous())
+    values = Values(access, sharding, sharding.share_of(whole))
+    if not access.is_together:
+        access.meet(WRITING)
+        access.publish([values])
+    if upstream.storage_users(whole) > 1 and 0 not in whole.stride() and not whole.is_inference():
+        access.mirrors.attach(values, whole)
+    return values
+
+
+@rule("data")
+def _data(func: Any, args: Arguments, kwargs: Options) -> Any:
+    if func.__name__ != "__set__":
+        return NotImplemented
+    tensor, source = args
+    if not isinstance(source, Tensor):
+        raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
+    old: Values = tensor._sharded_values
+    if isinstance(tensor, LogicalTensor):
+        new = values_like(old, source)
+        like: Proxy = LogicalTensor.over(new)
+    else:
+        like = source if isinstance(source, Proxy) else _proxy_of_plain(old, source)
+        new = like._sharded_values
+    with as_plain_tensors():
+        upstream.plain_data.__set__(tensor, like)
+    tensor._sharded_values = new
+    if new is not old and (weight := vars(tensor).get(WEIGHT)) is not None:
+        weight.on_new_values()
+    return None
+
+
+def _proxy_of_plain(model: Values, plain: Tensor) -> Proxy:
+    whole = plain.detach().contiguous()
+    return LogicalTensor.over(Values(model.access, Sharding(model.access.mesh, whole.shape), whole))
+
+
+@rule("_grad")
+def set_gradient(func: Any, args: Arguments, kwargs: Options) -> Any:
+    """The rule for `.grad`. The gradient of a parameter is sharded as the parameter is."""
+    if func.__name__ != "__set__" or not isinstance(args[1], Tensor):
+        return NotImplemented
+    tensor, grad = args
+    with as_plain_tensors():
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if not (is_parameter and isinstance(tensor, LogicalTensor) and grad.shape == tensor.shape):
+            return NotImplemented
+        values = values_like(tensor._sharded_values, grad)
+        is_same = isinstance(grad, LogicalTensor) and values is grad._sharded_values
+        return func(tensor, grad if is_same else LogicalTensor.over(values))

@@ -1,0 +1,108 @@
+"""Plain whole copies for code that needs real memory: NumPy arrays, pointers and `x.data = w`."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lightning_sharded.tensors.whole.upstream import storage_users
+from lightning_sharded.tensors.whole.values import Values
+
+if TYPE_CHECKING:
+    from lightning_sharded.tensors.whole.access import Access
+
+
+@dataclass
+class Mirror:
+    whole: Tensor
+    last_synced: Tensor
+    is_pinned: bool = False  # Someone has its address, so it stays until the ranks next meet.
+
+    def was_written(self) -> bool:
+        return not torch.equal(_bits(self.whole), _bits(self.last_synced))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+class Mirrors:
+    """While anything aliases a mirror, a write to either side reaches the other."""
+
+    def __init__(self, access: "Access") -> None:
+        self._access = access
+        self.active: dict[Values, Mirror] = {}
+        self._is_absorbing = False
+
+    def applies_to(self, values: Values) -> bool:
+        return values in self.active
+
+    def is_ahead(self, values: Values) -> bool:
+        """Whether a mirror holds a write that the shards lack."""
+        return values in self.active and self.active[values].was_written()
+
+    def is_pinned(self, values: Values) -> bool:
+        return values in self.active and self.active[values].is_pinned
+
+    def of(self, values: Values, pinned: bool = False) -> Tensor:
+        """Real memory with the whole values, in which a write counts."""
+        if values not in self.active:
+            if values.is_whole:
+                return values.local
+            with torch.inference_mode(False):
+                self.attach(values, self._access.whole(values).clone())
+        mirror = self.active[values]
+        mirror.is_pinned |= pinned
+        return mirror.whole
+
+    def attach(self, values: Values, whole: Tensor) -> None:
+        """`whole` has these values, and no other tensor object is it."""
+        self.active[values] = Mirror(whole, whole.clone())
+
+    def absorb(self, among: Iterable[Values] | None = None) -> None:
+        """Carry writes from mirrors to the shards. All ranks must have made the same ones."""
+        if not self.active or self._is_absorbing:
+            return
+        candidates = self.active if among is None else filter(self.applies_to, among)
+        written = {v: self.active[v] for v in candidates if self.active[v].was_written()}
+        self._is_absorbing = True
+        try:
+            for values, mirror in written.items():
+                with self._access.writing([values]), torch.no_grad():
+                    values.sharding.fill(values.local, mirror.whole)
+                    mirror.last_synced.copy_(mirror.whole)
+        finally:
+            self._is_absorbing = False
+        self.drop_unused()
+
+    def refresh(self, among: Iterable[Values] | None = None) -> None:
+        """Carry writes from the shards to the mirrors."""
+        if not self.active or self._is_absorbing:
+            return
+        self.drop_unused()
+        for values in list(self.active if among is None else filter(self.applies_to, among)):
+            if (mirror := self.active.get(values)) is not None and not mirror.was_written():
+                whole = values.local if values.is_whole else self._access.from_shards(values)
+                mirror.whole.copy_(whole)
+                mirror.last_synced.copy_(whole)
+
+    def drop_unused(self) -> None:
+        for values, mirror in list(self.active.items()):
+            if not (mirror.is_pinned or storage_users(mirror.whole) > 1 or mirror.was_written()):
+                del self.active[values]
+
+    def unpin(self) -> None:
+        for mirror in self.active.values():
+            mirror.is_pinned = False
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For code in which all ranks must read alike. Only some may have the mirrors so far."""
+        earlier, self.active = self.active, {}
+        try:
+            yield
+        finally:
+            self.active |= earlier

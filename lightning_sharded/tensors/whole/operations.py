@@ -1,0 +1,358 @@
+"""What an operation on a proxy does, below autograd.
+
+By default it runs on the gathered tensors, and what it writes goes back to the shards. The
+lists here name the operations that give the same result on the shards alone.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_sharded.tensors.upstream import current_backward, tree_leaves, tree_map_only
+from lightning_sharded.tensors.whole import upstream
+from lightning_sharded.tensors.whole.access import Access
+from lightning_sharded.tensors.whole.proxies import DISPATCH, LogicalTensor, LogicalView, Proxy
+from lightning_sharded.tensors.whole.values import Recipe, Values, caller
+
+Arguments = tuple[Any, ...]
+Options = dict[str, Any]
+
+# Each element of the result depends only on the same element of each operand.
+ELEMENTWISE = frozenset(
+    "abs add addcdiv addcmul clamp clamp_max clamp_min clone copy div eq exp fill ge gt isinf "
+    "isnan le lerp log lt masked_fill maximum minimum mul nan_to_num ne neg pow reciprocal rsqrt "
+    "rsub sgn sigmoid sign sqrt sub tanh where zero".split()
+)
+FUSED = ("_fused_adam", "_fused_adamw", "_fused_sgd")
+UNDECLARED_VIEWS = ("aten::unsafe_split", "aten::unsafe_split_with_sizes")
+ALIASES = ("aten::detach", "aten::alias")
+# A new tensor's writes are replayed to read it. After so many, it becomes whole instead.
+LONGEST_RECIPE = 16
+
+
+def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
+    name = upstream.name_of(operation)
+    if name in ALIASES and isinstance(args[0], LogicalTensor):
+        with torch.inference_mode(args[0].is_inference()):
+            return LogicalTensor.over(args[0]._sharded_values)
+    # Under inference mode, autograd has not taken composite operations apart.
+    if torch.is_inference_mode_enabled():
+        if (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+    if (operation.is_view or name in UNDECLARED_VIEWS) and isinstance(args[0], Proxy):
+        return _view(operation, args, kwargs)
+    if torch.Tag.inplace_view in operation.tags:
+        return _change_shape(operation, args, kwargs)
+    proxy = next(t for t in tree_leaves((args, kwargs)) if isinstance(t, Proxy))
+    access = proxy._sharded_values.access
+    base = name.removeprefix("aten::").removesuffix("_")
+    if base in FUSED or (
+        base.startswith("_foreach_") and base.removeprefix("_foreach_") in ELEMENTWISE
+    ):
+        return _for_each(access, operation, args, kwargs)
+    written = tree_leaves(upstream.written_arguments(operation, args, kwargs))
+    targets = [tensor for tensor in written if isinstance(tensor, Proxy)]
+    for target in targets:
+        _make_whole_if_often_written(target._sharded_values)
+    if base in ELEMENTWISE and (model := _local_model(access, written, args, kwargs)) is not None:
+        return _on_shards(access, operation, model, bool(written), args, kwargs)
+    if name == "aten::linalg_vector_norm" and _is_plain_norm(*args, **kwargs):
+        tensor, order = args[0], args[1] if len(args) > 1 else 2
+        norm = access.norm(tensor._sharded_values, float(order))
+        return norm.to(_device_for(access, tensor, []), kwargs.get("dtype") or tensor.dtype)
+    return _on_whole(access, operation, targets, args, kwargs)
+
+
+def _make_whole_if_often_written(values: Values) -> None:
+    recipe = values.access.recipe_of(values) if values.key is None else None
+    if recipe is not None and recipe.is_valid and len(recipe.history) > LONGEST_RECIPE:
+        values.become_whole(values.access.whole(values).clone())
+
+
+def _view(operation: Any, args: Arguments, kwargs: Options) -> Any:
+    proxy: Proxy = args[0]
+    values = proxy._sharded_values
+    like = proxy.view_of(values.sharding.template(values.local.dtype))
+    others = tree_map_only(Proxy, Proxy._read, args[1:])
+    views = operation(like, *others, **kwargs)
+    with torch.inference_mode(proxy.is_inference()):
+        return tree_map_only(Tensor, lambda view: LogicalView.over(values, view), views)
+
+
+def _change_shape(operation: Any, args: Arguments, kwargs: Options) -> Tensor:
+    target, others = args[0], tree_map_only(Proxy, lambda proxy: proxy.in_memory(), args[1:])
+    if not isinstance(target, Proxy):  # as in `plain.set_(weight)`
+        return operation(target, *others, **kwargs)
+    changed = operation(target._read().detach().clone(), *others, **kwargs)
+    if changed.shape != target.shape or not torch.equal(changed, target._read()):
+        raise RuntimeError(
+            f"{operation.__name__.partition('.')[0]} would change the shape of a sharded tensor in "
+            "place. Assign the result instead, as in `weight.data = weight.data.t()`."
+        )
+    return target
+
+
+def _is_plain_norm(
+    tensor: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, **options: Any
+) -> bool:
+    """Whether it is a norm of all the elements, which a sum over the shards gives."""
+    over_all = not dim or sorted(d % max(tensor.ndim, 1) for d in dim) == [*range(tensor.ndim)]
+    is_real = isinstance(tensor, LogicalTensor) and tensor.is_floating_point()
+    has_elements = is_real and tensor.numel() > 0 and not tensor._sharded_values.is_whole  # type: ignore[attr-defined]
+    return has_elements and over_all and not keepdim and order > 0 and "out" not in options
+
+
+def _local_model(
+    access: Access, written: list[Any], args: Arguments, kwargs: Options
+) -> LogicalTensor | None:
+    """The tensor whose shards an elementwise operation can run on."""
+    tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+    # Elsewhere a new result is a plain tensor, which code on one rank can use at no further cost.
+    candidates = written or (tensors if access.is_together else [])
+    model = next((t for t in candidates if isinstance(t, LogicalTensor)), None)
+    if model is None or model._sharded_values.is_whole:
+        return None
+    for tensor in tensors:
+        sizes = zip(reversed(tensor.shape), reversed(model.shape), strict=False)
+        broadcasts = tensor.ndim <= model.ndim and all(own in (1, size) for own, size in sizes)
+        if not broadcasts or tensor.layout != torch.strided:
+            return None
+    operands = [tensor for tensor in tensors if tensor is not kwargs.get("out")]
+    if "out" in kwargs and torch.broadcast_shapes(*(t.shape for t in operands)) != model.shape:
+        return None
+    return model
+
+
+def _on_shards(
+    access: Access,
+    operation: Any,
+    model: LogicalTensor,
+    writes: bool,
+    args: Arguments,
+    kwargs: Options,
+) -> Tensor:
+    values = model._sharded_values
+    recipe = _recipe_after(operation, model, args, kwargs) if writes else None
+    own_args, own_kwargs = _own_parts(model, (args, kwargs), averages=writes and recipe is None)
+    if not writes:
+        return model.with_shard(operation(*own_args(), **own_kwargs()).contiguous())
+    if recipe is not None:
+        access.forget_latest()
+        operation(*own_args(), **own_kwargs())
+        values.recipe = recipe
+        return model
+    with access.writing([values]):
+        operation(*own_args(), **own_kwargs())
+    return model
+
+
+def _for_each(access: Access, operation: Any, args: Arguments, kwargs: Options) -> Any:
+    """With one meeting for the whole list, where each row of operands is sharded alike."""
+    written = tree_leaves(upstream.written_arguments(operation, args, kwargs))
+    lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], Tensor)]
+    rows = list(zip(*lists, strict=False))
+    others = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+    is_local = (
+        bool(written or access.is_together)
+        and len({len(each) for each in lists}) == 1
+        and all(_are_alike(row) for row in rows)
+        and all(type(other) is Tensor for other in others)  # These are scalars.
+    )
+    if not is_local or (access.has_local_gradients and not access.is_together):
+        return _one_by_one(access, operation, written, args, kwargs)
+    proxies = [tensor for row in rows for tensor in row if isinstance(tensor, Proxy)]
+    access.mirrors.absorb(proxy._sharded_values for proxy in proxies)
+
+    def run() -> Any:
+        own = tree_map_only(LogicalTensor, lambda tensor: tensor._sharded_values.local, args)
+        return operation(*own, **kwargs)
+
+    if written:
+        with access.writing([t._sharded_values for t in written if isinstance(t, Proxy)]):
+            return run()
+    models = [next((t for t in row if isinstance(t, Proxy)), None) for row in rows]
+    return [
+        local if model is None else model.with_shard(local)
+        for model, local in zip(models, run(), strict=True)
+    ]
+
+
+def _are_alike(row: Sequence[Tensor]) -> bool:
+    if not any(isinstance(tensor, Proxy | DTensor) for tensor in row):
+        return True
+    kinds = set()
+    for tensor in row:
+        if isinstance(tensor, LogicalTensor):
+            kinds.add((tensor._sharded_values.sharding, tensor.device))
+        elif type(tensor) is not Tensor or tensor.ndim:
+            return False
+    return len(kinds) == 1
+
+
+def _one_by_one(
+    access: Access, operation: Any, written: list[Any], args: Arguments, kwargs: Options
+) -> Any:
+    """So that no more than one row of a list is whole at a time."""
+    count = len(args[0]) if isinstance(args[0], list) else 0
+    lengths = {len(arg) for arg in args if isinstance(arg, list)}
+    has_scalars_in_a_tensor = any(isinstance(arg, Tensor) and arg.ndim for arg in args)
+    if lengths != {count} or has_scalars_in_a_tensor:
+        targets = [tensor for tensor in written if isinstance(tensor, Proxy)]
+        return _on_whole(access, operation, targets, args, kwargs)
+    results: list[Any] = []
+    for index in range(count):
+        row = tuple([arg[index]] if isinstance(arg, list) else arg for arg in args)
+        targets = [tensor for tensor in row[0] if written and isinstance(tensor, Proxy)]
+        results += _on_whole(access, operation, targets, row, kwargs) or []
+    return None if written else results
+
+
+def _own_parts(model: LogicalTensor, arguments: tuple[Arguments, Options], averages: bool) -> Any:
+    """Two functions, for this rank's parts of the positional and of the keyword arguments.
+
+    What must be read is read now. Shards are looked up late, since a meeting may move them.
+    """
+    values = model._sharded_values
+    access, sharding, device = values.access, values.sharding, values.local.device
+    parts: dict[int, Tensor] = {}
+    for tensor in tree_leaves(arguments):
+        if not isinstance(tensor, Tensor) or id(tensor) in parts:
+            continue
+        if isinstance(tensor, LogicalTensor) and tensor._sharded_values.sharding == sharding:
+            operand = tensor._sharded_values
+            if operand is values or not access.mirrors.is_ahead(operand):
+                continue
+        whole = _plain(tensor)
+        if averages and not isinstance(tensor, Proxy):
+            whole = access.mean_if_ranks_differ(whole)
+        part = sharding.share_of(whole.expand(sharding.shape)) if whole.ndim else whole
+        parts[id(tensor)] = part if part.is_cpu and not part.ndim else part.to(device)
+
+    def own(tensor: Tensor) -> Tensor:
+        if id(tensor) in parts:
+            return parts[id(tensor)]
+        operand: Values = tensor._sharded_values  # type: ignore[attr-defined]
+        if operand.sharding != values.sharding:  # The meeting found that only some ranks hold it.
+            return values.sharding.share_of(operand.local).to(device)
+        return operand.local.to(device)
+
+    return [lambda each=each: tree_map_only(Tensor, own, each) for each in arguments]
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Proxy):
+        return tensor._read()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _recipe_after(
+    operation: Any, target: LogicalTensor, args: Arguments, kwargs: Options
+) -> Recipe | None:
+    """For a write to a new tensor, which needs no meeting: perhaps no other rank has made it."""
+    values = target._sharded_values
+    earlier = values.access.recipe_of(values) if values.key is None else None
+    if earlier is None:
+        return None
+    makers, sources = {}, earlier.sources
+    for tensor in tree_leaves((args, kwargs)):
+        if isinstance(tensor, LogicalTensor) and _is_in_shards(tensor._sharded_values):
+            if (own := values.access.recipe_of(tensor._sharded_values)) is None:
+                return None
+            makers[id(tensor)], sources = own.make, sources + own.sources
+        elif isinstance(tensor, Tensor):
+            makers[id(tensor)] = _plain(tensor).clone().clone
+    slots = tree_map_only(Tensor, lambda tensor: _Slot(id(tensor)), (args, kwargs))
+    target_id = id(target)
+
+    def make() -> Tensor:
+        wholes = {key: maker() for key, maker in makers.items()}
+        wholes[target_id] = wholes[target_id].clone()
+        plain_args, plain_kwargs = tree_map_only(_Slot, lambda slot: wholes[slot], slots)
+        operation(*plain_args, **plain_kwargs)
+        return wholes[target_id]
+
+    return Recipe(make, tuple(dict.fromkeys(sources)), (*earlier.history, caller()))
+
+
+def _is_in_shards(values: Values) -> bool:
+    return not (values.is_whole or values.access.mirrors.is_ahead(values))
+
+
+class _Slot(int):
+    """Marks a tensor's place among arguments, without keeping the tensor alive."""
+
+
+def _device_for(access: Access, proxy: Tensor, others: list[Tensor]) -> torch.device:
+    """An offloaded tensor rests on the CPU, and goes to the device to meet activations."""
+    device = access.mesh.device
+    in_pass = (access.lockstep.in_step or current_backward() != -1) and not access.is_together
+    is_offloaded = proxy._sharded_values.owner is not None  # type: ignore[attr-defined]
+    meets_device = any(other.device == device for other in others)
+    return device if is_offloaded and (in_pass or meets_device) else proxy.device
+
+
+def _on_whole(
+    access: Access, operation: Any, targets: list[Proxy], args: Arguments, kwargs: Options
+) -> Any:
+    tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+    others = [tensor for tensor in tensors if not isinstance(tensor, Proxy)]
+    written = list(dict.fromkeys(target._sharded_values for target in targets))
+    is_shared = any(values.key is not None or values.owner is not None for values in written)
+    wholes: dict[Values, Tensor] = {}
+    given: dict[int, Tensor] = {}  # by the id of what stands in for it
+
+    def whole(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, Proxy):
+            plain = _plain(tensor)
+            return access.mean_if_ranks_differ(plain) if is_shared else plain
+        values = tensor._sharded_values
+        if values not in wholes:
+            wholes[values] = _gathered(values, written, _device_for(access, tensor, others))
+        view = tensor.view_of(wholes[values])
+        given[id(view)] = tensor
+        return view
+
+    plain_args, plain_kwargs = tree_map_only(Tensor, whole, (args, kwargs))
+    result = operation(*plain_args, **plain_kwargs)
+    if operation.namespace == "c10d":
+        upstream.wait_for_collective(result)
+    for values in written:
+        _write_back(values, wholes[values])
+
+    def returned(tensor: Tensor) -> Tensor:
+        if id(tensor) in given and given[id(tensor)]._sharded_values in written:  # type: ignore[attr-defined]
+            return given[id(tensor)]
+        borrowed = any(upstream.shares_storage(tensor, whole) for whole in wholes.values())
+        return tensor.clone() if borrowed else tensor
+
+    return tree_map_only(Tensor, returned, result)
+
+
+def _gathered(values: Values, written: list[Values], device: torch.device) -> Tensor:
+    access = values.access
+    whole = access.whole(values)
+    if values not in written:
+        return whole.to(device)
+    access.mirrors.absorb([values])
+    return whole.to(device, copy=True)
+
+
+def _write_back(values: Values, whole: Tensor) -> None:
+    access = values.access
+    if whole.shape != values.sharding.shape:
+        raise RuntimeError(f"A sharded tensor cannot be resized to {tuple(whole.shape)} by `out=`.")
+    earlier = access.recipe_of(values) if values.key is None else None
+    whole = whole.to(values.local.device)
+    if earlier is not None:
+        values.sharding.fill(values.local, whole)
+        values.recipe = Recipe(lambda: whole, (), (*earlier.history, caller()))
+    else:
+        with access.writing([values]):
+            values.sharding.fill(values.local, whole)
+    access.remember(values, whole)
+
+
+DISPATCH.append(dispatch)

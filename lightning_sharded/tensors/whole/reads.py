@@ -1,0 +1,235 @@
+"""Reading a sharded tensor, whether all ranks ask for it or only some.
+
+Ranks say what they want in numbered rounds. If all come to a round for the same tensor, they
+gather it with the device's collectives. A rank that waits for long calls on the others over the
+side channel, and there a thread takes part for a main thread that has gone elsewhere. The shards
+then reach the readers through host memory.
+"""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_sharded.comm.agreement import minimum
+from lightning_sharded.comm.lockstep.protocol import Lockstep
+from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.upstream import collectives_started
+from lightning_sharded.tensors.sharding import Sharding
+
+# In seconds. A late rank is worth waiting for as long as the way through the host would take.
+FIRST_CALL, FIRST_CALL_PER_RANK = 0.005, 0.0002
+LEAST_PATIENCE, HOST_BYTES_PER_SECOND = 0.05, 2e8
+# A write through `to_local()` has no meeting before it, and a late rank may yet have to make it.
+PATIENCE_IF_EXPOSED = 10.0
+_POLL = 0.001
+_WRITES_PER_MEETING = 8  # at most
+_UNKNOWN = torch.iinfo(torch.long).max
+
+
+class Published(NamedTuple):
+    """This rank's part of a tensor that the others can ask for."""
+
+    local: Tensor
+    sharding: Sharding
+
+
+class _State(IntEnum):
+    ELSEWHERE = 0  # The main thread may be doing anything.
+    PAUSED = 1  # It waits at a meeting, and starts no collective until the round is over.
+    READING = 2
+    NORM = 3  # as READING, but a norm of each part will do
+    WITHOUT_MODEL = 4
+
+
+class _Request(NamedTuple):
+    state: int
+    key: int
+    # The device's collectives are safe only where all ranks of a group have started as many.
+    on_shard_group: int
+    on_tp_group: int
+
+
+class Reads:
+    """One model's rounds. `progress` counts the writes that all ranks make together."""
+
+    def __init__(self, mesh: Mesh, lockstep: Lockstep, channel: SideChannel) -> None:
+        self.published: dict[int, Published] = {}
+        self.progress = 0
+        self._mesh, self._lockstep, self._channel = mesh, weakref.ref(lockstep), channel
+        self._tag = mesh.new_tag()
+        self._lock = lockstep.pause  # Its holder takes part in a round.
+        self._rounds = self._own_reads = 0
+        self._gave_up_at: tuple[int, ...] = ()
+        self._device_module: Any = torch.get_device_module(mesh.device)
+        self._written: Any = None  # the device's event for the latest write
+        channel.handlers[Topic.READ] = self._stand_in
+
+    def note_meeting(self) -> None:
+        """Counts agree again from here on, even if an error cut a write short on some ranks."""
+        self.progress += _WRITES_PER_MEETING - self.progress % _WRITES_PER_MEETING
+
+    def note_write(self) -> None:
+        """Call it once this rank's part of a write is queued on the device."""
+        written = self._device_module.Event()
+        written.record()
+        self._written = written
+        self.progress += 1
+
+    def read(self, key: int, is_exposed: bool, for_norm: bool = False) -> Tensor | None:
+        """The whole tensor. With `for_norm`, None if all ranks are here for a norm of it."""
+        self._own_reads += 1
+        state = _State.NORM if for_norm else _State.READING
+        while True:
+            with self._lock, _explaining_a_lost_rank():
+                with self._calling_if_late(key, is_exposed):
+                    requests = self._exchange(state, key)
+                if all(r.state == _State.NORM and r.key == key for r in requests):
+                    if self._can_use_device(requests):
+                        return None
+                if (whole := self._serve(requests)) is not None:
+                    return whole
+
+    @contextlib.contextmanager
+    def _calling_if_late(self, key: int, is_exposed: bool) -> Iterator[None]:
+        lockstep = self._lockstep()
+        assert lockstep is not None and lockstep.peers is not None
+        where = self._rounds, self.progress, lockstep.rounds, lockstep.peers.rounds
+        delay = FIRST_CALL + FIRST_CALL_PER_RANK * self._mesh.world.size
+        call = threading.Timer(delay, self._channel.send, (Topic.READ, key, is_exposed, *where))
+        call.daemon = True
+        call.start()
+        try:
+            yield
+        finally:
+            call.cancel()
+
+    def _exchange(self, state: _State, key: int) -> list[_Request]:
+        mesh = self._mesh
+        started = (collectives_started(axis.group) for axis in (mesh.shard, mesh.tp))
+        table = torch.full((mesh.world.size, len(_Request._fields)), _UNKNOWN, device="cpu")
+        table[mesh.world.rank] = torch.tensor(_Request(state, key, *started), device="cpu")
+        self._rounds += 1
+        return [_Request(*row) for row in minimum(table, mesh.world.control, self._tag).tolist()]
+
+    def _serve(self, requests: list[_Request]) -> Tensor | None:
+        """The lowest key goes first, so that a rank that lags in a loop catches up."""
+        if any(request.state == _State.WITHOUT_MODEL for request in requests):
+            if requests[self._mesh.world.rank].key == _UNKNOWN:
+                return None
+            raise RuntimeError("Another rank has deleted its part of this model.")
+        key = min(request.key for request in requests)
+        readers = [rank for rank, request in enumerate(requests) if request.key == key]
+        local, sharding = self.published[key]
+        if self._can_use_device(requests):
+            whole: Tensor | None = sharding.gather(local)
+        else:
+            whole = self._through_host(local, sharding, readers)
+        return whole if self._mesh.world.rank in readers else None
+
+    def _can_use_device(self, requests: list[_Request]) -> bool:
+        tp, shards = self._mesh.layout.tp, self._mesh.layout.shards
+        for rank, request in enumerate(requests):
+            first_peer = requests[rank - rank % tp]
+            first_of_shard_group = requests[rank - rank // tp % shards * tp]
+            if (
+                request.state == _State.ELSEWHERE
+                or request.on_tp_group != first_peer.on_tp_group
+                or request.on_shard_group != first_of_shard_group.on_shard_group
+            ):
+                return False
+        return True
+
+    def _through_host(self, local: Tensor, sharding: Sharding, readers: list[int]) -> Tensor | None:
+        group, own = self._mesh.world.control, self._mesh.world.rank
+        parts = {own: self._host_copy(local)}
+        transfers: list[Any] = []
+        for reader in readers:
+            if reader != own and own in sharding.holders_for(reader) and local.numel():
+                transfers.append(dist.isend(_bytes(parts[own]), reader, group, self._tag))
+        for holder in sharding.holders_for(own) if own in readers else ():
+            if holder != own:
+                parts[holder] = parts[own].new_empty(sharding.local_shape_at(holder))
+                if parts[holder].numel():
+                    transfers.append(dist.irecv(_bytes(parts[holder]), holder, group, self._tag))
+        for transfer in transfers:
+            transfer.wait()
+        if own not in readers:
+            return None
+        whole = parts[own].new_empty(sharding.shape)
+        for holder, part in parts.items():
+            for piece in sharding.place_at(holder).pieces(part):
+                whole[piece.box] = piece.values
+        return whole
+
+    def _host_copy(self, local: Tensor) -> Tensor:
+        """On a stream of its own: the main one may be held up by a collective with the reader."""
+        stream = self._device_module.Stream()
+        if self._written is not None:
+            stream.wait_event(self._written)
+        with self._device_module.stream(stream):
+            return local.cpu().contiguous()
+
+    def _stand_in(self, reader: int, key: int, is_exposed: int, round_: int, *where: int) -> None:
+        """On the side channel's thread: take part in the round, unless the main thread does."""
+        patience = LEAST_PATIENCE
+        if is_exposed:
+            patience = PATIENCE_IF_EXPOSED
+        elif (wanted := self.published.get(key)) is not None:
+            size = wanted.sharding.shape.numel() * wanted.local.dtype.itemsize
+            patience += size / HOST_BYTES_PER_SECOND
+        deadline = time.monotonic() + patience
+        while self._rounds == round_:
+            if self._lock.acquire(timeout=_POLL):
+                try:
+                    if self._rounds == round_:
+                        self._take_part_if_gone(reader, deadline, *where)
+                finally:
+                    self._lock.release()
+                time.sleep(_POLL * (self._rounds == round_))
+
+    def _take_part_if_gone(
+        self, reader: int, deadline: float, progress: int, meetings: int, peer_meetings: int
+    ) -> None:
+        lockstep, mesh = self._lockstep(), self._mesh
+        state = _State.WITHOUT_MODEL
+        if lockstep is not None and (peers := lockstep.peers) is not None:
+            if self.progress < progress:
+                return
+            is_peer = reader in mesh.tp.global_ranks
+            has_passed = lockstep.rounds > meetings or (is_peer and peers.rounds > peer_meetings)
+            is_waiting = lockstep.is_waiting or peers.is_waiting
+            started = sum(collectives_started(axis.group) for axis in mesh.axes)
+            counts = self.progress, self._own_reads, lockstep.rounds, peers.rounds, started
+            # Where the main thread has not moved since the last read, it is not waited for again.
+            has_not_moved = (*counts, is_waiting) == self._gave_up_at
+            if not (has_passed or has_not_moved or time.monotonic() > deadline):
+                return
+            self._gave_up_at = (*counts, is_waiting)
+            state = _State.PAUSED if is_waiting else _State.ELSEWHERE
+        self._device_module.set_device(mesh.device)
+        self._serve(self._exchange(state, _UNKNOWN))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+@contextlib.contextmanager
+def _explaining_a_lost_rank() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        error.add_note(
+            "This rank was reading a sharded tensor, which needs the other ranks' parts. If those "
+            "ranks had ended, call trainer.strategy.barrier() on all ranks after this code."
+        )
+        raise

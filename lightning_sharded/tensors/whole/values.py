@@ -1,0 +1,87 @@
+"""The values behind a sharded tensor. Its aliases and views share them, as they do a storage."""
+
+import itertools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from torch import Tensor
+
+from lightning_sharded.tensors.sharding import Sharding
+
+if TYPE_CHECKING:
+    from lightning_sharded.tensors.whole.access import Access
+
+_LIBRARIES = ("torch.", "lightning_sharded.tensors.")
+_numbers = itertools.count()
+
+
+class Owner(Protocol):
+    """The engine's side of a weight."""
+
+    def gathered(self) -> Tensor | None:
+        """The whole weight, if this rank has it at hand."""
+
+    def in_use(self) -> Tensor | None:
+        """The same, but only while its layer runs, when a write to it counts."""
+
+    def before_write(self) -> None: ...
+
+    def after_write(self) -> None: ...
+
+    def expose(self) -> None:
+        """The user's code gets this rank's shard, and may write to it without a trace."""
+
+
+class Recipe(NamedTuple):
+    """How to make a new tensor whole, from older ones that every rank is known to hold.
+
+    Code that runs on one rank makes copies too, and the other ranks then have no part of those.
+    """
+
+    make: Callable[[], Tensor]
+    sources: tuple["Values", ...]
+    history: tuple[str, ...]  # where it was made and written, which is alike on ranks that did so
+
+    @property
+    def is_valid(self) -> bool:
+        return not any(source.is_exposed for source in self.sources)
+
+
+class Values:
+    """This rank's part of one tensor, and how the rest can be had."""
+
+    key: int | None = None  # by which all ranks know it
+    recipe: Recipe | None = None  # for as long as it has no key
+    owner: Owner | None = None
+    is_exposed = False  # to writes that the ranks do not meet for
+
+    def __init__(self, access: "Access", sharding: Sharding, local: Tensor) -> None:
+        self.access, self.sharding, self.local = access, sharding, local
+        self.number = next(_numbers)  # unique in this process
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.sharding.groups
+
+    def become_whole(self, whole: Tensor) -> None:
+        """For a tensor that other ranks may not hold."""
+        self.sharding, self.local = Sharding(self.sharding.mesh, whole.shape), whole
+        self.key = self.recipe = None
+
+    def expose(self) -> None:
+        """From now on, a shard may change with no meeting before it."""
+        self.is_exposed = True
+        self.access.forget_latest()
+
+    def __del__(self) -> None:
+        if self.key is not None:
+            self.access.dropped.append(self.key)
+
+
+def caller() -> str:
+    """The line of user code that is running."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_name}:{frame.f_lineno}"

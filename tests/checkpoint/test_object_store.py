@@ -1,0 +1,168 @@
+"""s3://, against a server on loopback."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+import time
+from functools import partial
+from itertools import count
+
+import pytest
+import s3fs
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_sharded.init.errors import CheckpointError
+from tests.harness import assert_refused, launch, outcomes, reference
+from tests.jobs import (
+    FIRST,
+    OLD,
+    SECOND,
+    Job,
+    ReplacedAfterOpening,
+    everything_beside,
+    interleave,
+    leave_a_save_from_another_host,
+    load_at_each_point,
+    resumed_step,
+    save,
+    train_another_job,
+)
+from tests.saving import train_stamped, whole_step
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    environment = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+    }
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    start = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(start, stderr=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(300):
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            # In a child, since the client's thread would not survive later forks.
+            reference(lambda _: s3fs.S3FileSystem().mkdir("runs"))
+            yield "s3://runs/a b"
+        finally:
+            server.terminate()
+
+
+def top_and_last(folder):
+    return ModelCheckpoint(
+        folder, "{step}", save_last=True, every_n_train_steps=1, enable_version_counter=False
+    )
+
+
+@pytest.mark.parametrize("io", [{}, {"async_save": True}, {"single_file": True}], ids=str)
+def test_save_overwrite_remove_and_resume(bucket, io):
+    def train(run, steps, ckpt_path=None):
+        return train_stamped(run, steps, [top_and_last(bucket)], ckpt_path, **io)
+
+    launch("2x1", partial(train, steps=2))
+    assert launch("3x1", partial(train, steps=3, ckpt_path=f"{bucket}/last.ckpt")) == [3] * 3
+    assert reference(lambda _: whole_step(f"{bucket}/last.ckpt")) == 3
+    objects = reference(lambda _: s3fs.S3FileSystem().find(bucket))
+    assert {name.split("/")[2] for name in objects} == {"last.ckpt", "step=3.ckpt"}
+    assert len(objects) == (2 if "single_file" in io else 2 * 5)
+
+
+def test_kill_before_the_manifest_keeps_the_old_checkpoint(bucket):
+    def scenario(run):
+        train_stamped(run, 1, [top_and_last(bucket)])
+        trainer = run.last_trainer
+        trainer.fit_loop.epoch_loop.max_steps = 2
+        trainer.callbacks.clear()
+        trainer.fit(trainer.lightning_module, trainer.train_dataloader)
+
+        def die_at_commit(frame, event, _):
+            if event == "call" and frame.f_code.co_qualname == "Transaction.commit":
+                signal.raise_signal(signal.SIGKILL)
+
+        sys.setprofile(die_at_commit)
+        trainer.save_checkpoint(f"{bucket}/last.ckpt")
+
+    assert outcomes("2x1", scenario)[0].kind == "killed"
+    assert (
+        len(reference(lambda _: s3fs.S3FileSystem().find(f"{bucket}/last.ckpt"))) == 7 + 1
+    )  # a marker
+    assert reference(lambda _: whole_step(f"{bucket}/last.ckpt")) == 1
+    launch("2x1", lambda run: train_stamped(run, 2, [top_and_last(bucket)]))
+    assert len(reference(lambda _: s3fs.S3FileSystem().find(f"{bucket}/last.ckpt"))) == 4
+
+
+@pytest.mark.parametrize(
+    ("before", "first", "second", "stride"),
+    [
+        ("folder", "folder", "folder", 4),
+        pytest.param("folder", "folder", "folder", 1, marks=pytest.mark.slow),
+        pytest.param("nothing", "folder", "folder", 1, marks=pytest.mark.slow),
+        pytest.param("folder", "folder", "nothing", 1, marks=pytest.mark.slow),
+    ],
+)
+def test_one_job_runs_at_each_request_of_another(bucket, before, first, second, stride):
+    reference(lambda _: interleave(bucket, before, first, second, stride))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["folder", "nothing"])
+def test_both_jobs_pause_between_requests(bucket, first):
+    reference(lambda _: interleave(bucket, "folder", first, "folder", 2, 3), seconds=600)
+
+
+@pytest.mark.slow
+def test_save_at_each_request_of_a_load(bucket):
+    reference(lambda _: load_at_each_point(bucket, "folder", "folder"))
+
+
+@pytest.mark.slow
+def test_file_and_folder_that_race_for_a_new_name_leave_one_checkpoint(bucket):
+    """The later one is refused if it sees the other, since neither can replace the other."""
+
+    def scenario(_):
+        with Job() as file_job:
+            for point in count():
+                path = f"{bucket}/{point}/last.ckpt"
+                file_job.start(partial(save, path, FIRST, single_file=True), point)
+                if not file_job.paused:
+                    break
+                with contextlib.suppress(CheckpointError):
+                    save(path, SECOND)
+                try:
+                    file_job.finish()
+                except AssertionError as failure:
+                    assert "is a folder" in str(failure)
+                step = whole_step(path)
+                assert len(everything_beside(path)) == {FIRST: 1, SECOND: 3}[step]
+                save(path, OLD, single_file=step == FIRST)
+
+    reference(scenario)
+
+
+def test_resume_says_that_another_job_replaced_the_checkpoint(bucket):
+    train_another_job(bucket, OLD)
+
+    def scenario(run):
+        resumed_step(run, f"{bucket}/last.ckpt", ReplacedAfterOpening(other, bucket))
+
+    with Job() as other:
+        assert_refused("2x1", scenario, "last.ckpt was replaced")
+
+
+@pytest.mark.slow
+def test_leftovers_from_another_host_go_after_a_day(bucket):
+    reference(lambda _: leave_a_save_from_another_host(f"{bucket}/last.ckpt"))

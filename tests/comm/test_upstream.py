@@ -1,0 +1,18 @@
+"""Each private name of torch.distributed that we use means what we take it to mean."""
+
+import torch
+import torch.distributed as dist
+
+from lightning_sharded.comm import upstream
+from tests.harness import launch
+
+
+def test_counts_and_traced_collectives():
+    def scenario(run):
+        dist.init_process_group("gloo")
+        group, own = dist.group.WORLD, torch.tensor([run.rank + 1.0])
+        before = upstream.collectives_started(group)
+        results = [upstream.traced_all_reduce(own, group), *upstream.traced_all_gather(own, group)]
+        return torch.cat(results).tolist(), upstream.collectives_started(group) - before
+
+    assert launch("2x1", scenario) == [([3, 1, 2], 2)] * 2

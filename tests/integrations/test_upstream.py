@@ -1,0 +1,91 @@
+"""Each private name of Lightning that we use means what we take it to mean."""
+
+import inspect
+import signal
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_sharded.data.upstream import loader_with
+from lightning_sharded.integrations.trainer import upstream as lightning
+from tests.harness import reference
+from tests.models import Language, tokens
+
+
+def test_lightning():
+    module = LightningModule()
+    lightning.set_device_mesh(module, "mesh")
+    assert module.device_mesh == "mesh"
+    advance = inspect.getsource(type(Trainer(accelerator="cpu").fit_loop.epoch_loop).advance)
+    assert "self._broadcast_sigterm_tensor()" in advance
+    trainer = Trainer(accelerator="cpu")
+    trainer._signal_connector.register_signal_handlers()
+    assert lightning.earlier_handler(trainer, signal.SIGINT) is signal.getsignal(signal.SIGINT)
+    trainer._signal_connector.teardown()
+    lightning.note_sigterm(trainer)
+    assert trainer.received_sigterm
+    assert "_configure_launcher" in vars(DDPStrategy)
+    assert {"_layer_sync", "_checkpoint_io"} <= vars(DDPStrategy()).keys()
+
+    def scenario(run):
+        model, trainer = Language(), run.trainer()
+        loader = DataLoader(tokens(4), 2, num_workers=1, persistent_workers=True)
+        list(loader)
+        assert [len(b) for b in loader_with(loader, batch_sampler=[[0, 1, 2]])] == [3]
+        trainer.fit(model, DataLoader(tokens(4), 2))
+        assert "_batches_that_stepped" in trainer.fit_loop.state_dict()["epoch_loop.state_dict"]
+        lightning.rebuild_train_loader_on_next_use(trainer)
+        assert trainer.train_dataloader is None
+        trainer.predict(model, DataLoader(tokens(4), 2))
+        recorder = trainer.predict_dataloaders.batch_sampler
+        assert list(lightning.unwrap_index_recorder(recorder)) == [[0, 1], [2, 3]]
+
+    reference(scenario)
+
+    def injects(run, enabled):
+        trainer = Trainer(strategy="ddp", accelerator="cpu", devices=1, logger=False)
+        assert lightning.set_sampler_injection(trainer, enabled) is True
+        trainer.predict(Language(), DataLoader(tokens(4), 2))
+        return isinstance(trainer.predict_dataloaders.batch_sampler.sampler, DistributedSampler)
+
+    assert reference(lambda run: [injects(run, True), injects(run, False)]) == [True, False]
+
+
+def test_grad_scaler():
+    scaler, parameter = torch.amp.GradScaler("cpu", 8.0), nn.Parameter(torch.ones(1))
+    assert next(iter(inspect.signature(scaler._unscale_grads_).parameters)) == "optimizer"
+    lightning.check_overflow_with(scaler, lambda *_: {torch.device("cpu"): torch.ones(())})
+    scaler.scale(parameter.sum()).backward()
+    scaler.step(torch.optim.SGD([parameter], 1.0))
+    scaler.update()
+    assert (parameter.item(), scaler.get_scale()) == (1.0, 4.0)
+
+
+def test_lightnings_epoch_metrics():
+    """A metric that is put in place at the end of a loader is computed with the others."""
+
+    def scenario(run):
+        model, events, wanted = Language(), [], {}
+        trainer = Trainer(strategy="ddp", accelerator="cpu", devices=1, logger=False)
+
+        def around(index, end_loader):
+            events.append(index)
+            if index == 0:
+                wanted.update(lightning.metrics_awaiting_sync(trainer))
+                lightning.await_sync_of(trainer, wanted)
+            if index is not None:
+                end_loader(index)
+
+        lightning.around_ends_of_loaders(trainer, around)
+        lightning.before_epoch_metrics(trainer, lambda: events.append("metrics"))
+        results = trainer.validate(model, [DataLoader(tokens(4), 2)] * 2, verbose=False)
+        return events, list(wanted), [list(each) for each in results]
+
+    events, wanted, results = reference(scenario)
+    assert [event for event in events if event != "metrics"] == [0, 1, None]
+    assert "metrics" in events
+    assert wanted == ["validation_step.val_loss.0"]
+    assert results == [["val_loss/dataloader_idx_0"], ["val_loss/dataloader_idx_1"]]

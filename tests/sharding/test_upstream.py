@@ -1,0 +1,61 @@
+"""Each private name of FSDP2 and DeepSpeed that we use means what we take it to mean."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+
+from lightning_sharded.sharding.backends.fsdp2 import upstream as fsdp
+from lightning_sharded.sharding.backends.zero3.upstream import DeepSpeed
+from lightning_sharded.sharding.units.sharder import Holder
+from lightning_sharded.tensors import upstream
+from tests.harness import collectives_on, launch
+
+
+def test_fsdp2_driven_by_hand():
+    def scenario(run):
+        dist.init_process_group("gloo")
+        mesh = init_device_mesh("cpu", (2,))
+        root, holder = Holder(), Holder([torch.ones(2, 2)])
+        root.holder = fully_shard(holder, mesh=mesh)
+        (at_rest,) = holder.parameters()
+        fsdp.initialize(fully_shard(root, mesh=mesh))
+        holder.unshard()
+        (at_work,) = fsdp.gathered_parameters(holder)
+        at_work.grad = torch.full((2, 2), float(run.rank))
+        fsdp.reduce_gradients(holder)
+        fsdp.wait_for_reductions(root)
+        holder.unshard()
+        assert fsdp.gathered_parameters(holder)[0] is at_work
+        assert fsdp.gather_buffer(holder, 0).data_ptr() == at_work.data_ptr()
+        local = upstream.local_of(at_rest)
+        assert local.data_ptr() == at_rest.to_local().data_ptr()
+        twin = upstream.with_local(at_rest, local.double())
+        assert (twin.shape, twin.dtype, twin.placements) == ((2, 2), torch.double, (Shard(0),))
+        return at_rest.grad.to_local().tolist()
+
+    assert launch("2x1", scenario) == [[[0.5, 0.5]]] * 2
+
+
+def test_deepspeed_driven_by_hand():
+    def scenario(run):
+        dist.init_process_group("gloo")
+        deepspeed = DeepSpeed(dist.group.WORLD, torch.device("cpu"))
+        values = torch.tensor([[1.0, 2.0], [3.0, 4.001]])
+        holder = Holder([values.clone(), values.clone()])
+        own, _ = deepspeed.partition(
+            holder, 0, torch.bfloat16, False, {"allgather_sequential": True}
+        )
+        assert torch.equal(own, values[run.rank])
+        own[0] = 9  # It is the partition itself.
+        coordinator, registry = deepspeed.new_coordinator()
+        with collectives_on(dist.group.WORLD) as calls:
+            deepspeed.start_gather(coordinator, holder)
+        assert (len(registry), len(calls)) == (2, 2)
+        with deepspeed.gathered(coordinator, holder):
+            assert next(holder.parameters()).tolist() == [[9, 2], [9, 4]]
+        assert (len(registry), next(holder.parameters()).numel()) == (0, 0)
+        return deepspeed.reduce_scatter([values.round() * run.rank])[0].tolist()
+
+    assert launch("2x1", scenario) == [[0.5, 1], [1.5, 2]]

@@ -42,7 +42,7 @@ class Stopwatch(Callback):
     """Times each batch from the end of the one before, so that the loop's own work counts."""
 
     def __init__(self, on_warm=lambda: None):
-        self.ends, self.losses, self.traffic, self._on_warm = [], [], {}, on_warm
+        self.ends, self.losses, self.scheduler, self._on_warm = [], [], {}, on_warm
         self.first_end = None
         self._stack, self.counted_batch = contextlib.ExitStack(), None
 
@@ -57,7 +57,7 @@ class Stopwatch(Callback):
         if len(self.ends) == WARM_UP:
             self._on_warm()
         if len(self.ends) == self.counted_batch:
-            self._stack.enter_context(counting(self.traffic))
+            self._stack.enter_context(counting(self.scheduler))
 
     def median(self):
         ends, self.ends = self.ends[WARM_UP - 1 : self.counted_batch], []
@@ -120,6 +120,6 @@ def measure(side, layout, sizes, options, memory=None):
         "times": [*times[:2], *(seconds / GENERATED for seconds in times[2:])],
         "start-up": watch.first_end - started,  # to the end of the first step
         "losses": watch.losses,
-        "calls": len(watch.traffic["calls"]),
-        "bytes": watch.traffic["bytes"] / world_size(layout) * (2 if options.delay else 1),
+        "calls": len(watch.scheduler["calls"]),
+        "bytes": watch.scheduler["bytes"] / world_size(layout) * (2 if options.delay else 1),
     }

@@ -20,6 +20,7 @@ from lightning_sharded.checkpoint.manifest import Chunk, Extent, parse_manifest
 from lightning_sharded.checkpoint.snapshot import Held, Snapshot
 from lightning_sharded.checkpoint.write import choose_writers, manifest_of
 from lightning_sharded.comm.layout import Layout
+from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.init import deferred
 from lightning_sharded.init.meta import initialize_meta
@@ -27,8 +28,9 @@ from lightning_sharded.parallel.tensor.apply import apply_plan
 from lightning_sharded.parallel.tensor.checking.conditions import Bench
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.planning.offline import CPU, resolve_offline
-from lightning_sharded.sharding.backends.choice import create_engine
-from lightning_sharded.sharding.options import EngineOptions, Unsharded
+from lightning_sharded.sharding.backends.fsdp2.unit import FSDP2Sharder
+from lightning_sharded.sharding.options import EngineOptions, ShardingInput
+from lightning_sharded.sharding.sharded_engine import ShardedEngine
 from lightning_sharded.tensors.cuts import chunk_span
 from lightning_sharded.tensors.shards import cut_of, place_of
 
@@ -58,8 +60,9 @@ def set_up(dp):
     groups = time.perf_counter() - started
     model = on_meta(FULL)
     cuts = apply_plan(model, plan, Peers(mesh.tp.group), Bench(mesh.tp, CPU))
-    source = Unsharded(untouched, *cuts, compiled=())
-    create_engine("fsdp2", model, mesh, EngineOptions(), source)
+    source = ShardingInput(untouched, *cuts, compiled=())
+    sharder = FSDP2Sharder(mesh, EngineOptions())
+    ShardedEngine(model, source, sharder, Lockstep(mesh.dp, mesh.tp, sharder.server), lambda: None)
     share = sum(p.to_local().nbytes for p in model.parameters())
     cells = [f"{groups:.1f} s", f"{time.perf_counter() - started:.0f} s", f"{share / 1e6:.0f} MB"]
     cells.append(f"{(status_bytes('RssAnon') - before) / 1e6:.0f} MB")

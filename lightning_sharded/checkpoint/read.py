@@ -8,11 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_sharded.checkpoint.importers.dcp import is_dcp_folder, read_dcp_folder
-from lightning_sharded.checkpoint.importers.deepspeed import (
-    is_deepspeed_folder,
-    read_deepspeed_folder,
-)
+from lightning_sharded.checkpoint.importers.formats import importer_for
 from lightning_sharded.checkpoint.manifest import (
     LARGEST_MANIFEST,
     MANIFEST,
@@ -93,10 +89,8 @@ def _revision(location: Location) -> object:
 def _open(location: Location, weights_only: bool) -> Opened:
     if location.is_file():
         opened = _read_file(location, weights_only)
-    elif is_dcp_folder(location):
-        opened = Opened("dcp", read_dcp_folder(location, weights_only))
-    elif is_deepspeed_folder(location):
-        opened = Opened("deepspeed", read_deepspeed_folder(location, weights_only))
+    elif (importer := importer_for(location)) is not None:
+        opened = Opened(importer.name, importer.read(location, weights_only))
     else:
         opened = _read_folder(location, weights_only)
     if not isinstance(opened.checkpoint, dict) or "state_dict" not in opened.checkpoint:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_sharded.checkpoint.tree import PLACEHOLDER, STATE_KEYS, Path, map_leaves
+from lightning_sharded.checkpoint.tree import OWN_KEY, PLACEHOLDER, STATE_KEYS, Path, map_leaves
 from lightning_sharded.tensors.shards import Piece, is_sharded, pieces_of
 
 ALIGNMENT = 64
@@ -88,7 +88,7 @@ def take_snapshot(checkpoint: dict[str, Any], is_first_rank: bool) -> Snapshot:
     if is_first_rank:
         torch.save(rest, buffer)
     summary = {key: checkpoint.get(key) for key in ("global_step", "epoch")}
-    summary["layout"] = checkpoint.get("sharded2d", {}).get("layout")
+    summary["layout"] = checkpoint.get(OWN_KEY, {}).get("layout")
     return Snapshot(tensors, buffer.getvalue(), summary)
 
 

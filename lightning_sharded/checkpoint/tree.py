@@ -6,6 +6,7 @@ from typing import Any
 
 Path = tuple[Any, ...]
 PLACEHOLDER = "__lightning_sharded_tensor__"
+OWN_KEY = "sharded2d"  # the layout, and where the run stands in its data
 STATE_KEYS = ("state_dict", "optimizer_states")
 
 

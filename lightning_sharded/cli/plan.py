@@ -15,16 +15,16 @@ from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
 from lightning_sharded.cli.train import with_demo_by_default
-from lightning_sharded.comm.layout import Layout, divisors, resolve_layout
+from lightning_sharded.comm.layout import Layout, divisors
 from lightning_sharded.init.deferred import Draws, deferring
-from lightning_sharded.integrations.trainer import precision
+from lightning_sharded.integrations.trainer.precision import dtypes_of
 from lightning_sharded.integrations.trainer.strategy import Sharded2DStrategy
 from lightning_sharded.integrations.trainer.upstream import optimizers_of
 from lightning_sharded.parallel.tensor.apply import planned_cuts
 from lightning_sharded.parallel.tensor.plan import Plan, PlanError
 from lightning_sharded.parallel.tensor.planning.offline import CPU, resolve_offline
 from lightning_sharded.runtime.estimate import count_moments, estimate
-from lightning_sharded.runtime.values import prepare_model_values
+from lightning_sharded.runtime.parallelize import initialize_model
 
 LARGEST_WORLD = 2**20
 
@@ -75,10 +75,10 @@ def _report(options: argparse.Namespace, arguments: list[str]) -> Iterator[str]:
         )
         world, node = _sizes(options, cli)
         model, settings = _configured(cli), cli.settings
-    chosen = resolve_layout(settings.dp, settings.tp, settings.replicate_size, world, node)
-    plugin_dtype = precision.TRUE_DTYPES.get(str(cli.trainer.precision))
-    prepare_model_values(model, CPU, plugin_dtype, loaded=model.state_dict().keys())
-    engine_options = settings.engine_options(precision.autocast_dtype(cli.trainer.precision_plugin))
+    chosen = settings.layout(world, node)
+    dtypes = dtypes_of(cli.trainer.precision_plugin)
+    initialize_model(model, CPU, dtypes, loaded=model.state_dict().keys())
+    engine_options = settings.engine_options(dtypes.autocast)
     moments, assumption = _moments(cli)
 
     plan = resolve_offline(model, settings.tp_plan, chosen.tp)

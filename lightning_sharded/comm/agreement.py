@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -67,17 +67,6 @@ def _portable(error: Exception | None) -> Exception | None:
     return copy
 
 
-def describe_by_rank(descriptions: Sequence[str], ranks: Sequence[int]) -> str:
-    """For example "ranks 0, 2: a; rank 1: b"."""
-    grouped: dict[str, list[int]] = {}
-    for rank, description in zip(ranks, descriptions, strict=True):
-        grouped.setdefault(description, []).append(rank)
-    return "; ".join(
-        f"rank{'s' if len(members) > 1 else ''} {', '.join(map(str, members))}: {description}"
-        for description, members in grouped.items()
-    )
-
-
 def extremes(value: int, group: dist.ProcessGroup) -> tuple[int, int]:
     """The lowest and highest value of a gloo group."""
     lowest, negated_highest = minimum(torch.tensor([value, -value], device="cpu"), group).tolist()
@@ -120,10 +109,16 @@ def hanging_up_if_a_rank_is_lost(group: dist.ProcessGroup | None) -> Iterator[No
     try:
         yield
     except RuntimeError as error:
-        if group is not None and "gloo" in str(error):
+        if group is not None and is_lost_connection(error):
             hang_up(group)
         raise
 
 
 def values_agree(value: int, group: dist.ProcessGroup) -> bool:
     return extremes(value, group) == (value, value)
+
+
+def is_lost_connection(error: BaseException) -> bool:
+    """Whether the error says that a wait for another rank timed out, or that the rank is gone."""
+    is_from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
+    return is_from_gloo or isinstance(error, dist.DistBackendError)

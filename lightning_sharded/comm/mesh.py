@@ -48,7 +48,7 @@ class Mesh:
         self,
         layout: Layout,
         device: torch.device,
-        timeout: timedelta | None,
+        timeout: timedelta | None = None,
         control_backend: str = "gloo",
     ) -> None:
         self.layout = layout

@@ -42,3 +42,8 @@ def traced_all_gather(part: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
     collectives = torch.ops._c10d_functional
     stacked = collectives.all_gather_into_tensor(part[None], group.size(), group.group_name)
     return list(collectives.wait_tensor(stacked).unbind())
+
+
+def is_profiling() -> bool:
+    """Whether one of torch's profilers is recording."""
+    return torch.autograd.profiler._is_profiler_enabled

@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -116,3 +117,20 @@ class ResumedBatches(Iterable[list[int]]):
 def batch_size_of(loader: object) -> int | None:
     size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     return size if isinstance(size, int) else None
+
+
+class BatchesInTurn:
+    """The batches that one device has, dealt out in turn, so that they can be put in order."""
+
+    def __init__(self, batches: Any, dp: int, rank: int) -> None:
+        self._batches, self._dp, self._rank = batches, dp, rank
+        # A rank with no batch repeats the first, since Lightning allows it no empty loader.
+        self.is_spare = 0 < len(batches) <= rank
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.is_spare:
+            return islice(self._batches, 1)
+        return islice(self._batches, self._rank, None, self._dp)
+
+    def __len__(self) -> int:
+        return self.is_spare + len(range(self._rank, len(self._batches), self._dp))

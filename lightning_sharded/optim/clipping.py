@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_sharded.optim.upstream import foreach_norm, foreach_scale
-from lightning_sharded.sharding.options import Engine, GradientShard
+from lightning_sharded.sharding.engine import Engine, GradientShard
 
 
 def gradient_norms(engine: Engine, shards: Sequence[GradientShard], norm_type: float) -> Tensor:

@@ -7,12 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_sharded.optim.step import parameters_of
 from lightning_sharded.tensors.shards import take_share
 from lightning_sharded.tensors.upstream import tree_leaves
-from lightning_sharded.tensors.whole.proxies import LogicalTensor, values_of
+from lightning_sharded.tensors.whole.proxies import LogicalTensor
 from lightning_sharded.tensors.whole.upstream import storage_users
-from lightning_sharded.tensors.whole.values import Values
 
 
 def shard_whole_state(optimizer: Optimizer) -> None:
@@ -38,10 +36,13 @@ def _is_sole_owner(state: dict[Any, Tensor], key: object) -> bool:
     return has_one_name and storage_users(state[key]) == 1
 
 
-def state_values(optimizer: Optimizer) -> Iterator[Values | None]:
-    """Those of the sharded state, in an order that is the same on all ranks."""
+def state_tensors(optimizer: Optimizer) -> Iterator[object]:
+    """Yield the leaves of the optimizer's state, in an order that is the same on all ranks."""
     for parameter in parameters_of(optimizer):
         state = optimizer.state.get(parameter)
         for value in state.values() if isinstance(state, dict) else ():
-            for leaf in [value] if isinstance(value, Tensor) else tree_leaves(value):
-                yield values_of(leaf)
+            yield from [value] if isinstance(value, Tensor) else tree_leaves(value)
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])

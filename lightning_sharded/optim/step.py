@@ -2,36 +2,28 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.observe import Observed
 from lightning_sharded.optim.local_step import can_step_on_shards, on_shards
+from lightning_sharded.optim.state import parameters_of, shard_whole_state, state_tensors
 from lightning_sharded.optim.upstream import around_update
+from lightning_sharded.sharding.engine import Engine
+from lightning_sharded.sharding.weights.working import successor_of
+from lightning_sharded.tensors.whole.proxies import values_of
 
 Closure = Callable[[], Any]
 
 
-class Stepping(Protocol):
-    """The engine's side of a step. All ranks call each method."""
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        """The gradients are as the update will find them."""
-
-    def updating(
-        self, optimizer: Optimizer, on_shards: bool
-    ) -> contextlib.AbstractContextManager[None]:
-        """Surround a stretch of the optimizer's own code."""
-
-    def global_loss(self, loss: Any) -> Any:
-        """What a closure returns on one device."""
-
-
-def adopt(optimizer: Optimizer, engine: Stepping) -> None:
+def wrap_step(optimizer: Optimizer, engine: Engine) -> None:
     """Step hooks and closures see the real parameters. Outside its step, nothing changes."""
     own_step = optimizer.step
 
@@ -43,7 +35,7 @@ def adopt(optimizer: Optimizer, engine: Stepping) -> None:
 
 
 class _Step:
-    def __init__(self, optimizer: Optimizer, engine: Stepping) -> None:
+    def __init__(self, optimizer: Optimizer, engine: Engine) -> None:
         self._optimizer, self._engine = optimizer, engine
         self._update = contextlib.ExitStack()
         self._depth = 0  # A subclass that calls super().step() runs the hooks again.
@@ -80,9 +72,11 @@ class _Step:
 
     def _start_update(self, may_use_shards: bool = True) -> None:
         optimizer = self._optimizer
-        self._engine.before_update(optimizer)
+        for group in optimizer.param_groups:  # A callback may add what it took before sharding.
+            group["params"][:] = map(successor_of, group["params"])
+        self._engine.before_update(parameters_of(optimizer))
         is_local = may_use_shards and can_step_on_shards(optimizer)
-        self._update.enter_context(self._engine.updating(optimizer, is_local))
+        self._update.enter_context(_updating(self._engine, optimizer, is_local))
         if is_local:
             self._update.enter_context(on_shards(optimizer))
 
@@ -91,7 +85,7 @@ class _Step:
         self._update.close()
         loss = closure(*args, **kwargs)
         self._start_update(may_use_shards=False)
-        return self._engine.global_loss(loss)
+        return _global_loss(loss, self._engine.mesh)
 
 
 def _already_run(closure: Closure) -> Closure:
@@ -101,5 +95,38 @@ def _already_run(closure: Closure) -> Closure:
     return lambda: loss
 
 
-def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+@contextlib.contextmanager
+def _updating(engine: Engine, optimizer: Optimizer, is_local: bool) -> Iterator[None]:
+    """Surround a stretch of the optimizer's own code."""
+
+    def written() -> Iterator[object]:
+        yield from state_tensors(optimizer)
+        if not is_local:  # The optimizer may have assigned to `.data` or `.grad`.
+            for parameter in parameters_of(optimizer):
+                yield from (parameter, parameter.grad)
+
+    observed = Observed("step", "the optimizer", engine.mesh.world.group)
+    with engine.updating("an optimizer step", written), observed:
+        yield
+        if is_local:
+            _note_writes(parameters_of(optimizer))
+        else:
+            shard_whole_state(optimizer)
+
+
+def _note_writes(parameters: Iterable[Tensor]) -> None:
+    """A write to bare shards goes past the proxies, so tell the owner of each."""
+    for parameter in parameters:
+        values = values_of(parameter)
+        if values is not None and values.owner is not None:
+            values.owner.after_write()
+
+
+def _global_loss(loss: Any, mesh: Mesh) -> Any:
+    """A line search must take the same steps on all ranks, and those of one device."""
+    if not isinstance(loss, Tensor | float) or mesh.dp.size == 1:
+        return loss
+    total = torch.as_tensor(loss, dtype=torch.float64).detach().to(mesh.device, copy=True)
+    dist.all_reduce(total, group=mesh.dp.group)
+    total /= mesh.dp.size
+    return total.to(loss) if isinstance(loss, Tensor) else total.item()

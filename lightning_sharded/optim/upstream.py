@@ -1,7 +1,7 @@
 """The private names of torch that optimizers and clipping need. Each has a test."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,3 +28,19 @@ def foreach_norm(tensors: list[Tensor], norm_type: float, dtype: torch.dtype) ->
 
 def foreach_scale(tensors: list[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
+
+
+def check_overflow_with(scaler: Any, replacement: Any) -> None:
+    """Put `replacement(original, optimizer, *args)` in place of the scaler's look at gradients."""
+    original = type(scaler)._unscale_grads_.__get__(scaler)
+    scaler._unscale_grads_ = lambda *args: replacement(original, *args)
+
+
+def inner_scheduler_states(state: Mapping[str, Any]) -> list[Any]:
+    """Return the states of the schedulers inside a SequentialLR or a ChainedScheduler."""
+    return list(state.get("_schedulers", ()))
+
+
+def is_hook_dict(attribute: str) -> bool:
+    """Whether an optimizer's attribute of this name holds hooks."""
+    return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lightning_sharded.comm.layout import Layout
+from lightning_sharded.optim.upstream import is_hook_dict
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.sharding.units.grouping import group_parameters
 from lightning_sharded.tensors.cuts import Cut
@@ -76,7 +77,7 @@ def _copy_of(
     twin = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if name not in ("param_groups", "state", "step"):
-            vars(twin)[name] = type(value)() if name.endswith("_hooks") else copy.deepcopy(value)
+            vars(twin)[name] = type(value)() if is_hook_dict(name) else copy.deepcopy(value)
     twin.state = defaultdict(dict)
     twin.param_groups = [{**copy.deepcopy(settings), "params": weights}]
     return twin

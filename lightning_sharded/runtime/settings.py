@@ -1,12 +1,12 @@
 """The strategy's own arguments, checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal
 
 import torch
 
-from lightning_sharded.comm.layout import Layout, Size, check_size
+from lightning_sharded.comm.layout import Layout, Size, check_size, resolve_layout
 from lightning_sharded.parallel.tensor.plan import Style
 from lightning_sharded.parallel.tensor.planning.sources import parse_user_plan
 from lightning_sharded.sharding.backends.choice import ENGINES
@@ -20,22 +20,25 @@ LASTING = ("tp_plan", "activation_checkpointing", *SWITCHES)
 
 @dataclass(frozen=True)
 class Settings:
-    dp: Size
-    tp: Size
-    replicate_size: int
-    engine: str
-    tp_plan: dict[str, Style]
-    sequence_parallel: bool
-    activation_checkpointing: bool | tuple[str, ...]
-    compile: bool
-    cpu_offload: bool
-    split_logits: bool
-    resident_bytes: int | Literal["auto"]
-    deepspeed_config: DeepSpeedConfig
-    timeout: timedelta | None
+    """The strategy's arguments, as `Sharded2DStrategy` documents them. Make it with `checked`."""
+
+    dp: Size = "auto"
+    tp: Size = "auto"
+    replicate_size: int = 1
+    engine: str = "fsdp2"
+    tp_plan: dict[str, Style] = field(default_factory=dict)
+    sequence_parallel: bool = False
+    activation_checkpointing: bool | tuple[str, ...] = False
+    compile: bool = False
+    cpu_offload: bool = False
+    split_logits: bool = False
+    resident_bytes: int | Literal["auto"] = "auto"
+    deepspeed_config: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
+    timeout: timedelta | None = None
 
     @classmethod
     def checked(cls, **given: Any) -> "Settings":
+        given = vars(cls()) | {"deepspeed_config": None} | given
         check_size("data_parallel_size", given["dp"])
         check_size("tensor_parallel_size", given["tp"])
         replicas, budget, timeout = (
@@ -72,6 +75,10 @@ class Settings:
         given["tp_plan"] = parse_user_plan(given["tp_plan"])
         _take_deepspeed_config(given)
         return cls(**given)
+
+    def layout(self, world_size: int, node_size: int) -> Layout:
+        """Return the layout for so many ranks, or raise a ValueError if the sizes do not fit."""
+        return resolve_layout(self.dp, self.tp, self.replicate_size, world_size, node_size)
 
     def engine_options(self, autocast_dtype: torch.dtype | None) -> EngineOptions:
         config = self.deepspeed_config

@@ -23,8 +23,8 @@ from lightning_sharded.checkpoint.tree import map_leaves
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.modules.upstream import customizes_loading
 from lightning_sharded.optim.local_step import ELEMENTWISE
-from lightning_sharded.sharding.options import Engine
-from lightning_sharded.tensors.shards import is_sharded, pieces_of
+from lightning_sharded.sharding.engine import Engine
+from lightning_sharded.tensors.shards import is_sharded, pieces_of, take_share
 
 OUTSIDE_MODEL = "optimizer_only"
 
@@ -49,7 +49,7 @@ def _storage(tensor: Tensor) -> list[int]:
 
 def canonical_optimizer_state(engine: Engine, optimizer: Optimizer) -> OptimizerState:
     live, _ = _describe(engine, optimizer)
-    return rekey(engine.optimizer_state(optimizer), dict(enumerate(chain(*live.groups))))
+    return rekey(optimizer.state_dict(), dict(enumerate(chain(*live.groups))))
 
 
 def _aliases(model: nn.Module) -> dict[str, str]:
@@ -63,7 +63,7 @@ def _aliases(model: nn.Module) -> dict[str, str]:
 def _describe(engine: Engine, optimizer: Optimizer) -> tuple[LiveOptimizer, dict[str, Tensor]]:
     parameters: dict[str, Tensor] = {canonical(n): p for n, p in engine.model.named_parameters()}
     names = {id(parameter): name for name, parameter in parameters.items()}
-    groups = engine.optimizer_parameters(optimizer)
+    groups = [group["params"] for group in optimizer.param_groups]
     for number, parameter in enumerate(p for p in chain(*groups) if id(p) not in names):
         names[id(parameter)] = f"{OUTSIDE_MODEL}.{number}"
         parameters[names[id(parameter)]] = parameter
@@ -91,7 +91,7 @@ def read_weights(engine: Engine, saved: Mapping[str, Any], strict: bool) -> dict
         if both and is_sharded(target) and value.shape == target.shape:
             tie = id(value), tuple(_storage(target))
             if tie not in shares:
-                shares[tie] = engine.share_of(target, value)
+                shares[tie] = take_share(target, value)
             state[key] = shares[tie]
         else:
             state[key] = map_leaves(lambda _, leaf: loaded(leaf), value)
@@ -139,7 +139,7 @@ def read_optimizer_state(
         if not isinstance(value, Tensor):
             return value
         if name in parameters and value.ndim and tuple(value.shape) == tuple(live.shapes[name]):
-            return engine.share_of(parameters[name], value)
+            return take_share(parameters[name], value)
         return loaded(value).clone()  # A mapped file must not stay in use.
 
     state = {
@@ -153,7 +153,7 @@ def read_optimizer_state(
 def load_optimizer_state(engine: Engine, optimizer: Optimizer, named: OptimizerState) -> None:
     live, _ = _describe(engine, optimizer)
     settings = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
-    engine.load_optimizer_state(optimizer, fit_to_groups(named, live.groups, settings))
+    optimizer.load_state_dict(fit_to_groups(named, live.groups, settings))
 
 
 def group_names(engine: Engine, optimizer: Optimizer) -> Sequence[Sequence[str]]:

@@ -10,7 +10,7 @@ from torch.distributed.nn.functional import all_gather as all_gather_with_gradie
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_sharded.comm.lockstep.protocol import Lockstep, Need
+from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.tensors.shards import WholeProxy, gather_whole, is_sharded
 
@@ -33,9 +33,9 @@ class Syncs:
         """None if all ranks are here with one shape. Otherwise the tensors of those that are."""
         if self.has_all_data:
             return [tensor]
-        need = Need.MEET if self.evaluation_step is None else Need.SYNC_IN_STEP
+        request = Request.MEET if self.evaluation_step is None else Request.SYNC_IN_STEP
         detail = zlib.crc32(f"{what} {tensor.shape} {tensor.dtype}".encode())
-        if self._lockstep.ask(need, self.evaluation_step or 0, detail):
+        if self._lockstep.ask(request, self.evaluation_step or 0, detail, place=what):
             return None
         return [p.to(tensor.device) for p in self._lockstep.exchange(what, tensor.detach().cpu())]
 

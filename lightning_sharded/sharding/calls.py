@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.comm.lockstep.protocol import Need
+from lightning_sharded.comm.lockstep.protocol import Request
 from lightning_sharded.modules.forwards import (
     CodeWatch,
     PartialTensor,
@@ -17,10 +17,8 @@ from lightning_sharded.modules.forwards import (
 )
 from lightning_sharded.modules.hooks import is_any_watched, is_watched_by_user
 from lightning_sharded.modules.upstream import parameter_slots
-from lightning_sharded.sharding.gradients.backward import Backward
-from lightning_sharded.sharding.inflight.scheduler import Traffic
 from lightning_sharded.sharding.units.unit import Unit
-from lightning_sharded.sharding.weights.weight import Weight, weight_of
+from lightning_sharded.sharding.weights.weight import Weight, Weights, weight_of
 from lightning_sharded.sharding.weights.working import WorkingView, storage_of
 from lightning_sharded.tensors.shards import WholeProxy, is_sharded
 from lightning_sharded.tensors.upstream import (
@@ -31,7 +29,6 @@ from lightning_sharded.tensors.upstream import (
     outside_transforms,
     tree_map_only,
 )
-from lightning_sharded.tensors.whole.access import Access
 
 
 class _Slot(NamedTuple):
@@ -51,12 +48,11 @@ class CallSite:
         module: nn.Module,
         members: list[nn.Module],
         split_layers: Collection[nn.Module],
-        traffic: Traffic,
-        backward: Backward,
-        access: Access,
+        weights: Weights,
     ) -> None:
         self._module, self._members = module, members
-        self._traffic, self._backward, self._access = traffic, backward, access
+        self._scheduler, self._backward = weights.scheduler, weights.backward
+        self._access = weights.access
         slots = [
             _Slot(member, parameter_slots(member), name, weight, isinstance(member, nn.RNNBase))
             for member in members
@@ -83,7 +79,7 @@ class CallSite:
             self._access.mirrors.absorb(w.at_rest._sharded_values for w in self._weights)
         for unit in self._units:
             if unit.callers and unit.was_written:
-                self._traffic.refresh(unit)
+                self._scheduler.refresh(unit)
         units = [unit for unit in self._units if not unit.callers]
         if not units:
             output = self._run(forward, args, kwargs)
@@ -99,7 +95,9 @@ class CallSite:
             unit.visit = visit
         try:
             for unit in units:
-                self._traffic.fetch(unit, Need.GATHER_FOR_BACKWARD if recomputing else Need.GATHER)
+                self._scheduler.fetch(
+                    unit, Request.GATHER_FOR_BACKWARD if recomputing else Request.GATHER
+                )
                 unit.watch_for_writes()
             if recomputing:
                 self._backward.keep_for_backward(units)
@@ -111,7 +109,7 @@ class CallSite:
         finally:
             for unit in units:
                 unit.end_call()
-        self._traffic.after_use()
+        self._scheduler.after_use()
         self._backward.end_visit(visit)
         if torch.is_grad_enabled():  # Backward may also enter by a stored auxiliary loss.
             self._backward.add_entries(visit, _made_by_call([output, stored], args, kwargs))
@@ -200,7 +198,7 @@ class CompiledCallSite(CallSite):
         if not is_training or self._has_changed() or is_any_watched(self._members[1:]):
             return super()._run(forward, args, kwargs)
         kind = call_features(args, kwargs)
-        if self._first_steps.setdefault(kind, self._traffic.steps) < self._traffic.steps:
+        if self._first_steps.setdefault(kind, self._scheduler.steps) < self._scheduler.steps:
             self._compiled = self._compiled or self._compile(forward)
             args, kwargs = tree_map_only(PartialTensor, lambda t: t.whole(), (args, kwargs))
             args, kwargs = tree_map_only(WholeProxy, lambda t: t.as_plain(), (args, kwargs))

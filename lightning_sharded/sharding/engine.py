@@ -1,35 +1,79 @@
-"""What follows from parameters that rest as DTensors: optimizers, gradients and state."""
+"""What the runtime asks of an engine, and what follows from parameters that rest as DTensors."""
 
 import contextlib
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 from torchmetrics import Metric
-from typing_extensions import override
 
+from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.optim.step import adopt, parameters_of
-from lightning_sharded.sharding.options import Engine, GradientShard
+from lightning_sharded.sharding.inflight.registry import LOOPS, InflightStats
+from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.tensors.replicas import average_gradients, broadcast_from_first
-from lightning_sharded.tensors.shards import copies_of, take_share
+from lightning_sharded.tensors.shards import copies_of
 from lightning_sharded.tensors.upstream import as_plain_tensors, local_of
 
 
-class DTensorEngine(Engine):
-    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
-        super().__init__(model, mesh)
-        # Held by every data-parallel rank, with the gradient averaged after each backward pass.
-        self._replicated: dict[Tensor, None] = {}
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+class GradientShard(NamedTuple):
+    """This rank's part of a gradient. Writing to `values` changes the gradient."""
 
-    def _adopt(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """Give an owner to each parameter that has none. Returns the plain ones. A collective."""
+    parameter: Tensor
+    values: Tensor
+    copies: int  # the ranks that hold these same values
+
+
+class Engine(ABC):
+    """Owns one model's parameters and gradients, and lives as long as that model.
+
+    All that crosses this interface is canonical state. Unless a method says otherwise, all ranks
+    must call it.
+
+    Args:
+        after_backward: Runs when a backward pass has left its gradients averaged.
+    """
+
+    def __init__(
+        self, model: nn.Module, mesh: Mesh, lockstep: Lockstep, after_backward: Callable[[], None]
+    ) -> None:
+        self.model, self.mesh, self.lockstep = model, mesh, lockstep
+        self._after_backward = after_backward
+        # These are not sharded, and their gradients are averaged after each backward pass.
+        self._replicated: dict[Tensor, None] = {}
+
+    @abstractmethod
+    def attach(self, options: EngineOptions, training: bool) -> None:
+        """Get ready for a run of training or evaluation, or refuse it with a ValueError."""
+
+    @contextlib.contextmanager
+    def step(self, loop: str, route: Hashable) -> Iterator[None]:
+        """Surround a step's forward calls. Each route of a loop has its own order of units."""
+        yield
+
+    def end_training_step(self) -> None:
+        """End a step of "fit", which lasts until after its last backward pass."""
+
+    @abstractmethod
+    def backward(self) -> contextlib.AbstractContextManager[None]:
+        """Surround a backward pass. After it, the gradients are complete."""
+
+    @abstractmethod
+    def drain(self) -> None:
+        """Leave nothing in flight or gathered. It starts no collective."""
+
+    def recover(self, error: BaseException) -> None:
+        """Drop what an exception left half done, and add any known cause. Starts no collective."""
+
+    def inflight_stats(self) -> dict[str, InflightStats]:
+        """Return this rank's counts of gathers, by loop."""
+        return dict.fromkeys(LOOPS, InflightStats())
+
+    def adopt_parameters(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Give an owner to each parameter that has none, and return the new plain ones."""
         with as_plain_tensors():
             new = [
                 p for p in parameters if not isinstance(p, DTensor) and p not in self._replicated
@@ -42,53 +86,43 @@ class DTensorEngine(Engine):
         self._replicated.update(dict.fromkeys(new))
         return new
 
+    def replace_stale_parameters(self, holder: object) -> None:
+        """Point an object that was made before sharding, such as an optimizer, at the new ones."""
+
     def _average_replicated(self) -> None:
         with as_plain_tensors():
             average_gradients(list(self._replicated), self.mesh.dp.group, self.mesh.device)
-            for callback in self.after_backward:
-                callback()
+            self._after_backward()
 
-    def before_update(self, optimizer: Optimizer) -> None:
+    def before_update(self, parameters: Iterable[Tensor]) -> None:
+        """Complete the gradients of the parameters that an optimizer is about to update."""
         self.drain()
         # Callbacks may add parameters at any time.
-        if late := self._adopt(parameters_of(optimizer)):
+        if late := self.adopt_parameters(parameters):
             average_gradients(late, self.mesh.dp.group, self.mesh.device)
 
     @contextlib.contextmanager
-    def updating(self, optimizer: Optimizer, on_shards: bool) -> Iterator[None]:
-        with self.writing("an optimizer step"):
-            yield
-
-    def global_loss(self, loss: Any) -> Any:
-        """A line search must take the same steps on all ranks, and those of one device."""
-        if not isinstance(loss, Tensor | float) or self.mesh.dp.size == 1:
-            return loss
-        total = torch.as_tensor(loss, dtype=torch.float64).detach().to(self.mesh.device, copy=True)
-        dist.all_reduce(total, group=self.mesh.dp.group)
-        total /= self.mesh.dp.size
-        return total.to(loss) if isinstance(loss, Tensor) else total.item()
-
-    @override
-    @contextlib.contextmanager
     def writing(self, place: str) -> Iterator[None]:
+        """Surround direct use of the shards. All ranks meet first, so none is reading them."""
         self.lockstep.meet(place)
         yield
 
-    @override
+    @contextlib.contextmanager
+    def updating(self, place: str, written: Callable[[], Iterable[object]]) -> Iterator[None]:
+        """Surround code that all ranks run alike, and that writes to sharded tensors.
+
+        Afterwards `written()` must list the tensors that it made, in one order on all ranks.
+        """
+        with self.writing(place):
+            yield
+
     def held_elements(self) -> tuple[int, int]:
+        """Return how many of the model's parameter elements this rank holds, and their total."""
         parameters = list(self.model.parameters())
         return sum(local_of(p).numel() for p in parameters), sum(p.numel() for p in parameters)
 
-    @override
-    def adopt_optimizer(self, optimizer: Optimizer) -> None:
-        parameters = list(parameters_of(optimizer))
-        if parameters and optimizer not in self._optimizers:
-            self._adopt(parameters)
-            self._optimizers.add(optimizer)
-            adopt(optimizer, self)
-
-    @override
     def gradient_shards(self, parameters: Iterable[Tensor]) -> list[GradientShard]:
+        """Return this rank's part of each gradient that exists. Those are alike on all ranks."""
         world_size = self.mesh.layout.world_size
         with as_plain_tensors():
             return [
@@ -97,31 +131,15 @@ class DTensorEngine(Engine):
                 if p.grad is not None
             ]
 
-    @override
     def model_state(self) -> dict[str, Any]:
+        """Return the model's `state_dict`, with this rank's pieces of each whole tensor."""
         self.drain()
         return self.model.state_dict()
 
-    @override
-    def share_of(self, parameter: Tensor, whole: Tensor) -> Tensor:
-        return take_share(parameter, whole)
-
-    @override
     def load_model_state(self, state: Mapping[str, Any], strict: bool) -> None:
+        """Load a `state_dict` whose values are whole tensors, or come from `take_share`."""
         self.drain()
         self.model.load_state_dict(state, strict=strict)
-
-    @override
-    def optimizer_parameters(self, optimizer: Optimizer) -> list[list[Tensor]]:
-        return [list(group["params"]) for group in optimizer.param_groups]
-
-    @override
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return optimizer.state_dict()
-
-    @override
-    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        optimizer.load_state_dict(state)
 
 
 def move_all_but_parameters(module: nn.Module, device: torch.device) -> None:

@@ -1,39 +1,33 @@
 """The engine for a model that we shard: it places parameters, and wires units to calls."""
 
 import contextlib
-import weakref
 import zlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_sharded.comm.agreement import gather_objects
-from lightning_sharded.comm.lockstep.protocol import Need
+from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.lockstep.side_channel import SideChannel
 from lightning_sharded.comm.lockstep.watchdog import Watchdog
-from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.observe import Observed
 from lightning_sharded.modules.forwards import wrap_forward
-from lightning_sharded.optim.state import shard_whole_state, state_values
-from lightning_sharded.optim.step import parameters_of
 from lightning_sharded.sharding.calls import CallSite, CompiledCallSite
-from lightning_sharded.sharding.engine import DTensorEngine, move_all_but_parameters
+from lightning_sharded.sharding.engine import Engine, move_all_but_parameters
 from lightning_sharded.sharding.gradients import derivatives  # noqa: F401  (its rules for proxies)
 from lightning_sharded.sharding.gradients.backward import Backward
 from lightning_sharded.sharding.gradients.hooks import GradientPass, is_loose, postpone_hooks
 from lightning_sharded.sharding.inflight.registry import InflightStats
-from lightning_sharded.sharding.inflight.scheduler import Traffic
-from lightning_sharded.sharding.options import EngineOptions, Unsharded
+from lightning_sharded.sharding.inflight.scheduler import GatherScheduler
+from lightning_sharded.sharding.options import EngineOptions, ShardingInput
 from lightning_sharded.sharding.units.grouping import choose_units, is_callable
 from lightning_sharded.sharding.units.placement import place_parameters, replace_parameters
 from lightning_sharded.sharding.units.sharder import Sharder
 from lightning_sharded.sharding.weights.late_parameters import ModelWatch
 from lightning_sharded.sharding.weights.weight import Weights
-from lightning_sharded.sharding.weights.working import successor_of
 from lightning_sharded.tensors.replicas import average_gradients
 from lightning_sharded.tensors.upstream import as_plain_tensors
 from lightning_sharded.tensors.whole.access import Access
@@ -42,57 +36,55 @@ from lightning_sharded.tensors.whole.proxies import values_of
 BACKWARD = "the start of a backward pass"
 
 
-class ShardedEngine(DTensorEngine):
+class ShardedEngine(Engine):
+    """Shards the model as it is constructed, which all ranks must do together."""
+
     def __init__(
         self,
         model: nn.Module,
-        mesh: Mesh,
-        options: EngineOptions,
-        source: Unsharded,
+        source: ShardingInput,
         sharder: Sharder,
+        lockstep: Lockstep,
+        after_backward: Callable[[], None],
     ) -> None:
-        super().__init__(model, mesh)
-        callers = choose_units(model)
-        self.sharder = sharder
+        mesh = sharder.mesh
+        super().__init__(model, mesh, lockstep, after_backward)
+        assert lockstep.peers is not None
+        self.sharder, self._units = sharder, sharder.units
         channel = SideChannel(mesh)
-        assert self.lockstep.peers is not None
-        self._watchdog = Watchdog(mesh, self.lockstep.peers, channel)
-        self._access = Access(mesh, self.lockstep, channel)
-        self._weights = Weights(self._access)
-        self._units = place_parameters(model, source, sharder, self._weights)
-        # With those that come later, in an order that is the same on all ranks.
-        self._parameters: dict[Tensor, None] = {w.at_rest: None for w in self._weights.all}
+        self._watchdog = Watchdog(mesh, lockstep.peers, channel)
+        self._access = Access(mesh, lockstep, channel)
+        self._scheduler = GatherScheduler(sharder, lockstep)
+        self._backward = Backward(self._scheduler, self._begin_direct_backward, self._end_backward)
+        self._weights = Weights(self._access, self._scheduler, self._backward)
         self._watch = ModelWatch(model)
-        self._autocast_dtype = options.autocast_dtype
-        self._replicated = {w.at_rest: None for w in self._weights.all if w.unit is None}
-        self._traffic = Traffic(self._units, sharder, self.lockstep)
-        self._backward = Backward(self._traffic, self._begin_direct_backward, self._end_backward)
-        self._weights.before_write = self._traffic.drain
-        self._weights.gather = partial(self._traffic.fetch, need=Need.GATHER)
-        self._weights.on_gradient = self._backward.notice
-        # A gradient leads to the lockstep, and the garbage collector cannot see who holds one.
-        traffic = weakref.proxy(self._traffic)
-        self.lockstep.serve = lambda need, index: traffic.serve(need, index)
-        self.lockstep.stand_in = lambda index, mask: traffic.stand_in(index, mask)
         self._backward_passes = 0  # in this step
         self._pass: GradientPass | None = None
 
+        callers = choose_units(model)
+        place_parameters(model, source, sharder, self._weights)
+        # With those that come later, in an order that is the same on all ranks.
+        self._parameters: dict[Tensor, None] = {w.at_rest: None for w in self._weights.all}
+        self._replicated = {w.at_rest: None for w in self._weights.all if w.unit is None}
         for module in model.modules():
             # Each layer also gathers for itself, for code that calls it past its block.
             members = callers.get(module, [module])
-            owns_weights = any(True for m in members for _ in m.parameters(recurse=False))
-            if owns_weights and is_callable(module) and module is not model:
-                wiring = source.split_layers, self._traffic, self._backward, self._access
-                if module in source.compiled:
-                    site: CallSite = CompiledCallSite(
-                        source.compiled[module], module, members, *wiring
-                    )
-                else:
-                    site = CallSite(module, members, *wiring)
-                wrap_forward(module, site)
+            if module is not model and is_callable(module):
+                self._gather_around(module, members, source)
+
+    def _gather_around(
+        self, module: nn.Module, members: list[nn.Module], source: ShardingInput
+    ) -> None:
+        if not any(list(member.parameters(recurse=False)) for member in members):
+            return
+        arguments = module, members, source.split_layers, self._weights
+        if module in source.compiled:
+            wrap_forward(module, CompiledCallSite(source.compiled[module], *arguments))
+        else:
+            wrap_forward(module, CallSite(*arguments))
 
     @override
-    def _adopt(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+    def adopt_parameters(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         new = [parameter for parameter in parameters if parameter not in self._parameters]
         if not new:
             return []
@@ -103,7 +95,7 @@ class ShardedEngine(DTensorEngine):
         self._parameters.update(dict.fromkeys(new))
         for parameter in new:
             self._announce_gradients_of(parameter)
-        return super()._adopt(new)
+        return super().adopt_parameters(new)
 
     def _announce_gradients_of(self, parameter: Tensor) -> None:
         """So that a direct `loss.backward()` is noticed before this gradient accumulates."""
@@ -133,18 +125,22 @@ class ShardedEngine(DTensorEngine):
         return agreed
 
     def _begin_direct_backward(self) -> None:
-        self._adopt(self._watch.parameters_if_changed())
+        self.adopt_parameters(self._watch.parameters_if_changed())
         self._begin_backward(0)
 
     def _end_backward(self) -> None:
-        self.lockstep.finish_script()
-        stood_in, self._traffic.has_stood_in = self._traffic.has_stood_in, False
-        agreed = self.lockstep.meet("the end of a backward pass", with_peers=False, value=stood_in)
-        self.sharder.wait_for_reductions()
+        self.lockstep.finish_schedule()
+        server = self.sharder.server
+        sent_zeros, server.has_sent_zeros = server.has_sent_zeros, False
+        agreed = self.lockstep.meet(
+            "the end of a backward pass", with_peers=False, value=sent_zeros
+        )
+        with Observed("finish reducing", "the gradients", self.mesh.shard.group):
+            self.sharder.wait_for_reductions()
         for unit in self._units:
             unit.finish_reductions()
-        if stood_in or not agreed:
-            self._traffic.drop_unused_gradients()
+        if sent_zeros or not agreed:
+            server.drop_unused_gradients()
         for unit in self._units:
             unit.drop_reductions()
         self._weights.deliver_local_gradients()
@@ -161,17 +157,18 @@ class ShardedEngine(DTensorEngine):
     @override
     def attach(self, options: EngineOptions, training: bool) -> None:
         rounds = any(unit.lowers_precision for unit in self._units)
-        allowed = (self._autocast_dtype,) if training else (self._autocast_dtype, None)
+        sharded_for = self.sharder.options.autocast_dtype
+        allowed = (sharded_for,) if training else (sharded_for, None)
         if rounds and options.autocast_dtype not in allowed:
             raise ValueError(
-                f"This model was sharded for mixed precision in {self._autocast_dtype}. Keep that "
+                f"This model was sharded for mixed precision in {sharded_for}. Keep that "
                 "precision, or build the model again and load a checkpoint."
             )
         self.drain()
-        self._traffic.set_budget(options.resident_bytes)
+        self._scheduler.set_budget(options.resident_bytes)
         self._move_shards_back()
         move_all_but_parameters(self.model, self.mesh.device)
-        self._adopt(self._watch.parameters_if_changed())
+        self.adopt_parameters(self._watch.parameters_if_changed())
 
     def _move_shards_back(self) -> None:
         """`model.cpu()` between Trainer calls gives the parameters other storage."""
@@ -186,35 +183,16 @@ class ShardedEngine(DTensorEngine):
                 parameter.grad, parameter.data = None, parameter.data.to(shard.device)
 
     @override
-    def adopt_optimizer(self, optimizer: Optimizer) -> None:
-        # It may be from before the model was sharded.
+    def replace_stale_parameters(self, holder: object) -> None:
         successors = {id(w.at_rest.hashes_as): w.at_rest for w in self._weights.all}
-        replace_parameters(vars(optimizer), successors, depth=5)  # type: ignore[arg-type]
-        super().adopt_optimizer(optimizer)
-
-    @override
-    def before_update(self, optimizer: Optimizer) -> None:
-        for group in optimizer.param_groups:  # A callback may add what it took in its `setup`.
-            group["params"][:] = map(successor_of, group["params"])
-        super().before_update(optimizer)
+        replace_parameters(vars(holder), successors, depth=5)  # type: ignore[arg-type]
 
     @override
     @contextlib.contextmanager
-    def updating(self, optimizer: Optimizer, on_shards: bool) -> Iterator[None]:
-        with self._access.together("an optimizer step"):
+    def updating(self, place: str, written: Callable[[], Iterable[object]]) -> Iterator[None]:
+        with self._access.together(place):
             yield
-            if not on_shards:
-                shard_whole_state(optimizer)
-            for parameter in parameters_of(optimizer) if on_shards else ():
-                if (values := values_of(parameter)) is not None and values.owner is not None:
-                    values.owner.after_write()
-        self._access.end_write(self._made_by(optimizer, on_shards))
-
-    def _made_by(self, optimizer: Optimizer, on_shards: bool) -> list[Any]:
-        made = list(state_values(optimizer))
-        for parameter in () if on_shards else parameters_of(optimizer):  # It may assign to these.
-            made += [values_of(parameter), values_of(parameter.grad)]
-        return made
+        self._access.end_write([values_of(tensor) for tensor in written()])
 
     @override
     @contextlib.contextmanager
@@ -225,40 +203,39 @@ class ShardedEngine(DTensorEngine):
 
     @override
     def load_model_state(self, state: Mapping[str, Any], strict: bool) -> None:
-        with self._access.together("a load"):
+        with self.updating("a load", lambda: self._parameters):
             super().load_model_state(state, strict)
-        self._access.end_write(map(values_of, self._parameters))
 
     @override
     @contextlib.contextmanager
     def step(self, loop: str, route: Hashable) -> Iterator[None]:
         if loop == "fit":
             self._access.has_local_gradients = False
-            self._adopt(self._watch.parameters_if_changed())
-        self._traffic.begin_step(loop, route)
+            self.adopt_parameters(self._watch.parameters_if_changed())
+        self._scheduler.begin_step(loop, route)
         self._backward_passes = 0
         yield
         self._access.forget_latest()
-        # In fit, a backward pass may still follow. The strategy says when the step is over.
+        # In fit, a backward pass may still follow. The runtime says when the step is over.
         if loop != "fit":
-            self._traffic.end_step()
+            self._scheduler.end_step()
 
     @override
     def end_training_step(self) -> None:
         self._backward.reset()
-        self._traffic.end_step()
+        self._scheduler.end_step()
 
     @override
     def backward(self) -> contextlib.AbstractContextManager[None]:
         self._backward_passes += 1
-        self._adopt(self._watch.parameters_if_changed())
+        self.adopt_parameters(self._watch.parameters_if_changed())
         self.lockstep.begin_pass(self._backward_passes, self._begin_backward, reduces=True)
         return self._backward.run()
 
     @override
     def drain(self) -> None:
         self._backward.reset()
-        self._traffic.drain()
+        self._scheduler.drain()
         self._access.forget_latest()
         self._access.mirrors.unpin()
         self._access.mirrors.drop_unused()
@@ -266,8 +243,8 @@ class ShardedEngine(DTensorEngine):
     @override
     def recover(self, error: BaseException) -> None:
         self._watchdog.explain(error)
-        self.lockstep.leave_script()
-        self._traffic.has_stood_in = False
+        self.lockstep.abandon_schedule()
+        self.sharder.server.has_sent_zeros = False
         self._backward.reset()
         unfinished, self._pass = self._pass, None
         with torch.inference_mode(False), as_plain_tensors():
@@ -279,9 +256,9 @@ class ShardedEngine(DTensorEngine):
                 unit.drop_reductions()
         with contextlib.suppress(RuntimeError):  # A peer may be gone; its error came first.
             self.sharder.abandon_reductions()
-            self._traffic.end_step()
-            self._traffic.drain()
+            self._scheduler.end_step()
+            self._scheduler.drain()
 
     @override
     def inflight_stats(self) -> dict[str, InflightStats]:
-        return {loop: registry.stats for loop, registry in self._traffic.registries.items()}
+        return {loop: registry.stats for loop, registry in self._scheduler.registries.items()}

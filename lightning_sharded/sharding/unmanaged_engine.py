@@ -1,24 +1,28 @@
 """The engine for a model that needs no sharding from us: it did its own, or has one rank."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
+from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import DATA_PARALLEL, TENSOR_PARALLEL, Mesh
-from lightning_sharded.sharding.engine import DTensorEngine, move_all_but_parameters
-from lightning_sharded.sharding.inflight.registry import LOOPS, InflightStats
+from lightning_sharded.sharding.engine import Engine, move_all_but_parameters
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.tensors.replicas import broadcast_from_first
 
 
-class AsFoundEngine(DTensorEngine):
-    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
-        super().__init__(model, mesh)
+class UnmanagedEngine(Engine):
+    """Leaves the parameters as they are, and only keeps their copies and gradients equal."""
+
+    def __init__(
+        self, model: nn.Module, mesh: Mesh, lockstep: Lockstep, after_backward: Callable[[], None]
+    ) -> None:
+        super().__init__(model, mesh, lockstep, after_backward)
         self._fsdp_modules = [m for m in model.modules() if isinstance(m, FSDPModule)]
         self._on_mesh = [p for p in model.parameters() if isinstance(p, DTensor)]
         self._backward_is_ours = False
@@ -41,20 +45,11 @@ class AsFoundEngine(DTensorEngine):
     @override
     def attach(self, options: EngineOptions, training: bool) -> None:
         self.drain()
-        self._adopt(self.model.parameters())
+        self.adopt_parameters(self.model.parameters())
         if self._on_mesh:
             move_all_but_parameters(self.model, self.mesh.device)
         else:
             self.model.to(self.mesh.device)
-
-    @override
-    @contextlib.contextmanager
-    def step(self, loop: str, route: Hashable) -> Iterator[None]:
-        yield
-
-    @override
-    def end_training_step(self) -> None:
-        pass
 
     @override
     @contextlib.contextmanager
@@ -73,21 +68,13 @@ class AsFoundEngine(DTensorEngine):
         self._average_replicated()
 
     @override
-    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        super().before_update(optimizer)
+    def before_update(self, parameters: Iterable[Tensor]) -> None:
+        super().before_update(parameters)
         if not self._backward_is_ours:  # The user called loss.backward() directly.
             self._complete_gradients()
         self._backward_is_ours = False
 
     @override
-    def recover(self, error: BaseException) -> None:
-        pass
-
-    @override
     def drain(self) -> None:
         for module in self._fsdp_modules:
             module.reshard()
-
-    @override
-    def inflight_stats(self) -> dict[str, InflightStats]:
-        return dict.fromkeys(LOOPS, InflightStats())

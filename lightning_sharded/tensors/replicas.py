@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_sharded.comm.collectives import start_all_reduce
+from lightning_sharded.comm.observe import Observed
 from lightning_sharded.tensors.shards import has_own_format, placed_like
 from lightning_sharded.tensors.upstream import local_of
 
@@ -57,9 +58,11 @@ def average_gradients(
         present = torch.tensor([grad is not None for grad in grads], dtype=torch.float32)
         flat = [part.to(device).reshape(-1) for part in parts]
         wire = torch.cat([*flat, present.to(device, non_blocking=True)])  # promotes to fp32
-        pending.append((bucket, parts, wire, start_all_reduce(wire, group)))
+        with Observed("reduce", "replicated gradients", group):
+            pending.append((bucket, parts, wire, start_all_reduce(wire, group)))
     for bucket, parts, wire, work in pending:
-        work.wait()
+        with Observed("finish reducing", "replicated gradients", group):
+            work.wait()
         *means, shares = wire.div_(group.size()).split([*(p.numel() for p in parts), len(parts)])
         for i, (parameter, part, mean) in enumerate(zip(bucket, parts, means, strict=True)):
             part.copy_(mean.view_as(part))

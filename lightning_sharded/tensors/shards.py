@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from lightning_sharded.comm.observe import Observed
 from lightning_sharded.tensors.cuts import Cut, chunk_span
 from lightning_sharded.tensors.upstream import local_of, with_local
 
@@ -160,7 +161,8 @@ def assemble(zeros: Tensor, pieces: list[Piece], groups: list[dist.ProcessGroup]
     # A sum of integers keeps every bit, and suits every dtype.
     bits = zeros.view(-1).view(torch.uint8 if zeros.dtype.itemsize % 4 else torch.int32)
     for group in groups:
-        dist.all_reduce(bits, group=group)
+        with Observed("gather", "a sharded tensor", group):
+            dist.all_reduce(bits, group=group)
     return zeros
 
 

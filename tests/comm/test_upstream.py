@@ -16,3 +16,9 @@ def test_counts_and_traced_collectives():
         return torch.cat(results).tolist(), upstream.collectives_started(group) - before
 
     assert launch("2x1", scenario) == [([3, 1, 2], 2)] * 2
+
+
+def test_is_profiling():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert upstream.is_profiling()
+    assert not upstream.is_profiling()

@@ -3,10 +3,8 @@
 import inspect
 import signal
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
-from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_sharded.data.upstream import loader_with
@@ -52,16 +50,6 @@ def test_lightning():
         return isinstance(trainer.predict_dataloaders.batch_sampler.sampler, DistributedSampler)
 
     assert reference(lambda run: [injects(run, True), injects(run, False)]) == [True, False]
-
-
-def test_grad_scaler():
-    scaler, parameter = torch.amp.GradScaler("cpu", 8.0), nn.Parameter(torch.ones(1))
-    assert next(iter(inspect.signature(scaler._unscale_grads_).parameters)) == "optimizer"
-    lightning.check_overflow_with(scaler, lambda *_: {torch.device("cpu"): torch.ones(())})
-    scaler.scale(parameter.sum()).backward()
-    scaler.step(torch.optim.SGD([parameter], 1.0))
-    scaler.update()
-    assert (parameter.item(), scaler.get_scale()) == (1.0, 4.0)
 
 
 def test_lightnings_epoch_metrics():

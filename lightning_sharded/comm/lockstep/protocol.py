@@ -1,46 +1,74 @@
-"""Data-parallel ranks name each collective before they start it, so that none clash."""
+"""One rank's side of the lockstep protocol. The package's docstring describes it."""
 
 import threading
+import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from enum import IntEnum
-from typing import Any, TypeVar
+from enum import Enum, IntEnum, auto
+from typing import Any, Protocol, TypeVar
 
-from lightning_sharded.comm.agreement import describe_by_rank, extremes, gather_objects
-from lightning_sharded.comm.lockstep.schedule import Script
+from lightning_sharded.comm.agreement import extremes, gather_objects
+from lightning_sharded.comm.lockstep.schedule import CachedSchedule
 from lightning_sharded.comm.mesh import Axis
+from lightning_sharded.comm.messages import describe_by_rank
+from lightning_sharded.comm.observe import Observed
 from lightning_sharded.comm.upstream import collectives_started
 
 T = TypeVar("T")
 _SUBJECT_BITS, _DETAIL_BITS = 24, 32
 _LAST_SUBJECT = 2**_SUBJECT_BITS - 1
+_END_OF_PASS = -1  # No schedule holds this request.
 
 
-class Need(IntEnum):
-    """What a rank can ask of the others. The lowest goes first, so that laggards catch up."""
+class Request(IntEnum):
+    """What a rank can ask of the others. The lowest goes first, so that ranks behind catch up."""
 
     GATHER = 1
     GATHER_FOR_BACKWARD = 2
     REDUCE = 3
-    SYNC_IN_STEP = 4  # a rank with no evaluation step left takes part with nothing
+    SYNC_IN_STEP = 4  # A rank with no evaluation step left takes part with nothing.
     MEET = 5
+
+
+class LockstepState(Enum):
+    """How a rank handles its next request."""
+
+    NEGOTIATING = auto()
+    RECORDING = auto()
+    REPLAYING = auto()
 
 
 class RanksDiverged(RuntimeError):
     """The ranks wait for different things, and none can do what another waits for."""
 
 
-def _refuse(need: Need, subject: int) -> None:
-    raise RanksDiverged(f"Another rank asked for {need.name} {subject}, which this one lacks.")
+class Server(Protocol):
+    """Takes part in the collectives that only other ranks need. A subject is a unit's index."""
+
+    def serve(self, request: Request, subject: int) -> None:
+        """Take part in a gather or a reduction that has won a round."""
+
+    def reduce_zeros(self, subject: int, note: Any) -> None:
+        """Take part with zeros in a reduction of the cached schedule."""
+
+    def name_of(self, subject: int) -> str:
+        """Return the subject's name, for messages."""
 
 
 class Lockstep:
-    """A rank that waits here serves the others, so it may skip layers or stop early."""
+    """Keeps a group of ranks in step. Unless a method says otherwise, all of them must call it.
 
-    def __init__(self, axis: Axis, peers: Axis | None = None) -> None:
+    Args:
+        axis: The ranks that gather and reduce together.
+        peers: The tensor-parallel peers, with whom this rank only meets.
+        server: Needed for gathers and reductions. It is held weakly: a gradient leads to this
+            object, and the garbage collector cannot see who holds a gradient.
+    """
+
+    def __init__(self, axis: Axis, peers: Axis | None = None, server: Server | None = None) -> None:
         self._axis = axis
-        # Tensor-parallel peers cannot serve each other. Between steps they check that all came.
+        self._server: Any = weakref.proxy(server) if server else None
         self.peers = Lockstep(peers) if peers else None
         self.in_step = False
         # Other threads look at these, to tell where the main one is.
@@ -48,36 +76,53 @@ class Lockstep:
         self.is_waiting = False
         # A thread that holds this lock keeps the main one from leaving a wait.
         self.pause: threading.Lock = self.peers.pause if self.peers else threading.Lock()
-        self.serve: Callable[[Need, int], None] = _refuse
-        # Takes part in a scripted reduction with zeros. It gets the subject and the note.
-        self.stand_in: Callable[[int, Any], None] = lambda subject, _: _refuse(Need.REDUCE, subject)
-        self._scripts: defaultdict[Hashable, Script] = defaultdict(Script)
-        self._script: Script | None = None
-        self._scripted: tuple[Need, ...] = ()
+        self._schedules: defaultdict[Hashable, CachedSchedule] = defaultdict(CachedSchedule)
+        self._schedule: CachedSchedule | None = None  # of the pass in progress
+        self._cacheable: tuple[Request, ...] = ()
 
-    def ask(self, need: Need, subject: int, detail: int = 0, note: Any = None) -> bool:
-        """Return when every rank is sure to do this. True if all asked with the same detail.
+    @property
+    def state(self) -> LockstepState:
+        """How this rank will handle its next request."""
+        if self._schedule is None:
+            return LockstepState.NEGOTIATING
+        return LockstepState.REPLAYING if self._schedule.to_come else LockstepState.RECORDING
 
-        `note` is what `stand_in` needs, to take part in the same reduction another time.
+    def ask(
+        self, request: Request, subject: int, detail: int = 0, note: Any = None, place: str = ""
+    ) -> bool:
+        """Return when every rank is sure to do this, and serve the others until then.
+
+        Args:
+            request: What this rank is about to start. Other ranks need not want the same.
+            subject: The index of a unit, or of an evaluation loader.
+            detail: A 32-bit checksum, such as that of the gradients that exist.
+            note: What `Server.reduce_zeros` needs, to take part in the same reduction later.
+            place: For messages, where the subject is no unit.
+
+        Returns:
+            Whether all ranks asked for the same, with the same detail.
         """
         if self._axis.size == 1:
             return True
-        own = _encode(need, subject, detail)
-        if self._follow_script(own):
+        own = _encode(request, subject, detail)
+        if self._replay(own):
             return True
         while True:
-            first, last = self._round(own)
-            if self._script is not None and first == last and need in self._scripted:
-                self._script.record((own, note))
+            with self._observed(request, subject, place):
+                lowest, highest = self._round(own)
+            if self._schedule is not None and lowest == highest and request in self._cacheable:
+                self._schedule.record((own, note))
             else:
-                self._script = None
-            if first >> _DETAIL_BITS == own >> _DETAIL_BITS:
-                return first == last
-            wanted, wanted_subject = _decode(first)
-            if wanted is Need.SYNC_IN_STEP:
-                self.exchange(None, None)
-            else:
-                self.serve(wanted, wanted_subject)
+                self._schedule = None
+            if lowest >> _DETAIL_BITS == own >> _DETAIL_BITS:
+                return lowest == highest
+            self._serve(*_decode(lowest))
+
+    def _observed(self, request: Request, subject: int, place: str) -> Observed:
+        if request >= Request.SYNC_IN_STEP:
+            return Observed("reach", place, self._axis.control)
+        action = "agree to reduce" if request is Request.REDUCE else "agree to gather"
+        return Observed(action, self._server.name_of(subject), self._axis.control)
 
     def _round(self, own: int) -> tuple[int, int]:
         self.rounds += 1
@@ -89,40 +134,83 @@ class Lockstep:
                 self.collectives_at_last_round = collectives_started(self._axis.group)
                 self.is_waiting = False
 
-    def _follow_script(self, own: int) -> bool:
-        """The others do not wait to hear from this rank, so to leave a script it plays the rest."""
-        script = self._script
-        if script is None or not script.to_come:
+    def _serve(self, request: Request, subject: int) -> None:
+        if request is Request.SYNC_IN_STEP:
+            self.exchange(None, None)
+        elif self._server is None:
+            raise RanksDiverged(
+                f"Another rank asked for {request.name} {subject}, which this one lacks."
+            )
+        else:
+            self._server.serve(request, subject)
+
+    def _replay(self, own: int) -> bool:
+        """Whether the request is next in the cached schedule. If not, finish that first."""
+        if self.state is not LockstepState.REPLAYING:
             return False
-        if script.to_come[-1][0] == own:
-            script.record(script.to_come.pop())
+        assert self._schedule is not None
+        to_come = self._schedule.to_come
+        if to_come[-1][0] == own:
+            self._schedule.record(to_come.pop())
             return True
-        rest = script.to_come
-        self.leave_script()
-        for request, note in reversed(rest):
-            need, subject = _decode(request)
-            if need is Need.REDUCE:
-                self.stand_in(subject, note)
+        self.abandon_schedule()
+        for encoded, note in reversed(to_come):
+            request, subject = _decode(encoded)
+            if request is Request.REDUCE:
+                self._server.reduce_zeros(subject, note)
             else:
-                self.serve(need, subject)
+                self._serve(request, subject)
         return False
 
-    def leave_script(self) -> None:
-        if self._script is not None:
-            self._script.spoil()
-        self._script = None
+    def begin_pass(
+        self, kind: Hashable, meet: Callable[[int], bool], reduces: bool = False
+    ) -> None:
+        """Meet, and agree at once on all requests up to the next meeting, if they were steady.
+
+        Args:
+            kind: Passes of one kind share a cached schedule.
+            meet: Holds the meeting. It takes a value, and returns whether all ranks brought it.
+            reduces: True for a backward pass. A forward one may still clear gradients.
+        """
+        self.finish_schedule()
+        schedule = self._schedules[kind]
+        schedule.begin(meet(schedule.fingerprint()))
+        self._cacheable = (Request.GATHER, Request.GATHER_FOR_BACKWARD)
+        if reduces:
+            self._cacheable += (Request.REDUCE,)
+        self._schedule = schedule
+
+    def finish_schedule(self) -> None:
+        """Serve what is left of the cached schedule, which this rank will not ask for."""
+        self._replay(_END_OF_PASS)
+
+    def abandon_schedule(self) -> None:
+        """Drop the cached schedule, as after an exception. It starts no collective."""
+        if self._schedule is not None:
+            self._schedule.invalidate()
+        self._schedule = None
 
     def meet(self, place: str, with_peers: bool = True, value: int = 0) -> bool:
-        """Wait for all ranks to reach `place`. If one reaches another, all raise.
+        """Wait for the group to reach `place`, and return whether all brought the same value.
 
-        Returns whether all brought the same value.
+        Raises:
+            RanksDiverged: On all ranks, if one reaches another place.
         """
         if with_peers:
             self.meet_peers(place)
-        agreed = self.ask(Need.MEET, 0, zlib.crc32(place.encode(), value))
+        agreed = self.ask(Request.MEET, 0, zlib.crc32(place.encode(), value), place=place)
         if not agreed:
             self.exchange(place, None)
         return agreed
+
+    def meet_peers(self, place: str, even_in_step: bool = False) -> None:
+        """Meet the tensor-parallel peers alone. Inside a step, that is skipped by default."""
+        if self.peers is not None and (even_in_step or not self.in_step):
+            self.peers.meet(place)
+
+    def peers_agree(self, place: str, value: int) -> bool:
+        """Meet the tensor-parallel peers, and return whether all brought the same value."""
+        return self.peers is None or self.peers.meet(place, value=value)
 
     def meet_all(self, place: str, value: int = 0) -> bool:
         """As `meet`, for the whole mesh, also in a step. All ranks get the same answer."""
@@ -132,40 +220,18 @@ class Lockstep:
         agreed = self.meet(place, with_peers=False, value=flagged)
         return agreed and peers_agreed
 
-    def begin_pass(
-        self, kind: Hashable, meet: Callable[[int], bool], reduces: bool = False
-    ) -> None:
-        """Meet, and agree at once on the traffic up to the next meeting, if it has been steady.
-
-        `meet` takes a value, and returns whether all ranks brought the same.
-        """
-        self.finish_script()
-        script = self._scripts[kind]
-        script.begin(meet(script.fingerprint()))
-        # Only a backward pass may reduce ahead of time: a forward one may still clear gradients.
-        self._scripted = (Need.GATHER, Need.GATHER_FOR_BACKWARD, *[Need.REDUCE] * reduces)
-        self._script = script
-
-    def finish_script(self) -> None:
-        self._follow_script(-1)
-
-    def meet_peers(self, place: str, even_in_step: bool = False) -> None:
-        if self.peers is not None and (even_in_step or not self.in_step):
-            self.peers.meet(place)
-
-    def peers_agree(self, place: str, value: int) -> bool:
-        if self.peers is None or self.peers.ask(Need.MEET, 0, zlib.crc32(place.encode(), value)):
-            return True
-        self.peers.exchange(place, None)
-        return False
-
     def any_rank(self, place: str, flag: bool) -> bool:
-        """As `meet`. Returns whether any rank of the whole mesh brought a true flag."""
-        flag = not self.peers_agree(place, flag) or flag
-        return not self.meet(place, with_peers=False, value=flag) or flag
+        """Meet the whole mesh, and return whether any rank brought a true flag."""
+        on_any_peer = not self.peers_agree(place, flag) or flag
+        all_alike = self.meet(place, with_peers=False, value=on_any_peer)
+        return on_any_peer or not all_alike
 
     def exchange(self, place: str | None, value: T | None) -> list[T]:
-        """Follows an `ask` that gave False. Returns the values of the ranks that are at `place`."""
+        """Return the values of the ranks that are at `place`. Call it when `ask` gave False.
+
+        Raises:
+            RanksDiverged: On all ranks, if they name different places.
+        """
         places, values = zip(*gather_objects((place, value), self._axis.control), strict=True)
         if len(set(places) - {None}) > 1:
             where = describe_by_rank([p or "done" for p in places], self._axis.global_ranks)
@@ -178,15 +244,17 @@ class Lockstep:
         return [value for value in values if value is not None]
 
 
-def _runs_in_reverse(need: Need) -> bool:
-    return need in (Need.GATHER_FOR_BACKWARD, Need.REDUCE)
+def _position(request: Request, subject: int) -> int:
+    """The subject's place in the order of a pass. The function is its own inverse."""
+    runs_in_reverse = request in (Request.GATHER_FOR_BACKWARD, Request.REDUCE)
+    return _LAST_SUBJECT - subject if runs_in_reverse else subject
 
 
-def _encode(need: Need, subject: int, detail: int) -> int:
-    position = _LAST_SUBJECT - subject if _runs_in_reverse(need) else subject
-    return (need << _SUBJECT_BITS | position) << _DETAIL_BITS | detail
+def _encode(request: Request, subject: int, detail: int) -> int:
+    """One integer, which sorts by the request, then its position, then the detail."""
+    return (request << _SUBJECT_BITS | _position(request, subject)) << _DETAIL_BITS | detail
 
 
-def _decode(key: int) -> tuple[Need, int]:
-    kind, position = divmod(key >> _DETAIL_BITS, 2**_SUBJECT_BITS)
-    return Need(kind), _LAST_SUBJECT - position if _runs_in_reverse(Need(kind)) else position
+def _decode(encoded: int) -> tuple[Request, int]:
+    kind, position = divmod(encoded >> _DETAIL_BITS, 2**_SUBJECT_BITS)
+    return Request(kind), _position(Request(kind), position)

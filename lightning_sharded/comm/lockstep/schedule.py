@@ -3,31 +3,34 @@
 import zlib
 from typing import Any
 
-Line = tuple[int, Any]  # a request and its note
+Recorded = tuple[int, Any]  # an encoded request, and its note
 
 
-class Script:
-    """Once two passes in a row have been alike, the next follows them without asking."""
+class CachedSchedule:
+    """The requests of one kind of pass. After two alike passes in a row, the next replays them."""
 
     def __init__(self) -> None:
-        self._earlier: list[Line] | None = None
-        self._latest: list[Line] | None = None
-        self.to_come: list[Line] = []  # last first
+        self._earlier: list[Recorded] | None = None
+        self._latest: list[Recorded] | None = None
+        self.to_come: list[Recorded] = []  # last first
 
     def fingerprint(self) -> int:
-        """Of what this rank would follow."""
+        """Return a checksum of what this rank would replay, or 0 if it would replay nothing."""
         is_steady = self._latest is not None and self._latest == self._earlier
         return zlib.crc32(repr(self._latest).encode()) if is_steady else 0
 
     def begin(self, is_shared: bool) -> None:
-        """`is_shared` says whether all ranks have the same fingerprint."""
-        follows = is_shared and self.fingerprint()
-        self.to_come = list(reversed(self._latest or [])) if follows else []
-        self._earlier, self._latest = self._latest if is_shared else None, []
+        """Start a pass. `is_shared` says whether all ranks have the same fingerprint."""
+        replays = is_shared and self.fingerprint() != 0
+        self.to_come = list(reversed(self._latest or [])) if replays else []
+        self._earlier = self._latest if is_shared else None
+        self._latest = []
 
-    def record(self, line: Line) -> None:
+    def record(self, entry: Recorded) -> None:
+        """Add a request that all ranks have made in this pass."""
         if self._latest is not None:
-            self._latest.append(line)
+            self._latest.append(entry)
 
-    def spoil(self) -> None:
+    def invalidate(self) -> None:
+        """Forget this pass, so that it takes two more alike ones to replay again."""
         self._latest, self.to_come = None, []

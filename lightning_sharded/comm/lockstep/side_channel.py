@@ -30,10 +30,14 @@ class SideChannel:
     """
 
     def __init__(self, mesh: Mesh) -> None:
-        self.handlers: dict[Topic, Callable[..., None]] = {}
+        self._handlers: dict[Topic, Callable[..., None]] = {}
         self._group, self._tag = mesh.world.control, mesh.new_tag()
         if self._group.size() > 1:
             threading.Thread(target=self._listen, name="sharded2d-listener", daemon=True).start()
+
+    def subscribe(self, topic: Topic, handler: Callable[..., None]) -> None:
+        """Have the listening thread call `handler(sender, *numbers)` for the topic's messages."""
+        self._handlers[topic] = handler
 
     def send(self, topic: Topic, *numbers: int, to: Iterable[int] | None = None) -> None:
         """Send to the given ranks, or to all others. Any thread may call it."""
@@ -53,4 +57,4 @@ class SideChannel:
                 arrival: Any = self._group.recv_anysource([message], self._tag)
                 arrival.wait(_FOREVER)
                 topic, sender, count, *numbers = message.tolist()
-                self.handlers[Topic(topic)](sender, *numbers[:count])
+                self._handlers[Topic(topic)](sender, *numbers[:count])

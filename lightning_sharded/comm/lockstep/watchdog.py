@@ -24,8 +24,8 @@ class Watchdog:
     def __init__(self, mesh: Mesh, peers: Lockstep, channel: SideChannel) -> None:
         self._mesh, self._peers, self._channel = mesh, weakref.ref(peers), channel
         self._diagnosis: str | None = None
-        channel.handlers[Topic.WAITING] = self._on_waiting
-        channel.handlers[Topic.DEADLOCK] = self._on_deadlock
+        channel.subscribe(Topic.WAITING, self._on_waiting)
+        channel.subscribe(Topic.DEADLOCK, self._on_deadlock)
         if mesh.tp.size > 1:
             threading.Thread(target=self._watch, name="sharded2d-watchdog", daemon=True).start()
 

@@ -4,17 +4,17 @@ Lightning syncs each rank's metrics in the order of their first `self.log`, and 
 loader that gave it a batch. Here the ranks first agree on both.
 """
 
+import contextlib
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_sharded.comm.agreement import extremes, gather_objects
-from lightning_sharded.comm.lockstep.protocol import Lockstep
-from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.integrations.trainer import upstream
+from lightning_sharded.runtime.sharded_model import ShardedModel
+from lightning_sharded.runtime.syncs import sync_metrics_over_data
 
 _NO_LOADER_LEFT = sys.maxsize
 
@@ -22,18 +22,36 @@ _NO_LOADER_LEFT = sys.maxsize
 class LoggedMetrics:
     """For one Trainer call."""
 
-    def __init__(
-        self, trainer: Trainer, mesh: Mesh, lockstep: Lockstep, before_sync: Callable[[], None]
-    ) -> None:
-        self._before_sync = before_sync
-        self._trainer, self._dp, self._lockstep = trainer, mesh.dp, lockstep
-        if mesh.dp.size > 1:
+    def __init__(self, trainer: Trainer, sharded: ShardedModel) -> None:
+        self._trainer, self._syncs = trainer, sharded.syncs
+        self._dp, self._lockstep = sharded.mesh.dp, sharded.lockstep
+        self._awaits_first_step = True
+        if self._dp.size > 1:
             upstream.before_epoch_metrics(trainer, self._add_missing)
             upstream.around_ends_of_loaders(trainer, self._end_loaders_in_order)
 
+    def begin_loop(self) -> None:
+        """Look for new torchmetrics objects again, around the next step."""
+        self._awaits_first_step = True
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Surround a step. Hooks before a loop's first one, and that step, make metrics too."""
+        is_first, self._awaits_first_step = self._awaits_first_step, False
+        if is_first:
+            self._find_metrics()
+        yield
+        if is_first:
+            self._find_metrics()
+
+    def _find_metrics(self) -> None:
+        owners = [self._trainer.lightning_module, *self._trainer.callbacks]  # type: ignore[attr-defined]
+        sync_metrics_over_data(owners, self._syncs)
+
     def _add_missing(self) -> None:
         """A rank that did not log a metric takes part in its sync with no samples."""
-        self._before_sync()
+        if self._awaits_first_step:  # This rank has had no batch.
+            self._find_metrics()
         own = upstream.metrics_awaiting_sync(self._trainer)
         fingerprint = zlib.crc32(repr(list(own)).encode())
         if not self._lockstep.meet("the end of an epoch", with_peers=False, value=fingerprint):
@@ -54,24 +72,3 @@ class LoggedMetrics:
                 end_loader(first)
             if first == wanted:
                 return
-
-
-class _NoBatches:
-    """Lightning skips the loop, or raises, on a rank whose loaders say that they are empty."""
-
-    def __init__(self, length: int) -> None:
-        self._length = length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(())
-
-
-def even_if_empty(loader: Any, length: int | None, mesh: Mesh, lockstep: Lockstep) -> Any:
-    """An evaluation loader that runs its loop, if that of any rank does. A collective."""
-    if length is None or lockstep.meet("a new loader", with_peers=False, value=length == 0):
-        return loader
-    _, longest = extremes(length, mesh.dp.control)
-    return loader if length else _NoBatches(longest)

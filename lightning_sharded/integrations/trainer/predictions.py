@@ -1,33 +1,16 @@
 """Dividing `predict` among the data-parallel ranks, and putting its results back in order."""
 
-from collections.abc import Iterator
-from itertools import chain, islice, zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.data.samplers import BatchesInTurn
 from lightning_sharded.data.upstream import loader_with
 from lightning_sharded.integrations.trainer.upstream import unwrap_index_recorder
 from lightning_sharded.tensors.upstream import tree_leaves
-
-
-class _Turns:
-    """The batches that one device has, dealt out in turn, so that they can be put in order."""
-
-    def __init__(self, batches: Any, dp: int, rank: int) -> None:
-        self._batches, self._dp, self._rank = batches, dp, rank
-        # A rank with no batch repeats the first, since Lightning allows it no empty loader.
-        self.is_spare = 0 < len(batches) <= rank
-
-    def __iter__(self) -> Iterator[Any]:
-        if self.is_spare:
-            return islice(self._batches, 1)
-        return islice(self._batches, self._rank, None, self._dp)
-
-    def __len__(self) -> int:
-        return self.is_spare + len(range(self._rank, len(self._batches), self._dp))
 
 
 def dealt_in_turn(loader: DataLoader[Any], mesh: Mesh) -> DataLoader[Any]:
@@ -35,12 +18,16 @@ def dealt_in_turn(loader: DataLoader[Any], mesh: Mesh) -> DataLoader[Any]:
     if divided or isinstance(loader.dataset, IterableDataset):
         return loader
     if loader.batch_sampler is None:
-        return loader_with(loader, sampler=_Turns(loader.sampler, mesh.dp.size, mesh.dp.rank))
+        return loader_with(
+            loader, sampler=BatchesInTurn(loader.sampler, mesh.dp.size, mesh.dp.rank)
+        )
     batches = unwrap_index_recorder(loader.batch_sampler)
     if isinstance(getattr(batches, "sampler", None), DistributedSampler):
         return loader
     recorder: Any = type(loader.batch_sampler)
-    return loader_with(loader, batch_sampler=recorder(_Turns(batches, mesh.dp.size, mesh.dp.rank)))
+    return loader_with(
+        loader, batch_sampler=recorder(BatchesInTurn(batches, mesh.dp.size, mesh.dp.rank))
+    )
 
 
 def gather(outputs: list[Any] | None, loaders: Any, mesh: Mesh) -> list[Any]:

@@ -38,6 +38,7 @@ class Signals:
         self._requests: set[_Request] = set()
         self._requeue: Callable[[], Any] | None = None
         self._listens = False
+        upstream.before_each_training_batch(trainer, self._act)
 
     def listen(self) -> None:
         """Once Lightning has registered its handlers."""
@@ -58,7 +59,7 @@ class Signals:
         if callable(users := upstream.earlier_handler(self._trainer, number)):
             users(number, frame)
 
-    def act(self) -> None:
+    def _act(self) -> None:
         """A collective."""
         trainer, own = self._trainer, max(self._requests, default=_Request.NOTHING)
         if not self._lockstep.any_rank("the next training batch", bool(own)):

@@ -1,47 +1,66 @@
-"""The strategy. It orders and delegates."""
+"""The strategy, which translates the Trainer's hooks into calls of the runtime."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
-from lightning.pytorch import Trainer
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
-from lightning.pytorch.strategies import StrategyRegistry
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 from typing_extensions import override
 
-from lightning_sharded.comm.layout import resolve_layout
+from lightning_sharded.comm.agreement import values_agree
+from lightning_sharded.comm.layout import Layout
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.data.loaders import even_if_empty, runs_on_every_rank
+from lightning_sharded.data.peers import share_rng
 from lightning_sharded.init.deferred import Draws, deferring
 from lightning_sharded.integrations.trainer import (
     exception_saves,
     guards,
     precision,
     predictions,
-    report,
     upstream,
 )
-from lightning_sharded.integrations.trainer import loaders as data
-from lightning_sharded.integrations.trainer.deepspeed_agreement import require_trainer_agrees
+from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
+from lightning_sharded.integrations.trainer.deepspeed_agreement import (
+    require_loader_agrees,
+    require_trainer_agrees,
+)
+from lightning_sharded.integrations.trainer.loaders import prepare_loader
+from lightning_sharded.integrations.trainer.logged_metrics import LoggedMetrics
 from lightning_sharded.integrations.trainer.resume.progress import Progress
-from lightning_sharded.integrations.trainer.sharded_model import record_of, shard_model
-from lightning_sharded.integrations.trainer.strategy_checkpoints import CheckpointHooks
-from lightning_sharded.integrations.trainer.strategy_loops import LoopHooks
+from lightning_sharded.integrations.trainer.signals import Signals
+from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
 from lightning_sharded.parallel.tensor.plan import Plan
+from lightning_sharded.runtime import checkpoints, report
+from lightning_sharded.runtime.parallelize import parallelize
+from lightning_sharded.runtime.precision import require_converted
+from lightning_sharded.runtime.restore import Restore
 from lightning_sharded.runtime.settings import Settings
+from lightning_sharded.runtime.sharded_model import ShardedModel, sharded_model_of
 from lightning_sharded.runtime.syncs import Syncs
-from lightning_sharded.runtime.values import prepare_model_values
 from lightning_sharded.sharding.inflight.registry import LOOPS, InflightStats
+from lightning_sharded.tensors.upstream import tree_leaves
 
 
-class Sharded2DStrategy(LoopHooks, CheckpointHooks):
+@upstream.with_launch_hook
+class Sharded2DStrategy(DDPStrategy):
     """Trains an unchanged LightningModule on a mesh of data-parallel by tensor-parallel ranks.
 
     Args:
@@ -63,6 +82,18 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
     """
 
     strategy_name = "sharded2d"
+
+    _layout: Layout
+    # These last as long as the strategy drives one model.
+    _current_mesh: Mesh | None = None
+    _current_model: ShardedModel | None = None
+    # Each Trainer call makes these anew.
+    _syncs: Syncs
+    _signals: Signals
+    _metrics: LoggedMetrics
+    _progress: Progress | None = None  # of the latest fit
+    _restore: Restore | None = None
+    _is_set_up = _deals_batches = False
 
     def __init__(
         self,
@@ -117,7 +148,7 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        """With the dimensions "data_parallel" and "tensor_parallel"."""
+        """The mesh, with the dimensions "data_parallel" and "tensor_parallel"."""
         return self._mesh.device_mesh
 
     @property
@@ -126,10 +157,10 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         return self._sharded.plan
 
     def inflight_stats(self) -> dict[str, InflightStats]:
-        """The counts of weight gathers in "fit", "validate", "test" and "predict"."""
-        if self._record is None:
+        """Return the counts of weight gathers in "fit", "validate", "test" and "predict"."""
+        if self._current_model is None:
             return dict.fromkeys(LOOPS, InflightStats())
-        return self._engine.inflight_stats()
+        return self._sharded.engine.inflight_stats()
 
     def gather_predictions(self, outputs: list[Any] | None) -> list[Any]:
         """Turn what `trainer.predict` returned into what it returns on one device.
@@ -138,96 +169,44 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         """
         return predictions.gather(outputs, self._module.trainer.predict_dataloaders, self._mesh)
 
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @property
+    def _mesh(self) -> Mesh:
+        if self._current_mesh is None:
+            raise RuntimeError("There is no mesh until the Trainer starts a fit or an evaluation.")
+        return self._current_mesh
+
+    @property
+    def _sharded(self) -> ShardedModel:
+        if self._current_model is None:
+            raise RuntimeError("The model is not sharded yet. That happens after configure_model.")
+        return self._current_model
+
+    @property
+    def _is_fitting(self) -> bool:
+        return self._module.trainer.state.fn == TrainerFn.FITTING
+
+    # Start-up and teardown, in the order of Lightning's calls.
+
+    @classmethod
     @override
-    def _configure_launcher(self) -> None:
-        """Runs as the Trainer is built, so these errors come before any process starts."""
+    def register_strategies(cls, strategy_registry: Any = StrategyRegistry) -> None:
+        engines = {cls.strategy_name: "fsdp2", f"{cls.strategy_name}_zero3": "zero3"}
+        guards.explain_to_old_package(list(engines))
+        for name, engine in engines.items():
+            description = f"Tensor parallelism on a DTensor mesh, sharded with {engine}"
+            strategy_registry.register(name, cls, description, override=True, engine=engine)
+
+    def before_launch(self) -> None:
+        """Check the Trainer's settings. Its constructor calls this, before any process starts."""
         guards.require_accelerator(self.accelerator)
         precision.require_supported(self.precision_plugin)
         _ = self.checkpoint_io  # refuses any but ours
-        self._layout = resolve_layout(
-            self.settings.dp,
-            self.settings.tp,
-            self.settings.replicate_size,
-            self.num_nodes * self.num_processes,
-            self.num_processes,
-        )
-        super()._configure_launcher()
-
-    @override
-    def setup_environment(self) -> None:
-        model = self._module
-        if self._layout.world_size > 1:
-            exception_saves.restrain(model.trainer)
-        super().setup_environment()
-        self._record = record_of(model)
-        if self._record is not None:
-            self.settings.require_as_sharded(
-                self._record.settings, self._layout, self._record.mesh.layout
-            )
-            self._current_mesh = self._record.mesh
-        elif self._current_mesh is None:
-            self._current_mesh = Mesh(self._layout, self.root_device, self.settings.timeout)
-        guards.require_safe_callbacks(model.trainer)
-        upstream.set_device_mesh(model, self.device_mesh)
-        links = any(
-            getattr(c, "save_last", None) == "link" for c in model.trainer.checkpoint_callbacks
-        )
-        self.checkpoint_io.connect(self._mesh, links_checkpoints=links)
-        data.share_rng(self._mesh)  # before the data is split or shuffled in `setup`
-        self._syncs = Syncs(self._mesh, Lockstep(self._mesh.dp))
-        self._is_set_up = False
-        if model.trainer.state.fn == TrainerFn.FITTING:
-            self._progress = Progress(model.trainer, self._mesh)
-
-    @override
-    @torch.inference_mode(False)
-    def setup(self, trainer: Trainer) -> None:
-        self._set_up_model(trainer)
-        self._join_loops(trainer)
-        fitting = trainer.state.fn == TrainerFn.FITTING
-        restore = self._restore
-        with restore.undone_on_error(self._engine) if restore else contextlib.nullcontext():
-            if fitting:
-                self.setup_optimizers(trainer)
-            if fitting and restore:
-                restore.check_optimizers(self._engine, trainer)
-        self.setup_precision_plugin()
-        if not fitting:
-            self._restore = None
-
-    @override
-    @torch.inference_mode(False)
-    def _set_up_model(self, trainer: Trainer) -> None:
-        if self._is_set_up:
-            return
-        assert self.accelerator is not None
-        self.accelerator.setup(trainer)
-        model, mesh = self._module, self._mesh
-        fitting = trainer.state.fn == TrainerFn.FITTING
-        require_trainer_agrees(self.settings.deepspeed_config, trainer, mesh.layout, fitting)
-        options = self.settings.engine_options(precision.autocast_dtype(self.precision_plugin))
-        if self._record is None:
-            guards.require_shardable(model, mesh)
-            guards.settle_batch_norm(model, mesh, synchronize=self._layer_sync is not None)
-            dtype = precision.TRUE_DTYPES.get(self.precision_plugin.precision)
-            prepare_model_values(
-                model, mesh.device, dtype, self._restore.names if self._restore else ()
-            )
-            self.precision_plugin.convert_module(model)
-            self._record = shard_model(model, mesh, self.settings, options)
-            report.report_model(self._record)
-        else:
-            precision.require_converted(self.precision_plugin, model)
-        self._engine.attach(options, training=fitting)
-        self._sharded.shared.collect()
-        precision.adapt_precision(self.precision_plugin, self._engine)
-        self._is_set_up = True
-
-    @override
-    def setup_optimizers(self, trainer: Trainer) -> None:
-        super().setup_optimizers(trainer)
-        for optimizer in self.optimizers:
-            self._engine.adopt_optimizer(optimizer)
+        self._layout = self.settings.layout(self.num_nodes * self.num_processes, self.num_processes)
 
     @override
     @contextlib.contextmanager
@@ -238,13 +217,97 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
             yield
 
     @override
+    def setup_environment(self) -> None:
+        model, trainer = self._module, self._module.trainer
+        if self._layout.world_size > 1:
+            exception_saves.restrain(trainer)
+        super().setup_environment()
+        sharded = self._current_model = sharded_model_of(model)
+        if sharded is not None:
+            self.settings.require_as_sharded(sharded.settings, self._layout, sharded.mesh.layout)
+            self._current_mesh = sharded.mesh
+        elif self._current_mesh is None:
+            self._current_mesh = Mesh(self._layout, self.root_device, self.settings.timeout)
+        guards.require_safe_callbacks(trainer)
+        upstream.set_device_mesh(model, self.device_mesh)
+        links = any(getattr(c, "save_last", None) == "link" for c in trainer.checkpoint_callbacks)
+        self.checkpoint_io.connect(self._mesh, links_checkpoints=links)
+        share_rng(self._mesh)  # before the data is split or shuffled in `setup`
+        self._syncs = Syncs(self._mesh, Lockstep(self._mesh.dp))  # until the model is sharded
+        self._is_set_up = False
+        if self._is_fitting:
+            self._progress = Progress(trainer, self._mesh)
+
+    @override
     def model_sharded_context(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
         """In `configure_model`, large weights wait for their values until they are sharded."""
         return deferring(Draws.AS_USUAL)
 
     @override
+    @torch.inference_mode(False)
+    def setup(self, trainer: Trainer) -> None:
+        self._set_up_model(trainer)
+        self._set_up_loops(trainer)
+        if not self._is_fitting:
+            self._restore = None
+        elif self._restore is None:
+            self.setup_optimizers(trainer)
+        else:
+            with self._restore.undone_on_error(self._sharded.engine):
+                self.setup_optimizers(trainer)
+                if self._restore.has_optimizers and guards.has_all_parameter_groups(trainer):
+                    self._restore.read_optimizers(self._sharded.engine, trainer.optimizers)
+        self.setup_precision_plugin()
+
+    @torch.inference_mode(False)
+    def _set_up_model(self, trainer: Trainer) -> None:
+        """Shard the model, or get it ready for this Trainer call. A second call does nothing."""
+        if self._is_set_up:
+            return
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        model, mesh, settings = self._module, self._mesh, self.settings
+        require_trainer_agrees(settings.deepspeed_config, trainer, mesh.layout, self._is_fitting)
+        dtypes = precision.dtypes_of(self.precision_plugin)
+        if self._current_model is None:
+            guards.undo_compile_of_module(model, mesh)
+            loaded = self._restore.names if self._restore else ()
+            self._current_model = parallelize(
+                model, mesh, settings, dtypes, upstream.syncs_batchnorm(self), loaded
+            )
+            rank_zero_info(report.describe_model(self._sharded))
+            report.warn_of_whole_weights(self._sharded)
+        else:
+            require_converted(model, dtypes, self.precision_plugin.precision)
+            self._sharded.begin_run(settings.engine_options(dtypes.autocast), self._is_fitting)
+        precision.adapt_precision(self.precision_plugin, self._sharded)
+        self._is_set_up = True
+
+    def _set_up_loops(self, trainer: Trainer) -> None:
+        self._syncs = self._sharded.syncs
+        self._signals = Signals(trainer, self._mesh, self._sharded.lockstep)
+        self._metrics = LoggedMetrics(trainer, self._sharded)
+        share_rng(self._mesh)
+        in_fit = trainer.fit_loop.epoch_loop.val_loop
+        for loop in (in_fit, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            loop.inference_mode = False  # What is allocated under it could never be trained.
+        if trainer.predicting:  # Lightning's sampler for predict would deal samples, not batches.
+            self._deals_batches = upstream.set_sampler_injection(trainer, False)
+
+    @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:
+            self._sharded.adopt_optimizer(optimizer)
+
+    @override
     def model_to_device(self) -> None:
         """The engine moves each parameter as it shards it."""
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        if self._current_model is not None:
+            self._sharded.engine.recover(exception)
 
     @override
     def teardown(self) -> None:
@@ -252,17 +315,235 @@ class Sharded2DStrategy(LoopHooks, CheckpointHooks):
         assert self.cluster_environment is not None
         assert self.accelerator is not None
         self._restore = None
-        self._leave_loops()
+        if self._deals_batches:
+            upstream.set_sampler_injection(self._module.trainer, True)
+            self._deals_batches = False
         self.cluster_environment.teardown()
         self.precision_plugin.teardown()
         self.accelerator.teardown()
         self.checkpoint_io.teardown()
 
-    @classmethod
+    # Data.
+
+    @property
     @override
-    def register_strategies(cls, strategy_registry: Any = StrategyRegistry) -> None:
-        engines = {cls.strategy_name: "fsdp2", f"{cls.strategy_name}_zero3": "zero3"}
-        guards.explain_to_old_package(list(engines))
-        for name, engine in engines.items():
-            description = f"Tensor parallelism on a DTensor mesh, sharded with {engine}"
-            strategy_registry.register(name, cls, description, override=True, engine=engine)
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self._layout.dp, "rank": self.global_rank // self._layout.tp}
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        trainer, loader = self._module.trainer, dataloader
+        if isinstance(loader, DataLoader):
+            loader = prepare_loader(
+                loader, trainer, self._mesh, self._progress, self._deals_batches
+            )
+        if self._current_model is not None and (trainer.evaluating or trainer.sanity_checking):
+            return even_if_empty(loader, sized_len(loader), self._mesh, self._sharded.lockstep)
+        return loader
+
+    # Training.
+
+    @override
+    def on_train_start(self) -> None:
+        trainer = self._module.trainer
+        assert self._progress is not None
+        loaders, windows = tree_leaves(trainer.train_dataloader), trainer.accumulate_grad_batches
+        require_loader_agrees(self.settings.deepspeed_config, loaders, self._layout, windows)
+        rank_zero_info(report.describe_global_batch(loaders, self._layout, windows))
+        self._progress.start(loaders)
+        self._signals.listen()
+        self._metrics.begin_loop()
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        trainer = self._module.trainer
+        assert self._progress is not None
+        self._progress.on_batch(tree_leaves(trainer.train_dataloader))
+        if batch_idx == 0:
+            self._metrics.begin_loop()
+        which = "the last" if trainer.is_last_batch else "a"
+        self._sharded.begin_training_batch(
+            f"{which} training batch of epoch {trainer.current_epoch}",
+            opens_epoch=batch_idx == 0,
+            opens_window=batch_idx % trainer.accumulate_grad_batches == 0,
+        )
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        with self._metrics.step(), self._sharded.step(args[0]):
+            output = super().training_step(*args, **kwargs)
+        if output is None or not self._module.automatic_optimization:
+            self._sharded.end_training_step()
+        return output
+
+    @override
+    def backward(
+        self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        model, plugin = self._module, self.precision_plugin
+        loss = plugin.pre_backward(closure_loss, model)
+        with self._sharded.backward_pass():
+            plugin.backward(loss, model, optimizer, *args, **kwargs)
+        if model.automatic_optimization:
+            self._sharded.end_training_step()
+        return plugin.post_backward(loss, model)
+
+    @override
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._sharded.recovering():
+            return super().optimizer_step(*args, **kwargs)
+
+    @override
+    def on_train_end(self) -> None:
+        assert self._progress is not None
+        self._sharded.end_training()
+        self._progress.end()
+
+    # Evaluation.
+
+    def _begin_evaluation(self) -> None:
+        trainer = self._module.trainer
+        self._signals.listen()
+        self._metrics.begin_loop()
+        loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        has_all_data = not trainer.predicting and runs_on_every_rank(tree_leaves(loaders))
+        self._sharded.begin_evaluation(has_all_data)
+
+    def _end_evaluation(self) -> None:
+        self._sharded.end_evaluation()
+
+    on_validation_start = on_test_start = on_predict_start = _begin_evaluation
+    on_validation_end = on_test_end = on_predict_end = _end_evaluation
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        return self._evaluate("validate", super().validation_step, args, kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        return self._evaluate("test", super().test_step, args, kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate("predict", super().predict_step, args, kwargs)
+
+    def _evaluate(self, loop: str, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        loader_index = args[2] if len(args) > 2 else 0
+        with self._metrics.step(), self._sharded.step(args[0], loop, loader_index):
+            return made_whole(step(*args, **kwargs))
+
+    # The collectives that Lightning and the user's code call.
+
+    @override
+    def reduce(self, tensor: Any, group: Any | None = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        if self._means_distinct_batches(group):
+            return self._syncs.reduce(tensor, reduce_op)
+        return super().reduce(tensor, group, reduce_op)
+
+    @override
+    def all_gather(
+        self, tensor: Tensor, group: Any | None = None, sync_grads: bool = False
+    ) -> Tensor:
+        if self._means_distinct_batches(group):
+            return self._syncs.all_gather(tensor, sync_grads)
+        return super().all_gather(tensor, group, sync_grads)
+
+    def _means_distinct_batches(self, group: Any) -> bool:
+        # LightningModule.all_gather passes the world where the user names no group.
+        return group in (None, dist.group.WORLD) and self._current_mesh is not None
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self._current_mesh is None:
+            return decision
+        self._meet("a decision of all ranks")
+        agreed = values_agree(int(decision), self._mesh.world.control)
+        return decision if agreed else not all
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        with self._world_collective("a barrier"):
+            super().barrier(*args, **kwargs)
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        with self._world_collective("a broadcast"):
+            return super().broadcast(obj, src)
+
+    def _world_collective(self, place: str) -> contextlib.AbstractContextManager[None]:
+        self._meet(place)
+        if self._current_mesh is None:
+            return contextlib.nullcontext()
+        return self._mesh.own_world_collectives()
+
+    def _meet(self, place: str) -> None:
+        if self._current_model is not None:
+            self._sharded.lockstep.meet(place)
+
+    # Checkpoints.
+
+    @property
+    @override
+    def checkpoint_io(self) -> ShardedCheckpointIO:
+        io = upstream.given_checkpoint_io(self)
+        if io is None:
+            io = self.checkpoint_io = ShardedCheckpointIO()
+        return guards.require_our_checkpoint_io(io)
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: CheckpointIO) -> None:
+        upstream.set_checkpoint_io(self, io)
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self._sharded.state_dict()
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return self._sharded.optimizer_state(getattr(optimizer, "optimizer", optimizer))
+
+    @override
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any | None = None
+    ) -> None:
+        progress = None
+        if self._progress is not None and "optimizer_states" in checkpoint:
+            progress = self._progress.state(checkpoint)
+        engine = self._current_model.engine if self._current_model else None
+        checkpoints.save_checkpoint(
+            checkpoint, filepath, self.checkpoint_io, self._mesh, engine, progress, storage_options
+        )
+
+    @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        self.checkpoint_io.remove_checkpoint(filepath)
+
+    @override
+    def load_checkpoint(
+        self, checkpoint_path: Any, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        return checkpoints.load_checkpoint(
+            checkpoint_path, self.checkpoint_io, self._mesh, weights_only
+        )
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """Lightning calls this before `setup`. Callbacks load next, and must find the weights."""
+        self._restore = Restore(checkpoint, strict)
+        if self._progress is not None and self._is_fitting:
+            self._progress.read(dict(checkpoint))
+        awaits_optimizers = self._is_fitting and not self._is_set_up
+        self._set_up_model(self._module.trainer)
+        self._restore.load_weights(self._sharded.engine, keeps_old=awaits_optimizers)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        trainer = self._module.trainer
+        restore, self._restore = self._restore or Restore(checkpoint, strict=True), None
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        restore.load_optimizers(self._sharded.engine, trainer.optimizers, schedulers)
+        upstream.rebuild_train_loader_on_next_use(trainer)
+        if self._progress is not None:
+            self._progress.restore_rng()

@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric, _Sync
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
+
+S = TypeVar("S", bound=DDPStrategy)
 
 
 def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
@@ -36,12 +40,6 @@ def set_sampler_injection(trainer: Trainer, enabled: bool) -> bool:
 def unwrap_index_recorder(batch_sampler: Any) -> Any:
     """In predict, Lightning wraps the batch sampler to record the indices that it gives."""
     return getattr(batch_sampler, "_batch_sampler", None)
-
-
-def check_overflow_with(scaler: Any, replacement: Any) -> None:
-    """Put `replacement(original, optimizer, *args)` in place of the scaler's look at gradients."""
-    original = type(scaler)._unscale_grads_.__get__(scaler)
-    scaler._unscale_grads_ = lambda *args: replacement(original, *args)
 
 
 def before_each_training_batch(trainer: Trainer, action: Callable[[], None]) -> None:
@@ -125,3 +123,34 @@ def await_sync_of(trainer: Trainer, wanted: dict[str, Any]) -> None:
         metric.has_reset, metric._computed = False, None
         metric._update_count = max(metric._update_count, 1)  # or it would warn of having no value
         results[key] = metric
+
+
+def syncs_batchnorm(strategy: DDPStrategy) -> bool:
+    """Whether the Trainer was given `sync_batchnorm=True`."""
+    return strategy._layer_sync is not None
+
+
+def given_checkpoint_io(strategy: DDPStrategy) -> CheckpointIO | None:
+    """Return the plugin that the user gave. The public property makes one up if there is none."""
+    return strategy._checkpoint_io
+
+
+def set_checkpoint_io(strategy: DDPStrategy, io: CheckpointIO) -> None:
+    """Store the plugin where `given_checkpoint_io` finds it."""
+    strategy._checkpoint_io = io
+
+
+def with_launch_hook(cls: type[S]) -> type[S]:
+    """Decorate a strategy class, so that the Trainer's constructor calls its `before_launch()`."""
+
+    def configure_launcher(strategy: Any) -> None:
+        strategy.before_launch()
+        DDPStrategy._configure_launcher(strategy)
+
+    cls._configure_launcher = configure_launcher  # type: ignore[assignment, method-assign]
+    return cls
+
+
+def count_stepped_batches(fit_loop_state: dict[str, Any], count: int) -> None:
+    """Add to a saved fit loop's count of batches, which loggers take for the step."""
+    fit_loop_state["epoch_loop.state_dict"]["_batches_that_stepped"] += count

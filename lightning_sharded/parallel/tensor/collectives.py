@@ -1,5 +1,6 @@
 """The collectives between split layers, each with its mirror image in backward."""
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_sharded.comm.collectives import all_reduce
+from lightning_sharded.comm.observe import Observed
 from lightning_sharded.comm.upstream import is_traced
 from lightning_sharded.parallel.tensor.randomness import Randomness
 from lightning_sharded.tensors.cuts import Cut, gather_parts, padded_to
@@ -39,6 +41,12 @@ class Peers:
         Peers.by_number[self.number] = self
 
 
+def _observed(action: str, tensor: Tensor, peers: Peers) -> contextlib.AbstractContextManager[None]:
+    if torch.compiler.is_compiling() or is_traced(tensor):
+        return contextlib.nullcontext()
+    return Observed(action, "a split activation", peers.group)
+
+
 class Fork(torch.autograd.Function):
     """A whole activation goes into split layers: each rank finds a part of its gradient."""
 
@@ -62,7 +70,8 @@ class Join(torch.autograd.Function):
             partial = partial.clone()
         else:
             ctx.mark_dirty(partial)
-        all_reduce(partial, peers.group)
+        with _observed("reduce", partial, peers):
+            all_reduce(partial, peers.group)
         return partial
 
     @staticmethod
@@ -75,7 +84,8 @@ class GatherParts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, cut: Cut, peers: Peers) -> Tensor:
         ctx.cut, ctx.peers = cut, peers
-        return gather_parts(part, cut, peers.group)
+        with _observed("gather", part, peers):
+            return gather_parts(part, cut, peers.group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -110,7 +120,8 @@ class JoinAndTake(torch.autograd.Function):
         parts = [cut.part(partial, rank, peers.size) for rank in range(peers.size)]
         padded = [padded_to(p, cut.dim, parts[0].shape[cut.dim]).contiguous() for p in parts]
         own = torch.empty_like(padded[0])
-        dist.reduce_scatter(own, padded, group=peers.group)
+        with _observed("reduce-scatter", partial, peers):
+            dist.reduce_scatter(own, padded, group=peers.group)
         return own.narrow(cut.dim, 0, parts[peers.rank].shape[cut.dim]).contiguous()
 
     @staticmethod

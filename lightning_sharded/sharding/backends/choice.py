@@ -1,4 +1,4 @@
-"""Which engine a model gets."""
+"""The backends by name, and whether a model needs one."""
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
@@ -7,10 +7,8 @@ from torch.distributed.tensor import DTensor
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.sharding.backends.fsdp2.unit import FSDP2Sharder
 from lightning_sharded.sharding.backends.zero3.unit import Zero3Sharder
-from lightning_sharded.sharding.options import Engine, EngineOptions, Unsharded
-from lightning_sharded.sharding.sharded_engine import ShardedEngine
+from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.sharding.units.sharder import Sharder
-from lightning_sharded.sharding.unmanaged_engine import AsFoundEngine
 from lightning_sharded.tensors.whole.proxies import LogicalTensor
 
 ENGINES: dict[str, type[Sharder]] = {"fsdp2": FSDP2Sharder, "zero3": Zero3Sharder}
@@ -38,12 +36,3 @@ def needs_sharding(model: nn.Module, name: str, mesh: Mesh, options: EngineOptio
             'cannot shard. Use engine="fsdp2", or leave the parallelism to the strategy.'
         )
     return False
-
-
-def create_engine(
-    name: str, model: nn.Module, mesh: Mesh, options: EngineOptions, source: Unsharded | None
-) -> Engine:
-    """A collective. With no source, the model stays as it is."""
-    if source is None:
-        return AsFoundEngine(model, mesh)
-    return ShardedEngine(model, mesh, options, source, ENGINES[name](mesh, options))

@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_sharded.comm.lockstep.protocol import Need
-from lightning_sharded.sharding.inflight.scheduler import Traffic
+from lightning_sharded.comm.lockstep.protocol import Request
+from lightning_sharded.sharding.inflight.scheduler import GatherScheduler
 from lightning_sharded.sharding.units.unit import Unit
 from lightning_sharded.tensors.upstream import call_when_backward_ends, current_backward
 
@@ -30,9 +30,12 @@ class Backward:
     """Autograd runs the newest node first. So when it enters a visit, all later ones are over."""
 
     def __init__(
-        self, traffic: Traffic, on_direct_call: Callable[[], None], on_end: Callable[[], None]
+        self,
+        scheduler: GatherScheduler,
+        on_direct_call: Callable[[], None],
+        on_end: Callable[[], None],
     ) -> None:
-        self._traffic, self._on_direct_call, self._on_end = traffic, on_direct_call, on_end
+        self._scheduler, self._on_direct_call, self._on_end = scheduler, on_direct_call, on_end
         self._clock = 0
         self._running = False
         self._open: list[Visit] = []
@@ -74,7 +77,7 @@ class Backward:
             call_when_backward_ends(self._finish)
 
     def reset(self) -> None:
-        for unit in self._traffic.units:
+        for unit in self._scheduler.units:
             unit.holds = 0
         self._running = self._builds_graph = False
         self._open, self._recomputed, self._pinned = [], [], []
@@ -98,14 +101,14 @@ class Backward:
                 self._pinned.append(unit)
                 unit.holds += 1
             if visit.needs_weights:
-                self._traffic.fetch(unit, Need.GATHER_FOR_BACKWARD)
+                self._scheduler.fetch(unit, Request.GATHER_FOR_BACKWARD)
 
     def _leave(self, visit: Visit) -> None:
         if visit in self._open:
             self._open.remove(visit)
             for unit in visit.units:
                 unit.holds -= 1
-                self._traffic.reduce(unit)
+                self._scheduler.reduce(unit)
 
     def _finish(self) -> None:
         pinned = self._pinned if self._builds_graph else []
@@ -113,7 +116,7 @@ class Backward:
         self._pinned = pinned
         for unit in pinned:
             unit.holds += 1
-        self._traffic.settle()
-        for unit in reversed(self._traffic.units):
-            self._traffic.reduce(unit)
+        self._scheduler.settle()
+        for unit in reversed(self._scheduler.units):
+            self._scheduler.reduce(unit)
         self._on_end()

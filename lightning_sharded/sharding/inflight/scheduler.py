@@ -2,13 +2,12 @@
 
 import os
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Literal
 
 import torch
-import torch.distributed as dist
 
-from lightning_sharded.comm.lockstep.protocol import Lockstep, Need
+from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
 from lightning_sharded.sharding.inflight.registry import LOOPS, Registry
 from lightning_sharded.sharding.units.sharder import Sharder
 from lightning_sharded.sharding.units.unit import State, Unit
@@ -16,11 +15,11 @@ from lightning_sharded.sharding.units.unit import State, Unit
 AUTO_RESIDENT_SHARE = 0.25
 
 
-class Traffic:
+class GatherScheduler:
     """Every gather and every reduction of one model's units starts here."""
 
-    def __init__(self, units: Sequence[Unit], sharder: Sharder, lockstep: Lockstep) -> None:
-        self.units = units
+    def __init__(self, sharder: Sharder, lockstep: Lockstep) -> None:
+        self.units = sharder.units
         self.registries = {loop: Registry[Unit]() for loop in LOOPS}
         self._resident_bytes: int | Literal["auto"] = 0
         self._sharder, self._lockstep, self._mesh = sharder, lockstep, sharder.mesh
@@ -30,7 +29,6 @@ class Traffic:
         self._resident: set[Unit] = set()  # until the loop ends or the weights change
         self._room = 0
         self.steps = 0
-        self.has_stood_in = False  # in this backward pass
 
     def set_budget(self, resident_bytes: int | Literal["auto"]) -> None:
         self._resident_bytes, self._loop = resident_bytes, None
@@ -50,7 +48,7 @@ class Traffic:
         finally:
             self._registry = self._sharder.loop = None
 
-    def fetch(self, unit: Unit, need: Need) -> None:
+    def fetch(self, unit: Unit, request: Request) -> None:
         """Have the unit gathered, and the next one on its way."""
         registry = self._registry
         upcoming = registry.note_use(unit) if registry else []
@@ -60,18 +58,18 @@ class Traffic:
         if registry and unit in registry.in_flight:
             registry.in_flight.remove(unit)
         elif unit.state is State.SHARDED:
-            self._start(unit, need)
+            self._start(unit, request)
             if registry:
                 registry.on_demand += 1
         unit.finish_gather()
         self._keep(unit)
         if registry and self._sharder.options.prefetch:
-            self._prefetch(registry, upcoming, need)
+            self._prefetch(registry, upcoming, request)
 
     def refresh(self, unit: Unit) -> None:
         """Gather again a unit that was written to in the middle of its own call."""
         unit.release()
-        self._start(unit, Need.GATHER)
+        self._start(unit, Request.GATHER)
         unit.finish_gather()
         unit.watch_for_writes()
 
@@ -81,34 +79,10 @@ class Traffic:
 
     def reduce(self, unit: Unit) -> None:
         if any(mask := unit.gradient_mask()):
-            if self._lockstep.ask(Need.REDUCE, unit.index, zlib.crc32(bytes(mask)), mask):
+            if self._lockstep.ask(Request.REDUCE, unit.index, zlib.crc32(bytes(mask)), mask):
                 unit.reduce_gradients(mask)
             else:
-                self._reduce_union(unit)
-
-    def stand_in(self, index: int, mask: list[bool]) -> None:
-        self.has_stood_in = True
-        self.units[index].reduce_zeros(mask)
-
-    def drop_unused_gradients(self) -> None:
-        """Where all ranks only stood in, one device has no gradient. A collective."""
-        used = torch.tensor([x for unit in self.units for x in unit.used_mask()], dtype=torch.int32)
-        dist.all_reduce(used, dist.ReduceOp.MAX, group=self._mesh.dp.control)
-        masks = used.bool().split([len(unit.at_work) for unit in self.units])
-        for unit, mask in zip(self.units, masks, strict=True):
-            unit.keep_only(mask.tolist())
-
-    def serve(self, need: Need, index: int) -> None:
-        """Take part in a collective that only other ranks need."""
-        unit = self.units[index]
-        if need is Need.REDUCE:
-            self._reduce_union(unit)
-            return
-        keep = unit.state is not State.SHARDED
-        unit.release()
-        unit.finish_gather()
-        if not keep:
-            unit.release()
+                self._sharder.server.reduce_union(unit)
 
     def settle(self) -> None:
         """Leave nothing in flight, and nothing gathered that is neither resident nor in use."""
@@ -123,8 +97,8 @@ class Traffic:
         self._resident.clear()
         self.settle()
 
-    def _start(self, unit: Unit, need: Need) -> None:
-        self._lockstep.ask(need, unit.index)
+    def _start(self, unit: Unit, request: Request) -> None:
+        self._lockstep.ask(request, unit.index)
         unit.start_gather()
 
     def _keep(self, unit: Unit) -> None:
@@ -136,12 +110,12 @@ class Traffic:
         else:
             self._gathered.append(unit)
 
-    def _prefetch(self, registry: Registry[Unit], upcoming: list[Unit], need: Need) -> None:
+    def _prefetch(self, registry: Registry[Unit], upcoming: list[Unit], request: Request) -> None:
         if upcoming:
             self._drop_in_flight(registry, but=upcoming)
         wanted = next((unit for unit in upcoming if unit.state is State.SHARDED), None)
         if wanted is not None and not registry.in_flight:
-            self._start(wanted, need)
+            self._start(wanted, request)
             registry.in_flight.append(wanted)
             registry.prefetched += 1
 
@@ -155,11 +129,6 @@ class Traffic:
         for unit in [u for u in self._gathered if not (u.callers or u.holds or u in but)]:
             self._gathered.remove(unit)
             unit.release()
-
-    def _reduce_union(self, unit: Unit) -> None:
-        mask = torch.tensor(unit.gradient_mask(), dtype=torch.int32)
-        dist.all_reduce(mask, dist.ReduceOp.MAX, group=self._mesh.dp.control)
-        unit.reduce_gradients(mask.bool().tolist())
 
     def _budget(self, loop: str) -> int:
         if self._resident_bytes != "auto":

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.sharding.gradients.hooks import postpone_hooks
-from lightning_sharded.sharding.options import Unsharded
+from lightning_sharded.sharding.options import ShardingInput
 from lightning_sharded.sharding.units.grouping import Group, group_parameters
 from lightning_sharded.sharding.units.sharder import Sharder
 from lightning_sharded.sharding.units.unit import Unit
@@ -22,19 +22,20 @@ LARGEST_SEARCHED = 1024
 
 
 def place_parameters(
-    model: nn.Module, source: Unsharded, sharder: Sharder, weights: Weights
-) -> list[Unit]:
+    model: nn.Module, source: ShardingInput, sharder: Sharder, weights: Weights
+) -> None:
     """Only one unit is ever whole, and each old parameter lets go of its values as it is read."""
     mesh = sharder.mesh
     names = {parameter: name for name, parameter in model.named_parameters()}
     shapes = {parameter: parameter.shape for parameter in names}
     placed: list[tuple[Group, Unit | list[Tensor]]] = []
-    units: list[Unit] = []
     for group in group_parameters(model, mesh.layout, sharder.options):
         parts = [_take_part(parameter, source, mesh) for parameter in group.parameters]
         if group.is_sharded:
-            units.append(sharder.make_unit(len(units), parts, group.sent_as))
-        placed.append((group, units[-1] if group.is_sharded else parts))
+            name = _common_name([names[parameter] for parameter in group.parameters])
+            placed.append((group, sharder.add_unit(name, parts, group.sent_as)))
+        else:
+            placed.append((group, parts))
         del parts
     sharder.start()
 
@@ -49,15 +50,22 @@ def place_parameters(
             weights.all.append(Weight(names[old], new, at_work, unit, weights))
             if unit is not None:
                 unit.at_rest.append(new)
-    for unit in units:
+    for unit in sharder.units:
         unit.note_users()
     weights.access.publish(weight.values for weight in weights.all)
     for module in model.modules():
         replace_parameters(vars(module), successors, depth=4)
-    return units
 
 
-def _take_part(parameter: nn.Parameter, source: Unsharded, mesh: Mesh) -> Tensor:
+def _common_name(names: list[str]) -> str:
+    """The longest dotted path that all the names share, or else the first name."""
+    path = names[0]
+    while path and not all(f"{name}.".startswith(f"{path}.") for name in names):
+        path = path.rpartition(".")[0]
+    return path or names[0]
+
+
+def _take_part(parameter: nn.Parameter, source: ShardingInput, mesh: Mesh) -> Tensor:
     values = source.values_of(parameter)
     parameter.grad, parameter.data = None, parameter.new_empty(0)
     if (cut := source.cuts.get(parameter)) is None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.sharding.inflight.server import UnitServer
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.sharding.units.unit import Unit
 
@@ -31,15 +32,28 @@ class Sharder(ABC):
 
     def __init__(self, mesh: Mesh, options: EngineOptions) -> None:
         self.mesh, self.options = mesh, options
+        self.units: list[Unit] = []
+        self.server = UnitServer(self.units, mesh)
         self.loop: str | None = None  # that of the step in progress
 
     @staticmethod
     def require_installed() -> None:
         pass
 
+    def add_unit(self, name: str, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
+        """Shard some weights as one unit, and return it. A collective.
+
+        Args:
+            name: For logs, profiles and errors.
+            parts: This tensor-parallel rank's part of each weight, equal on the ranks that shard.
+            sent_as: The dtype in which to gather them, if not their own.
+        """
+        self.units.append(self._make_unit(name, parts, sent_as))
+        return self.units[-1]
+
     @abstractmethod
-    def make_unit(self, index: int, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
-        """`parts` are equal on the data-parallel ranks. A collective."""
+    def _make_unit(self, name: str, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
+        """Make the unit whose index is `len(self.units)`."""
 
     def start(self) -> None:
         """Once all units are made. After it, each has its `shards` and `at_work`."""

@@ -1,7 +1,8 @@
 """Parameters that are gathered, used and reduced together."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.observe import Observed
 from lightning_sharded.sharding.weights.working import Superseded, WorkingParameter
 from lightning_sharded.tensors.cuts import chunk_span
 from lightning_sharded.tensors.shards import placed_like
@@ -32,9 +34,14 @@ class Unit(ABC):
     at_work: list[Tensor]  # the same objects after every gather, with no storage in between
 
     def __init__(
-        self, index: int, parts: Sequence[Tensor], mesh: Mesh, sent_as: torch.dtype | None
+        self,
+        index: int,
+        name: str,
+        parts: Sequence[Tensor],
+        mesh: Mesh,
+        sent_as: torch.dtype | None,
     ) -> None:
-        self.index = index
+        self.index, self.name = index, name
         self.at_rest: list[Tensor] = []  # DTensors around `shards`
         self.state = State.SHARDED
         self._callers = self._holds = 0
@@ -100,6 +107,13 @@ class Unit(ABC):
     def _finish_reductions(self, positions: Iterable[int]) -> None:
         pass
 
+    @contextlib.contextmanager
+    def _communicating(self, action: str) -> Iterator[None]:
+        observed = Observed(action, self.name, self._axis.group)
+        # Buffers made under inference mode could never be trained with.
+        with observed, as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
+            yield
+
     def _write_counts(self) -> list[int]:
         return [version_of(shard) for shard in self.shards]
 
@@ -114,15 +128,14 @@ class Unit(ABC):
     def start_gather(self) -> None:
         if self.state is State.SHARDED:
             self._gathered_at, self.was_written = self._write_counts(), False
-            # Buffers made under inference mode could never be trained with.
-            with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
+            with self._communicating("gather"):
                 self._start_gather()
             self.state = State.IN_FLIGHT
 
     def finish_gather(self) -> None:
         self.start_gather()
         if self.state is State.IN_FLIGHT:
-            with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
+            with self._communicating("finish gathering"):
                 self._finish_gather()
             self.state = State.GATHERED
 
@@ -171,7 +184,7 @@ class Unit(ABC):
 
     def _reduce_masked(self, mask: Sequence[bool]) -> list[int]:
         positions = [position for position, wanted in enumerate(mask) if wanted]
-        with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
+        with self._communicating("reduce"):
             for position in positions:
                 self._reduced.setdefault(position, self.at_rest[position].grad is not None)
                 if (p := self.at_work[position]).grad is None:

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.comm.lockstep.protocol import Request
+from lightning_sharded.sharding.gradients.backward import Backward
+from lightning_sharded.sharding.inflight.scheduler import GatherScheduler
 from lightning_sharded.sharding.units.unit import State, Unit, add_gradient
 from lightning_sharded.sharding.weights.working import SUCCESSOR, WorkingParameter
 from lightning_sharded.tensors.cuts import Cut
@@ -19,15 +22,12 @@ from lightning_sharded.tensors.whole.values import Values
 
 
 class Weights:
-    """All of one model's weights, and what they ask of the engine."""
+    """All of one model's weights, and the parts of the engine that they call."""
 
-    def __init__(self, access: Access) -> None:
-        self.access = access
+    def __init__(self, access: Access, scheduler: GatherScheduler, backward: Backward) -> None:
+        self.access, self.scheduler, self.backward = access, scheduler, backward
         self.all: list[Weight] = []
         self.detached: dict[Weight, None] = {}
-        self.before_write: Callable[[], None] = lambda: None
-        self.gather: Callable[[Unit], None] = lambda unit: None
-        self.on_gradient: Callable[[], None] = lambda: None
 
     def deliver_local_gradients(self) -> None:
         """At the end of a backward pass, for the weights that are in no unit."""
@@ -113,7 +113,7 @@ class Weight:
         return at_work
 
     def _announce_gradient(self, _: Tensor) -> None:
-        self._weights.on_gradient()
+        self._weights.backward.notice()
 
     def _watch_gradients(self) -> None:
         with as_plain_tensors():
@@ -125,7 +125,7 @@ class Weight:
 
     def _before_accumulation(self, _: Tensor) -> None:
         """A use outside the layer gives the parameter itself a gradient of this rank's batch."""
-        self._weights.on_gradient()
+        self._weights.backward.notice()
         if not self.at_rest.requires_grad:  # It was frozen since, and autograd drops the gradient.
             return
         # The node lives only as long as a graph does. Held for good, it would leak the model.
@@ -163,7 +163,7 @@ class Weight:
     def before_write(self) -> None:
         if self.unit is not None:
             self.unit.keep_writes()
-            self._weights.before_write()
+            self._weights.scheduler.drain()
 
     def after_write(self) -> None:
         if self.unit is not None:
@@ -186,7 +186,7 @@ class Weight:
         buffer = self.shard
         if self.unit is not None:
             if not self.unit.callers:
-                self._weights.gather(self.unit)
+                self._weights.scheduler.fetch(self.unit, Request.GATHER)
             position = next(i for i, p in enumerate(self.unit.at_work) if p is self.at_work)
             buffer = self.unit.gather_buffer(position)
         with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():

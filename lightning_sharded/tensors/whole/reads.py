@@ -71,7 +71,7 @@ class Reads:
         self._gave_up_at: tuple[int, ...] = ()
         self._device_module: Any = torch.get_device_module(mesh.device)
         self._written: Any = None  # the device's event for the latest write
-        channel.handlers[Topic.READ] = self._stand_in
+        channel.subscribe(Topic.READ, self._stand_in)
 
     def note_meeting(self) -> None:
         """Counts agree again from here on, even if an error cut a write short on some ranks."""

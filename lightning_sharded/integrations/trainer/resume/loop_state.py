@@ -5,6 +5,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from lightning_sharded.integrations.trainer.upstream import count_stepped_batches
+
 STAGES = ("ready", "started", "processed", "completed")
 BATCHES = "epoch_loop.batch_progress"
 
@@ -24,9 +26,7 @@ def close_epoch(loop: dict[str, Any], epoch: int) -> None:
     for counts in loop["epoch_progress"].values():
         counts.update(dict.fromkeys(STAGES, epoch + 1))
     total = loop[BATCHES]["total"]
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] += (
-        total["processed"] - total["completed"]
-    )
+    count_stepped_batches(loop, total["processed"] - total["completed"])
     total.update(dict.fromkeys(STAGES, total["processed"]))
     loop[BATCHES].update(current=dict.fromkeys(STAGES, 0), is_last_batch=False)
 

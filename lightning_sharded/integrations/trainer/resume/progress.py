@@ -1,44 +1,23 @@
 """Where a run stands in its data and its randomness, saved and taken up again."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader, DistributedSampler
 
+from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.rng import rng_state, set_rng_state
+from lightning_sharded.data.loaders import OwnGenerator
+from lightning_sharded.data.position import Position
 from lightning_sharded.data.samplers import ResumedBatches, batch_size_of, strided_batch_sampler
 from lightning_sharded.data.upstream import loader_with
-from lightning_sharded.integrations.trainer.loaders import OwnGenerator
 from lightning_sharded.integrations.trainer.resume import loop_state
 
-KEY = "sharded2d"
 LOADER_STATES = "combined_loader"
-
-
-@dataclass
-class Position:
-    """Part of the checkpoint format."""
-
-    epoch: int
-    exhausted: bool  # no batch of the epoch is left
-    finished: bool  # nor are its closing hooks
-    dp: int
-    batch_size: int | None
-    accumulate: int
-    # These three are None for a loader that we cannot steer.
-    seen: int | None = None  # samples of this epoch, over all ranks
-    samples: int | None = None
-    seed: int | None = None
-    regular: bool = True  # whether the epoch's batches are those of an uninterrupted run
-    plateau: dict[int, float] = field(default_factory=dict)  # scheduler steps that are due
-
-    @property
-    def global_batch(self) -> int | None:
-        return self.batch_size and self.batch_size * self.dp * self.accumulate
 
 
 class Progress:
@@ -58,7 +37,7 @@ class Progress:
 
     def read(self, checkpoint: dict[str, Any]) -> None:
         """Take the position from a checkpoint, and edit its loop state to suit this layout."""
-        own, loop = checkpoint.get(KEY, {}), checkpoint.get("loops", {}).get("fit_loop")
+        own, loop = checkpoint.get(OWN_KEY, {}), checkpoint.get("loops", {}).get("fit_loop")
         if loop is None:
             return
         dp, hook_state = self._mesh.dp, loop["state_dict"]
@@ -149,15 +128,15 @@ class Progress:
         stateful = (loader for loader in self._loaders if hasattr(loader, "load_state_dict"))
         self._final_loader_states = [loader.state_dict() for loader in stateful]
 
-    def write(self, checkpoint: dict[str, Any]) -> None:
-        """A collective."""
+    def state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Return what to save under our own key, and tidy the loaders' states. A collective."""
         hook_state = checkpoint["loops"]["fit_loop"]["state_dict"]
         found = hook_state.pop(LOADER_STATES, [])
         if states := [state for state in self._final_loader_states or found if state]:
             hook_state[LOADER_STATES] = states
         ranks = gather_objects((rng_state(self._mesh.device), states), self._mesh.dp.control)
         position = self._saved or self._position()  # Until the first batch, the saved one holds.
-        checkpoint[KEY] |= {
+        return {
             "position": position and asdict(position),
             "rng": [rng for rng, _ in ranks],
             "loaders": [own for _, own in ranks] if states else [],

@@ -30,13 +30,13 @@ class FSDP2Unit(Unit):
 
     def __init__(
         self,
-        index: int,
+        name: str,
         parts: Sequence[Tensor],
         sent_as: torch.dtype | None,
         sharder: "FSDP2Sharder",
     ) -> None:
         mesh = sharder.mesh
-        super().__init__(index, parts, mesh, sent_as)
+        super().__init__(len(sharder.units), name, parts, mesh, sent_as)
         on_host = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu")
         holder = Holder(parts)
         self.holder: FSDPModule = fully_shard(
@@ -123,8 +123,8 @@ class FSDP2Sharder(Sharder):
         self._root: FSDPModule | None = None
 
     @override
-    def make_unit(self, index: int, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
-        self._units.append(FSDP2Unit(index, parts, sent_as, self))
+    def _make_unit(self, name: str, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
+        self._units.append(FSDP2Unit(name, parts, sent_as, self))
         return self._units[-1]
 
     @override

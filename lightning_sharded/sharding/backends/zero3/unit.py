@@ -21,17 +21,17 @@ class Zero3Unit(Unit):
 
     def __init__(
         self,
-        index: int,
+        name: str,
         parts: Sequence[Tensor],
         sent_as: torch.dtype | None,
         sharder: "Zero3Sharder",
     ) -> None:
         mesh, options = sharder.mesh, sharder.options
-        super().__init__(index, parts, mesh, sent_as)
+        super().__init__(len(sharder.units), name, parts, mesh, sent_as)
         self._sharder, self._deepspeed = sharder, sharder.deepspeed
         self._holder = Holder([self._padded(part) for part in parts])
         ranges = self._deepspeed.partition(
-            self._holder, index, sent_as, options.cpu_offload, options.zero_options
+            self._holder, self.index, sent_as, options.cpu_offload, options.zero_options
         )
         self.shards = [self._own_rows(*pair) for pair in zip(ranges, parts, strict=True)]
         self.at_work = [
@@ -96,5 +96,5 @@ class Zero3Sharder(Sharder):
         self.coordinators = {loop: self.deepspeed.new_coordinator() for loop in (*LOOPS, None)}
 
     @override
-    def make_unit(self, index: int, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
-        return Zero3Unit(index, parts, sent_as, self)
+    def _make_unit(self, name: str, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
+        return Zero3Unit(name, parts, sent_as, self)

@@ -2,18 +2,18 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import BaseFinetuning
 from torch.optim import Optimizer
 
 from lightning_sharded.checkpoint.optimizer_keys import OptimizerState, match_groups
 from lightning_sharded.comm.agreement import together
 from lightning_sharded.init.errors import CheckpointError
+from lightning_sharded.optim.schedulers import regroup_scheduler_state
 from lightning_sharded.runtime import state
-from lightning_sharded.sharding.options import Engine
+from lightning_sharded.sharding.engine import Engine
 
 
 class Restore:
@@ -28,8 +28,13 @@ class Restore:
     def names(self) -> Collection[str]:
         return self._checkpoint["state_dict"].keys()
 
+    @property
+    def has_optimizers(self) -> bool:
+        """Whether the checkpoint holds more than weights."""
+        return "optimizer_states" in self._checkpoint
+
     @torch.inference_mode(False)
-    def load_weights(self, engine: Engine, keeps_old: bool) -> None:
+    def load_weights(self, engine: Engine, keeps_old: bool = False) -> None:
         """`keeps_old` is for `undone_on_error`. There are no gradients yet, so there is room."""
         saved, world = self._checkpoint["state_dict"], engine.mesh.world.control
         weights = together(lambda: state.read_weights(engine, saved, self._strict), world)
@@ -50,49 +55,36 @@ class Restore:
             engine.load_model_state(old, strict=False)
         raise failure
 
-    def check_optimizers(self, engine: Engine, trainer: Trainer) -> None:
-        """Read their state, which Lightning has them load later."""
-        # These callbacks add their parameter groups later, so their state has to wait.
-        waits = any(isinstance(c, BaseFinetuning) for c in trainer.callbacks)  # type: ignore[attr-defined]
-        if trainer.optimizers and "optimizer_states" in self._checkpoint and not waits:
-            world = engine.mesh.world.control
-            together(lambda: self._read_optimizers(engine, trainer.optimizers), world)
+    def read_optimizers(self, engine: Engine, optimizers: Sequence[Optimizer]) -> None:
+        """Read and check this rank's share of their state. It changes nothing yet."""
+        read = partial(self._read_optimizers, engine, optimizers)
+        self._optimizer_states = together(read, engine.mesh.world.control)
 
-    def _read_optimizers(self, engine: Engine, optimizers: Sequence[Optimizer]) -> None:
-        saved, weights = self._checkpoint["optimizer_states"], self._checkpoint["state_dict"]
+    def _read_optimizers(
+        self, engine: Engine, optimizers: Sequence[Optimizer]
+    ) -> list[OptimizerState]:
+        saved = self._checkpoint.get("optimizer_states", ())
         if len(saved) != len(optimizers):
             raise CheckpointError(
                 f"The checkpoint has {len(saved)} optimizers, and the model has {len(optimizers)}."
             )
-        self._optimizer_states = [
+        weights = self._checkpoint["state_dict"]
+        return [
             state.read_optimizer_state(engine, optimizer, own, weights, self._strict)
             for optimizer, own in zip(optimizers, saved, strict=True)
         ]
 
-    def load_optimizers(self, engine: Engine, trainer: Trainer) -> None:
-        optimizers = trainer.optimizers
+    def load_optimizers(
+        self, engine: Engine, optimizers: Sequence[Optimizer], schedulers: Sequence[Any] = ()
+    ) -> None:
+        """Load their state, and edit that of the `schedulers` to suit. The caller loads those."""
         if self._optimizer_states is None:
-            together(lambda: self._read_optimizers(engine, optimizers), engine.mesh.world.control)
+            self.read_optimizers(engine, optimizers)
+        saved_schedulers = self._checkpoint.get("lr_schedulers", ())
         for optimizer, named in zip(optimizers, self._optimizer_states or (), strict=True):
             matches = match_groups(named, state.group_names(engine, optimizer))
             state.load_optimizer_state(engine, optimizer, named)
-            schedulers = zip(
-                trainer.lr_scheduler_configs,
-                self._checkpoint.get("lr_schedulers", ()),
-                strict=False,
-            )
-            for config, saved in schedulers:
-                if config.scheduler.optimizer is optimizer:
-                    own = config.scheduler.state_dict()
-                    _regroup(saved, own, matches, len(named["param_groups"]))
-
-
-def _regroup(saved: Any, own: Any, matches: list[int | None], saved_count: int) -> None:
-    """A scheduler keeps lists with an item for each group. Have them follow their groups."""
-    for key, value in saved.items():
-        if key == "_schedulers":
-            for inner, own_inner in zip(value, own[key], strict=False):
-                _regroup(inner, own_inner, matches, saved_count)
-        elif isinstance(value, list) and key.endswith(("lr", "lrs", "lambdas", "momentums")):
-            if len(value) == saved_count and len(own.get(key, ())) == len(matches):
-                saved[key] = [own[key][i] if m is None else value[m] for i, m in enumerate(matches)]
+            group_count = len(named["param_groups"])
+            for scheduler, saved in zip(schedulers, saved_schedulers, strict=False):
+                if scheduler.optimizer is optimizer:
+                    regroup_scheduler_state(saved, scheduler.state_dict(), matches, group_count)

@@ -1,12 +1,11 @@
 """Noticing collectives over all ranks, which count a sample once per tensor-parallel peer."""
 
-from lightning.pytorch.utilities import rank_zero_warn
-
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.messages import warn_on_first_rank
 
 
 class WorldGroupWatch:
-    """For one Trainer call. It starts to count at the first step, since set-up has no samples."""
+    """For one run. It starts to count at the first step, since set-up has no samples."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -21,7 +20,7 @@ class WorldGroupWatch:
             self._at_first_step = count
         elif count != self._at_first_step:
             self._is_done = True
-            rank_zero_warn(
+            warn_on_first_rank(
                 "Your code or a library ran a torch.distributed collective over the world group. "
                 f"There each batch counts {self._mesh.tp.size} times, once for each "
                 "tensor-parallel peer, so gathered negatives, sums and counts are not those of one "

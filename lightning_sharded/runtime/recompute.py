@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.modules.hooks import is_watched_by_user
 from lightning_sharded.parallel.tensor.planning.sources import matching_or_error
@@ -50,7 +50,7 @@ def _checkpointed(
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
     if is_watched_by_user(members[1:]):
-        rank_zero_warn(
+        warn_on_first_rank(
             "activation_checkpointing keeps the activations of a block with hooks inside, which "
             "would otherwise run twice. Remove the hooks to save that memory."
         )

@@ -1,0 +1,177 @@
+"""Saving, loading and removing checkpoints, in the foreground or in the background."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_sharded.checkpoint.background import Background
+from lightning_sharded.checkpoint.export.plain import load_full_checkpoint, with_ids, write_plain
+from lightning_sharded.checkpoint.read import open_checkpoint
+from lightning_sharded.checkpoint.snapshot import Snapshot, Staging, take_snapshot
+from lightning_sharded.checkpoint.storage.cleanup import is_linked_to, remove_checkpoint
+from lightning_sharded.checkpoint.storage.location import Location
+from lightning_sharded.checkpoint.tree import Path, map_leaves
+from lightning_sharded.checkpoint.write import write_checkpoint
+from lightning_sharded.comm.agreement import gather_objects, hanging_up_if_a_rank_is_lost, together
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.tensors.shards import gather_whole, is_sharded
+
+PathLike = str | os.PathLike[str]
+
+
+class CheckpointStore:
+    """Writes and reads checkpoint dicts that hold sharded tensors.
+
+    `ShardedCheckpointIO` documents the arguments. After `connect`, all ranks must call each method.
+    """
+
+    def __init__(
+        self,
+        *,
+        async_save: bool = False,
+        single_file: bool = False,
+        weights_only: bool = True,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.async_save = async_save
+        self.single_file = single_file
+        self.weights_only = weights_only
+        self.storage_options = storage_options
+        # Under another strategy there is no mesh, and rank 0 alone saves whole tensors.
+        self._mesh: Mesh | None = None
+        self._background_group: dist.ProcessGroup | None = None
+        self._background = Background()
+        self._staging = Staging()
+        self._staged: Snapshot | None = None
+        self._must_block = False
+        self._unwanted: list[Location] = []
+
+    def connect(self, mesh: Mesh, links_checkpoints: bool = False) -> None:
+        """For the strategy, which calls this on all ranks."""
+        if self.async_save and mesh is not self._mesh:
+            self._background_group = mesh.new_control_group()
+        self._mesh = mesh
+        # Lightning links to a checkpoint as soon as the save returns, so it must exist by then.
+        self._must_block = links_checkpoints
+
+    @contextlib.contextmanager
+    def blocking(self) -> Iterator[None]:
+        """For the strategy. A save in this context is on disk when it returns."""
+        self._background.wait()
+        before, self._must_block = self._must_block, True
+        try:
+            yield
+        finally:
+            self._must_block = before
+
+    @property
+    def _in_background(self) -> bool:
+        return self.async_save and not self._must_block
+
+    @property
+    def _group(self) -> dist.ProcessGroup | None:
+        return None if self._mesh is None else self._mesh.world.control
+
+    @property
+    def _is_first_rank(self) -> bool:
+        return self._mesh is None or self._mesh.world.rank == 0
+
+    def _location(self, path: PathLike, options: dict[str, Any] | None = None) -> Location:
+        return Location.of(path, (self.storage_options or {}) | (options or {}))
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any | None = None
+    ) -> None:
+        target = together(lambda: self._location(path, storage_options), self._group)
+        self._unwanted = [location for location in self._unwanted if location != target]
+        if self.single_file:
+            self._save_single_file(checkpoint, target)
+        else:
+            self._save_folder(checkpoint, target)
+        self._remove_unwanted()
+
+    def _save_folder(self, checkpoint: dict[str, Any], target: Location) -> None:
+        snapshot = together(lambda: take_snapshot(checkpoint, self._is_first_rank), self._group)
+        if not self._in_background:
+            self._background.wait()
+            write_checkpoint(snapshot, target, self._group)
+            return
+        # With save_last=True one step is saved twice, and one copy serves both.
+        staged = self._staged
+        same = bool(
+            staged and staged.summary == snapshot.summary and snapshot.has_values_of(staged)
+        )
+        if all(gather_objects(same, self._group)) and staged:
+            self._staged = replace(snapshot, tensors=staged.tensors)
+        else:
+            self._background.wait()
+            self._staged = together(partial(self._staging.copy, snapshot), self._group)
+        self._save_in_background(partial(write_checkpoint, self._staged, target))
+
+    def _save_in_background(self, save: Callable[[dist.ProcessGroup | None], None]) -> None:
+        group = self._background_group
+
+        def job() -> None:
+            with hanging_up_if_a_rank_is_lost(group):
+                save(group)
+
+        self._background.submit(job)
+
+    def _save_single_file(self, checkpoint: dict[str, Any], target: Location) -> None:
+        self._background.wait()
+        copies: dict[int, Tensor] = {}
+
+        def whole(_: Path, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if id(value) not in copies:
+                gathered = gather_whole(value) if is_sharded(value) else value
+                kept = gathered if self._is_first_rank else gathered.new_empty(0)
+                copies[id(value)] = kept.detach().to("cpu", copy=True)
+            return copies[id(value)]
+
+        plain = with_ids(map_leaves(whole, checkpoint))
+        write = partial(write_plain, plain, target) if self._is_first_rank else lambda: None
+        if self._in_background:
+            self._save_in_background(partial(together, write))
+        else:
+            together(write, self._group)
+
+    def load_checkpoint(
+        self, path: PathLike, map_location: Any | None = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        self._background.wait()
+        safely = self.weights_only if weights_only is None else weights_only
+        if self._mesh is None:
+            return load_full_checkpoint(
+                path, weights_only=safely, storage_options=self.storage_options
+            )
+        location = together(lambda: self._location(path), self._group)
+        return open_checkpoint(location, safely, self._group)
+
+    def remove_checkpoint(self, path: PathLike) -> None:
+        if self._is_first_rank:
+            self._unwanted.append(self._location(path))
+        self._remove_unwanted()
+
+    def _remove_unwanted(self) -> None:
+        """After the saves so far are committed, and once `last.ckpt` links elsewhere."""
+        for location in [own for own in self._unwanted if not is_linked_to(own)]:
+            self._unwanted.remove(location)
+            if self._in_background:
+                self._background.submit(partial(remove_checkpoint, location))
+            else:
+                remove_checkpoint(location)
+
+    def teardown(self) -> None:
+        """Starts no collective of its own, since an exception may have led here."""
+        self._remove_unwanted()
+        self._staging, self._staged = Staging(), None
+        self._background.wait()

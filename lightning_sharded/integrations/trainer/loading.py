@@ -1,0 +1,28 @@
+"""The public `load_from_checkpoint`."""
+
+import io
+import os
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+
+from lightning_sharded.checkpoint.read import open_checkpoint
+from lightning_sharded.checkpoint.storage.location import Location
+from lightning_sharded.checkpoint.stored import loaded
+from lightning_sharded.checkpoint.tree import map_leaves
+
+M = TypeVar("M", bound=LightningModule | LightningDataModule)
+
+
+def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], **kwargs: Any) -> M:
+    """As `cls.load_from_checkpoint`, for any checkpoint that we read. Needs no process group."""
+    weights_only = kwargs.pop("weights_only", None) is not False
+    buffer = io.BytesIO()
+    checkpoint = open_checkpoint(Location.of(path), weights_only)
+    checkpoint.pop("optimizer_states", None)
+    torch.save(map_leaves(lambda _, value: loaded(value), checkpoint), buffer)
+    del checkpoint
+    buffer.seek(0)
+    module: Any = cls.load_from_checkpoint(buffer, weights_only=weights_only, **kwargs)
+    return module

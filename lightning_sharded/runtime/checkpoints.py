@@ -1,0 +1,47 @@
+"""Saving and opening a checkpoint dict on all ranks."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_sharded.checkpoint.store import CheckpointStore, PathLike
+from lightning_sharded.checkpoint.tree import OWN_KEY
+from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.parallel.tensor.activations.split_tensor import Split
+from lightning_sharded.sharding.engine import Engine
+from lightning_sharded.tensors.upstream import tree_leaves
+
+
+def save_checkpoint(
+    checkpoint: dict[str, Any],
+    path: PathLike,
+    store: CheckpointStore,
+    mesh: Mesh,
+    engine: Engine | None,
+    progress: Mapping[str, Any] | None = None,
+    storage_options: Any | None = None,
+) -> None:
+    """Add our own entry to the dict, and write it. All ranks must call it.
+
+    Args:
+        path: Rank 0's counts, since a name may hold a metric that was not synced.
+        engine: That of the tensors in the dict, or None if no model is sharded yet.
+        progress: Where the run stands in its data.
+    """
+    for value in tree_leaves(checkpoint):  # A buffer may have been set to a split activation.
+        if isinstance(value, Split):
+            value.expose()
+    checkpoint[OWN_KEY] = {"layout": str(mesh.layout), **(progress or {})}
+    path = gather_objects(path, mesh.world.control)[0]
+    # Hooks may have added copies of weights, even on one rank alone.
+    with engine.writing("a save") if engine else contextlib.nullcontext():
+        store.save_checkpoint(checkpoint, path, storage_options)
+
+
+def load_checkpoint(
+    path: PathLike, store: CheckpointStore, mesh: Mesh, weights_only: bool | None = None
+) -> dict[str, Any]:
+    """Open rank 0's path on all ranks. Large tensors stay on disk until a `Restore` reads them."""
+    path = gather_objects(path, mesh.world.control)[0]
+    return store.load_checkpoint(path, weights_only=weights_only)

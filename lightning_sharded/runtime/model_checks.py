@@ -1,0 +1,77 @@
+"""What is refused or changed in a model before it is sharded."""
+
+import zlib
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from lightning_sharded.comm.agreement import gather_objects, values_agree
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.modules.upstream import undo_compile
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+def require_same_model(model: nn.Module, mesh: Mesh) -> None:
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    own = [f"{name} {tuple(tensor.shape)} {tensor.dtype}" for name, tensor in tensors]
+    if values_agree(zlib.crc32(repr(own).encode()), mesh.world.control):
+        return
+    first, *others = gather_objects(own, mesh.world.control)
+    rank, other = next((r, o) for r, o in enumerate(others, start=1) if o != first)
+    pairs = zip([*first, "nothing"], [*other, "nothing"], strict=False)
+    found, instead = next(pair for pair in pairs if pair[0] != pair[1])
+    raise ValueError(
+        f"The ranks built different models: rank 0 has {found} where rank {rank} has {instead}. "
+        "Build the same layers in the same order on every rank."
+    )
+
+
+def require_shardable(model: nn.Module, mesh: Mesh) -> None:
+    if mesh.layout.world_size == 1:
+        return
+    for name, module in model.named_modules():
+        problem = None
+        if any(map(is_lazy, module.parameters(recurse=False))):
+            problem = "is a lazy module with no shape yet. Give it its sizes, or run it once"
+        elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            if module.sparse:
+                problem = "has sparse gradients, which cannot be sharded. Set sparse=False"
+            elif module.max_norm is not None and mesh.dp.size > 1:
+                problem = "rewrites the rows that each rank reads. Set max_norm=None"
+        elif isinstance(module, torch.jit.ScriptModule):
+            problem = "is TorchScript, whose weights cannot be swapped. Use the plain module"
+        if problem is not None:
+            raise ValueError(f"{name} {problem}.")
+
+
+def settle_batch_norm(model: nn.Module, mesh: Mesh, synchronize: bool) -> None:
+    names = [name for name, module in model.named_modules() if isinstance(module, BATCH_NORMS)]
+    if not names or mesh.dp.size == 1:
+        return
+    if not synchronize:
+        warn_on_first_rank(
+            f"{names[0]} takes its statistics from each rank's own batch, so the result depends "
+            "on data_parallel_size, as under DDP. Trainer(sync_batchnorm=True) cures that."
+        )
+    elif mesh.device.type == "cpu":
+        raise ValueError("torch synchronizes BatchNorm on GPUs alone. Set sync_batchnorm=False.")
+    else:
+        nn.SyncBatchNorm.convert_sync_batchnorm(model, mesh.dp.group)
+
+
+def run_eagerly(model: nn.Module, mesh: Mesh) -> None:
+    """Undo the user's torch.compile, which would capture weights that exist only during a call."""
+    if mesh.layout.world_size > 1:
+        if compiled := [name for name, module in model.named_modules() if undo_compile(module)]:
+            warn_of_undone_compile(compiled[0])
+
+
+def warn_of_undone_compile(name: str) -> None:
+    """Tell the user that the module of this name runs eagerly."""
+    warn_on_first_rank(
+        f"Your own torch.compile does not apply to a sharded model, so it is undone for "
+        f"{name}. The strategy's compile=True compiles each block."
+    )

@@ -1,0 +1,57 @@
+"""What start-up tells the user."""
+
+import textwrap
+
+from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.layout import Layout
+from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.data.samplers import batch_size_of
+from lightning_sharded.runtime.sharded_model import ShardedModel
+from lightning_sharded.tensors.shards import cut_of, has_own_format
+
+LITTLE_TO_SPLIT = 0.25
+
+
+def describe_model(sharded: ShardedModel) -> str:
+    """Return the layout, the share that each rank holds, and the plan. A collective."""
+    held, total = sharded.engine.held_elements()
+    shares = [own / max(total, 1) for own in gather_objects(held, sharded.mesh.world.control)]
+    least, most = f"{min(shares):.1%}", f"{max(shares):.1%}"
+    share = least if least == most else f"{least} to {most}"
+    return (
+        f"sharded2d: layout {sharded.mesh.layout} (data x tensor parallel) on "
+        f"{sharded.settings.engine}. Each rank holds {share} of {total:,} parameters.\n"
+        + textwrap.indent(str(sharded.plan), "  ")
+    )
+
+
+def warn_of_whole_weights(sharded: ShardedModel) -> None:
+    """Warn if parameters could not be sharded, or if tensor parallelism splits little."""
+    layout, named = sharded.mesh.layout, dict(sharded.model.named_parameters())
+    kept = [name for name, parameter in named.items() if has_own_format(parameter)]
+    if kept and layout.world_size > 1:
+        warn_on_first_rank(
+            f"{len(kept)} parameters stay whole on every rank, since their classes have their own "
+            f"storage: {kept[0]} is a {type(named[kept[0]]).__name__}. Plain ones would be sharded."
+        )
+    if layout.tp == 1 or sharded.plan.note is not None:
+        return
+    total = sum(parameter.numel() for parameter in named.values())
+    split = sum(parameter.numel() for parameter in named.values() if cut_of(parameter))
+    if split < LITTLE_TO_SPLIT * total:
+        warn_on_first_rank(
+            f"Tensor parallelism splits only {split / total:.0%} of this model, so its "
+            f"{layout.tp} ranks mostly repeat each other's work. Set tensor_parallel_size=1, or "
+            "name more layers in tp_plan."
+        )
+
+
+def describe_global_batch(loaders: list[object], layout: Layout, accumulate: int) -> str:
+    sizes = [batch_size_of(loader) for loader in loaders]
+    factors = f"{layout.dp} data-parallel ranks x {accumulate} accumulated"
+    if sizes and all(sizes):
+        size = sum(size or 0 for size in sizes)
+        batch = f"{size * layout.dp * accumulate} samples ({size} a rank x {factors})"
+    else:
+        batch = f"{layout.dp * accumulate} of the loader's batches ({factors})"
+    return f"sharded2d: global batch of {batch}."

@@ -1,0 +1,244 @@
+"""What a training loop calls: step, backward, clip, save and load."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_sharded.checkpoint.store import CheckpointStore, PathLike
+from lightning_sharded.checkpoint.tree import STATE_KEYS
+from lightning_sharded.data.peers import share_rng
+from lightning_sharded.modules.upstream import child_slots
+from lightning_sharded.optim.clipping import clip_by_norm, clip_by_value
+from lightning_sharded.optim.state import parameters_of
+from lightning_sharded.optim.step import wrap_step
+from lightning_sharded.parallel.tensor.peer_hooks import PeerHooks
+from lightning_sharded.parallel.tensor.plan import Plan
+from lightning_sharded.parallel.tensor.shared import SharedParameters
+from lightning_sharded.runtime import state
+from lightning_sharded.runtime.checkpoints import load_checkpoint, save_checkpoint
+from lightning_sharded.runtime.model_checks import BATCH_NORMS
+from lightning_sharded.runtime.peer_check import PeerWatch
+from lightning_sharded.runtime.restore import Restore
+from lightning_sharded.runtime.settings import Settings
+from lightning_sharded.runtime.syncs import Syncs
+from lightning_sharded.runtime.world_group import WorldGroupWatch
+from lightning_sharded.sharding.engine import Engine
+from lightning_sharded.sharding.options import EngineOptions
+from lightning_sharded.tensors.replicas import broadcast_from_first
+
+_ATTRIBUTE = "_sharded2d"
+
+
+class ShardedModel:
+    """Drives a model that `parallelize` has sharded. All ranks must call each method.
+
+    It stays with the model, and so outlives a Trainer. A plain loop looks like this:
+
+        sharded.adopt_optimizer(optimizer)
+        for batch in loader:
+            with sharded.step(batch):
+                loss = loss_of(model, batch)
+            sharded.backward(loss)
+            sharded.clip_by_norm(optimizer, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        sharded.save(path, [optimizer])
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        plan: Plan,
+        settings: Settings,
+        shared: SharedParameters,
+        options: EngineOptions,
+    ) -> None:
+        self.engine, self.plan, self.settings = engine, plan, settings
+        self.model, self.mesh, self.lockstep = engine.model, engine.mesh, engine.lockstep
+        self._shared = shared
+        self._peer_hooks = PeerHooks(self.model, self.mesh)
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        for module in self.model.modules():
+            vars(module)[_ATTRIBUTE] = self
+        self.begin_run(options)
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()  # A module that can be copied at all is whole, and so is its copy.
+
+    def begin_run(self, options: EngineOptions, training: bool = True) -> None:
+        """Get ready for another fit or evaluation. `parallelize` has done so for the first."""
+        self.engine.attach(options, training)
+        self._shared.collect()
+        self.syncs = Syncs(self.mesh, self.lockstep)
+        self._peer_check = PeerWatch(self.mesh, self.lockstep, self._peer_hooks)
+        self._world_group = WorldGroupWatch(self.mesh)
+
+    # Training and evaluation.
+
+    def begin_training_batch(self, place: str, opens_epoch: bool, opens_window: bool) -> None:
+        """Meet before a batch, so that a steady forward pass needs no agreement for each gather.
+
+        A loop may leave this out, and is then only slower.
+
+        Args:
+            place: Where this rank is, in words. Ranks that differ in it raise.
+            opens_epoch: Whether to check again that peers get the same batch.
+            opens_window: Whether it is the first batch of an accumulation window. Later ones may
+                find weights still gathered.
+        """
+        if opens_epoch:
+            self._peer_check.check_next_batches()
+        meet = partial(self.lockstep.meet, place, False)
+        self.lockstep.begin_pass(("forward", opens_window), meet)
+
+    @contextlib.contextmanager
+    def step(self, batch: Any, loop: str = "fit", route: int = 0) -> Iterator[None]:
+        """Surround the forward calls of one batch. In evaluation, a rank may have fewer steps.
+
+        Args:
+            batch: It must be equal on tensor-parallel peers.
+            loop: "fit", "validate", "test" or "predict". A step of "fit" lasts until `backward`
+                or `end_training_step`.
+            route: The index of the loader. Each has its own order of prefetches.
+        """
+        self._world_group.check()
+        self._peer_check.before_step(batch, (loop, route))
+        self.syncs.evaluation_step = None if loop == "fit" else route
+        self.lockstep.in_step = True
+        try:
+            with self.recovering(), self.engine.step(loop, route):
+                yield
+                if loop == "fit":  # Gradients may be cleared next, so none may be on their way.
+                    self.lockstep.meet("the end of training_step")
+                if self.settings.split_logits or self.settings.sequence_parallel:
+                    self.lockstep.meet_peers("the end of a step", even_in_step=True)
+        finally:
+            self.lockstep.in_step = False
+            self.syncs.evaluation_step = None
+
+    def backward(self, loss: Tensor) -> None:
+        """Add the gradients of the global batch's mean loss, and end the training step."""
+        with self.backward_pass():
+            loss.backward()
+        self.end_training_step()
+
+    @contextlib.contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        """Surround the caller's own call of `backward`. The training step goes on."""
+        with self.recovering(), self.engine.backward():
+            yield
+
+    def end_training_step(self) -> None:
+        """Release what the step still holds, after its last backward pass."""
+        self.engine.end_training_step()
+
+    def begin_evaluation(self, has_all_data: bool = False) -> None:
+        """Start an evaluation loop. With `has_all_data`, each rank sees every sample."""
+        self.lockstep.meet("the start of an evaluation loop")
+        self.syncs.has_all_data = has_all_data
+        # As under DDP, all ranks evaluate with the first one's running statistics.
+        norms = (module for module in self.model.modules() if isinstance(module, BATCH_NORMS))
+        buffers = [buffer for norm in norms for buffer in norm.buffers()]
+        broadcast_from_first(buffers, self.mesh.dp.group, self.mesh.device)
+
+    def end_evaluation(self) -> None:
+        """End an evaluation loop. A rank that is done early serves the others here."""
+        self.syncs.has_all_data = False
+        self._end_loop("the end of an evaluation loop")
+        share_rng(self.mesh)
+
+    def end_training(self) -> None:
+        """End a training loop, and leave nothing gathered."""
+        self._end_loop("the end of training")
+
+    def _end_loop(self, place: str) -> None:
+        self.lockstep.meet(place)
+        self._world_group.check()
+        self.engine.drain()
+
+    @contextlib.contextmanager
+    def recovering(self) -> Iterator[None]:
+        """Surround work that may raise, so that the model stays usable if it does."""
+        try:
+            yield
+        except BaseException as error:
+            self.engine.recover(error)
+            raise
+
+    # The optimizer.
+
+    def adopt_optimizer(self, optimizer: Optimizer) -> None:
+        """Make `optimizer.step` right for sharded parameters. A second call does nothing."""
+        self.engine.replace_stale_parameters(optimizer)
+        parameters = list(parameters_of(optimizer))
+        if parameters and optimizer not in self._optimizers:
+            self.engine.adopt_parameters(parameters)
+            self._optimizers.add(optimizer)
+            wrap_step(optimizer, self.engine)
+
+    def clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        """Scale the optimizer's gradients, so that their joint 2-norm is at most `clip_val`."""
+        clip_by_norm(self.engine, parameters_of(optimizer), clip_val)
+
+    def clip_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        """Clamp each element of the optimizer's gradients to plus or minus `clip_val`."""
+        clip_by_value(self.engine, parameters_of(optimizer), clip_val)
+
+    # Checkpoints.
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the sharded weights and the buffers, under the unwrapped model's names."""
+        with self.engine.writing("a save"):
+            return state.canonical_weights(self.engine)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Return the optimizer's `state_dict`, keyed by the names of the parameters."""
+        return state.canonical_optimizer_state(self.engine, optimizer)
+
+    def save(self, path: PathLike, optimizers: Sequence[Optimizer] = (), **others: Any) -> None:
+        """Write a checkpoint folder that loads on any layout. `others` are saved from rank 0."""
+        checkpoint = {**others, "state_dict": self.state_dict()}
+        if optimizers:
+            checkpoint["optimizer_states"] = [self.optimizer_state(each) for each in optimizers]
+        save_checkpoint(checkpoint, path, self._store(), self.mesh, self.engine)
+
+    def load(
+        self, path: PathLike, optimizers: Sequence[Optimizer] = (), strict: bool = True
+    ) -> dict[str, Any]:
+        """Restore the weights and the optimizers, and return the checkpoint's other entries.
+
+        Raises:
+            CheckpointError: On all ranks, and with nothing changed, if it does not fit.
+        """
+        checkpoint = load_checkpoint(path, self._store(), self.mesh)
+        restore = Restore(checkpoint, strict)
+        if optimizers:
+            restore.read_optimizers(self.engine, optimizers)
+        restore.load_weights(self.engine)
+        if optimizers:
+            restore.load_optimizers(self.engine, optimizers)
+        return {key: value for key, value in checkpoint.items() if key not in STATE_KEYS}
+
+    def _store(self) -> CheckpointStore:
+        store = CheckpointStore()
+        store.connect(self.mesh)
+        return store
+
+
+def sharded_model_around(module: nn.Module) -> ShardedModel | None:
+    """Return the `ShardedModel` that drives this module or a model that holds it, or None."""
+    sharded: ShardedModel | None = vars(module).get(_ATTRIBUTE)
+    return sharded
+
+
+def sharded_model_of(model: nn.Module) -> ShardedModel | None:
+    """Return the `ShardedModel` that `parallelize(model)` made, or None."""
+    sharded = sharded_model_around(model)
+    # A shallow copy of the model shares its dict of children.
+    is_root = sharded is not None and child_slots(sharded.model) is child_slots(model)
+    return sharded if is_root else None

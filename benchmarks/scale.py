@@ -31,8 +31,8 @@ from lightning_sharded.parallel.tensor.planning.offline import CPU, resolve_offl
 from lightning_sharded.sharding.backends.fsdp2.unit import FSDP2Sharder
 from lightning_sharded.sharding.options import EngineOptions, ShardingInput
 from lightning_sharded.sharding.sharded_engine import ShardedEngine
-from lightning_sharded.tensors.cuts import chunk_span
-from lightning_sharded.tensors.shards import cut_of, place_of
+from lightning_sharded.tensors.sharding import Sharding
+from lightning_sharded.tensors.shards import cut_of
 
 TP = 8
 SHAPE = {"num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 80}
@@ -59,10 +59,18 @@ def set_up(dp):
     mesh = Mesh(Layout(dp, TP), CPU, None, control_backend="fake")
     groups = time.perf_counter() - started
     model = on_meta(FULL)
-    cuts = apply_plan(model, plan, Peers(mesh.tp.group), Bench(mesh.tp, CPU))
+    cuts = apply_plan(
+        model, plan, Peers(mesh.tensor_parallel.group), Bench(mesh.tensor_parallel, CPU)
+    )
     source = ShardingInput(untouched, *cuts, compiled=())
     sharder = FSDP2Sharder(mesh, EngineOptions())
-    ShardedEngine(model, source, sharder, Lockstep(mesh.dp, mesh.tp, sharder.server), lambda: None)
+    ShardedEngine(
+        model,
+        source,
+        sharder,
+        Lockstep(mesh.gradient_average, mesh.tensor_parallel, sharder.server),
+        lambda: None,
+    )
     share = sum(p.to_local().nbytes for p in model.parameters())
     cells = [f"{groups:.1f} s", f"{time.perf_counter() - started:.0f} s", f"{share / 1e6:.0f} MB"]
     cells.append(f"{(status_bytes('RssAnon') - before) / 1e6:.0f} MB")
@@ -73,17 +81,13 @@ def set_up(dp):
 
 def plan_checkpoint(dp, weights):
     """The weights alone. AdamW's state triples it all."""
-    offers, boxes = [], []
+    offers, boxes, layout = [], [], Layout(dp, TP)
     for rank in range(dp * TP):
         boxes.append([])
         for name, shape, cut, sharded in weights:
-            rows = (rank // TP, dp) if sharded else (0, 1)
-            ((offsets, _),) = place_of(shape, cut, (rank % TP, TP), rows).boxes
-            sizes = list(shape)
-            if cut:
-                sizes[cut.dim] //= TP
-            sizes[0] = chunk_span(sizes[0], *rows)[1]
-            boxes[-1].append((name, offsets, tuple(sizes)))
+            sharding = Sharding(layout, rank, shape, cut, sharded)
+            ((offsets, _),) = sharding.boxes
+            boxes[-1].append((name, offsets, sharding.local_shape))
         offers.append([(name, at, 4 * math.prod(sizes)) for name, at, sizes in boxes[-1]])
     started = time.perf_counter()
     chosen = choose_writers(offers)

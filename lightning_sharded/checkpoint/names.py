@@ -4,9 +4,7 @@ import copy
 from collections.abc import Collection, Mapping
 from typing import Any
 
-WRAPPERS = frozenset(
-    ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
-)
+from lightning_sharded.modules.upstream import WRAPPERS
 
 
 def canonical(name: str) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_sharded.checkpoint.names import find_name
 from lightning_sharded.init.errors import CheckpointError
+from lightning_sharded.modules.upstream import FSDP_WRAPPER, saved_module_names
 
 # These choose a kernel and change no result, so the running optimizer's choice holds.
 KERNEL_CHOICES = ("fused", "foreach", "capturable", "param_names")
@@ -54,10 +55,10 @@ def names_to_ids(state: OptimizerState) -> OptimizerState:
 
 def numbering_of(weights: Mapping[str, Any]) -> Numbering:
     """How the strategy that saved these weights in a single file numbers optimizer state."""
-    modules = getattr(weights, "_metadata", None)
+    modules = saved_module_names(weights)
     if modules is None:  # ModelParallelStrategy, or a hook that rebuilt the dict
         return "unknown"
-    return "model" if any("_fsdp_wrapped_module" in name for name in modules) else "groups"
+    return "model" if any(FSDP_WRAPPER in name for name in modules) else "groups"
 
 
 def ids_to_names(

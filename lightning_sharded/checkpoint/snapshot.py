@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.checkpoint.tree import OWN_KEY, PLACEHOLDER, STATE_KEYS, Path, map_leaves
-from lightning_sharded.tensors.shards import Piece, is_sharded, pieces_of
+from lightning_sharded.tensors.sharding import Piece
+from lightning_sharded.tensors.shards import is_sharded, pieces_of
 
 ALIGNMENT = 64
 

@@ -5,19 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_sharded.init.errors import CheckpointError
+from lightning_sharded.tensors.lazy import LazyTensor
 from lightning_sharded.tensors.upstream import (
-    as_plain_tensors,
-    called_name,
     tensor_without_storage,
-    tree_map_only,
-)
-
-_METADATA = frozenset(
-    "shape dtype device ndim layout requires_grad is_meta is_cuda is_cpu is_sparse is_quantized "
-    "is_leaf grad_fn size dim numel element_size is_floating_point is_complex __len__ "
-    "__hash__".split()
 )
 
 
@@ -27,7 +20,7 @@ class StoredChunk(NamedTuple):
     read: Callable[[], Tensor]
 
 
-class StoredTensor(Tensor):
+class StoredTensor(LazyTensor):
     """`read_into` reads only one box. Any tensor operation reads it all, and may edit that copy."""
 
     chunks: Sequence[StoredChunk]
@@ -55,7 +48,8 @@ class StoredTensor(Tensor):
         if filled != target.numel():
             raise CheckpointError("The chunks of a stored tensor do not cover it exactly once.")
 
-    def load(self) -> Tensor:
+    @override
+    def materialize(self) -> Tensor:
         if self.loaded is None:
             whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
             self.read_into(whole, [0] * whole.ndim)
@@ -63,24 +57,10 @@ class StoredTensor(Tensor):
         return self.loaded
 
     @classmethod
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if called_name(func) in _METADATA:
-            with as_plain_tensors():
-                return func(*args, **(kwargs or {}))
-        return cls.__torch_dispatch__(func, types, args, kwargs)
-
-    @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(StoredTensor, StoredTensor.load, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        return cls.compute(func, args, kwargs or {})
 
 
 def _box(low: Sequence[int], high: Sequence[int], origin: Sequence[int]) -> tuple[slice, ...]:
@@ -88,4 +68,4 @@ def _box(low: Sequence[int], high: Sequence[int], origin: Sequence[int]) -> tupl
 
 
 def loaded(value: Any) -> Any:
-    return value.load() if isinstance(value, StoredTensor) else value
+    return value.materialize() if isinstance(value, StoredTensor) else value

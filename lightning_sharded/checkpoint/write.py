@@ -13,7 +13,7 @@ from lightning_sharded.checkpoint.storage.commit import Transaction, write_file
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.comm.agreement import gather_to_first, scatter_from_first, together
 from lightning_sharded.init.errors import CheckpointError
-from lightning_sharded.tensors.shards import Piece
+from lightning_sharded.tensors.sharding import Piece
 
 T = TypeVar("T")
 Offer = tuple[str, tuple[int, ...], int]  # a piece's tensor, its offsets and its bytes

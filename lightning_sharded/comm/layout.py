@@ -1,28 +1,91 @@
 """The sizes of a run, and which ranks belong together."""
 
+import math
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
 from typing import Literal
 
 LARGEST_AUTO_DEGREE = 8
 Size = int | Literal["auto"]
 
 
+class Role(Enum):
+    """What a group of ranks has in common. Code asks for a role, and never for a dimension."""
+
+    DISTINCT_BATCHES = auto()  # The global batch is divided among them.
+    SAME_BATCH = auto()  # They get one batch, and share a random state.
+    GRADIENT_AVERAGE = auto()  # Their gradients are averaged, so they gather and reduce in step.
+    WEIGHT_SHARDS = auto()  # Together they hold one copy of a weight, or of its split part.
+    WEIGHT_REPLICAS = auto()  # They hold the same shard of a weight.
+    TENSOR_PARALLEL = auto()  # They are peers, and each computes a part of a split layer.
+
+
+# The dimensions of the grid of ranks along which each role's group runs, outermost first.
+# A new axis gets a size in `Layout.dimensions`, and a place in the roles that it plays.
+DIMENSIONS_OF = {
+    Role.DISTINCT_BATCHES: ("replica", "shard"),
+    Role.SAME_BATCH: ("tensor",),
+    Role.GRADIENT_AVERAGE: ("replica", "shard"),
+    Role.WEIGHT_SHARDS: ("shard",),
+    Role.WEIGHT_REPLICAS: ("replica",),
+    Role.TENSOR_PARALLEL: ("tensor",),
+}
+
+
 @dataclass(frozen=True)
 class Layout:
+    """The sizes that the user chose, and the arithmetic of ranks. It needs no process group."""
+
     dp: int
     tp: int
     replicas: int = 1  # copies of the weights, each sharded over dp / replicas ranks
 
-    @property
-    def shards(self) -> int:
-        return self.dp // self.replicas
+    @cached_property
+    def dimensions(self) -> dict[str, int]:
+        """The grid of ranks. Those along the last dimension are consecutive."""
+        return {"replica": self.replicas, "shard": self.dp // self.replicas, "tensor": self.tp}
 
-    @property
+    @cached_property
     def world_size(self) -> int:
-        return self.dp * self.tp
+        """The number of all ranks."""
+        return math.prod(self.dimensions.values())
+
+    def size(self, role: Role) -> int:
+        """Return how many ranks are in each group of the role."""
+        return math.prod(self.dimensions[name] for name in DIMENSIONS_OF[role])
+
+    def index(self, role: Role, rank: int) -> int:
+        """Return the position of a global rank within its group of the role."""
+        index = 0
+        for size, stride in self._sizes_and_strides(role):
+            index = index * size + rank // stride % size
+        return index
+
+    def members(self, role: Role, rank: int) -> list[int]:
+        """Return the global ranks of the role's group that holds `rank`, in order."""
+        ranks = [rank]
+        for size, stride in self._sizes_and_strides(role):
+            own = rank // stride % size
+            ranks = [start + (i - own) * stride for start in ranks for i in range(size)]
+        return ranks
+
+    def groups(self, role: Role) -> list[list[int]]:
+        """Return the global ranks of each group of the role."""
+        firsts = (rank for rank in range(self.world_size) if self.index(role, rank) == 0)
+        return [self.members(role, first) for first in firsts]
+
+    def _sizes_and_strides(self, role: Role) -> list[tuple[int, int]]:
+        stride, found = self.world_size, []
+        for name, size in self.dimensions.items():
+            stride //= size
+            if name in DIMENSIONS_OF[role]:
+                found.append((size, stride))
+        return found
 
     def __str__(self) -> str:
-        return f"{self.dp}x{self.tp}" + (f" in {self.replicas} replicas" * (self.replicas > 1))
+        replicas = f" in {self.replicas} replicas" if self.replicas > 1 else ""
+        return f"{self.dp}x{self.tp}{replicas}"
 
 
 def divisors(number: int) -> list[int]:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_sharded.comm.collectives import threads_that_wait_their_turn
-from lightning_sharded.comm.layout import Layout
+from lightning_sharded.comm.layout import DIMENSIONS_OF, Layout, Role
 from lightning_sharded.comm.upstream import collectives_started
 
 DATA_PARALLEL = "data_parallel"
@@ -22,7 +22,7 @@ FIRST_TAG = 0x2D2E
 
 @dataclass(frozen=True)
 class Axis:
-    """One dimension of the mesh, as this rank sees it."""
+    """This rank's group in one role."""
 
     group: dist.ProcessGroup
     # A gloo group of the same ranks: decisions cross it without waiting for the device's queue.
@@ -42,7 +42,12 @@ class Axis:
 
 
 class Mesh:
-    """The process groups of a layout. Tensor-parallel peers have consecutive ranks."""
+    """The process groups of a layout, with an `Axis` for each `Role`. All ranks must construct it.
+
+    Args:
+        device: This rank's own.
+        timeout: For every group, or None for torch's default.
+    """
 
     def __init__(
         self,
@@ -57,36 +62,42 @@ class Mesh:
         self.timeout = timeout
         self._own_world_collectives = 0
         self._tags = itertools.count(FIRST_TAG)
-        grid = torch.arange(layout.world_size).view(layout.dp, layout.tp)
-        self.dp = self._new_axis(grid.T)
-        self.tp = self._new_axis(grid)
+        self._axes: dict[tuple[str, ...], Axis] = {}
+        self.distinct_batches = self._axis_for(Role.DISTINCT_BATCHES)
+        self.same_batch = self._axis_for(Role.SAME_BATCH)
+        self.gradient_average = self._axis_for(Role.GRADIENT_AVERAGE)
+        self.weight_shards = self._axis_for(Role.WEIGHT_SHARDS)
+        self.weight_replicas = self._axis_for(Role.WEIGHT_REPLICAS) if layout.replicas > 1 else None
+        self.tensor_parallel = self._axis_for(Role.TENSOR_PARALLEL)
         assert dist.group.WORLD is not None
         self.world = Axis(dist.group.WORLD, self.new_control_group())
-        # init_device_mesh would give its groups torch's default timeout.
-        self.device_mesh = DeviceMesh.from_group(
-            [self.dp.group, self.tp.group],
-            device.type,
-            mesh=grid,
-            mesh_dim_names=(DATA_PARALLEL, TENSOR_PARALLEL),
-        )
-        # The ranks that share one copy of the weights, and those that hold the same shard of it.
-        self.shard, self.weight_mesh = self.dp, self.device_mesh
-        self.replica: Axis | None = None
-        if layout.replicas > 1:
-            cube = grid.view(layout.replicas, layout.shards, layout.tp)
-            self.shard = self._new_axis(cube.transpose(1, 2).flatten(0, 1))
-            self.replica = self._new_axis(cube.flatten(1).T)
-            self.weight_mesh = DeviceMesh.from_group(
-                [self.replica.group, self.shard.group, self.tp.group],
-                device.type,
-                mesh=cube,
-                mesh_dim_names=("replica", DATA_PARALLEL, TENSOR_PARALLEL),
-            )[DATA_PARALLEL, TENSOR_PARALLEL]
+        self.axes = [*self._axes.values(), self.world]
 
-    @property
-    def axes(self) -> list[Axis]:
-        every = (self.tp, self.dp, self.shard, self.replica, self.world)
-        return [axis for axis in dict.fromkeys(every) if axis is not None]
+        # The first is what the user's code sees. Parameters are DTensors on the second.
+        self.device_mesh = self.weight_mesh = self._device_mesh(
+            {DATA_PARALLEL: self.distinct_batches, TENSOR_PARALLEL: self.tensor_parallel}
+        )
+        if self.weight_replicas is not None:
+            axes = {
+                "replica": self.weight_replicas,
+                DATA_PARALLEL: self.weight_shards,
+                TENSOR_PARALLEL: self.tensor_parallel,
+            }
+            self.weight_mesh = self._device_mesh(axes)[DATA_PARALLEL, TENSOR_PARALLEL]
+
+    def _axis_for(self, role: Role) -> Axis:
+        """Roles that run along the same dimensions share their process groups."""
+        has_replicas = self.layout.replicas > 1
+        dimensions = tuple(d for d in DIMENSIONS_OF[role] if has_replicas or d != "replica")
+        if dimensions not in self._axes:
+            self._axes[dimensions] = self._new_axis(self.layout.groups(role))
+        return self._axes[dimensions]
+
+    def _device_mesh(self, axes: dict[str, Axis]) -> DeviceMesh:
+        # init_device_mesh would give its groups torch's default timeout.
+        grid = torch.arange(self.layout.world_size).view([axis.size for axis in axes.values()])
+        groups = [axis.group for axis in axes.values()]
+        return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=tuple(axes))
 
     @contextmanager
     def own_world_collectives(self) -> Iterator[None]:
@@ -109,8 +120,8 @@ class Mesh:
             )
         return group
 
-    def _new_axis(self, rows: torch.Tensor) -> Axis:
-        new_groups = partial(dist.new_subgroups_by_enumeration, rows.tolist(), self.timeout)
+    def _new_axis(self, groups: list[list[int]]) -> Axis:
+        new_groups = partial(dist.new_subgroups_by_enumeration, groups, self.timeout)
         with threads_that_wait_their_turn() if self.device.type == "cpu" else nullcontext():
             group, _ = new_groups()
         with threads_that_wait_their_turn():

@@ -27,7 +27,7 @@ def with_shared_randomness(
     if loader.generator is None and (loader.num_workers or interrupts_training):
         changes["generator"] = OwnGenerator()
         changes["generator"].start_epoch(0)
-    batches = strided_batch_sampler(loader, mesh.dp.size)
+    batches = strided_batch_sampler(loader, mesh.distinct_batches.size)
     if batches is not None and type(batches.sampler) is not DistributedSampler:
         changes["batch_sampler"] = SeededBatches(
             batches.sampler, batches.batch_size, batches.drop_last
@@ -41,7 +41,7 @@ class OwnGenerator(torch.Generator):
 
 
 def without_padding(loader: DataLoader[Any], mesh: Mesh) -> DataLoader[Any]:
-    batches = strided_batch_sampler(loader, mesh.dp.size)
+    batches = strided_batch_sampler(loader, mesh.distinct_batches.size)
     if batches is None or batches.drop_last or batches.sampler.drop_last:
         return loader
     return loader_with(loader, batch_sampler=EvaluationBatches(batches))
@@ -76,5 +76,5 @@ def even_if_empty(loader: Any, length: int | None, mesh: Mesh, lockstep: Lockste
     """An evaluation loader that runs its loop, if that of any rank does. A collective."""
     if length is None or lockstep.meet("a new loader", with_peers=False, value=length == 0):
         return loader
-    _, longest = extremes(length, mesh.dp.control)
+    _, longest = extremes(length, mesh.distinct_batches.control)
     return loader if length else _NoBatches(longest)

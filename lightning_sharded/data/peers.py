@@ -15,15 +15,17 @@ from lightning_sharded.comm.rng import rng_state, set_rng_state
 
 def share_rng(mesh: Mesh) -> None:
     """Give all tensor-parallel peers the random state of the first."""
-    if mesh.tp.size > 1:
-        set_rng_state(gather_objects(rng_state(mesh.device), mesh.tp.control)[0], mesh.device)
+    if mesh.same_batch.size > 1:
+        set_rng_state(
+            gather_objects(rng_state(mesh.device), mesh.same_batch.control)[0], mesh.device
+        )
 
 
 def require_same_batch(batch: Any, mesh: Mesh) -> None:
     """Raise a RuntimeError on all ranks that share a batch, if theirs differ. A collective."""
-    if not values_agree(_fingerprint(batch), mesh.tp.control):
+    if not values_agree(_fingerprint(batch), mesh.same_batch.control):
         raise RuntimeError(
-            f"Ranks {mesh.tp.global_ranks} are tensor-parallel peers and got different "
+            f"Ranks {mesh.same_batch.global_ranks} are tensor-parallel peers and got different "
             "batches. A sampler or an iterable dataset must divide the data by "
             "data-parallel rank, not global rank: take `rank` and `num_replicas` from "
             "`trainer.distributed_sampler_kwargs`. Augmentation must draw from the global "

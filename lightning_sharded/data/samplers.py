@@ -15,7 +15,7 @@ from lightning_sharded.comm.rng import isolated_rng
 
 
 def _is_strided(sampler: object) -> bool:
-    """Whether it gives rank r every dp-th sample of one order, which does not depend on dp."""
+    """Whether it deals out the samples of one order, which is the same for any number of ranks."""
     kind = type(sampler)
     is_lightnings = kind.__module__.endswith("fabric.utilities.distributed")
     return kind is DistributedSampler or (
@@ -35,12 +35,12 @@ class SeededBatches(BatchSampler):
         yield from batches
 
 
-def strided_batch_sampler(loader: object, dp: int) -> Any | None:
+def strided_batch_sampler(loader: object, ranks: int) -> Any | None:
     """The loader's batch sampler, if we know how it divides the samples."""
     batches = loader.batch_sampler if isinstance(loader, DataLoader) else None
     sampler = getattr(batches, "sampler", None)
     known = type(batches) in (BatchSampler, SeededBatches) and _is_strided(sampler)
-    return batches if known and sampler.num_replicas == dp else None  # type: ignore[union-attr]
+    return batches if known and sampler.num_replicas == ranks else None  # type: ignore[union-attr]
 
 
 def global_order(sampler: Any) -> list[int]:
@@ -51,16 +51,18 @@ def global_order(sampler: Any) -> list[int]:
         return list(alone)
 
 
-def even_batch_count(samples: int, batch_size: int, dp: int, rank: int) -> int:
+def even_batch_count(samples: int, batch_size: int, ranks: int, rank: int) -> int:
     """Equal on all ranks, unless there are fewer samples than batches."""
-    return min(math.ceil(samples / (batch_size * dp)), len(range(rank, samples, dp)))
+    return min(math.ceil(samples / (batch_size * ranks)), len(range(rank, samples, ranks)))
 
 
-def even_batches(order: Sequence[int], batch_size: int, dp: int, rank: int) -> Iterator[list[int]]:
+def even_batches(
+    order: Sequence[int], batch_size: int, ranks: int, rank: int
+) -> Iterator[list[int]]:
     """Each sample once, with no padding: the last batches shrink so that no rank runs out."""
-    own = list(order[rank::dp])
+    own = list(order[rank::ranks])
     start = 0
-    for later in reversed(range(even_batch_count(len(order), batch_size, dp, rank))):
+    for later in reversed(range(even_batch_count(len(order), batch_size, ranks, rank))):
         end = min(start + batch_size, len(own) - later)
         yield own[start:end]
         start = end
@@ -102,16 +104,16 @@ class ResumedBatches(Iterable[list[int]]):
         yield from self.remainder() if self.sampler.epoch == self._epoch else self._whole
 
     def remainder(self) -> list[list[int]]:
-        dp, rank, size = self.sampler.num_replicas, self.sampler.rank, self.batch_size
+        ranks, rank, size = self.sampler.num_replicas, self.sampler.rank, self.batch_size
         if self._same_split:  # just as the run would have gone on, with its padding
-            return list(self._whole)[self._seen // (size * dp) :]
+            return list(self._whole)[self._seen // (size * ranks) :]
         order = global_order(self.sampler)
         rest = order[self._seen :]
         if self.drop_last:
-            rest = rest[: len(rest) - len(rest) % (size * dp)]
+            rest = rest[: len(rest) - len(rest) % (size * ranks)]
         # Training needs as many batches on each rank. Only where that forces it, a sample repeats.
-        shortfall = math.ceil(len(rest) / (size * dp)) * dp - len(rest)
-        return list(even_batches(rest + (order * dp)[: max(shortfall, 0)], size, dp, rank))
+        shortfall = math.ceil(len(rest) / (size * ranks)) * ranks - len(rest)
+        return list(even_batches(rest + (order * ranks)[: max(shortfall, 0)], size, ranks, rank))
 
 
 def batch_size_of(loader: object) -> int | None:
@@ -122,15 +124,15 @@ def batch_size_of(loader: object) -> int | None:
 class BatchesInTurn:
     """The batches that one device has, dealt out in turn, so that they can be put in order."""
 
-    def __init__(self, batches: Any, dp: int, rank: int) -> None:
-        self._batches, self._dp, self._rank = batches, dp, rank
+    def __init__(self, batches: Any, ranks: int, rank: int) -> None:
+        self._batches, self._ranks, self._rank = batches, ranks, rank
         # A rank with no batch repeats the first, since Lightning allows it no empty loader.
         self.is_spare = 0 < len(batches) <= rank
 
     def __iter__(self) -> Iterator[Any]:
         if self.is_spare:
             return islice(self._batches, 1)
-        return islice(self._batches, self._rank, None, self._dp)
+        return islice(self._batches, self._rank, None, self._ranks)
 
     def __len__(self) -> int:
-        return self.is_spare + len(range(self._rank, len(self._batches), self._dp))
+        return self.is_spare + len(range(self._rank, len(self._batches), self._ranks))

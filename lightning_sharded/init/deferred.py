@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
+from lightning_sharded.tensors.lazy import LazyTensor, materialized
 from lightning_sharded.tensors.upstream import (
+    ASKED_BY_AUTOGRAD,
     as_plain_tensors,
     called_name,
     is_making_a_parameter,
@@ -22,11 +25,12 @@ from lightning_sharded.tensors.upstream import (
 
 SMALLEST = 2**14  # elements
 _RECIPE = "_sharded2d_recipe"
-_METADATA = frozenset(
-    "shape dtype device ndim layout requires_grad requires_grad_ grad grad_fn is_leaf is_meta "
-    "is_cuda is_sparse is_quantized is_nested size dim numel nelement element_size register_hook "
-    "is_floating_point is_complex new_empty new_zeros new_tensor _has_compatible_shallow_copy_type "
-    "_backward_hooks is_cpu __len__ __hash__".split()
+# Beside the usual metadata, these are about gradients or make other tensors.
+_NEED_NO_VALUES = frozenset(
+    (
+        *("grad", "requires_grad_", "register_hook", *ASKED_BY_AUTOGRAD),
+        *("new_empty", "new_zeros", "new_tensor"),
+    )
 )
 _RANDOM = frozenset(("uniform_", "normal_", "kaiming_uniform_"))
 _OVERWRITES = _RANDOM | {"constant_", "fill_", "zero_"}
@@ -58,12 +62,17 @@ class _Recipe:
     steps: list[_Step] = field(default_factory=list)
 
 
-class Deferred(nn.Parameter):
+class Deferred(LazyTensor, nn.Parameter):
     """Any use but a usual initialization gives it its values, and makes it a plain Parameter."""
 
+    @override
+    def materialize(self) -> Tensor:
+        return realize(self)
+
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _dispatch(func, args, kwargs or {})
+    @override
+    def compute(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _dispatch(func, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         recipe = vars(self)[_RECIPE]
@@ -77,13 +86,21 @@ class Deferred(nn.Parameter):
         return realize(self).__reduce_ex__(protocol)
 
 
-class _Alias(Tensor):
+class _Alias(LazyTensor):
     """What `.data`, `detach()` or an index gives."""
 
     root: nn.Parameter
     path: tuple[Any, ...]
 
-    __torch_function__ = Deferred.__torch_function__
+    @override
+    def materialize(self) -> Tensor:
+        root = realize(self.root)
+        return _indexed(root if self.requires_grad else root.data, self.path)
+
+    @classmethod
+    @override
+    def compute(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _dispatch(func, args, kwargs)
 
 
 class _NoLeaks(TorchFunctionMode):
@@ -93,7 +110,7 @@ class _NoLeaks(TorchFunctionMode):
         if not {Deferred, _Alias}.intersection(types):
             lazy = (Deferred, _Alias)
             if any(isinstance(value, lazy) for value in tree_leaves((args, kwargs))):
-                args, kwargs = tree_map_only(lazy, _real, (args, kwargs))
+                args, kwargs = tree_map_only(lazy, materialized, (args, kwargs))
         return func(*args, **(kwargs or {}))
 
 
@@ -103,7 +120,7 @@ def deferring(draws: Draws) -> Iterator[None]:
 
     def on_register(module: nn.Module, name: str, parameter: Any) -> nn.Parameter | None:
         if isinstance(parameter, _Alias):
-            return nn.Parameter(_real(parameter), parameter.requires_grad)
+            return nn.Parameter(materialized(parameter), parameter.requires_grad)
         plain = (
             type(parameter) is nn.Parameter and parameter.is_cpu and parameter.is_floating_point()
         )
@@ -209,16 +226,9 @@ def _indexed(tensor: Tensor, path: tuple[Any, ...]) -> Tensor:
     return tensor
 
 
-def _real(tensor: Any) -> Tensor:
-    if isinstance(tensor, _Alias):
-        root = realize(tensor.root)
-        return _indexed(root if tensor.requires_grad else root.data, tensor.path)
-    return realize(tensor)
-
-
 def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = called_name(func)
-    if name in _METADATA:
+    if name in _NEED_NO_VALUES:
         with as_plain_tensors():
             return func(*args, **kwargs)
     first: Any = args[0] if args else kwargs.get("tensor")
@@ -233,7 +243,7 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             result = _without_values(func, name, first, root, path, rest, options)
             if result is not NotImplemented:
                 return result
-    args, kwargs = tree_map_only((Deferred, _Alias), _real, (args, kwargs))
+    args, kwargs = tree_map_only((Deferred, _Alias), materialized, (args, kwargs))
     return func(*args, **kwargs)
 
 

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.init.deferred import Draws, deferring, was_initialized, without_values
-from lightning_sharded.modules.upstream import parameter_slots
+from lightning_sharded.modules.upstream import LAYER_INITIALIZERS, parameter_slots
 from lightning_sharded.tensors.upstream import version_of
 
-# Those of torch's layers, and those of whole models: Hugging Face's, then timm's and torchtitan's.
-LAYER_METHODS = ("reset_parameters", "_reset_parameters")
-MODEL_METHODS = ("initialize_weights", "init_weights")
+# The initializers of whole models: Hugging Face's, then timm's and torchtitan's.
+MODEL_INITIALIZERS = ("initialize_weights", "init_weights")
 
 
 def has_meta_tensors(model: nn.Module) -> bool:
@@ -79,7 +78,7 @@ def _initialize(
     for child in reversed(list(module.children())):
         if child not in seen:
             _initialize(child, holders, wholly, seen)
-    for methods, allowed in ((LAYER_METHODS, holders), (MODEL_METHODS, wholly)):
+    for methods, allowed in ((LAYER_INITIALIZERS, holders), (MODEL_INITIALIZERS, wholly)):
         own = next((name for name in methods if hasattr(type(module), name)), None)
         if own is not None and module in allowed:
             _call(module, getattr(module, own))

@@ -8,20 +8,11 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from lightning_sharded.modules.upstream import child_slots
-from lightning_sharded.tensors.shards import WholeProxy, is_sharded
+from lightning_sharded.modules.upstream import BOOKKEEPING, child_slots, is_call_machinery
+from lightning_sharded.tensors.lazy import LazyTensor
+from lightning_sharded.tensors.shards import is_sharded
 
-BOOKKEEPING = frozenset(vars(nn.Module()))
 _LONGEST_SEARCHED = 256
-
-
-class PartialTensor(Tensor):
-    """Stands for a whole activation, of which this rank has computed `part`."""
-
-    part: Tensor
-
-    def whole(self) -> Tensor:
-        raise NotImplementedError
 
 
 @dataclass
@@ -59,7 +50,7 @@ def stored_callables(module: nn.Module) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(module).items()
-        if callable(value) and name not in BOOKKEEPING and name != "_compiled_call_impl"
+        if callable(value) and not is_call_machinery(name)
     }
 
 
@@ -105,10 +96,11 @@ def stored_values(module: nn.Module) -> list[Any]:
 def tensors_in(value: Any, objects: bool = True, depth: int = 6) -> Iterator[Tensor]:
     """With `objects`, also those in dataclasses and distributions. Of a long list, the newest."""
     children: Iterable[Any] = ()
-    if isinstance(value, PartialTensor):
-        yield value.part
+    if isinstance(value, LazyTensor):
+        if (part := value.local_activation()) is not None:
+            yield part
     elif isinstance(value, Tensor):
-        if not (is_sharded(value) or isinstance(value, WholeProxy)):
+        if not is_sharded(value):
             yield value
     elif isinstance(value, Mapping):
         children = value.values()

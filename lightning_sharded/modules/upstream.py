@@ -1,11 +1,21 @@
 """The private names of `nn.Module` that we use. Each has a test."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
+
+BOOKKEEPING = frozenset(vars(nn.Module()))
+"""The attributes that every module has."""
+
+FSDP_WRAPPER = "_fsdp_wrapped_module"
+WRAPPERS = frozenset(("_orig_mod", "_checkpoint_wrapped_module", FSDP_WRAPPER, "_forward_module"))
+"""The names under which torch.compile, checkpoint_wrapper, FSDP and Fabric keep the real module."""
+
+LAYER_INITIALIZERS = ("reset_parameters", "_reset_parameters")
+"""The methods by which torch's layers give their weights values."""
 
 _HOOK_DICTS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -77,3 +87,18 @@ def undo_compile(module: nn.Module) -> bool:
     if in_place:
         module._compiled_call_impl = None
     return wrapped or in_place
+
+
+def is_call_machinery(attribute: str) -> bool:
+    """Whether a module's attribute of this name is torch's own, and not the user's."""
+    return attribute in BOOKKEEPING or attribute == "_compiled_call_impl"
+
+
+def is_extra_state(key: str) -> bool:
+    """Whether a key of a `state_dict` holds what `get_extra_state` returned."""
+    return key.endswith("_extra_state")
+
+
+def saved_module_names(state: Mapping[str, Any]) -> Collection[str] | None:
+    """Return the names of the modules that a `state_dict` came from, if it still has them."""
+    return getattr(state, "_metadata", None)

@@ -10,8 +10,9 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_sharded.tensors.shards import WholeProxy, has_own_format, placed_like, take_share
+from lightning_sharded.tensors.shards import has_own_format, placed_like, take_share
 from lightning_sharded.tensors.upstream import as_plain_tensors, local_of, tree_map_only
+from lightning_sharded.tensors.whole.proxies import Proxy
 
 # Each updates an element from that element's own gradient and state. A subclass may not.
 ELEMENTWISE = (
@@ -28,7 +29,7 @@ def can_step_on_shards(optimizer: Optimizer) -> bool:
     if type(optimizer) not in ELEMENTWISE:
         return False
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    return all(isinstance(p, DTensor) for p in parameters if isinstance(p, WholeProxy))
+    return all(isinstance(p, DTensor) for p in parameters if isinstance(p, Proxy))
 
 
 @contextlib.contextmanager

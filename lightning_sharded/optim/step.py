@@ -124,9 +124,9 @@ def _note_writes(parameters: Iterable[Tensor]) -> None:
 
 def _global_loss(loss: Any, mesh: Mesh) -> Any:
     """A line search must take the same steps on all ranks, and those of one device."""
-    if not isinstance(loss, Tensor | float) or mesh.dp.size == 1:
+    if not isinstance(loss, Tensor | float) or mesh.distinct_batches.size == 1:
         return loss
     total = torch.as_tensor(loss, dtype=torch.float64).detach().to(mesh.device, copy=True)
-    dist.all_reduce(total, group=mesh.dp.group)
-    total /= mesh.dp.size
+    dist.all_reduce(total, group=mesh.distinct_batches.group)
+    total /= mesh.distinct_batches.size
     return total.to(loss) if isinstance(loss, Tensor) else total.item()

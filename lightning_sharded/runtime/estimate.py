@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_sharded.comm.layout import Layout
+from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.optim.upstream import is_hook_dict
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.sharding.units.grouping import group_parameters
 from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.sharding import Sharding
 
 
 class Estimate(NamedTuple):
@@ -36,21 +37,21 @@ def estimate(
     held = gradients = state = 0
     sent = 0.0
     for group in group_parameters(model, layout, options):
-        ranks = layout.shards if group.is_sharded else 1
+        shards = layout.size(Role.WEIGHT_SHARDS) if group.is_sharded else 1
+        copies = layout.size(Role.GRADIENT_AVERAGE) // shards
         for parameter in group.parameters:
-            shape = list(parameter.shape) or [1]
-            if (cut := cuts.get(parameter)) is not None:
-                shape[cut.dim] = cut.length(0, layout.tp)
-            elements = math.ceil(shape[0] / ranks) * math.prod(shape[1:])
+            sharding = Sharding(layout, 0, parameter.shape, cuts.get(parameter), group.is_sharded)
+            elements = math.prod(sharding.local_shape)
             own = elements * parameter.dtype.itemsize
-            held, state = held + own, state + own * moments.get(parameter, 0)
-            gradients += own * parameter.requires_grad
+            held += own
+            state += own * moments.get(parameter, 0)
             # Once for forward and once for backward, to each of the others.
-            sent += 2 * (ranks - 1) * elements * (group.sent_as or parameter.dtype).itemsize
+            sent += 2 * (shards - 1) * elements * (group.sent_as or parameter.dtype).itemsize
             if parameter.requires_grad:
+                gradients += own
                 wide = elements * torch.promote_types(parameter.dtype, torch.float32).itemsize
-                copies = layout.dp // ranks  # A ring all-reduce sends almost twice its size.
-                sent += wide * (ranks - 1 + 2 * (copies - 1) / copies)
+                sent += wide * (shards - 1)
+                sent += wide * 2 * (copies - 1) / copies  # as a ring all-reduce does
     return Estimate(held, gradients, state, round(sent))
 
 

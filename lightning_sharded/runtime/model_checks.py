@@ -39,7 +39,7 @@ def require_shardable(model: nn.Module, mesh: Mesh) -> None:
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
             if module.sparse:
                 problem = "has sparse gradients, which cannot be sharded. Set sparse=False"
-            elif module.max_norm is not None and mesh.dp.size > 1:
+            elif module.max_norm is not None and mesh.distinct_batches.size > 1:
                 problem = "rewrites the rows that each rank reads. Set max_norm=None"
         elif isinstance(module, torch.jit.ScriptModule):
             problem = "is TorchScript, whose weights cannot be swapped. Use the plain module"
@@ -49,7 +49,7 @@ def require_shardable(model: nn.Module, mesh: Mesh) -> None:
 
 def settle_batch_norm(model: nn.Module, mesh: Mesh, synchronize: bool) -> None:
     names = [name for name, module in model.named_modules() if isinstance(module, BATCH_NORMS)]
-    if not names or mesh.dp.size == 1:
+    if not names or mesh.distinct_batches.size == 1:
         return
     if not synchronize:
         warn_on_first_rank(
@@ -59,7 +59,7 @@ def settle_batch_norm(model: nn.Module, mesh: Mesh, synchronize: bool) -> None:
     elif mesh.device.type == "cpu":
         raise ValueError("torch synchronizes BatchNorm on GPUs alone. Set sync_batchnorm=False.")
     else:
-        nn.SyncBatchNorm.convert_sync_batchnorm(model, mesh.dp.group)
+        nn.SyncBatchNorm.convert_sync_batchnorm(model, mesh.distinct_batches.group)
 
 
 def run_eagerly(model: nn.Module, mesh: Mesh) -> None:

@@ -66,20 +66,25 @@ def parallelize(
     initialize_model(model, mesh.device, dtypes, loaded)
     require_same_model(model, mesh)
     recomputed = modules_to_recompute(model, settings.activation_checkpointing)
-    shared = SharedParameters(model, mesh.tp.group, mesh.device)
+    shared = SharedParameters(model, mesh.tensor_parallel.group, mesh.device)
 
     if needs_sharding(model, settings.engine, mesh, options):
         sharder = ENGINES[settings.engine](mesh, options)
-        lockstep = Lockstep(mesh.dp, mesh.tp, sharder.server)
+        lockstep = Lockstep(mesh.gradient_average, mesh.tensor_parallel, sharder.server)
         peers = Peers(
-            mesh.tp.group, settings.sequence_parallel, settings.split_logits, lockstep.meet_peers
+            mesh.tensor_parallel.group,
+            settings.sequence_parallel,
+            settings.split_logits,
+            lockstep.meet_peers,
         )
         run_eagerly(model, mesh)
         broadcast_from_first(model.buffers(), mesh.world.group, mesh.device)
         # 1. Plan what to split, and prove it on copies.
         plan = resolve_plan(model, settings.tp_plan, mesh)
         # 2. Give the layers their split forwards.
-        cuts, split_layers = apply_plan(model, plan, peers, Bench(mesh.tp, mesh.device))
+        cuts, split_layers = apply_plan(
+            model, plan, peers, Bench(mesh.tensor_parallel, mesh.device)
+        )
         # 3. Choose the blocks to compile, which happens inside their gathers.
         blocks = blocks_to_compile(model, plan, recomputed) if settings.compile else set()
         compilers = dict.fromkeys(blocks, compile_block)
@@ -88,7 +93,9 @@ def parallelize(
         engine: Engine = ShardedEngine(model, source, sharder, lockstep, shared.reduce)
     else:
         plan = _leave_unsharded(model, mesh, settings, recomputed)
-        engine = UnmanagedEngine(model, mesh, Lockstep(mesh.dp, mesh.tp), shared.reduce)
+        engine = UnmanagedEngine(
+            model, mesh, Lockstep(mesh.gradient_average, mesh.tensor_parallel), shared.reduce
+        )
 
     # 5. Recompute around the gathers, so that a recomputation gathers too.
     for module in recomputed:

@@ -21,7 +21,7 @@ class PeerWatch:
 
     def before_step(self, batch: Any, source: object) -> None:
         mesh = self._mesh
-        if mesh.tp.size == 1:
+        if mesh.same_batch.size == 1:
             return
         # Code that runs on rank 0 alone, such as a callback that samples, sets it apart.
         fingerprint = self._hooks.fingerprint(rng_fingerprint(mesh.device))

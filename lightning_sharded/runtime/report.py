@@ -3,7 +3,7 @@
 import textwrap
 
 from lightning_sharded.comm.agreement import gather_objects
-from lightning_sharded.comm.layout import Layout
+from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.data.samplers import batch_size_of
 from lightning_sharded.runtime.sharded_model import ShardedModel
@@ -47,11 +47,12 @@ def warn_of_whole_weights(sharded: ShardedModel) -> None:
 
 
 def describe_global_batch(loaders: list[object], layout: Layout, accumulate: int) -> str:
-    sizes = [batch_size_of(loader) for loader in loaders]
-    factors = f"{layout.dp} data-parallel ranks x {accumulate} accumulated"
+    """Return a sentence on how many samples go into one optimizer step."""
+    sizes, ranks = [batch_size_of(loader) for loader in loaders], layout.size(Role.DISTINCT_BATCHES)
+    factors = f"{ranks} data-parallel ranks x {accumulate} accumulated"
     if sizes and all(sizes):
         size = sum(size or 0 for size in sizes)
-        batch = f"{size * layout.dp * accumulate} samples ({size} a rank x {factors})"
+        batch = f"{size * ranks * accumulate} samples ({size} a rank x {factors})"
     else:
-        batch = f"{layout.dp * accumulate} of the loader's batches ({factors})"
+        batch = f"{ranks * accumulate} of the loader's batches ({factors})"
     return f"sharded2d: global batch of {batch}."

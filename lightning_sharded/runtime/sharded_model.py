@@ -144,7 +144,7 @@ class ShardedModel:
         # As under DDP, all ranks evaluate with the first one's running statistics.
         norms = (module for module in self.model.modules() if isinstance(module, BATCH_NORMS))
         buffers = [buffer for norm in norms for buffer in norm.buffers()]
-        broadcast_from_first(buffers, self.mesh.dp.group, self.mesh.device)
+        broadcast_from_first(buffers, self.mesh.distinct_batches.group, self.mesh.device)
 
     def end_evaluation(self) -> None:
         """End an evaluation loop. A rank that is done early serves the others here."""

@@ -12,7 +12,8 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.tensors.shards import WholeProxy, gather_whole, is_sharded
+from lightning_sharded.tensors.shards import gather_whole, is_sharded
+from lightning_sharded.tensors.whole.proxies import Proxy
 
 _COMBINE: dict[str, Any] = {
     "sum": torch.sum,
@@ -24,7 +25,7 @@ _COMBINE: dict[str, Any] = {
 
 class Syncs:
     def __init__(self, mesh: Mesh, lockstep: Lockstep) -> None:
-        self._lockstep, self._dp = lockstep, mesh.dp
+        self._lockstep, self._ranks = lockstep, mesh.distinct_batches
         # The loader's index during an evaluation step. A rank may have no such step left.
         self.evaluation_step: int | None = None
         self.has_all_data = False
@@ -46,11 +47,11 @@ class Syncs:
         if mean and not tensor.is_floating_point():
             # Lightning takes the mean of sample counts, which uneven batches make fractional.
             tensor = tensor.to(torch.get_default_dtype())
-        name, count = "sum" if mean else name, self._dp.size
+        name, count = "sum" if mean else name, self._ranks.size
         if (parts := self._if_uneven(f"a {name} over ranks", tensor)) is not None:
             tensor, count = tensor.copy_(_COMBINE[name](torch.stack(parts), 0)), len(parts)
         elif count > 1:
-            dist.all_reduce(tensor, getattr(dist.ReduceOp, name.upper()), group=self._dp.group)
+            dist.all_reduce(tensor, getattr(dist.ReduceOp, name.upper()), group=self._ranks.group)
         return tensor.div_(count) if mean else tensor
 
     def all_gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
@@ -58,7 +59,7 @@ class Syncs:
         tensor = _plain(tensor)
         if (parts := self._if_uneven("all_gather", tensor)) is None:
             with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
-                return torch.stack(all_gather_with_gradient(tensor.contiguous(), self._dp.group))
+                return torch.stack(all_gather_with_gradient(tensor.contiguous(), self._ranks.group))
         if sync_grads and tensor.requires_grad:
             raise ValueError("all_gather(sync_grads=True) needs the same shape on all ranks.")
         if len({part.shape for part in parts}) == 1:
@@ -72,15 +73,15 @@ class Syncs:
             return [part for part in parts if part.numel()] or parts
         parts = [
             torch.empty_like(tensor, memory_format=torch.contiguous_format)
-            for _ in range(self._dp.size)
+            for _ in range(self._ranks.size)
         ]
-        dist.all_gather(parts, tensor.contiguous(), group=self._dp.group)
+        dist.all_gather(parts, tensor.contiguous(), group=self._ranks.group)
         return parts
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, WholeProxy):
-        return tensor.as_plain()
+    if isinstance(tensor, Proxy):
+        return tensor.materialize()
     return gather_whole(tensor) if is_sharded(tensor) else tensor
 
 

@@ -10,7 +10,7 @@ class WorldGroupWatch:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._at_first_step: int | None = None
-        self._is_done = mesh.tp.size == 1
+        self._is_done = mesh.same_batch.size == 1
 
     def check(self) -> None:
         if self._is_done:
@@ -22,7 +22,7 @@ class WorldGroupWatch:
             self._is_done = True
             warn_on_first_rank(
                 "Your code or a library ran a torch.distributed collective over the world group. "
-                f"There each batch counts {self._mesh.tp.size} times, once for each "
+                f"There each batch counts {self._mesh.same_batch.size} times, once for each "
                 "tensor-parallel peer, so gathered negatives, sums and counts are not those of one "
                 "device. Use self.all_gather, set tensor_parallel_size=1, or pass "
                 'group=self.device_mesh.get_group("data_parallel"). A barrier or a broadcast does '

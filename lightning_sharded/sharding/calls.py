@@ -8,19 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.comm.lockstep.protocol import Request
-from lightning_sharded.modules.forwards import (
-    CodeWatch,
-    PartialTensor,
-    call_features,
-    stored_values,
-    tensors_in,
-)
+from lightning_sharded.modules.forwards import CodeWatch, call_features, stored_values, tensors_in
 from lightning_sharded.modules.hooks import is_any_watched, is_watched_by_user
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.sharding.units.unit import Unit
 from lightning_sharded.sharding.weights.weight import Weight, Weights, weight_of
 from lightning_sharded.sharding.weights.working import WorkingView, storage_of
-from lightning_sharded.tensors.shards import WholeProxy, is_sharded
+from lightning_sharded.tensors.lazy import LazyTensor, materialized
+from lightning_sharded.tensors.shards import is_sharded
 from lightning_sharded.tensors.upstream import (
     as_plain_tensors,
     current_backward,
@@ -142,7 +137,7 @@ class CallSite:
         try:
             with outside_transforms():
                 for slot in slots:
-                    whole = slot.weight.at_rest.as_plain()
+                    whole = slot.weight.at_rest.materialize()
                     slot.parameters[slot.name] = whole.to(self._access.mesh.device)
             return forward(*args, **kwargs)
         finally:
@@ -200,8 +195,7 @@ class CompiledCallSite(CallSite):
         kind = call_features(args, kwargs)
         if self._first_steps.setdefault(kind, self._scheduler.steps) < self._scheduler.steps:
             self._compiled = self._compiled or self._compile(forward)
-            args, kwargs = tree_map_only(PartialTensor, lambda t: t.whole(), (args, kwargs))
-            args, kwargs = tree_map_only(WholeProxy, lambda t: t.as_plain(), (args, kwargs))
+            args, kwargs = tree_map_only(LazyTensor, materialized, (args, kwargs))
             return self._run_with(self._all_slots, self._compiled, args, kwargs)
         reads = self._access.reads
         output = super()._run(forward, args, kwargs)
@@ -217,12 +211,13 @@ class CompiledCallSite(CallSite):
 
 
 def _made_by_call(result: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    given = {id(v.part if isinstance(v, PartialTensor) else v) for v in (*args, *kwargs.values())}
+    arguments = (*args, *kwargs.values())
+    given = {id(v.local_activation() if isinstance(v, LazyTensor) else v) for v in arguments}
     return (t for t in tensors_in(result) if t.grad_fn is not None and id(t) not in given)
 
 
 def _aliases_storage(tensor: Tensor, at_work: Tensor) -> bool:
-    if isinstance(tensor, PartialTensor | WholeProxy) or is_sharded(tensor):
+    if isinstance(tensor, LazyTensor) or is_sharded(tensor):
         return False
     with as_plain_tensors():
         return tensor.layout == torch.strided and storage_of(tensor) is storage_of(at_work)
@@ -235,7 +230,7 @@ def _own_storage(output: Any, units: list[Unit]) -> Any:
     """
 
     def is_borrowed(tensor: Tensor) -> bool:
-        if isinstance(tensor, PartialTensor | WholeProxy):
+        if isinstance(tensor, LazyTensor):
             return False
         if tensor.requires_grad and is_view(tensor):
             return True

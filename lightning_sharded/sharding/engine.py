@@ -91,7 +91,9 @@ class Engine(ABC):
 
     def _average_replicated(self) -> None:
         with as_plain_tensors():
-            average_gradients(list(self._replicated), self.mesh.dp.group, self.mesh.device)
+            average_gradients(
+                list(self._replicated), self.mesh.gradient_average.group, self.mesh.device
+            )
             self._after_backward()
 
     def before_update(self, parameters: Iterable[Tensor]) -> None:
@@ -99,7 +101,7 @@ class Engine(ABC):
         self.drain()
         # Callbacks may add parameters at any time.
         if late := self.adopt_parameters(parameters):
-            average_gradients(late, self.mesh.dp.group, self.mesh.device)
+            average_gradients(late, self.mesh.gradient_average.group, self.mesh.device)
 
     @contextlib.contextmanager
     def writing(self, place: str) -> Iterator[None]:

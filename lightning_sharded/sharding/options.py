@@ -16,7 +16,7 @@ class EngineOptions:
     resident_bytes: int | Literal["auto"] = "auto"
     cpu_offload: bool = False
     prefetch: bool = True
-    largest_unsharded: int = 0  # A parameter with at most so many elements stays whole over dp.
+    largest_unsharded: int = 0  # A parameter with at most so many elements is not sharded.
     zero_options: Mapping[str, Any] = field(default_factory=dict)  # for DeepSpeed itself
 
 

@@ -135,7 +135,7 @@ class ShardedEngine(Engine):
         agreed = self.lockstep.meet(
             "the end of a backward pass", with_peers=False, value=sent_zeros
         )
-        with Observed("finish reducing", "the gradients", self.mesh.shard.group):
+        with Observed("finish reducing", "the gradients", self.mesh.weight_shards.group):
             self.sharder.wait_for_reductions()
         for unit in self._units:
             unit.finish_reductions()
@@ -146,10 +146,10 @@ class ShardedEngine(Engine):
         self._weights.deliver_local_gradients()
         assert self._pass is not None
         self._pass.average_loose()
-        if self.mesh.replica is not None:
+        if self.mesh.weight_replicas is not None:
             with as_plain_tensors():
                 sharded = [p for unit in self._units for p in unit.at_rest if p.grad is not None]
-                average_gradients(sharded, self.mesh.replica.group, self.mesh.device)
+                average_gradients(sharded, self.mesh.weight_replicas.group, self.mesh.device)
         self._average_replicated()
         finished, self._pass = self._pass, None
         finished.finish(self._parameters)

@@ -37,10 +37,10 @@ class UnmanagedEngine(Engine):
                 broadcast_from_first([parameter], own_mesh.get_group(dim), device)
         names = own_mesh.mesh_dim_names or ()
         if names == (TENSOR_PARALLEL,):
-            broadcast_from_first([parameter], self.mesh.dp.group, device)
+            broadcast_from_first([parameter], self.mesh.gradient_average.group, device)
             self._replicated[parameter] = None
         elif names == (DATA_PARALLEL,):
-            broadcast_from_first([parameter], self.mesh.tp.group, device)
+            broadcast_from_first([parameter], self.mesh.tensor_parallel.group, device)
 
     @override
     def attach(self, options: EngineOptions, training: bool) -> None:

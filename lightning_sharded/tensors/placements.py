@@ -6,33 +6,35 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from lightning_sharded.comm.layout import Layout
+from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.tensors.cuts import Cut, chunk_span, gather_parts
-from lightning_sharded.tensors.whole.upstream import StridedShard
+from lightning_sharded.tensors.upstream import StridedShard, as_custom_placement
 
 
 def placements_for(cut: Cut | None, by_rows: bool, layout: Layout) -> tuple[Placement, Placement]:
-    """Over the data-parallel ranks and over the tensor-parallel ones."""
+    """Return the placements over the ranks that shard a weight, and over tensor-parallel peers."""
+    shards, peers = layout.size(Role.WEIGHT_SHARDS), layout.size(Role.TENSOR_PARALLEL)
     over_rows: Placement = Shard(0) if by_rows else Replicate()
     if cut is None:
         return over_rows, Replicate()
-    if not (cut.dim == 0 and by_rows and layout.shards > 1):
+    if not (cut.dim == 0 and by_rows and shards > 1):
         return over_rows, Shard(cut.dim) if len(cut.sections) == 1 else ShardSections(cut)
-    if _is_strided_shard(cut, layout):
-        return StridedShard(0, split_factor=layout.tp), Shard(0)
+    if _is_strided_shard(cut, shards, peers):
+        return StridedShard(0, split_factor=peers), Shard(0)
     return ScatteredRows(cut), ScatteredRows(cut)
 
 
-def _is_strided_shard(cut: Cut, layout: Layout) -> bool:
+def _is_strided_shard(cut: Cut, shards: int, peers: int) -> bool:
     """Whether torch's placement for rows that are cut twice gives each rank our rows."""
-    peers = range(layout.tp)
-    for row in range(layout.shards):
-        ours = [chunk_span(cut.length(peer, layout.tp), row, layout.shards)[1] for peer in peers]
-        if ours != [chunk_span(sum(ours), peer, layout.tp)[1] for peer in peers]:
+    for row in range(shards):
+        ours = [chunk_span(cut.length(peer, peers), row, shards)[1] for peer in range(peers)]
+        torchs = [chunk_span(sum(ours), peer, peers)[1] for peer in range(peers)]
+        if ours != torchs:
             return False
     return len(cut.sections) == 1
 
 
+@as_custom_placement
 class _NotOneChunk:
     """Code that would slice a whole tensor by such a placement gets an error, not other rows."""
 
@@ -52,13 +54,14 @@ class _NotOneChunk:
 
     __str__ = __repr__
 
-    def _local_shard_size_and_offset(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def local_span(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
             "This rank's part of a fused or unevenly split weight is not one chunk of it. Load "
             "whole tensors with load_state_dict on all ranks."
         )
 
 
+@as_custom_placement
 class ShardSections(_NotOneChunk, StridedShard):
     """A rank has its chunk of each section, as of a fused q, k and v."""
 
@@ -66,7 +69,7 @@ class ShardSections(_NotOneChunk, StridedShard):
         StridedShard.__init__(self, cut.dim, split_factor=len(cut.sections))
         self.cut = cut
 
-    def _to_replicate_tensor(
+    def replicated(
         self, local_tensor: Tensor, mesh: DeviceMesh, mesh_dim: int, current_logical_shape: Any
     ) -> Tensor:
         return gather_parts(local_tensor, self.cut, mesh.get_group(mesh_dim))

@@ -1,91 +1,169 @@
-"""How one tensor is divided among the ranks."""
+"""Where a rank's shard lies in its whole tensor."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import Placement
 
+from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.observe import Observed
 from lightning_sharded.tensors.cuts import Cut, chunk_span
 from lightning_sharded.tensors.placements import placements_for
-from lightning_sharded.tensors.shards import Place, assemble, place_of
-from lightning_sharded.tensors.whole.upstream import DTensorSpec, dtensor_spec
+from lightning_sharded.tensors.upstream import DTensorSpec, dtensor_spec
+
+
+class Piece(NamedTuple):
+    """A box of a logical tensor. `values` aliases this rank's storage."""
+
+    offsets: tuple[int, ...]
+    values: Tensor
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        sizes = self.values.shape
+        return tuple(slice(o, o + n) for o, n in zip(self.offsets, sizes, strict=True))
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """Tensor parallelism makes the `cut`. With `by_rows`, each part's rows are then sharded."""
+    """How one tensor is divided, as one rank sees it.
 
-    mesh: Mesh
+    Tensor parallelism makes the `cut`. With `by_rows`, the rows of each part are then sharded.
+    DTensor placements, checkpoint chunks and memory estimates are all derived from this.
+    """
+
+    layout: Layout
+    rank: int
     shape: torch.Size
     cut: Cut | None = None
     by_rows: bool = False
-    _by_dtype: dict[torch.dtype, Tensor] = field(default_factory=dict, compare=False, repr=False)
+
+    @staticmethod
+    def whole(mesh: Mesh, shape: torch.Size) -> "Sharding":
+        """Return the sharding of a tensor that every rank holds whole."""
+        return Sharding(mesh.layout, mesh.world.rank, shape)
+
+    def at(self, rank: int) -> "Sharding":
+        """Return the same tensor's sharding, as another rank sees it."""
+        return replace(self, rank=rank)
 
     @cached_property
-    def groups(self) -> list[dist.ProcessGroup]:
-        """Those whose ranks hold other parts. With none, every rank holds the whole tensor."""
-        axes = [self.mesh.shard] * self.by_rows + [self.mesh.tp] * (self.cut is not None)
-        return [axis.group for axis in axes if axis.size > 1]
+    def roles(self) -> list[Role]:
+        """The groups whose ranks hold other parts. With none, every rank holds the whole tensor."""
+        divides = {Role.WEIGHT_SHARDS: self.by_rows, Role.TENSOR_PARALLEL: self.cut is not None}
+        return [role for role in divides if divides[role] and self.layout.size(role) > 1]
+
+    def holders(self) -> list[int]:
+        """Return the ranks nearest to this one, itself included, that hold each part once."""
+        ranks = [self.rank]
+        for role in self.roles:
+            ranks = [member for rank in ranks for member in self.layout.members(role, rank)]
+        return ranks
+
+    def _position(self, role: Role) -> tuple[int, int]:
+        """This rank's index among those that divide the tensor in this role, and their number."""
+        if role not in self.roles:
+            return 0, 1
+        return self.layout.index(role, self.rank), self.layout.size(role)
+
+    def _spans(self) -> tuple[int, list[tuple[int, int]], tuple[int, int]]:
+        """The cut dimension, the part's spans along it, and the span of the part's rows."""
+        cut = self.cut or Cut(0, (self.shape[0],))
+        spans = cut.spans(*self._position(Role.TENSOR_PARALLEL))
+        rows = sum(length for _, length in spans) if cut.dim == 0 else self.shape[0]
+        return cut.dim, spans, chunk_span(rows, *self._position(Role.WEIGHT_SHARDS))
 
     @cached_property
-    def place(self) -> Place:
-        return self.place_at(self.mesh.world.rank)
+    def local_shape(self) -> tuple[int, ...]:
+        """The shape of this rank's shard."""
+        shape = list(self.shape)
+        if shape:
+            dim, spans, (_, row_count) = self._spans()
+            shape[dim] = sum(length for _, length in spans)
+            shape[0] = row_count
+        return tuple(shape)
 
-    def _position(self, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
-        """A rank's index and the number of ranks, for the cut and for the rows."""
-        layout = self.mesh.layout
-        rows = (rank // layout.tp % layout.shards, layout.shards) if self.by_rows else (0, 1)
-        return (rank % layout.tp, layout.tp), rows
+    @cached_property
+    def boxes(self) -> list[tuple[tuple[int, ...], tuple[slice, ...]]]:
+        """For each box of the shard: its offsets in the whole tensor, and its local index."""
+        if not self.shape:
+            return [((), ())]
+        dim, spans, (first_row, row_count) = self._spans()
+        boxes, position = [], 0  # `position` counts along the tensor-parallel part.
+        for start, length in spans:
+            offsets, index = [0] * len(self.shape), [slice(None)] * len(self.shape)
+            low, high = position, position + length
+            if dim == 0:
+                low, high = max(low, first_row), min(high, first_row + row_count)
+                offsets[0] = start + low - position
+                index[0] = slice(low - first_row, high - first_row)
+            else:
+                offsets[0], offsets[dim] = first_row, start
+                index[dim] = slice(low, high)
+            if low < high:
+                boxes.append((tuple(offsets), tuple(index)))
+            position += length
+        return boxes
 
-    def place_at(self, rank: int) -> Place:
-        return place_of(self.shape, self.cut, *self._position(rank))
-
-    def local_shape_at(self, rank: int) -> list[int]:
-        shape, (tp, rows) = list(self.shape), self._position(rank)
-        if self.cut is not None:
-            shape[self.cut.dim] = self.cut.length(*tp)
-        if self.by_rows:
-            shape[0] = chunk_span(shape[0], *rows)[1]
-        return shape
-
-    def holders_for(self, reader: int) -> list[int]:
-        """The ranks nearest to `reader`, itself included, that hold each part once."""
-        tp, shards = self.mesh.layout.tp, self.mesh.layout.shards
-        row, column = divmod(reader, tp)
-        first_row = row - row % shards
-        rows = range(first_row, first_row + shards) if self.by_rows else [row]
-        columns = range(tp) if self.cut else [column]
-        return [r * tp + c for r in rows for c in columns]
-
-    def template(self, dtype: torch.dtype) -> Tensor:
-        """The whole tensor on the meta device."""
-        if dtype not in self._by_dtype:
-            with torch.inference_mode(False):
-                self._by_dtype[dtype] = torch.empty(self.shape, dtype=dtype, device="meta")
-        return self._by_dtype[dtype]
+    def pieces(self, local: Tensor) -> list[Piece]:
+        """Return the boxes of the whole tensor that the shard `local` holds, as views of it."""
+        if not local.numel():
+            return []
+        return [Piece(offsets, local[index]) for offsets, index in self.boxes]
 
     def share_of(self, whole: Tensor) -> Tensor:
-        """A copy of this rank's part."""
-        local = whole.new_empty(self.local_shape_at(self.mesh.world.rank))
+        """Return a copy of this rank's shard of `whole`."""
+        local = whole.new_empty(self.local_shape)
         self.fill(local, whole)
         return local
 
     def fill(self, local: Tensor, whole: Tensor) -> None:
-        for piece in self.place.pieces(local):
+        """Copy this rank's shard of `whole` into `local`."""
+        for piece in self.pieces(local):
             piece.values.copy_(whole[piece.box])
 
-    def gather(self, local: Tensor) -> Tensor:
-        """The whole tensor, on the mesh's device. A collective."""
-        zeros = torch.zeros(self.shape, dtype=local.dtype, device=self.mesh.device)
-        return assemble(zeros, self.place.pieces(local), self.groups)
+    def groups(self, mesh: Mesh) -> list[dist.ProcessGroup]:
+        """Return the process groups of the `roles`."""
+        axes = {Role.WEIGHT_SHARDS: mesh.weight_shards, Role.TENSOR_PARALLEL: mesh.tensor_parallel}
+        return [axes[role].group for role in self.roles]
 
-    def spec(self, dtype: torch.dtype) -> DTensorSpec:
-        return dtensor_spec(self.mesh.weight_mesh, self._placements, self.template(dtype))
+    def gather(self, local: Tensor, mesh: Mesh) -> Tensor:
+        """Return the whole tensor, on the mesh's device. A collective."""
+        zeros = torch.zeros(self.shape, dtype=local.dtype, device=mesh.device)
+        return assemble(zeros, self.pieces(local), self.groups(mesh))
+
+    def spec(self, dtype: torch.dtype, mesh: Mesh) -> DTensorSpec:
+        """Return what a DTensor needs to know of the tensor."""
+        return dtensor_spec(mesh.weight_mesh, self._placements, self.template(dtype))
 
     @cached_property
     def _placements(self) -> tuple[Placement, Placement]:
-        return placements_for(self.cut, self.by_rows, self.mesh.layout)
+        return placements_for(self.cut, self.by_rows, self.layout)
+
+    def template(self, dtype: torch.dtype) -> Tensor:
+        """Return the whole tensor on the meta device."""
+        if dtype not in self._templates:
+            with torch.inference_mode(False):
+                self._templates[dtype] = torch.empty(self.shape, dtype=dtype, device="meta")
+        return self._templates[dtype]
+
+    @cached_property
+    def _templates(self) -> dict[torch.dtype, Tensor]:
+        return {}
+
+
+def assemble(zeros: Tensor, pieces: list[Piece], groups: list[dist.ProcessGroup]) -> Tensor:
+    """Fill `zeros` with the pieces of all the ranks in the groups. A collective."""
+    for piece in pieces:
+        zeros[piece.box] = piece.values
+    # A sum of integers keeps every bit, and suits every dtype.
+    bits = zeros.view(-1).view(torch.uint8 if zeros.dtype.itemsize % 4 else torch.int32)
+    for group in groups:
+        with Observed("gather", "a sharded tensor", group):
+            dist.all_reduce(bits, group=group)
+    return zeros

@@ -1,81 +1,27 @@
-"""Which part of a logical tensor a rank holds."""
+"""Functions for any tensor: one of ours, a DTensor of the user's own, or a plain one."""
 
 import math
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from lightning_sharded.comm.observe import Observed
 from lightning_sharded.tensors.cuts import Cut, chunk_span
+from lightning_sharded.tensors.lazy import LazyTensor
+from lightning_sharded.tensors.sharding import Piece, Sharding, assemble
 from lightning_sharded.tensors.upstream import local_of, with_local
 
-PLACE = "_sharded2d_place"
 
-
-class WholeProxy(Tensor):
-    """A tensor with no storage, which stands for a whole parameter, gradient or view of one."""
-
-    def as_plain(self) -> Tensor:
-        """A plain copy, through which gradients flow back."""
-        raise NotImplementedError
-
-    def with_shard(self, local: Tensor) -> Tensor:
-        """Another tensor that is sharded as this one is, of which this rank holds `local`."""
-        raise NotImplementedError
-
-
-class Piece(NamedTuple):
-    """A box of a logical tensor. `values` aliases this rank's storage."""
-
-    offsets: tuple[int, ...]
-    values: Tensor
-
-    @property
-    def box(self) -> tuple[slice, ...]:
-        sizes = self.values.shape
-        return tuple(slice(o, o + n) for o, n in zip(self.offsets, sizes, strict=True))
-
-
-class Place(NamedTuple):
-    """Where the local values lie, which placements cannot say for a fused weight."""
-
-    cut: Cut | None
-    boxes: list[tuple[tuple[int, ...], tuple[slice, ...]]]  # logical offsets, and local slices
-
-    def pieces(self, local: Tensor) -> list[Piece]:
-        return [Piece(offsets, local[index]) for offsets, index in self.boxes if local.numel()]
-
-
-def place_of(
-    shape: torch.Size, cut: Cut | None, tp: tuple[int, int], rows: tuple[int, int]
-) -> Place:
-    """For a tensor that `tp` cuts, and whose part's rows are then sharded. Each is (rank, size)."""
-    if not shape:
-        return Place(None, [((), ())])
-    dim = cut.dim if cut else 0
-    spans = cut.spans(*tp) if cut else [(0, shape[0])]
-    first_row, row_count = chunk_span(sum(n for _, n in spans) if dim == 0 else shape[0], *rows)
-    boxes, position = [], 0
-    for start, length in spans:
-        offsets, index = [0] * len(shape), [slice(None)] * len(shape)
-        if dim == 0:
-            low, high = max(position, first_row), min(position + length, first_row + row_count)
-            offsets[0], index[0] = start + low - position, slice(low - first_row, high - first_row)
-        else:
-            low, high = position, position + length
-            offsets[0], offsets[dim], index[dim] = first_row, start, slice(low, high)
-        if low < high:
-            boxes.append((tuple(offsets), tuple(index)))
-        position += length
-    return Place(cut, boxes)
+def sharding_of(tensor: Tensor) -> Sharding | None:
+    """Return the sharding of a parameter, gradient or state that we have sharded, or else None."""
+    return getattr(tensor, "_sharded2d_sharding", None)
 
 
 def cut_of(tensor: Tensor) -> Cut | None:
-    place: Place | None = getattr(tensor, PLACE, None)
-    return place.cut if place else None
+    """Return how tensor parallelism splits the tensor, or None if it does not."""
+    sharding = sharding_of(tensor)
+    return sharding.cut if sharding else None
 
 
 def placed_like(reference: Tensor, local: Tensor) -> Tensor:
@@ -83,8 +29,8 @@ def placed_like(reference: Tensor, local: Tensor) -> Tensor:
     if not isinstance(reference, DTensor):
         return local
     local = local.detach() if local.requires_grad else local
-    if isinstance(reference, WholeProxy):
-        return reference.with_shard(local)
+    if isinstance(reference, LazyTensor):
+        return reference.with_shard(local)  # type: ignore[attr-defined]
     return with_local(reference, local)
 
 
@@ -95,7 +41,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def has_own_format(tensor: Tensor) -> bool:
     """Whether it is another library's tensor class with operations of its own, as torchao's are."""
-    is_ours = isinstance(tensor, DTensor | WholeProxy)
+    is_ours = isinstance(tensor, DTensor | LazyTensor)
     return not is_ours and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -106,8 +52,13 @@ def pieces_of(tensor: Tensor) -> list[Piece]:
         return []
     if not isinstance(tensor, DTensor):
         return [Piece((0,) * local.ndim, local)]
-    if (place := getattr(tensor, PLACE, None)) is not None:
-        return place.pieces(local)
+    if (sharding := sharding_of(tensor)) is not None:
+        return sharding.pieces(local)
+    return [Piece(_offsets_by_placements(tensor, local), local)]
+
+
+def _offsets_by_placements(tensor: DTensor, local: Tensor) -> tuple[int, ...]:
+    """For a DTensor that the user's own code has made."""
     offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
     # FSDP2 shards what TP has already split, and marks that with a strided placement.
     cuts = sorted(enumerate(tensor.placements), key=lambda cut: type(cut[1]) is not Shard)
@@ -124,7 +75,7 @@ def pieces_of(tensor: Tensor) -> list[Piece]:
         offsets[dim] += start
     if tuple(sizes) != local.shape:
         raise ValueError(f"Cannot locate a shard of {tuple(local.shape)} in {tensor.placements}.")
-    return [Piece(tuple(offsets), local)]
+    return tuple(offsets)
 
 
 def copies_of(tensor: Tensor, world_size: int) -> int:
@@ -152,18 +103,6 @@ def gather_whole(tensor: Tensor) -> Tensor:
     assert isinstance(tensor, DTensor)
     whole = torch.zeros(tensor.shape, dtype=local.dtype, device=tensor.device_mesh.device_type)
     return assemble(whole, pieces_of(tensor), groups).to(local.device)
-
-
-def assemble(zeros: Tensor, pieces: list[Piece], groups: list[dist.ProcessGroup]) -> Tensor:
-    """Fill `zeros` with the pieces of all the ranks in the groups. A collective."""
-    for piece in pieces:
-        zeros[piece.box] = piece.values
-    # A sum of integers keeps every bit, and suits every dtype.
-    bits = zeros.view(-1).view(torch.uint8 if zeros.dtype.itemsize % 4 else torch.int32)
-    for group in groups:
-        with Observed("gather", "a sharded tensor", group):
-            dist.all_reduce(bits, group=group)
-    return zeros
 
 
 @torch.no_grad()

@@ -10,11 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
+__all__ = ["DTensorSpec", "tree_leaves", "tree_map", "tree_map_only"]
 
+VERSION_ATTRIBUTE = "_version"
+GRADIENT_ATTRIBUTE = "_grad"
+# What `x.data = y` and `register_hook` ask of a tensor, neither of which needs its values.
+ASKED_BY_AUTOGRAD = ("_has_compatible_shallow_copy_type", "_backward_hooks")
+
+C = TypeVar("C")
 T = TypeVar("T", bound=Tensor)
 
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
@@ -105,3 +114,24 @@ def is_making_a_parameter() -> bool:
     """Whether `nn.Parameter(x)` is calling `x.detach()`, whose result must be of x's own class."""
     frames = islice(traceback.walk_stack(sys._getframe()), 12)
     return any(frame.f_code is nn.Parameter.__new__.__code__ for frame, _ in frames)
+
+
+StridedShard = _StridedShard
+"""The placement of a dimension that was already split into `split_factor` pieces."""
+
+
+def dtensor_spec(mesh: DeviceMesh, placements: tuple[Placement, ...], like: Tensor) -> DTensorSpec:
+    # The constructor takes no subclass of Shard that is unequal to a Shard.
+    stock = tuple(Shard(p.dim) if isinstance(p, Shard) else p for p in placements)
+    spec = DTensorSpec(mesh, stock, TensorMeta(like.shape, like.stride(), like.dtype))
+    spec.placements = placements
+    return spec
+
+
+def as_custom_placement(cls: type[C]) -> type[C]:
+    """Decorate a placement class, so that torch calls its `local_span` and its `replicated`."""
+    hooks = {"_local_shard_size_and_offset": "local_span", "_to_replicate_tensor": "replicated"}
+    for private, own in hooks.items():
+        if own in vars(cls):
+            setattr(cls, private, vars(cls)[own])
+    return cls

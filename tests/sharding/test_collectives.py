@@ -71,7 +71,7 @@ def test_ranks_agree_on_a_steady_step_in_as_few_exchanges_at_any_depth():
             model = Quiet(vocabulary=37, width=32, layers=layers)
 
             def watch(model=model):
-                exchanges = collectives_on(model._sharded2d.mesh.dp.control)
+                exchanges = collectives_on(model._sharded2d.mesh.gradient_average.control)
                 counts.append(stack.enter_context(exchanges))
 
             with contextlib.ExitStack() as stack:

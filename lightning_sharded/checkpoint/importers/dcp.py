@@ -6,30 +6,15 @@ import pickle
 from functools import partial
 from typing import Any
 
-import torch
 from torch.distributed.checkpoint import metadata as dcp_metadata
 
-from lightning_sharded.checkpoint.manifest import DTYPES
+from lightning_sharded.checkpoint.importers.upstream import DCP_CLASSES
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.stored import StoredChunk, StoredTensor, loaded
-from lightning_sharded.checkpoint.unpickle import Record, load_pickled, needs_trust
+from lightning_sharded.checkpoint.unpickle import load_pickled, needs_trust
 from lightning_sharded.init.errors import CheckpointError
 
 METADATA, REST = ".metadata", "meta.pt"
-
-
-_PUBLIC = (
-    *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "ChunkStorageMetadata"),
-    *("TensorStorageMetadata", "BytesStorageMetadata", "_MEM_FORMAT_ENCODING"),
-)
-_ALLOWED: dict[tuple[str, str], Any] = {
-    **{(dcp_metadata.__name__, name): getattr(dcp_metadata, name) for name in _PUBLIC},
-    **{("torch", name): dtype for name, dtype in DTYPES.items()},
-    **{(module, "PosixPath"): pathlib.PurePosixPath for module in ("pathlib", "pathlib._local")},
-    ("torch", "Size"): torch.Size,
-    ("torch.serialization", "_get_layout"): Record,
-    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"): Record,
-}
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -41,9 +26,9 @@ class _MetadataUnpickler(pickle.Unpickler):
         self._file = file
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in _ALLOWED:
+        if (module, name) not in DCP_CLASSES:
             raise needs_trust(self._file, f"{module}.{name}")
-        return _ALLOWED[module, name]
+        return DCP_CLASSES[module, name]
 
 
 def is_dcp_folder(folder: Location) -> bool:

@@ -26,7 +26,7 @@ class Watchdog:
         self._diagnosis: str | None = None
         channel.subscribe(Topic.WAITING, self._on_waiting)
         channel.subscribe(Topic.DEADLOCK, self._on_deadlock)
-        if mesh.tp.size > 1:
+        if mesh.tensor_parallel.size > 1:
             threading.Thread(target=self._watch, name="sharded2d-watchdog", daemon=True).start()
 
     def explain(self, error: BaseException) -> None:
@@ -35,14 +35,18 @@ class Watchdog:
             error.args = (self._diagnosis,)
 
     def _collectives_since_meeting(self, peers: Lockstep) -> int:
-        return collectives_started(self._mesh.tp.group) - peers.collectives_at_last_round
+        return (
+            collectives_started(self._mesh.tensor_parallel.group) - peers.collectives_at_last_round
+        )
 
     def _watch(self) -> None:
         last_seen = -1
         while (peers := self._peers()) is not None and self._diagnosis is None:
             if peers.is_waiting and peers.rounds == last_seen:
                 state = last_seen, self._collectives_since_meeting(peers)
-                self._channel.send(Topic.WAITING, *state, to=self._mesh.tp.global_ranks)
+                self._channel.send(
+                    Topic.WAITING, *state, to=self._mesh.tensor_parallel.global_ranks
+                )
             last_seen = peers.rounds
             del peers  # or this thread would keep the model alive
             time.sleep(CHECK_EVERY)

@@ -3,7 +3,7 @@
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_sharded.comm.layout import Layout
+from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.data.samplers import batch_size_of
 from lightning_sharded.sharding.backends.zero3.config import DeepSpeedConfig
 
@@ -34,7 +34,8 @@ def require_loader_agrees(
     config: DeepSpeedConfig, loaders: list[object], layout: Layout, windows: int
 ) -> None:
     if len(loaders) == 1 and (size := batch_size_of(loaders[0])):
+        ranks = layout.size(Role.DISTINCT_BATCHES)
         setting = f"the loader's batch_size={size}"
         config.require_agreement("train_micro_batch_size_per_gpu", size, setting)
-        setting += f" x {layout.dp} data-parallel ranks x accumulate_grad_batches={windows}"
-        config.require_agreement("train_batch_size", size * layout.dp * windows, setting)
+        setting += f" x {ranks} data-parallel ranks x accumulate_grad_batches={windows}"
+        config.require_agreement("train_batch_size", size * ranks * windows, setting)

@@ -47,4 +47,6 @@ def _with_workers_seeded_by_batch(loader: DataLoader[Any], mesh: Mesh) -> DataLo
     given = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
     if not (by_default or given is pl_worker_init_function):
         return loader
-    return loader_with(loader, worker_init_fn=partial(pl_worker_init_function, rank=mesh.dp.rank))
+    return loader_with(
+        loader, worker_init_fn=partial(pl_worker_init_function, rank=mesh.distinct_batches.rank)
+    )

@@ -24,9 +24,9 @@ class LoggedMetrics:
 
     def __init__(self, trainer: Trainer, sharded: ShardedModel) -> None:
         self._trainer, self._syncs = trainer, sharded.syncs
-        self._dp, self._lockstep = sharded.mesh.dp, sharded.lockstep
+        self._ranks, self._lockstep = sharded.mesh.distinct_batches, sharded.lockstep
         self._awaits_first_step = True
-        if self._dp.size > 1:
+        if self._ranks.size > 1:
             upstream.before_epoch_metrics(trainer, self._add_missing)
             upstream.around_ends_of_loaders(trainer, self._end_loaders_in_order)
 
@@ -55,7 +55,7 @@ class LoggedMetrics:
         own = upstream.metrics_awaiting_sync(self._trainer)
         fingerprint = zlib.crc32(repr(list(own)).encode())
         if not self._lockstep.meet("the end of an epoch", with_peers=False, value=fingerprint):
-            everyone = gather_objects(own, self._dp.control)
+            everyone = gather_objects(own, self._ranks.control)
             wanted = {key: description for each in everyone for key, description in each.items()}
             upstream.await_sync_of(self._trainer, wanted)
 
@@ -67,7 +67,7 @@ class LoggedMetrics:
             if not self._lockstep.meet(
                 "the end of a loader", False, zlib.crc32(repr(own).encode())
             ):
-                first, _ = extremes(wanted, self._dp.control)
+                first, _ = extremes(wanted, self._ranks.control)
             if first != _NO_LOADER_LEFT:
                 end_loader(first)
             if first == wanted:

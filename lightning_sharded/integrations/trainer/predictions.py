@@ -19,14 +19,20 @@ def dealt_in_turn(loader: DataLoader[Any], mesh: Mesh) -> DataLoader[Any]:
         return loader
     if loader.batch_sampler is None:
         return loader_with(
-            loader, sampler=BatchesInTurn(loader.sampler, mesh.dp.size, mesh.dp.rank)
+            loader,
+            sampler=BatchesInTurn(
+                loader.sampler, mesh.distinct_batches.size, mesh.distinct_batches.rank
+            ),
         )
     batches = unwrap_index_recorder(loader.batch_sampler)
     if isinstance(getattr(batches, "sampler", None), DistributedSampler):
         return loader
     recorder: Any = type(loader.batch_sampler)
     return loader_with(
-        loader, batch_sampler=recorder(BatchesInTurn(batches, mesh.dp.size, mesh.dp.rank))
+        loader,
+        batch_sampler=recorder(
+            BatchesInTurn(batches, mesh.distinct_batches.size, mesh.distinct_batches.rank)
+        ),
     )
 
 
@@ -46,5 +52,5 @@ def _interleave(outputs: list[Any], loader: Any, mesh: Mesh) -> list[Any]:
     if getattr(batches or getattr(loader, "sampler", None), "is_spare", False):
         outputs = []
     missing = object()
-    turns = zip_longest(*gather_objects(outputs, mesh.dp.control), fillvalue=missing)
+    turns = zip_longest(*gather_objects(outputs, mesh.distinct_batches.control), fillvalue=missing)
     return [output for output in chain(*turns) if output is not missing]

@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lightning_sharded.comm.agreement import values_agree
-from lightning_sharded.comm.layout import Layout
+from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.data.loaders import even_if_empty, runs_on_every_rank
@@ -233,7 +233,9 @@ class Sharded2DStrategy(DDPStrategy):
         links = any(getattr(c, "save_last", None) == "link" for c in trainer.checkpoint_callbacks)
         self.checkpoint_io.connect(self._mesh, links_checkpoints=links)
         share_rng(self._mesh)  # before the data is split or shuffled in `setup`
-        self._syncs = Syncs(self._mesh, Lockstep(self._mesh.dp))  # until the model is sharded
+        self._syncs = Syncs(
+            self._mesh, Lockstep(self._mesh.distinct_batches)
+        )  # until the model is sharded
         self._is_set_up = False
         if self._is_fitting:
             self._progress = Progress(trainer, self._mesh)
@@ -328,7 +330,8 @@ class Sharded2DStrategy(DDPStrategy):
     @property
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self._layout.dp, "rank": self.global_rank // self._layout.tp}
+        role, layout = Role.DISTINCT_BATCHES, self._layout
+        return {"num_replicas": layout.size(role), "rank": layout.index(role, self.global_rank)}
 
     @override
     def process_dataloader(self, dataloader: object) -> object:

@@ -26,7 +26,7 @@ class PeerHooks:
         return zlib.crc32(repr(self._watched).encode(), value)
 
     def equalize(self) -> None:
-        anywhere = set().union(*gather_objects(self._watched, self._mesh.tp.control))
+        anywhere = set().union(*gather_objects(self._watched, self._mesh.same_batch.control))
         for index in anywhere.difference(self._watched):
             self._added[index] = self._modules[index].register_forward_hook(_do_nothing)
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_sharded.tensors.replicas import average_gradients, broadcast_from_first
-from lightning_sharded.tensors.shards import WholeProxy
 from lightning_sharded.tensors.upstream import call_when_backward_ends, current_backward, local_of
+from lightning_sharded.tensors.whole.proxies import Proxy
 
 MARK = "_sharded2d_mark"
 
@@ -86,7 +86,7 @@ def mark_shared(
         )
     parameters = [p for p in _parameters_of(module_or_parameter, recurse) if _can_mark(p)]
     for parameter in parameters:
-        if isinstance(parameter, WholeProxy):
+        if isinstance(parameter, Proxy):
             raise RuntimeError(
                 "The model is already sharded. Call mark_shared in __init__ or configure_model."
             )

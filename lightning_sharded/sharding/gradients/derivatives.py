@@ -30,7 +30,7 @@ def _edges(inputs: Any) -> tuple[list[Any], list[Weight]]:
 
 
 def _plain(value: Any) -> Any:
-    return tree_map_only(Proxy, Proxy.as_plain, value)
+    return tree_map_only(Proxy, Proxy.materialize, value)
 
 
 @rule("backward")
@@ -60,7 +60,7 @@ def _grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 "Set allow_unused=True if this is the desired behavior."
             )
         results.append(grad)
-    if weights and weights[0].sharding.mesh.dp.size > 1:
+    if weights and weights[0].mesh.gradient_average.size > 1:
         weights[0].at_rest._sharded_values.access.has_local_gradients = True
     return tuple(results)
 
@@ -69,7 +69,7 @@ def _whole_gradient(weight: Weight, direct: Tensor | None, own: Tensor | None) -
     """Of this data-parallel rank's own batch, as under DDP."""
     if own is not None:
         own = own.to(weight.at_rest.dtype)
-        if weight.sharding.mesh.tp.size > 1:
+        if weight.mesh.tensor_parallel.size > 1:
             own = _FromPeers.apply(own, weight)
         direct = own if direct is None else direct + own
     return None if direct is None else run_gradient_hooks(weight.at_rest, direct)
@@ -80,7 +80,7 @@ class _FromPeers(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, own: Tensor, weight: Weight) -> Tensor:
-        ctx.weight, tp = weight, weight.sharding.mesh.tp
+        ctx.weight, tp = weight, weight.mesh.tensor_parallel
         if weight.cut is None:
             mean = (own / tp.size).contiguous()
             dist.all_reduce(mean, group=tp.group)

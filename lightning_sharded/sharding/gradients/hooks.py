@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_sharded.sharding.units.unit import add_gradient
 from lightning_sharded.sharding.weights.weight import runs_on_each_rank, weight_of
+from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.replicas import average_gradients
 from lightning_sharded.tensors.shards import take_share
 from lightning_sharded.tensors.upstream import (
@@ -23,7 +24,7 @@ from lightning_sharded.tensors.upstream import (
 )
 from lightning_sharded.tensors.whole.access import Access
 from lightning_sharded.tensors.whole.functions import rule
-from lightning_sharded.tensors.whole.proxies import LogicalTensor, Proxy, values_of
+from lightning_sharded.tensors.whole.proxies import LogicalTensor, values_of
 
 
 @dataclass
@@ -97,8 +98,10 @@ class GradientPass:
                     parameter.shape, dtype=parameter.dtype, device=parameter.device
                 )
                 if (grad := parameter.grad) is not None:
-                    holder.grad = _plain(grad).to(parameter.device)
-                average_gradients([holder.requires_grad_()], mesh.dp.group, mesh.device)
+                    holder.grad = materialized(grad).to(parameter.device)
+                average_gradients(
+                    [holder.requires_grad_()], mesh.gradient_average.group, mesh.device
+                )
                 if holder.grad is not None:
                     parameter.grad = take_share(parameter, holder.grad)
 
@@ -116,8 +119,8 @@ class GradientPass:
             shares = {parameter: local_of(grad) for parameter, grad in new.items()}
             for parameter in hooked:
                 if _users_hooks(gradient_hooks(parameter)):
-                    whole = run_gradient_hooks(parameter, _plain(new[parameter]))
-                    shares[parameter] = local_of(take_share(parameter, _plain(whole)))
+                    whole = run_gradient_hooks(parameter, materialized(new[parameter]))
+                    shares[parameter] = local_of(take_share(parameter, materialized(whole)))
             self._accumulate(shares, parameters)
             for parameter in hooked:
                 for hook in _users_hooks(accumulation_hooks(parameter)):
@@ -130,10 +133,6 @@ class GradientPass:
                 add_gradient(parameter, share)
             self._earlier = {}
             self._access.end_write([values_of(parameter.grad) for parameter in parameters])
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    return tensor.as_plain() if isinstance(tensor, Proxy) else tensor
 
 
 def is_loose(parameter: Tensor) -> bool:

@@ -14,7 +14,7 @@ class UnitServer:
     """The lockstep protocol's `Server` for one model. `units` may still grow."""
 
     def __init__(self, units: Sequence[Unit], mesh: Mesh) -> None:
-        self._units, self._control = units, mesh.dp.control
+        self._units, self._control = units, mesh.gradient_average.control
         self.has_sent_zeros = False  # in this backward pass
 
     def name_of(self, subject: int) -> str:

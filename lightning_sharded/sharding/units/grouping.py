@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.comm.layout import Layout
+from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.tensors.shards import has_own_format
@@ -44,7 +44,7 @@ def group_parameters(model: nn.Module, layout: Layout, options: EngineOptions) -
         sent_as = options.autocast_dtype if rounded else None
         large = p.ndim > 0 and p.numel() > options.largest_unsharded
         alike.setdefault((tuple(gatherers[p]), large, p.dtype, sent_as), []).append(p)
-    spreads = layout.shards > 1 or options.cpu_offload
+    spreads = layout.size(Role.WEIGHT_SHARDS) > 1 or options.cpu_offload
     groups = []
     for (gatherer, large, _, sent_as), parameters in alike.items():
         # Scalars and lone norms are not worth three collectives a step.

@@ -44,7 +44,8 @@ def place_parameters(
         unit = holder if isinstance(holder, Unit) else None
         shards = holder.shards if isinstance(holder, Unit) else holder
         for position, (old, shard) in enumerate(zip(group.parameters, shards, strict=True)):
-            sharding = Sharding(mesh, shapes[old], source.cuts.get(old), group.is_sharded)
+            cut = source.cuts.get(old)
+            sharding = Sharding(mesh.layout, mesh.world.rank, shapes[old], cut, group.is_sharded)
             new = successors[id(old)] = _succeed(old, Values(weights.access, sharding, shard))
             at_work = unit.at_work[position] if unit else None
             weights.all.append(Weight(names[old], new, at_work, unit, weights))
@@ -70,7 +71,9 @@ def _take_part(parameter: nn.Parameter, source: ShardingInput, mesh: Mesh) -> Te
     parameter.grad, parameter.data = None, parameter.new_empty(0)
     if (cut := source.cuts.get(parameter)) is None:
         return values
-    return cut.part(values, mesh.tp.rank, mesh.tp.size).clone(memory_format=torch.contiguous_format)
+    return cut.part(values, mesh.tensor_parallel.rank, mesh.tensor_parallel.size).clone(
+        memory_format=torch.contiguous_format
+    )
 
 
 def _succeed(old: nn.Parameter, values: Values) -> LogicalTensor:

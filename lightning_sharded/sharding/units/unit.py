@@ -50,7 +50,7 @@ class Unit(ABC):
         self.lowers_precision = sent_as is not None
         self.visit: Any = None  # that of the forward call in progress
         self.gathered_bytes = sum(p.numel() * (sent_as or p.dtype).itemsize for p in parts)
-        self._axis = mesh.shard
+        self._axis = mesh.weight_shards
         self._gathered_at: list[int] | None = None  # the shards' counts of writes
         # In this backward pass: what was reduced, and whether it had a gradient before.
         self._reduced: dict[int, bool] = {}

@@ -64,6 +64,7 @@ class Weight:
         values = at_rest._sharded_values
         self.name, self.at_rest, self.unit = name, at_rest, unit
         self.shard, self.sharding = values.local, values.sharding
+        self.mesh = weights.access.mesh
         self.cut: Cut | None = values.sharding.cut
         # This tensor-parallel rank's part, whole over the data-parallel group.
         self.at_work = self._local_working_copy() if at_work is None else at_work
@@ -88,12 +89,12 @@ class Weight:
     def working_tensor(self) -> Tensor:
         """What the weight's own layer computes with."""
         is_rounded = self.unit is not None and self.unit.lowers_precision
-        if is_rounded and not torch.is_autocast_enabled(self.sharding.mesh.device.type):
-            return self.own_part(self.at_rest.as_plain().to(self.sharding.mesh.device))
+        if is_rounded and not torch.is_autocast_enabled(self.mesh.device.type):
+            return self.own_part(self.at_rest.materialize().to(self.mesh.device))
         return self.at_work
 
     def own_part(self, whole: Tensor) -> Tensor:
-        tp = self.sharding.mesh.tp
+        tp = self.mesh.tensor_parallel
         return whole if self.cut is None else self.cut.part(whole, tp.rank, tp.size)
 
     def sync_requires_grad(self) -> None:

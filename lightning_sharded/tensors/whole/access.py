@@ -82,7 +82,7 @@ class Access:
             if values.recipe is not None and values.recipe.is_valid and not values.is_exposed:
                 return values.recipe.make()
         self.lockstep.meet_all(READING)
-        return values.sharding.gather(values.local)
+        return values.sharding.gather(values.local, self.mesh)
 
     def remember(self, values: Values, whole: Tensor) -> None:
         """For the next read alone, as in a loop over the rows of a weight."""
@@ -108,7 +108,7 @@ class Access:
             return norm
         is_maximum = math.isinf(order)
         total = (norm if is_maximum else norm**order).to(self.mesh.device)
-        for group in values.sharding.groups:
+        for group in values.sharding.groups(self.mesh):
             # A maximum over ranks may drop a NaN, so each rank's term gets a place of its own.
             terms = total.new_zeros(group.size())
             terms[group.rank()] = total
@@ -239,8 +239,8 @@ class Access:
         self.lockstep.meet_all(WRITING)
         wide = torch.promote_types(operand.dtype, torch.float32)
         total = operand.to(self.mesh.device, wide, copy=True).contiguous()
-        dist.all_reduce(total, group=self.mesh.dp.group)
-        return total.div_(self.mesh.dp.size).to(operand)
+        dist.all_reduce(total, group=self.mesh.gradient_average.group)
+        return total.div_(self.mesh.gradient_average.size).to(operand)
 
 
 def _has_recipe(values: Values) -> bool:

@@ -8,7 +8,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_sharded.tensors.sharding import Sharding
-from lightning_sharded.tensors.upstream import as_plain_tensors, tree_leaves, tree_map_only
+from lightning_sharded.tensors.upstream import (
+    GRADIENT_ATTRIBUTE,
+    as_plain_tensors,
+    tree_leaves,
+    tree_map_only,
+)
 from lightning_sharded.tensors.whole import (
     operations,  # noqa: F401  (it fills DISPATCH)
     upstream,
@@ -93,12 +98,14 @@ def values_like(model: Values, source: Tensor) -> Values:
     if isinstance(source, LogicalTensor) and source._sharded_values.sharding == sharding:
         return source._sharded_values
     if isinstance(source, Proxy):
-        whole = source.detach().as_plain()  # type: ignore[attr-defined]
+        whole = source.detach().materialize()  # type: ignore[attr-defined]
     else:
         whole = source.full_tensor() if isinstance(source, DTensor) else source
         whole = access.mean_if_ranks_differ(whole.detach().to_dense())
     if whole.shape != sharding.shape or model.is_whole:
-        own = sharding if whole.shape == sharding.shape else Sharding(access.mesh, whole.shape)
+        own = (
+            sharding if whole.shape == sharding.shape else Sharding.whole(access.mesh, whole.shape)
+        )
         return Values(access, own, whole.contiguous())
     values = Values(access, sharding, sharding.share_of(whole))
     if not access.is_together:
@@ -133,10 +140,12 @@ def _data(func: Any, args: Arguments, kwargs: Options) -> Any:
 
 def _proxy_of_plain(model: Values, plain: Tensor) -> Proxy:
     whole = plain.detach().contiguous()
-    return LogicalTensor.over(Values(model.access, Sharding(model.access.mesh, whole.shape), whole))
+    return LogicalTensor.over(
+        Values(model.access, Sharding.whole(model.access.mesh, whole.shape), whole)
+    )
 
 
-@rule("_grad")
+@rule(GRADIENT_ATTRIBUTE)
 def set_gradient(func: Any, args: Arguments, kwargs: Options) -> Any:
     """The rule for `.grad`. The gradient of a parameter is sharded as the parameter is."""
     if func.__name__ != "__set__" or not isinstance(args[1], Tensor):

@@ -26,7 +26,6 @@ ELEMENTWISE = frozenset(
     "isnan le lerp log lt masked_fill maximum minimum mul nan_to_num ne neg pow reciprocal rsqrt "
     "rsub sgn sigmoid sign sqrt sub tanh where zero".split()
 )
-FUSED = ("_fused_adam", "_fused_adamw", "_fused_sgd")
 UNDECLARED_VIEWS = ("aten::unsafe_split", "aten::unsafe_split_with_sizes")
 ALIASES = ("aten::detach", "aten::alias")
 # A new tensor's writes are replayed to read it. After so many, it becomes whole instead.
@@ -49,9 +48,7 @@ def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
     proxy = next(t for t in tree_leaves((args, kwargs)) if isinstance(t, Proxy))
     access = proxy._sharded_values.access
     base = name.removeprefix("aten::").removesuffix("_")
-    if base in FUSED or (
-        base.startswith("_foreach_") and base.removeprefix("_foreach_") in ELEMENTWISE
-    ):
+    if upstream.is_fused_optimizer(base) or upstream.foreach_base(base) in ELEMENTWISE:
         return _for_each(access, operation, args, kwargs)
     written = tree_leaves(upstream.written_arguments(operation, args, kwargs))
     targets = [tensor for tensor in written if isinstance(tensor, Proxy)]
@@ -173,7 +170,7 @@ def _for_each(access: Access, operation: Any, args: Arguments, kwargs: Options) 
     if written:
         with access.writing([t._sharded_values for t in written if isinstance(t, Proxy)]):
             return run()
-    models = [next((t for t in row if isinstance(t, Proxy)), None) for row in rows]
+    models = [next((t for t in row if isinstance(t, LogicalTensor)), None) for row in rows]
     return [
         local if model is None else model.with_shard(local)
         for model, local in zip(models, run(), strict=True)

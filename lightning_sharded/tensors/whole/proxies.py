@@ -14,9 +14,12 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
+from typing_extensions import override
 
-from lightning_sharded.tensors.shards import Place, WholeProxy
+from lightning_sharded.tensors.lazy import LazyTensor
+from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.upstream import (
+    DTensorSpec,
     as_plain_tensors,
     called_name,
     current_backward,
@@ -46,7 +49,7 @@ class _AsPlain(torch.autograd.Function):
         return grad
 
 
-class Proxy(WholeProxy):
+class Proxy(LazyTensor):
     """Autograd treats it as any tensor. Below autograd, its operations find the values."""
 
     _sharded_values: Values
@@ -75,7 +78,8 @@ class Proxy(WholeProxy):
         """What this tensor is of `whole`, which stands for all its values."""
         return whole
 
-    def as_plain(self) -> Tensor:
+    @override
+    def materialize(self) -> Tensor:
         plain: Tensor = _AsPlain.apply(self)
         return plain
 
@@ -133,10 +137,10 @@ class Proxy(WholeProxy):
         return self
 
     def apply_(self, callable: Any) -> Tensor:
-        return self.copy_(self.as_plain().apply_(callable))
+        return self.copy_(self.materialize().apply_(callable))
 
     def as_subclass(self, cls: Any) -> Any:
-        return self.as_plain().as_subclass(cls)
+        return self.materialize().as_subclass(cls)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         text = repr(self._read().detach().requires_grad_(self.requires_grad))
@@ -146,7 +150,7 @@ class Proxy(WholeProxy):
         return format(self._read(), format_spec) if format_spec or not self.ndim else repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        plain = self.detach().as_plain().requires_grad_(self.requires_grad)  # type: ignore[attr-defined]
+        plain = self.detach().materialize().requires_grad_(self.requires_grad)  # type: ignore[attr-defined]
         if isinstance(self, torch.nn.Parameter):
             plain = torch.nn.Parameter(plain, self.requires_grad)
         return plain.__reduce_ex__(protocol)
@@ -188,6 +192,7 @@ class LogicalView(Proxy):
         return view
 
 
+@upstream.with_computed_shard
 class LogicalTensor(Proxy, DTensor):
     """What parameters, gradients and optimizer state are at rest: DTensors that act as whole."""
 
@@ -213,16 +218,17 @@ class LogicalTensor(Proxy, DTensor):
     # DTensor's interface.
 
     @property
-    def _local_tensor(self) -> Tensor:  # type: ignore[override]
+    def _shard(self) -> Tensor:
         return self._sharded_values.local
 
     @property
-    def _spec(self) -> upstream.DTensorSpec:  # type: ignore[override]
-        return self._sharded_values.sharding.spec(self._sharded_values.local.dtype)
+    def _dtensor_spec(self) -> DTensorSpec:
+        values = self._sharded_values
+        return values.sharding.spec(values.local.dtype, values.access.mesh)
 
     @property
-    def _sharded2d_place(self) -> Place:
-        return self._sharded_values.sharding.place
+    def _sharded2d_sharding(self) -> Sharding:
+        return self._sharded_values.sharding
 
     @property
     def __tensor_flatten__(self) -> Any:
@@ -230,7 +236,7 @@ class LogicalTensor(Proxy, DTensor):
         raise AttributeError("__tensor_flatten__")
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
-        return self.as_plain()
+        return self.materialize()
 
     def to_local(self, *, grad_placements: Any = None) -> Tensor:
         """This rank's shard itself. A gradient that reaches it is that of its elements."""
@@ -250,7 +256,7 @@ class LogicalTensor(Proxy, DTensor):
         mesh = device_mesh or self.device_mesh
         if mesh == self.device_mesh and tuple(placements or ()) == self.placements:
             return self
-        whole = DTensor.from_local(self.as_plain(), mesh, [Replicate()] * mesh.ndim)
+        whole = DTensor.from_local(self.materialize(), mesh, [Replicate()] * mesh.ndim)
         return whole.redistribute(mesh, placements, **options)
 
     # What torch.distributed.checkpoint asks for.
@@ -267,11 +273,11 @@ class LogicalTensor(Proxy, DTensor):
         ]
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
-        pieces = self._sharded2d_place.pieces(self._sharded_values.local)
+        pieces = self._sharded2d_sharding.pieces(self._sharded_values.local)
         return [ChunkStorageMetadata(torch.Size(p.offsets), p.values.shape) for p in pieces]
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
-        pieces = self._sharded2d_place.pieces(self.detach().to_local())  # type: ignore[attr-defined]
+        pieces = self._sharded2d_sharding.pieces(self.detach().to_local())  # type: ignore[attr-defined]
         return next(piece.values for piece in pieces if piece.offsets == tuple(index.offset or ()))
 
 
@@ -283,7 +289,7 @@ class _ToLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return ctx.tensor.with_shard(grad.contiguous()).as_plain()
+        return ctx.tensor.with_shard(grad.contiguous()).materialize()
 
 
 def values_of(tensor: object) -> Values | None:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_sharded.comm.agreement import minimum
+from lightning_sharded.comm.layout import Role
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
 from lightning_sharded.comm.mesh import Mesh
@@ -65,6 +66,8 @@ class Reads:
         self.published: dict[int, Published] = {}
         self.progress = 0
         self._mesh, self._lockstep, self._channel = mesh, weakref.ref(lockstep), channel
+        self._shard_groups = mesh.layout.groups(Role.WEIGHT_SHARDS)
+        self._peer_groups = mesh.layout.groups(Role.TENSOR_PARALLEL)
         self._tag = mesh.new_tag()
         self._lock = lockstep.pause  # Its holder takes part in a round.
         self._rounds = self._own_reads = 0
@@ -114,7 +117,9 @@ class Reads:
 
     def _exchange(self, state: _State, key: int) -> list[_Request]:
         mesh = self._mesh
-        started = (collectives_started(axis.group) for axis in (mesh.shard, mesh.tp))
+        started = (
+            collectives_started(axis.group) for axis in (mesh.weight_shards, mesh.tensor_parallel)
+        )
         table = torch.full((mesh.world.size, len(_Request._fields)), _UNKNOWN, device="cpu")
         table[mesh.world.rank] = torch.tensor(_Request(state, key, *started), device="cpu")
         self._rounds += 1
@@ -130,34 +135,34 @@ class Reads:
         readers = [rank for rank, request in enumerate(requests) if request.key == key]
         local, sharding = self.published[key]
         if self._can_use_device(requests):
-            whole: Tensor | None = sharding.gather(local)
+            whole: Tensor | None = sharding.gather(local, self._mesh)
         else:
             whole = self._through_host(local, sharding, readers)
         return whole if self._mesh.world.rank in readers else None
 
     def _can_use_device(self, requests: list[_Request]) -> bool:
-        tp, shards = self._mesh.layout.tp, self._mesh.layout.shards
-        for rank, request in enumerate(requests):
-            first_peer = requests[rank - rank % tp]
-            first_of_shard_group = requests[rank - rank // tp % shards * tp]
-            if (
-                request.state == _State.ELSEWHERE
-                or request.on_tp_group != first_peer.on_tp_group
-                or request.on_shard_group != first_of_shard_group.on_shard_group
-            ):
-                return False
-        return True
+        if any(request.state == _State.ELSEWHERE for request in requests):
+            return False
+        counts = (
+            (self._shard_groups, [request.on_shard_group for request in requests]),
+            (self._peer_groups, [request.on_tp_group for request in requests]),
+        )
+        return all(
+            len({started[rank] for rank in group}) == 1
+            for groups, started in counts
+            for group in groups
+        )
 
     def _through_host(self, local: Tensor, sharding: Sharding, readers: list[int]) -> Tensor | None:
         group, own = self._mesh.world.control, self._mesh.world.rank
         parts = {own: self._host_copy(local)}
         transfers: list[Any] = []
         for reader in readers:
-            if reader != own and own in sharding.holders_for(reader) and local.numel():
+            if reader != own and own in sharding.at(reader).holders() and local.numel():
                 transfers.append(dist.isend(_bytes(parts[own]), reader, group, self._tag))
-        for holder in sharding.holders_for(own) if own in readers else ():
+        for holder in sharding.holders() if own in readers else ():
             if holder != own:
-                parts[holder] = parts[own].new_empty(sharding.local_shape_at(holder))
+                parts[holder] = parts[own].new_empty(sharding.at(holder).local_shape)
                 if parts[holder].numel():
                     transfers.append(dist.irecv(_bytes(parts[holder]), holder, group, self._tag))
         for transfer in transfers:
@@ -166,7 +171,7 @@ class Reads:
             return None
         whole = parts[own].new_empty(sharding.shape)
         for holder, part in parts.items():
-            for piece in sharding.place_at(holder).pieces(part):
+            for piece in sharding.at(holder).pieces(part):
                 whole[piece.box] = piece.values
         return whole
 
@@ -204,7 +209,7 @@ class Reads:
         if lockstep is not None and (peers := lockstep.peers) is not None:
             if self.progress < progress:
                 return
-            is_peer = reader in mesh.tp.global_ranks
+            is_peer = reader in mesh.tensor_parallel.global_ranks
             has_passed = lockstep.rounds > meetings or (is_peer and peers.rounds > peer_meetings)
             is_waiting = lockstep.is_waiting or peers.is_waiting
             started = sum(collectives_started(axis.group) for axis in mesh.axes)

@@ -7,15 +7,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Placement, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor.placement_types import _StridedShard
-
-__all__ = ["DTensorSpec"]
-
-StridedShard = _StridedShard
-"""The placement of a dimension that was already split into `split_factor` pieces."""
 
 T = TypeVar("T", bound=Tensor)
 
@@ -68,14 +59,6 @@ def before_data_is_assigned(callback: Callable[[Tensor, Tensor], None]) -> None:
     _libraries.extend((every_operation, aten))  # A registration ends with its library.
 
 
-def dtensor_spec(mesh: DeviceMesh, placements: tuple[Placement, ...], like: Tensor) -> DTensorSpec:
-    # The constructor takes no subclass of Shard that is unequal to a Shard.
-    stock = tuple(Shard(p.dim) if isinstance(p, Shard) else p for p in placements)
-    spec = DTensorSpec(mesh, stock, TensorMeta(like.shape, like.stride(), like.dtype))
-    spec.placements = placements
-    return spec
-
-
 def storage_users(tensor: Tensor) -> int:
     """How many tensors share this one's storage, itself included."""
     storage = tensor.untyped_storage()
@@ -118,3 +101,20 @@ def written_arguments(operation: Any, args: tuple[Any, ...], kwargs: dict[str, A
 def wait_for_collective(result: Any) -> None:
     """`result` is what an operation of the c10d namespace returned."""
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+
+
+def with_computed_shard(cls: type[T]) -> type[T]:
+    """Decorate a DTensor class, so that its properties `_shard` and `_dtensor_spec` serve torch."""
+    for private, own in (("_local_tensor", "_shard"), ("_spec", "_dtensor_spec")):
+        setattr(cls, private, vars(cls)[own])
+    return cls
+
+
+def is_fused_optimizer(name: str) -> bool:
+    """Whether an operation's name, less a last underscore, is that of a fused Adam or SGD step."""
+    return name in ("_fused_adam", "_fused_adamw", "_fused_sgd")
+
+
+def foreach_base(name: str) -> str | None:
+    """Return "add" for the operation that adds lists of tensors, or None if it takes no lists."""
+    return name.removeprefix("_foreach_") if name.startswith("_foreach_") else None

@@ -62,11 +62,11 @@ class Values:
 
     @property
     def is_whole(self) -> bool:
-        return not self.sharding.groups
+        return not self.sharding.roles
 
     def become_whole(self, whole: Tensor) -> None:
         """For a tensor that other ranks may not hold."""
-        self.sharding, self.local = Sharding(self.sharding.mesh, whole.shape), whole
+        self.sharding, self.local = Sharding.whole(self.access.mesh, whole.shape), whole
         self.key = self.recipe = None
 
     def expose(self) -> None:

@@ -40,13 +40,13 @@ class Progress:
         own, loop = checkpoint.get(OWN_KEY, {}), checkpoint.get("loops", {}).get("fit_loop")
         if loop is None:
             return
-        dp, hook_state = self._mesh.dp, loop["state_dict"]
+        ranks, hook_state = self._mesh.distinct_batches, loop["state_dict"]
         rngs, loader_states = own.get("rng", []), own.get("loaders", [])
-        self._saved_rng = rngs[dp.rank] if len(rngs) == dp.size else None
+        self._saved_rng = rngs[ranks.rank] if len(rngs) == ranks.size else None
         self._saved = saved = Position(**own["position"]) if own.get("position") else None
-        if len(loader_states) == dp.size:
-            hook_state[LOADER_STATES] = loader_states[dp.rank]
-        elif own or dp.size > 1:  # Stock Lightning saves rank 0's state alone.
+        if len(loader_states) == ranks.size:
+            hook_state[LOADER_STATES] = loader_states[ranks.rank]
+        elif own or ranks.size > 1:  # Stock Lightning saves rank 0's state alone.
             hook_state.pop(LOADER_STATES, None)
         if saved is not None:
             (loop_state.close_epoch if saved.finished else loop_state.reopen_epoch)(
@@ -77,10 +77,10 @@ class Progress:
             return loader
         # With these two, Lightning leaves the warning about a lost position to us.
         changes: dict[str, Any] = {"state_dict": dict, "load_state_dict": id}
-        batches = strided_batch_sampler(loader, self._mesh.dp.size)
+        batches = strided_batch_sampler(loader, self._mesh.distinct_batches.size)
         if saved and batches is not None and saved.samples == len(batches.sampler.dataset):
             if saved.seen is not None and not saved.finished:
-                split = (self._mesh.dp.size, batches.batch_size)
+                split = (self._mesh.distinct_batches.size, batches.batch_size)
                 self._regular = saved.regular and (saved.dp, saved.batch_size) == split
                 changes["batch_sampler"] = ResumedBatches(batches, epoch, saved.seen, self._regular)
         return loader_with(loader, **changes)
@@ -134,18 +134,20 @@ class Progress:
         found = hook_state.pop(LOADER_STATES, [])
         if states := [state for state in self._final_loader_states or found if state]:
             hook_state[LOADER_STATES] = states
-        ranks = gather_objects((rng_state(self._mesh.device), states), self._mesh.dp.control)
+        by_rank = gather_objects(
+            (rng_state(self._mesh.device), states), self._mesh.distinct_batches.control
+        )
         position = self._saved or self._position()  # Until the first batch, the saved one holds.
         return {
             "position": position and asdict(position),
-            "rng": [rng for rng, _ in ranks],
-            "loaders": [own for _, own in ranks] if states else [],
+            "rng": [rng for rng, _ in by_rank],
+            "loaders": [own for _, own in by_rank] if states else [],
         }
 
     def _position(self) -> Position | None:
         if self._epoch is None:
             return None
-        trainer, dp, epoch = self._trainer, self._mesh.dp.size, self._epoch
+        trainer, ranks, epoch = self._trainer, self._mesh.distinct_batches.size, self._epoch
         loop: Any = trainer.fit_loop
         progress, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
         counts = progress.current
@@ -157,35 +159,39 @@ class Progress:
         # From a save at the end of the last batch, Lightning too goes straight to the next epoch.
         finished = exhausted and (epochs.processed > epoch or counts.completed < counts.processed)
         size = batch_size_of(self._loaders[0]) if len(self._loaders) == 1 else None
-        position = Position(epoch, exhausted, finished, dp, size, trainer.accumulate_grad_batches)
+        position = Position(
+            epoch, exhausted, finished, ranks, size, trainer.accumulate_grad_batches
+        )
         if exhausted and counts.completed == counts.processed:
             position.plateau = loop_state.due_plateau_steps(trainer, epoch)
         batches: Any = self._loaders[0].batch_sampler if size else None
         if isinstance(getattr(batches, "sampler", None), DistributedSampler):
             position.seed = batches.sampler.seed
         if size and (
-            isinstance(batches, ResumedBatches) or strided_batch_sampler(self._loaders[0], dp)
+            isinstance(batches, ResumedBatches) or strided_batch_sampler(self._loaders[0], ranks)
         ):
             position.samples = len(batches.sampler.dataset)
             position.regular = self._regular and not exhausted
             if exhausted:
                 position.seen = position.samples
             elif self._origin is not None:
-                position.seen = self._origin[1] + (counts.processed - self._origin[0]) * size * dp
+                position.seen = (
+                    self._origin[1] + (counts.processed - self._origin[0]) * size * ranks
+                )
         return position
 
     def _warn_of_new_global_batch(self, saved: Position) -> None:
-        dp, accumulate = self._mesh.dp.size, self._trainer.accumulate_grad_batches
+        ranks, accumulate = self._mesh.distinct_batches.size, self._trainer.accumulate_grad_batches
         size = batch_size_of(self._loaders[0]) if len(self._loaders) == 1 else None
         old = saved.global_batch
-        if not (size and old) or old == size * dp * accumulate:
+        if not (size and old) or old == (new := size * ranks * accumulate):
             return
         fixes = []
-        if old % (dp * accumulate) == 0:
-            fixes.append(f"the loader's batch_size={old // (dp * accumulate)}")
-        if old % (dp * size) == 0:
-            fixes.append(f"accumulate_grad_batches={old // (dp * size)}")
+        if old % (ranks * accumulate) == 0:
+            fixes.append(f"the loader's batch_size={old // (ranks * accumulate)}")
+        if old % (ranks * size) == 0:
+            fixes.append(f"accumulate_grad_batches={old // (ranks * size)}")
+        fix = " or ".join(fixes) or f"a data_parallel_size that divides {old}"
         rank_zero_warn(
-            f"The global batch was {old} samples and is now {size * dp * accumulate}. To keep it, "
-            f"set {' or '.join(fixes) or f'a data_parallel_size that divides {old}'}."
+            f"The global batch was {old} samples and is now {new}. To keep it, set {fix}."
         )

@@ -12,13 +12,13 @@ from torch import Tensor, fx
 
 from lightning_sharded.parallel.tensor.activations.split_tensor import (
     Split,
-    as_whole,
     made_whole,
     stand_for_whole,
 )
 from lightning_sharded.parallel.tensor.activations.upstream import default_compiler
 from lightning_sharded.parallel.tensor.collectives import GatherParts, Peers, TakePart
 from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.lazy import materialized
 
 
 def split_activation(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = False) -> Tensor:
@@ -38,7 +38,7 @@ def own_part(whole: Tensor, cut: Cut, peers: Peers) -> Tensor:
 def _own_part(whole: Tensor, cut: Cut, peers: Peers) -> Tensor:
     if isinstance(whole, Split) and whole.cut == cut and whole.has_current_part():
         return whole.part
-    part: Tensor = TakePart.apply(as_whole(whole), cut, peers)
+    part: Tensor = TakePart.apply(materialized(whole), cut, peers)
     return part
 
 

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from typing_extensions import override
 
 from lightning_sharded.comm.upstream import is_traced
-from lightning_sharded.modules.forwards import PartialTensor
 from lightning_sharded.parallel.tensor.activations.gather import GatherInOrder, divert_gradient
 from lightning_sharded.parallel.tensor.activations.upstream import unchecked_apply
 from lightning_sharded.parallel.tensor.collectives import GatherParts, Peers, TakePart
 from lightning_sharded.tensors.cuts import Cut, gather_parts
-from lightning_sharded.tensors.shards import WholeProxy
+from lightning_sharded.tensors.lazy import METADATA, LazyTensor, materialized
 from lightning_sharded.tensors.upstream import (
     as_plain_tensors,
     called_name,
@@ -27,11 +26,6 @@ from lightning_sharded.tensors.upstream import (
     version_of,
 )
 
-_METADATA = frozenset(
-    "shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_cpu is_meta is_nested "
-    "is_sparse is_quantized size dim ndimension numel nelement element_size is_floating_point "
-    "is_complex get_device _version __len__".split()
-)
 _GIVE_OUT_MEMORY = ("data", "numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__")
 _CHANGE_FLAGS = ("requires_grad", "requires_grad_", "detach_")
 
@@ -59,7 +53,7 @@ class Origin(NamedTuple):
         return taken
 
 
-class Split(PartialTensor):
+class Split(LazyTensor):
     """What has no rule gathers the whole tensor, once, and is then exactly what one device does.
 
     The rules compute on `part`, past this tensor. Its own place in autograd's graph serves custom
@@ -67,6 +61,7 @@ class Split(PartialTensor):
     gradient passes through `part`, so that is where hooks and `autograd.grad` look for it.
     """
 
+    part: Tensor
     cut: Cut
     peers: Peers
     is_logits = False
@@ -82,7 +77,12 @@ class Split(PartialTensor):
     # For a view: the gradient of its whole tensor, on the way to its part.
     _diverted: list[Tensor] | None = None
 
-    def whole(self) -> Tensor:
+    @override
+    def local_activation(self) -> Tensor:
+        return self.part
+
+    @override
+    def materialize(self) -> Tensor:
         if self._was_rerouted():
             self._start_anew()
         elif self._whole is None:
@@ -102,9 +102,9 @@ class Split(PartialTensor):
 
     def _take_view(self) -> Tensor:
         assert self.origin is not None
-        view = self.origin.take(self.origin.base.whole())
+        view = self.origin.take(self.origin.base.materialize())
         if self._diverted is not None and view.grad_fn is not None and self._graph_has_part():
-            if view is self.origin.base.whole():
+            if view is self.origin.base.materialize():
                 view = view.view_as(view)
             divert_gradient(view, self._diverted)
         return view
@@ -144,13 +144,13 @@ class Split(PartialTensor):
     def expose(self) -> Tensor:
         """From now on, only the whole tensor counts."""
         self.root._is_exposed = True
-        return self.whole()
+        return self.materialize()
 
     def view_from(self, origin: Origin, part: Tensor, cut: Cut) -> Tensor:
         """The view that `origin` takes of this tensor, of which `part` is this rank's."""
         root = self.root
         if root._whole is not None:
-            return origin.take(self.whole())
+            return origin.take(self.materialize())
         view = stand_for_whole(part, cut, self.peers, self.is_logits)
         view.origin, view._base = origin, root
         if root._views is None:
@@ -173,7 +173,7 @@ class Split(PartialTensor):
             return
         for split in (root, *root._live_views()):
             if not split._was_rerouted():
-                values = split.part if root._whole is None else split.whole()
+                values = split.part if root._whole is None else split.materialize()
                 if values.requires_grad:
                     split.link_to(values)
 
@@ -282,7 +282,7 @@ def _writes_to(tensor: Tensor) -> int:
 @functools.lru_cache(maxsize=1024)
 def _rule_for(func: Any) -> Rule | None:
     name = called_name(func)
-    if name in _METADATA and func.__name__ != "__set__":
+    if name in METADATA and func.__name__ != "__set__":
         return _of_metadata
     # Rules go by name, and another library's function may have the same one.
     module = getattr(func, "__module__", None) or "torch"
@@ -369,7 +369,7 @@ class _StandFor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return TakePart.apply(as_whole(grad), *ctx.place), None
+        return TakePart.apply(materialized(grad), *ctx.place), None
 
 
 class _Relink(torch.autograd.Function):
@@ -383,7 +383,9 @@ class _Relink(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, TakePart.apply(as_whole(grad), *ctx.place) if ctx.place else as_whole(grad)
+        return None, TakePart.apply(materialized(grad), *ctx.place) if ctx.place else materialized(
+            grad
+        )
 
 
 # This runs for each operation in a split block, where `apply`'s own checks would double its cost.
@@ -402,19 +404,8 @@ def stand_for_whole(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = Fals
     return split
 
 
-def as_whole(value: Tensor) -> Tensor:
-    """A plain tensor, for our own autograd Functions."""
-    if type(value) is Tensor:
-        return value
-    if isinstance(value, Split):
-        return value.whole()
-    if isinstance(value, WholeProxy):
-        return value.as_plain()
-    return value.full_tensor() if isinstance(value, DTensor) else value
-
-
 def made_whole(value: V) -> V:
     if not any(isinstance(leaf, Split) for leaf in tree_leaves(value)):
         return value
-    whole: V = tree_map_only(Split, Split.whole, value)
+    whole: V = tree_map_only(Split, Split.materialize, value)
     return whole

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.modules.forwards import wrap_forward
-from lightning_sharded.parallel.tensor.activations.split_tensor import as_whole
 from lightning_sharded.parallel.tensor.checking.check import Disproved, UnusableInput, check_block
 from lightning_sharded.parallel.tensor.checking.conditions import Bench, laboratory
 from lightning_sharded.parallel.tensor.checking.copies import make_twin
@@ -18,6 +17,7 @@ from lightning_sharded.parallel.tensor.layers.region import Region
 from lightning_sharded.parallel.tensor.plan import Block, Source
 from lightning_sharded.parallel.tensor.planning.resolve import refusal_error
 from lightning_sharded.parallel.tensor.slots import slots_of
+from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.upstream import is_transforming, tree_map_only
 
 
@@ -47,7 +47,7 @@ class LateCheck:
         features = features_of(module, block, Call(args, kwargs))
         is_proved = block.proved and features <= block.proved_with
         if not (is_proved or (not final and features in self._seen_without_gradients)):
-            arguments = tree_map_only(Tensor, as_whole, (args, kwargs))
+            arguments = tree_map_only(Tensor, materialized, (args, kwargs))
             self._check(module, block, Call(*arguments), features)
         return forward(*args, **kwargs)
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.modules.forwards import BOOKKEEPING
+from lightning_sharded.modules.upstream import BOOKKEEPING
 
 _LIBRARIES = {"torch", "transformers", "peft", "lightning", "torchmetrics", "numpy", "einops"}
 _CONTAINERS = (list, dict, set, deque)

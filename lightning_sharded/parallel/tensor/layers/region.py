@@ -13,7 +13,7 @@ from lightning_sharded.modules.forwards import CodeWatch
 from lightning_sharded.modules.hooks import is_any_watched
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.parallel.tensor.activations.compiled import split_activation
-from lightning_sharded.parallel.tensor.activations.split_tensor import Split, as_whole
+from lightning_sharded.parallel.tensor.activations.split_tensor import Split
 from lightning_sharded.parallel.tensor.collectives import (
     Fork,
     GatherAndFork,
@@ -27,20 +27,21 @@ from lightning_sharded.parallel.tensor.collectives import (
 from lightning_sharded.parallel.tensor.library import is_hugging_face
 from lightning_sharded.parallel.tensor.plan import Block, without_numbers
 from lightning_sharded.tensors.cuts import Cut
-from lightning_sharded.tensors.shards import WholeProxy
+from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.upstream import current_backward, is_transforming, tree_leaves
+from lightning_sharded.tensors.whole.proxies import Proxy
 
 PER_HEAD_ARGUMENT = re.compile("bias|mask")
 
 
 def forked(whole: Tensor, peers: Peers) -> Tensor:
     """The input of layers that each rank computes a part of."""
-    result = whole.as_plain() if isinstance(whole, WholeProxy) else whole
+    result = whole.materialize() if isinstance(whole, Proxy) else whole
     if isinstance(whole, Split):
         if whole.has_current_part():
             result = GatherAndFork.apply(whole.part, whole.cut, peers)
             return result
-        result = whole.whole()
+        result = whole.materialize()
     if torch.is_grad_enabled() and result.requires_grad:
         result = Fork.apply(result, peers)
     return result
@@ -148,7 +149,7 @@ class Region:
         try:
             for slot, name, parameter in slots:
                 # The mean over ranks that follows is then a sum for this use, and not for others.
-                slot[name] = ScaleGradient.apply(as_whole(parameter), self.peers.size)
+                slot[name] = ScaleGradient.apply(materialized(parameter), self.peers.size)
             if self.fitting.is_guarded:
                 return self._run_guarded(forward, args, kwargs)
             if not self._is_split or not (self.fitting.heads or self.fitting.narrows_input):
@@ -176,7 +177,7 @@ class Region:
         if name in self._per_head and value.ndim == 4 and value.shape[1] == self.fitting.heads:
             if isinstance(value, Split) and value.cut == self._by_head and value.has_current_part():
                 return value.part
-            return TakePart.apply(as_whole(value), self._by_head, self.peers)
+            return TakePart.apply(materialized(value), self._by_head, self.peers)
         return value
 
     @property

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.modules.forwards import BOOKKEEPING
+from lightning_sharded.modules.upstream import BOOKKEEPING
 from lightning_sharded.parallel.tensor.linears import (
     products_of,
     why_no_weight,

@@ -35,7 +35,9 @@ def resolve_plan(model: nn.Module, user_plan: Mapping[str, Style], mesh: Mesh) -
     """A collective, which leaves the model as it is."""
 
     def verdicts_on(block: Block) -> list[Block]:
-        return gather_objects(prove(model, block, Bench(mesh.tp, mesh.device)), mesh.world.control)
+        return gather_objects(
+            prove(model, block, Bench(mesh.tensor_parallel, mesh.device)), mesh.world.control
+        )
 
     return resolve_with(model, user_plan, mesh.layout.tp, mesh.device, verdicts_on)
 

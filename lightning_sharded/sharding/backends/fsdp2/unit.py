@@ -48,7 +48,7 @@ class FSDP2Unit(Unit):
             offload_policy=on_host if sharder.options.cpu_offload else OffloadPolicy(),
         )
         self.holder.set_reshard_after_backward(False)
-        if mesh.device.type == "cpu" and dist.get_backend(mesh.shard.group) == "gloo":
+        if mesh.device.type == "cpu" and dist.get_backend(mesh.weight_shards.group) == "gloo":
             self.holder.set_custom_all_gather(DirectAllGather())
             self.holder.set_custom_reduce_scatter(sharder.over_gloo)
         self._over_gloo = sharder.over_gloo

@@ -91,7 +91,7 @@ class Zero3Sharder(Sharder):
 
     def __init__(self, mesh: Mesh, options: EngineOptions) -> None:
         super().__init__(mesh, options)
-        self.deepspeed = DeepSpeed(mesh.shard.group, mesh.device)
+        self.deepspeed = DeepSpeed(mesh.weight_shards.group, mesh.device)
         # Each with its InflightParamRegistry. None is for calls outside any step.
         self.coordinators = {loop: self.deepspeed.new_coordinator() for loop in (*LOOPS, None)}
 

@@ -13,11 +13,11 @@ from lightning_sharded.parallel.tensor.activations.split_tensor import (
     Origin,
     Rule,
     Split,
-    as_whole,
     stand_for_whole,
 )
 from lightning_sharded.parallel.tensor.collectives import ForkOperand, Peers, TakePartOfOperand
 from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.lazy import materialized
 
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
@@ -95,7 +95,7 @@ def own_share(operand: Any, cut: Cut, peers: Peers) -> Any:
         return operand.part
     if not isinstance(operand, Tensor):
         return operand
-    whole = as_whole(operand)
+    whole = materialized(operand)
     if whole.ndim < -cut.dim or whole.shape[cut.dim] == 1:
         return shared(whole, peers)
     if whole.requires_grad and torch.is_grad_enabled():

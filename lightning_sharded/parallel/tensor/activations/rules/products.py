@@ -18,8 +18,9 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
     shared,
 )
 from lightning_sharded.parallel.tensor.activations.rules.elementwise import elementwise
-from lightning_sharded.parallel.tensor.activations.split_tensor import Split, as_whole
+from lightning_sharded.parallel.tensor.activations.split_tensor import Split
 from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.lazy import materialized
 
 HEADS = -3
 
@@ -73,7 +74,9 @@ def _own_groups(shared_heads: Tensor, query: Split) -> Tensor:
     if heads % peers.size == 0:
         own: Tensor = own_share(shared_heads, Cut(HEADS, (heads,)), peers)
         return own
-    return shared(as_whole(shared_heads), peers).narrow(HEADS, peers.rank * heads // peers.size, 1)
+    return shared(materialized(shared_heads), peers).narrow(
+        HEADS, peers.rank * heads // peers.size, 1
+    )
 
 
 @rule("einsum")
@@ -97,7 +100,9 @@ def _einsum(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     pairs = list(zip(operands, cuts, strict=True))
     if not all(fits(x, cut) if cut else not isinstance(x, Split) for x, cut in pairs):
         return None
-    parts = [own_share(x, cut, peers) if cut else shared(as_whole(x), peers) for x, cut in pairs]
+    parts = [
+        own_share(x, cut, peers) if cut else shared(materialized(x), peers) for x, cut in pairs
+    ]
     return like(model, func(equation, *parts), moved(model.cut, output.index(letter) - len(output)))
 
 

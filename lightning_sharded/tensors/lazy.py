@@ -1,0 +1,68 @@
+"""The base of our tensor classes, and the operations that need no values."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_sharded.tensors.upstream import (
+    VERSION_ATTRIBUTE,
+    as_plain_tensors,
+    called_name,
+    tree_map_only,
+)
+
+METADATA = frozenset(
+    (
+        *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__"),
+        *("dtype", "element_size", "is_floating_point", "is_complex"),
+        *("device", "get_device", "is_cpu", "is_cuda", "is_meta"),
+        *("layout", "is_nested", "is_sparse", "is_quantized"),
+        *("requires_grad", "grad_fn", "is_leaf", VERSION_ATTRIBUTE),
+    )
+)
+
+
+class LazyTensor(Tensor):
+    """Has the shape and dtype of a whole tensor, and gets its values only when code needs them.
+
+    | Subclass       | Its values are                    |
+    |----------------|-----------------------------------|
+    | `Proxy`        | in the shards of several ranks    |
+    | `SplitTensor`  | in the parts of the peers         |
+    | `StoredTensor` | on disk                           |
+    | `Deferred`     | not made yet                      |
+
+    A subclass implements `materialize`. It may override `compute` to do some operations without
+    that, or `__torch_function__` itself where the cost of each call counts.
+    """
+
+    def materialize(self) -> Tensor:
+        """Return the whole tensor as a plain one, through which gradients flow back."""
+        raise NotImplementedError
+
+    def local_activation(self) -> Tensor | None:
+        """Return the plain tensor that this rank has computed for it, if it is an activation."""
+        return None
+
+    @classmethod
+    def compute(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an operation that needs values. Arguments of other classes get their own turn."""
+        args, kwargs = tree_map_only(cls, cls.materialize, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if called_name(func) not in METADATA:
+            return cls.compute(func, args, kwargs or {})
+        with as_plain_tensors():
+            return func(*args, **(kwargs or {}))
+
+
+def materialized(tensor: Tensor) -> Tensor:
+    """Return a plain whole tensor for a tensor of any class. It may be a collective."""
+    if isinstance(tensor, LazyTensor):
+        return tensor.materialize()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

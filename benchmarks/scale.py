@@ -25,7 +25,7 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.init import deferred
 from lightning_sharded.init.meta import initialize_meta
 from lightning_sharded.parallel.tensor.apply import apply_plan
-from lightning_sharded.parallel.tensor.checking.conditions import Bench
+from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.planning.offline import CPU, resolve_offline
 from lightning_sharded.sharding.backends.fsdp2.unit import FSDP2Sharder
@@ -60,7 +60,7 @@ def set_up(dp):
     groups = time.perf_counter() - started
     model = on_meta(FULL)
     cuts = apply_plan(
-        model, plan, Peers(mesh.tensor_parallel.group), Bench(mesh.tensor_parallel, CPU)
+        model, plan, Peers(mesh.tensor_parallel.group), CheckGroup(mesh.tensor_parallel, CPU)
     )
     source = ShardingInput(untouched, *cuts, compiled=())
     sharder = FSDP2Sharder(mesh, EngineOptions())

@@ -1,5 +1,4 @@
 import os
-import zlib
 from collections import defaultdict
 
 import pytest
@@ -16,21 +15,6 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-ON_BOTH_ENGINES = (
-    "test_validation_on_other_routes",
-    "test_evaluation_keeps_weights",
-    "test_at_most_three_layers",
-    "test_each_unit_is_reduced_once",
-)
-ON_EACH_LAYOUT = (
-    "test_sgd",
-    "test_clipping_and_accumulation_with_a_short_last_window",
-    "test_weights_used_outside_their_layers",
-    "test_each_sample_counts_once_for_any_dataset_size",
-    "test_predictions_come_once_and_in_order",
-    "test_training_ranks_that_take_different_branches",
-)
-
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("both_engines"):
@@ -39,49 +23,41 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Deals the pairs of engine and layout to `make test`, to the rest of CI, and to `-m slow`."""
-    cases = defaultdict(dict)
+    """Deals each test's engines and layouts to `make test`, the rest of CI, and `-m slow`.
+
+    | The test's case               | Default engine | ZeRO-3                              |
+    |-------------------------------|----------------|-------------------------------------|
+    | At its main layout            | `make test`    | CI, or slow if `one_engine_will_do` |
+    | At another, if `every_layout` | CI             | CI where it shards, or else slow    |
+    | At another                    | slow           | slow                                |
+
+    The main layout is 2x2, where both axes are at work, or else the first that the test lists.
+    """
+    cases = defaultdict(list)
     for item in items:
         given = dict(item.callspec.params) if hasattr(item, "callspec") else {}
-        if "engine" in given and not item.get_closest_marker("slow"):
-            pair = given.pop("engine"), given.pop("layout", "")
-            cases[item.function, repr(given)][pair] = item
-    for by_pair in cases.values():
-        first = next(iter(by_pair.values()))
-        in_ci = pairs_in_ci(first, list(by_pair))
-        quick = quick_pair(in_ci, list(by_pair))
-        for pair, item in by_pair.items():
-            if pair != quick:
-                item.add_marker(pytest.mark.extended if pair in in_ci else pytest.mark.slow)
+        if item.get_closest_marker("both_engines") and not item.get_closest_marker("slow"):
+            engine, layout = given.pop("engine"), given.pop("layout", "2x2")
+            cases[item.function, repr(given)].append((engine, layout, item))
+    for alike in cases.values():
+        layouts = [layout for _, layout, _ in alike]
+        main_layout = "2x2" if "2x2" in layouts else layouts[0]
+        for engine, layout, item in alike:
+            if (tier := tier_of(item, engine, layout, main_layout)) is not None:
+                item.add_marker(tier)
 
 
-def quick_pair(in_ci, pairs):
-    """On the default engine if the test runs there, and if it can be, one that CI runs anyway."""
-    layouts = [layout for _, layout in in_ci]
-    return min(
-        pairs,
-        key=lambda pair: (
-            pair[0] != "fsdp2",
-            pair[1].startswith("1x"),
-            pair not in in_ci,
-            pair[1] not in layouts,
-        ),
+def tier_of(item, engine, layout, main_layout):
+    if layout != main_layout and not item.get_closest_marker("every_layout"):
+        return "slow"
+    if engine == "fsdp2":
+        return None if layout == main_layout else "extended"
+    has_nothing_to_shard = layout.startswith("1x") and layout != main_layout
+    return (
+        "slow"
+        if has_nothing_to_shard or item.get_closest_marker("one_engine_will_do")
+        else "extended"
     )
-
-
-def pairs_in_ci(item, pairs):
-    turn = zlib.crc32(item.name.encode())
-    if item.get_closest_marker("one_engine_will_do"):
-        pairs = [pair for pair in pairs if pair[0] == "fsdp2"]
-    if item.originalname.startswith(ON_BOTH_ENGINES):
-        return pairs
-    if item.originalname in ON_EACH_LAYOUT:
-        layouts = dict.fromkeys(layout for _, layout in pairs)
-        layouts = sorted(layouts, key=lambda layout: layout.startswith("1x"))
-        return [(harness.ENGINES[(turn + n) % 2], layout) for n, layout in enumerate(layouts)]
-    # With one data-parallel rank, the engine has nothing to do.
-    pairs = [pair for pair in pairs if not pair[1].startswith("1x")] or pairs
-    return [pairs[turn % len(pairs)]]
 
 
 @pytest.fixture(autouse=True)

@@ -235,3 +235,12 @@ def command(*arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", ["lightning-sharded", *arguments])
         main()
+
+
+def in_tiers(cases, quick, in_ci=None):
+    """The first `quick` run in `make test`, the first `in_ci` in CI, and the rest are slow."""
+    cases = list(cases)
+    in_ci = len(cases) if in_ci is None else in_ci
+    extended = [pytest.param(case, marks=pytest.mark.extended) for case in cases[quick:in_ci]]
+    slow = [pytest.param(case, marks=pytest.mark.slow) for case in cases[in_ci:]]
+    return [*cases[:quick], *extended, *slow]

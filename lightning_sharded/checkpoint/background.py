@@ -13,6 +13,7 @@ class Background:
         self._jobs: list[Future[None]] = []
 
     def submit(self, work: Callable[[], None]) -> None:
+        """Run `work` after all earlier jobs, and return at once."""
         if self._executor is None:
             self._executor = ThreadPoolExecutor(1, "lightning_sharded-save")
             atexit.register(self.wait)
@@ -26,7 +27,7 @@ class Background:
         self._jobs.append(self._executor.submit(run))
 
     def wait(self) -> None:
-        """Raise the first failure, if there was one."""
+        """Wait for all jobs, and raise the first failure if there was one."""
         if self._executor is None:
             return
         self._executor.shutdown()

@@ -34,6 +34,8 @@ class Extent:
 
 @dataclass(frozen=True)
 class Chunk:
+    """A box of a whole tensor, and where its bytes are."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
     extent: Extent
@@ -41,23 +43,29 @@ class Chunk:
 
 @dataclass(frozen=True)
 class TensorEntry:
+    """A whole tensor, as the chunks that cover it."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     chunks: tuple[Chunk, ...]
 
     @property
     def nbytes(self) -> int:
+        """The size of the whole tensor."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """All that a load needs to know of a checkpoint's files."""
+
     rest: Extent  # the checkpoint dict, less the tensors below
     tensors: dict[str, TensorEntry]
     files: dict[str, int]  # sizes
     summary: dict[str, Any]  # for people and `inspect`; a load does not depend on it
 
     def to_bytes(self) -> bytes:
+        """Return the content of the manifest's file, with its checksum."""
         tensors = {
             key: {
                 "dtype": str(entry.dtype).removeprefix("torch."),
@@ -77,6 +85,10 @@ class Manifest:
 
 
 def parse_manifest(data: bytes, location: str) -> Manifest:
+    """Check and parse the content of a manifest's file. `location` is for messages.
+
+    Raises a CheckpointError if it is damaged, or is of a later format version.
+    """
     try:
         body = json.loads(data)
         if body.pop("format") != FORMAT:
@@ -131,7 +143,10 @@ def _entry(key: str, entry: dict[str, Any], files: dict[str, int]) -> TensorEntr
 
 
 def covers_once(chunks: tuple[Chunk, ...], shape: tuple[int, ...]) -> bool:
-    """Boxes tile a box if their corners, with alternating signs, cancel but for its own."""
+    """Whether the chunks cover a tensor of this shape, with no overlap.
+
+    Boxes tile a box if their corners, with alternating signs, cancel but for its own.
+    """
     cut = [dim for dim, size in enumerate(shape) if any(c.sizes[dim] != size for c in chunks)]
     if len(cut) > MOST_CUT_DIMENSIONS or 0 in shape or not chunks:
         return 0 in shape

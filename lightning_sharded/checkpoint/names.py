@@ -8,17 +8,19 @@ from lightning_sharded.modules.upstream import WRAPPERS
 
 
 def canonical(name: str) -> str:
+    """Return the name without the parts that wrappers have added."""
     return ".".join(part for part in name.split(".") if part not in WRAPPERS)
 
 
 def find_name(saved: str, known: Collection[str]) -> str:
-    """The known name that a saved one stands for. DDP's `module` may also be a real name."""
+    """Return the known name that a saved one means. DDP's `module` may also be a real name."""
     name = canonical(saved)
     unwrapped = ".".join(part for part in name.split(".") if part != "module")
     return unwrapped if name not in known and unwrapped in known else name
 
 
 def rekeyed(state: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+    """Return a copy of a `state_dict`, with each key replaced as `keys` says."""
     renamed: Any = copy.copy(state)  # keeps its _metadata
     renamed.clear()
     renamed.update({keys[key]: value for key, value in state.items()})

@@ -30,6 +30,7 @@ class LiveOptimizer:
 
 
 def rekey(state: OptimizerState, keys: Mapping[Any, Any]) -> OptimizerState:
+    """Return a copy of an optimizer's state, with each parameter's key replaced as `keys` says."""
     groups = [{**g, "params": [keys[key] for key in g["params"]]} for g in state["param_groups"]]
     return {
         **state,
@@ -43,18 +44,19 @@ def _listed(state: OptimizerState) -> list[Any]:
 
 
 def is_keyed_by_id(state: OptimizerState) -> bool:
+    """Whether the state knows its parameters by number, and not by name."""
     return any(isinstance(key, int) for key in _listed(state))
 
 
 def names_to_ids(state: OptimizerState) -> OptimizerState:
-    """Ids count through the groups, as `Optimizer.state_dict` gives them."""
+    """Return the state keyed by position in the groups, as `Optimizer.state_dict` gives it."""
     if is_keyed_by_id(state):
         return state
     return rekey(state, dict(zip(_listed(state), count())))
 
 
 def numbering_of(weights: Mapping[str, Any]) -> Numbering:
-    """How the strategy that saved these weights in a single file numbers optimizer state."""
+    """Return how the strategy that saved these weights in a single file numbers optimizer state."""
     modules = saved_module_names(weights)
     if modules is None:  # ModelParallelStrategy, or a hook that rebuilt the dict
         return "unknown"
@@ -64,7 +66,10 @@ def numbering_of(weights: Mapping[str, Any]) -> Numbering:
 def ids_to_names(
     state: OptimizerState, live: LiveOptimizer, saved_order: Sequence[str], numbering: Numbering
 ) -> OptimizerState:
-    """`saved_order` is the order of the parameters in the checkpoint's own state_dict."""
+    """Return the state keyed by name, or raise a CheckpointError if that is ambiguous.
+
+    `saved_order` is the order of the parameters in the checkpoint's own state_dict.
+    """
     ids = _listed(state)
     if all("param_names" in group or not group["params"] for group in state["param_groups"]):
         if numbering == "groups":
@@ -202,7 +207,7 @@ def _wrong_shape(named: OptimizerState, live: LiveOptimizer) -> str | None:
 
 
 def match_groups(named: OptimizerState, groups: Sequence[Sequence[str]]) -> list[int | None]:
-    """For each live group, the saved one whose settings it takes."""
+    """Return, for each live group, the index of the saved one whose settings it takes."""
     saved = [set(group["params"]) for group in named["param_groups"]]
     matches: list[int | None] = []
     for number, group in enumerate(groups):
@@ -217,7 +222,7 @@ def match_groups(named: OptimizerState, groups: Sequence[Sequence[str]]) -> list
 def fit_to_groups(
     named: OptimizerState, groups: Sequence[Sequence[str]], settings: Sequence[Mapping[str, Any]]
 ) -> OptimizerState:
-    """State by id, for an optimizer whose parameters may have been frozen or thawed since."""
+    """Return the state by id, for an optimizer whose groups may have changed since."""
     fitted = []
     for group, own, match in zip(groups, settings, match_groups(named, groups), strict=True):
         saved = {} if match is None else named["param_groups"][match]

@@ -22,7 +22,7 @@ from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.stored import StoredChunk, StoredTensor, loaded
 from lightning_sharded.checkpoint.tree import PLACEHOLDER, STATE_KEYS, Path, map_leaves
 from lightning_sharded.checkpoint.unpickle import load_mapped, load_pickled
-from lightning_sharded.comm.agreement import gather_objects, together
+from lightning_sharded.comm.agreement import gather_objects, share_errors
 from lightning_sharded.init.errors import CheckpointError
 
 LOAD_ATTEMPTS = 20
@@ -30,11 +30,17 @@ FINGERPRINT_BYTES = 2**16
 
 
 class Opened(NamedTuple):
+    """A checkpoint dict, and which save it comes from."""
+
     save: str  # tells saves apart, and is the same on every host
     checkpoint: Any
 
 
 def locate(location: Location) -> Location:
+    """Return the checkpoint's location, or its backup's if a save was killed while replacing it.
+
+    Raises a FileNotFoundError if there is neither.
+    """
     if location.leads_somewhere():
         return location
     if backups := backups_of(location):
@@ -47,12 +53,13 @@ def locate(location: Location) -> Location:
 def open_checkpoint(
     location: Location, weights_only: bool, group: dist.ProcessGroup | None = None
 ) -> dict[str, Any]:
-    """Weights and optimizer state stay on disk until used.
+    """Return a checkpoint of any kind as a dict. Weights and optimizer state stay on disk.
 
-    A collective over `group`, whose ranks all get the same save. With None it needs no group.
+    It is a collective over `group`, whose ranks all get the same save. With None it needs no group.
+    `weights_only=False` lets the file run code.
     """
     for _ in range(LOAD_ATTEMPTS):
-        opened = together(lambda: _open_unless_replaced(location, weights_only), group)
+        opened = share_errors(lambda: _open_unless_replaced(location, weights_only), group)
         saves = gather_objects(opened.save if opened else None, group)
         if opened and len(set(saves)) == 1:
             checkpoint: dict[str, Any] = opened.checkpoint
@@ -109,6 +116,7 @@ def _read_file(file: Location, weights_only: bool) -> Opened:
 
 
 def read_manifest(folder: Location) -> Manifest:
+    """Return the manifest of one of our folders, or raise a CheckpointError."""
     file = folder / MANIFEST
     if not file.is_file():
         raise CheckpointError(
@@ -120,6 +128,7 @@ def read_manifest(folder: Location) -> Manifest:
 
 
 def verify(folder: Location, manifest: Manifest) -> None:
+    """Read every byte of the checkpoint, and raise a CheckpointError if a checksum is wrong."""
     files = SaveFiles(folder, manifest)
     chunks = (chunk for entry in manifest.tensors.values() for chunk in entry.chunks)
     for extent in (manifest.rest, *(chunk.extent for chunk in chunks)):

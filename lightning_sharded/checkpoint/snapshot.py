@@ -18,6 +18,8 @@ ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Held:
+    """A whole tensor's dtype and shape, and the pieces of it that this rank can write."""
+
     dtype: torch.dtype
     shape: torch.Size
     pieces: list[Piece]
@@ -25,11 +27,14 @@ class Held:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """What one rank brings to a save."""
+
     tensors: dict[str, Held]
     rest: bytes  # on the first rank alone
     summary: dict[str, Any]
 
     def has_values_of(self, other: "Snapshot") -> bool:
+        """Whether both hold the same tensors, with equal values."""
         return self.tensors.keys() == other.tensors.keys() and all(
             _same(held, other.tensors[key]) for key, held in self.tensors.items()
         )
@@ -42,7 +47,7 @@ class Staging:
         self._memory = torch.empty(0, dtype=torch.uint8)
 
     def copy(self, snapshot: Snapshot) -> Snapshot:
-        """With values that training cannot change. They last until the next copy."""
+        """Return a copy whose values training cannot change. It lasts until the next copy."""
         pieces = [piece for held in snapshot.tensors.values() for piece in held.pieces]
         sizes = [math.ceil(piece.values.nbytes / ALIGNMENT) * ALIGNMENT for piece in pieces]
         if sum(sizes) > len(self._memory):
@@ -69,7 +74,10 @@ def _same(a: Held, b: Held) -> bool:
 
 
 def take_snapshot(checkpoint: dict[str, Any], is_first_rank: bool) -> Snapshot:
-    """Where ranks each hold a whole value, such as a buffer, the first rank's is saved."""
+    """Take a checkpoint dict apart, without copying its tensors.
+
+    Where ranks each hold a whole value, such as a buffer, the first rank's is saved.
+    """
     tensors: dict[str, Held] = {}
     keys: dict[int, str] = {}  # Tied weights are one object under two names.
 

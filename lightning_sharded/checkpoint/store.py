@@ -18,7 +18,7 @@ from lightning_sharded.checkpoint.storage.cleanup import is_linked_to, remove_ch
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.tree import Path, map_leaves
 from lightning_sharded.checkpoint.write import write_checkpoint
-from lightning_sharded.comm.agreement import gather_objects, hanging_up_if_a_rank_is_lost, together
+from lightning_sharded.comm.agreement import closing_if_a_rank_is_lost, gather_objects, share_errors
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.tensors.shards import gather_whole, is_sharded
 
@@ -54,7 +54,10 @@ class CheckpointStore:
         self._unwanted: list[Location] = []
 
     def connect(self, mesh: Mesh, links_checkpoints: bool = False) -> None:
-        """For the strategy, which calls this on all ranks."""
+        """Work over this mesh from now on. Without one, this process saves alone.
+
+        With `links_checkpoints`, every save is on disk when it returns.
+        """
         if self.async_save and mesh is not self._mesh:
             self._background_group = mesh.new_control_group()
         self._mesh = mesh
@@ -63,7 +66,7 @@ class CheckpointStore:
 
     @contextlib.contextmanager
     def blocking(self) -> Iterator[None]:
-        """For the strategy. A save in this context is on disk when it returns."""
+        """Return a context in which a save is on disk when it returns."""
         self._background.wait()
         before, self._must_block = self._must_block, True
         try:
@@ -89,7 +92,8 @@ class CheckpointStore:
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any | None = None
     ) -> None:
-        target = together(lambda: self._location(path, storage_options), self._group)
+        """Write the checkpoint to `path`, which keeps its old one until the new one is whole."""
+        target = share_errors(lambda: self._location(path, storage_options), self._group)
         self._unwanted = [location for location in self._unwanted if location != target]
         if self.single_file:
             self._save_single_file(checkpoint, target)
@@ -98,28 +102,28 @@ class CheckpointStore:
         self._remove_unwanted()
 
     def _save_folder(self, checkpoint: dict[str, Any], target: Location) -> None:
-        snapshot = together(lambda: take_snapshot(checkpoint, self._is_first_rank), self._group)
+        snapshot = share_errors(lambda: take_snapshot(checkpoint, self._is_first_rank), self._group)
         if not self._in_background:
             self._background.wait()
             write_checkpoint(snapshot, target, self._group)
             return
         # With save_last=True one step is saved twice, and one copy serves both.
         staged = self._staged
-        same = bool(
-            staged and staged.summary == snapshot.summary and snapshot.has_values_of(staged)
-        )
+        same = False
+        if staged is not None and staged.summary == snapshot.summary:
+            same = snapshot.has_values_of(staged)
         if all(gather_objects(same, self._group)) and staged:
             self._staged = replace(snapshot, tensors=staged.tensors)
         else:
             self._background.wait()
-            self._staged = together(partial(self._staging.copy, snapshot), self._group)
+            self._staged = share_errors(partial(self._staging.copy, snapshot), self._group)
         self._save_in_background(partial(write_checkpoint, self._staged, target))
 
     def _save_in_background(self, save: Callable[[dist.ProcessGroup | None], None]) -> None:
         group = self._background_group
 
         def job() -> None:
-            with hanging_up_if_a_rank_is_lost(group):
+            with closing_if_a_rank_is_lost(group):
                 save(group)
 
         self._background.submit(job)
@@ -140,23 +144,28 @@ class CheckpointStore:
         plain = with_ids(map_leaves(whole, checkpoint))
         write = partial(write_plain, plain, target) if self._is_first_rank else lambda: None
         if self._in_background:
-            self._save_in_background(partial(together, write))
+            self._save_in_background(partial(share_errors, write))
         else:
-            together(write, self._group)
+            share_errors(write, self._group)
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any | None = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        """Return the checkpoint at `path`. With a mesh, its large tensors are still on disk.
+
+        `map_location` is ignored, since each shard goes to its own device.
+        """
         self._background.wait()
         safely = self.weights_only if weights_only is None else weights_only
         if self._mesh is None:
             return load_full_checkpoint(
                 path, weights_only=safely, storage_options=self.storage_options
             )
-        location = together(lambda: self._location(path), self._group)
+        location = share_errors(lambda: self._location(path), self._group)
         return open_checkpoint(location, safely, self._group)
 
     def remove_checkpoint(self, path: PathLike) -> None:
+        """Delete the checkpoint, once earlier saves are done and no link leads to it."""
         if self._is_first_rank:
             self._unwanted.append(self._location(path))
         self._remove_unwanted()
@@ -171,7 +180,7 @@ class CheckpointStore:
                 remove_checkpoint(location)
 
     def teardown(self) -> None:
-        """Starts no collective of its own, since an exception may have led here."""
+        """Wait for saves in the background. It starts no collective, so it may follow an error."""
         self._remove_unwanted()
         self._staging, self._staged = Staging(), None
         self._background.wait()

@@ -15,6 +15,8 @@ from lightning_sharded.tensors.upstream import (
 
 
 class StoredChunk(NamedTuple):
+    """A box of a stored tensor, and the function that reads it."""
+
     offsets: Sequence[int]
     sizes: Sequence[int]
     read: Callable[[], Tensor]
@@ -28,11 +30,13 @@ class StoredTensor(LazyTensor):
 
     @staticmethod
     def __new__(cls, shape: Sequence[int], dtype: torch.dtype, chunks: Sequence[StoredChunk]):  # type: ignore[no-untyped-def]
+        """Make a tensor whose values are the chunks, none of which is read yet."""
         tensor = tensor_without_storage(cls, shape, dtype)
         tensor.chunks, tensor.loaded = chunks, None
         return tensor
 
     def read_into(self, target: Tensor, offsets: Sequence[int]) -> None:
+        """Fill `target` with the box that starts at `offsets`, reading no other chunks."""
         ends = [offset + size for offset, size in zip(offsets, target.shape, strict=True)]
         if self.loaded is not None:
             target.copy_(self.loaded[tuple(map(slice, offsets, ends))])
@@ -68,4 +72,5 @@ def _box(low: Sequence[int], high: Sequence[int], origin: Sequence[int]) -> tupl
 
 
 def loaded(value: Any) -> Any:
+    """Return a stored tensor as a plain one, and any other value as it is."""
     return value.materialize() if isinstance(value, StoredTensor) else value

@@ -11,7 +11,7 @@ STATE_KEYS = ("state_dict", "optimizer_states")
 
 
 def map_leaves(function: Callable[[Path, Any], Any], value: Any, path: Path = ()) -> Any:
-    """A copy with the same containers. A placeholder for a tensor is a leaf."""
+    """Return a copy with `function(path, leaf)` for each leaf. A tensor's placeholder is a leaf."""
     if isinstance(value, dict) and PLACEHOLDER not in value:
         mapped = copy.copy(value)  # keeps the class, and a state_dict's _metadata
         for key, item in value.items():

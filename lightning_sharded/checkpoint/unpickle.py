@@ -21,28 +21,33 @@ class Record:
         pass
 
 
-def load_mapped(file: Location, weights_only: bool, stand_ins: Mapping[str, type] = {}) -> Any:
+def load_mapped(file: Location, weights_only: bool, substitutes: Mapping[str, type] = {}) -> Any:
+    """As `load_pickled`, for a file on any file system. A remote one is downloaded first."""
     if file.is_local:
-        return load_pickled(file.path, file, weights_only, stand_ins)
+        return load_pickled(file.path, file, weights_only, substitutes)
     with tempfile.TemporaryDirectory() as folder:  # The mapping outlives the name.
         file.fs.get_file(file.path, f"{folder}/download")
-        return load_pickled(f"{folder}/download", file, weights_only, stand_ins)
+        return load_pickled(f"{folder}/download", file, weights_only, substitutes)
 
 
 def load_pickled(
-    source: str | bytes, name: object, weights_only: bool, stand_ins: Mapping[str, type] = {}
+    source: str | bytes, name: object, weights_only: bool, substitutes: Mapping[str, type] = {}
 ) -> Any:
-    """A path is mapped into memory, so that only what is used gets read."""
+    """Return what `torch.save` wrote, from a path or from bytes. `name` is for messages.
+
+    A path is mapped into memory, so that only what is used gets read. `substitutes` are the classes
+    to use in place of those with these full names.
+    """
     mapped = isinstance(source, str)
     file = source if isinstance(source, str) else io.BytesIO(source)
 
     class Trusting(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            return stand_ins.get(f"{module}.{name}") or super().find_class(module, name)
+            return substitutes.get(f"{module}.{name}") or super().find_class(module, name)
 
     reader = None if weights_only else SimpleNamespace(__name__="pickle", Unpickler=Trusting)
     try:
-        with torch.serialization.safe_globals([(cls, key) for key, cls in stand_ins.items()]):
+        with torch.serialization.safe_globals([(cls, key) for key, cls in substitutes.items()]):
             return torch.load(file, "cpu", reader, weights_only=weights_only, mmap=mapped)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
         if weights_only and (found := re.search(r"GLOBAL (\S+)", str(error))):
@@ -53,6 +58,7 @@ def load_pickled(
 
 
 def needs_trust(name: object, what: str) -> CheckpointError:
+    """Return the error for a file that refers to `what`, which could run code."""
     return CheckpointError(
         f"{name} refers to {what}, and loading that could run code from the file. If you trust "
         "the file, pass weights_only=False: to the Trainer call, to ShardedCheckpointIO or to "

@@ -11,7 +11,7 @@ from lightning_sharded.checkpoint.manifest import Chunk, Extent, Manifest, Tenso
 from lightning_sharded.checkpoint.snapshot import Snapshot
 from lightning_sharded.checkpoint.storage.commit import Transaction, write_file
 from lightning_sharded.checkpoint.storage.location import Location
-from lightning_sharded.comm.agreement import gather_to_first, scatter_from_first, together
+from lightning_sharded.comm.agreement import gather_to_first, scatter_from_first, share_errors
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.tensors.sharding import Piece
 
@@ -20,7 +20,10 @@ Offer = tuple[str, tuple[int, ...], int]  # a piece's tensor, its offsets and it
 
 
 def write_checkpoint(snapshot: Snapshot, target: Location, group: dist.ProcessGroup | None) -> None:
-    """A collective over `group`, or the work of this process alone if that is None."""
+    """Write each rank's snapshot to `target`, and commit. An error is raised on all ranks.
+
+    A collective over `group`, or the work of this process alone if that is None.
+    """
     rank = 0 if group is None else group.rank()
 
     def on_all(work: Callable[[], T]) -> T:
@@ -31,7 +34,7 @@ def write_checkpoint(snapshot: Snapshot, target: Location, group: dist.ProcessGr
                 error.add_note(f"Rank {rank} could not save {target}.")
                 raise
 
-        return together(noting_the_rank, group)
+        return share_errors(noting_the_rank, group)
 
     pieces = [(key, piece) for key, held in snapshot.tensors.items() for piece in held.pieces]
     transaction = on_all(lambda: Transaction(target) if rank == 0 else None)
@@ -103,7 +106,10 @@ def _commit(
 
 
 def manifest_of(snapshot: Snapshot, rest: str, written: list[list[tuple[str, Chunk]]]) -> Manifest:
-    """`rest` names the file of `snapshot.rest`."""
+    """Return the manifest for the chunks that each rank wrote.
+
+    `rest` names the file of `snapshot.rest`.
+    """
     files = {rest: len(snapshot.rest)}
     chunks: dict[str, list[Chunk]] = {}
     for key, chunk in (pair for own in written for pair in own):

@@ -18,6 +18,7 @@ from lightning_sharded.init.errors import CheckpointError
 
 
 def run(command: str, arguments: list[str]) -> None:
+    """Run `inspect` or `export` with the rest of the command line."""
     parser = argparse.ArgumentParser(f"lightning-sharded {command}")
     parser.add_argument("checkpoint", help="a path or an fsspec URL")
     parser.add_argument("--trust", action="store_true", help="let the file run code as it loads")

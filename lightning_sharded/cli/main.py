@@ -16,6 +16,7 @@ Each command has its own --help."""
 
 
 def main() -> None:
+    """Run the subcommand that the command line names."""
     command, *arguments = sys.argv[1:] or ["--help"]
     sys.path.append(os.getcwd())  # for the user's own classes, as under `python -m`
     if command in ("inspect", "export"):

@@ -49,6 +49,7 @@ class _WithoutHardware(LightningCLI):
 
 
 def run(arguments: list[str]) -> None:
+    """Run `plan` with the rest of the command line."""
     parser = argparse.ArgumentParser(
         "lightning-sharded plan",
         description="Other options, such as --config X.yaml, are those of `fit`.",
@@ -100,7 +101,8 @@ def _report(options: argparse.Namespace, arguments: list[str]) -> Iterator[str]:
         cuts, _ = planned_cuts(model, own)
         *memory, sent = estimate(model, cuts, layout, engine_options, moments)
         share = sum(parameter.numel() for parameter in cuts) / max(total, 1)
-        name = f"{'* ' * (tp == chosen.tp)}{layout.dp}x{tp}"
+        mark = "* " if tp == chosen.tp else ""
+        name = f"{mark}{layout.dp}x{tp}"
         yield _row(name, *map(_size, (*memory, sum(memory), sent)), f"{share:.0%}")
     yield (
         "\n* is the config's layout. Activations are not counted, in memory or in what is sent, "
@@ -114,9 +116,9 @@ def _report(options: argparse.Namespace, arguments: list[str]) -> Iterator[str]:
 def _sizes(options: argparse.Namespace, cli: _WithoutHardware) -> tuple[int, int]:
     devices = len(cli.devices) if isinstance(cli.devices, list) else str(cli.devices)
     per_node = int(devices) if str(devices).isdigit() else None
-    world = (
-        options.world_size if options.world_size is not None else per_node and per_node * cli.nodes
-    )
+    world = options.world_size
+    if world is None and per_node is not None:
+        world = per_node * cli.nodes
     if world is None or not 1 <= world <= LARGEST_WORLD:
         raise ValueError(f"Give --world_size, the number of ranks, from 1 to {LARGEST_WORLD}.")
     usual = per_node if options.world_size is None else max(d for d in divisors(world) if d <= 8)

@@ -14,7 +14,10 @@ _UNUSED_TAG = 0x2D2C
 
 
 def gather_objects(value: T, group: dist.ProcessGroup | None) -> list[T]:
-    """Every rank's value, in rank order. A group of None is this process alone."""
+    """Return every rank's value, in rank order.
+
+    A group of None is this process alone. A collective.
+    """
     if group is None or group.size() == 1:
         return [value]
     values: list[Any] = [None] * group.size()
@@ -23,7 +26,7 @@ def gather_objects(value: T, group: dist.ProcessGroup | None) -> list[T]:
 
 
 def gather_to_first(value: T, group: dist.ProcessGroup | None) -> list[T]:
-    """Every rank's value on the first rank, and nothing on the others."""
+    """Return every rank's value on the first rank, and nothing on the others. A collective."""
     if group is None or group.size() == 1:
         return [value]
     values: list[Any] | None = [None] * group.size() if group.rank() == 0 else None
@@ -32,7 +35,7 @@ def gather_to_first(value: T, group: dist.ProcessGroup | None) -> list[T]:
 
 
 def scatter_from_first(values: list[T] | None, group: dist.ProcessGroup | None) -> T:
-    """This rank's item of the first rank's list."""
+    """Return this rank's item of the first rank's list. A collective."""
     own: list[Any] = [values and values[0]]
     if group is not None and group.size() > 1:
         dist.scatter_object_list(own, values, group=group, group_src=0)
@@ -40,7 +43,7 @@ def scatter_from_first(values: list[T] | None, group: dist.ProcessGroup | None) 
     return value
 
 
-def together(work: Callable[[], T], group: dist.ProcessGroup | None) -> T:
+def share_errors(work: Callable[[], T], group: dist.ProcessGroup | None) -> T:
     """Run `work`, which holds no collective, and raise the first rank's error on every rank."""
     failure: Exception | None = None
     try:
@@ -68,7 +71,7 @@ def _portable(error: Exception | None) -> Exception | None:
 
 
 def extremes(value: int, group: dist.ProcessGroup) -> tuple[int, int]:
-    """The lowest and highest value of a gloo group."""
+    """Return the lowest and the highest value of a gloo group. A collective."""
     lowest, negated_highest = minimum(torch.tensor([value, -value], device="cpu"), group).tolist()
     return lowest, -negated_highest
 
@@ -91,7 +94,7 @@ def minimum(own: torch.Tensor, group: dist.ProcessGroup, tag: int = 0) -> torch.
     return known
 
 
-def hang_up(group: dist.ProcessGroup) -> None:
+def close_group(group: dist.ProcessGroup) -> None:
     """Close a group, so that every wait on it raises."""
     if group.name() != "gloo":
         group.abort()
@@ -104,17 +107,21 @@ def hang_up(group: dist.ProcessGroup) -> None:
 
 
 @contextlib.contextmanager
-def hanging_up_if_a_rank_is_lost(group: dist.ProcessGroup | None) -> Iterator[None]:
-    """For a thread whose failure does not end the process: others would wait for it forever."""
+def closing_if_a_rank_is_lost(group: dist.ProcessGroup | None) -> Iterator[None]:
+    """Surround a background thread's collectives, and close the group if a rank is lost.
+
+    The thread's failure does not end the process, so other ranks would wait for it forever.
+    """
     try:
         yield
     except RuntimeError as error:
         if group is not None and is_lost_connection(error):
-            hang_up(group)
+            close_group(group)
         raise
 
 
 def values_agree(value: int, group: dist.ProcessGroup) -> bool:
+    """Whether all ranks of a gloo group have the same value. A collective."""
     return extremes(value, group) == (value, value)
 
 

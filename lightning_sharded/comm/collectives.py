@@ -1,4 +1,4 @@
-"""Which of torch's calls serve best over gloo. NCCL's own collectives need no such choice."""
+"""Collectives on any backend. Over gloo, direct sends are faster than torch's own calls."""
 
 import contextlib
 import os
@@ -9,19 +9,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_sharded.comm.upstream import is_traced, traced_all_gather, traced_all_reduce
 
-# Up to this many bytes sent by a rank, the round trips of a ring cost more than its thrift saves.
+# Up to this many bytes sent by a rank, direct sends beat a ring.
 LARGEST_DIRECT_SUM = 2**21
 TAG = 0x2D2D  # so that the user's own sends on a group never match ours
 
 
 class Transfers(dist.Work):
+    """Sends and receives that are under way, and what to do when they have arrived."""
+
     def __init__(self, works: list[Any], then: Callable[[], object] | None = None) -> None:
         super().__init__()
         self._works, self._then = works, then
 
+    @override
     def wait(self, timeout: timedelta | None = None) -> bool:
         while self._works:
             self._works.pop().wait()
@@ -40,14 +44,17 @@ def _exchange(outgoing: Sequence[Tensor], incoming: Sequence[Tensor], group: Any
 
 
 def start_all_gather(parts: Sequence[Tensor], group: dist.ProcessGroup) -> Transfers:
-    """This rank's part has its values, and the others get theirs."""
+    """Start to fill the other ranks' `parts`, and to send this rank's own."""
     return Transfers(_exchange([parts[group.rank()]] * len(parts), parts, group))
 
 
 def start_reduce_scatter(
     output: Tensor, whole: Tensor, group: dist.ProcessGroup, averages: bool
 ) -> Transfers:
-    """gloo's own is an all-reduce, which sends twice as much."""
+    """Start to put this rank's chunk of the sum of `whole`, or of its mean, in `output`.
+
+    gloo's own is an all-reduce, which sends twice as much.
+    """
     size, rank = group.size(), group.rank()
     outgoing = whole.chunk(size)
     others = [output, *(torch.empty_like(output) for _ in range(size - 2))]
@@ -67,7 +74,7 @@ def _sends_directly(tensor: Tensor) -> bool:
 
 
 def all_gather(part: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
-    """On any back end. The result may hold `part` itself."""
+    """Return every rank's part, on any backend. The result may hold `part` itself."""
     if not torch.compiler.is_dynamo_compiling() and is_traced(part):
         return traced_all_gather(part, group)
     parts = [torch.empty_like(part) for _ in range(group.size())]
@@ -84,7 +91,7 @@ def _sums_directly(tensor: Tensor, group: dist.ProcessGroup) -> bool:
 
 
 def start_all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Any:
-    """A sum in place, on any back end."""
+    """Start a sum in place, on any backend, and return the work to wait for."""
     if not _sums_directly(tensor, group):
         return dist.all_reduce(tensor, group=group, async_op=True)
     parts = [tensor if r == group.rank() else torch.empty_like(tensor) for r in range(group.size())]
@@ -98,6 +105,7 @@ def start_all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Any:
 
 
 def all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> None:
+    """Sum the tensor over the group in place, on any backend and under the compiler."""
     if not torch.compiler.is_dynamo_compiling() and is_traced(tensor):
         tensor.copy_(traced_all_reduce(tensor, group))
     elif _sums_directly(tensor, group):

@@ -89,16 +89,21 @@ class Layout:
 
 
 def divisors(number: int) -> list[int]:
+    """Return all the divisors of a number, in order."""
     return [d for d in range(1, number + 1) if number % d == 0]
 
 
 def check_size(name: str, size: object) -> None:
+    """Raise a ValueError that names the setting, unless the size is "auto" or from 1 up."""
     if size != "auto" and (type(size) is not int or size < 1):
         raise ValueError(f'{name}={size!r} is not a size. Use a whole number from 1 up, or "auto".')
 
 
 def resolve_layout(dp: Size, tp: Size, replicas: int, world_size: int, node_size: int) -> Layout:
-    """Fill in the "auto" sizes. The model has no say, so a plan never changes a global batch."""
+    """Return the layout with the "auto" sizes filled in, or raise a ValueError.
+
+    The model has no say, so a plan never changes a global batch.
+    """
     if tp == "auto" and dp == "auto":
         limit = min(LARGEST_AUTO_DEGREE, world_size**0.5)
         layout_tp = max(d for d in divisors(node_size) if d <= limit)

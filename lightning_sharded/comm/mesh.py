@@ -30,14 +30,17 @@ class Axis:
 
     @property
     def size(self) -> int:
+        """The number of ranks in the group."""
         return self.group.size()
 
     @property
     def rank(self) -> int:
+        """This rank's index in the group."""
         return self.group.rank()
 
     @property
     def global_ranks(self) -> list[int]:
+        """The group's ranks, as the world numbers them."""
         return dist.get_process_group_ranks(self.group)
 
 
@@ -107,13 +110,18 @@ class Mesh:
         self._own_world_collectives += collectives_started(self.world.group) - before
 
     def others_world_collectives(self) -> int:
+        """Return how many collectives other code has started on the world group."""
         return collectives_started(self.world.group) - self._own_world_collectives
 
     def new_tag(self) -> int:
-        """For sends on a control group that must match no others. Equal on all ranks."""
+        """Return a tag for sends on a control group that must match no others.
+
+        All ranks call it.
+        """
         return next(self._tags)
 
     def new_control_group(self) -> dist.ProcessGroup:
+        """Return a new gloo group of all ranks, which must all call it."""
         with threads_that_wait_their_turn():
             group: dist.ProcessGroup = dist.new_group(
                 timeout=self.timeout, backend=self._control_backend

@@ -11,6 +11,7 @@ import torch
 
 
 def default_generator(device: torch.device) -> torch.Generator:
+    """Return the generator that torch draws from on this device."""
     if device.type == "cpu":
         return torch.default_generator
     module = torch.get_device_module(device)
@@ -20,7 +21,7 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 def rng_state(device: torch.device) -> dict[str, Any]:
-    """In types that a checkpoint can hold without running code."""
+    """Return the state of all the generators, in types that load without running code."""
     name, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
@@ -31,6 +32,7 @@ def rng_state(device: torch.device) -> dict[str, Any]:
 
 
 def set_rng_state(state: dict[str, Any], device: torch.device) -> None:
+    """Restore what `rng_state` returned. That may have been on another kind of device."""
     random.setstate(state["python"])
     name, keys, position, has_gauss, gauss = state["numpy"]
     np.random.set_state((name, keys.numpy().astype(np.uint32), position, has_gauss, gauss))
@@ -41,6 +43,7 @@ def set_rng_state(state: dict[str, Any], device: torch.device) -> None:
 
 @contextlib.contextmanager
 def isolated_rng(device: torch.device, seed: int) -> Iterator[None]:
+    """Return a context in which all generators start from `seed`, and are then restored."""
     before = rng_state(device)
     random.seed(seed)
     np.random.seed(seed)
@@ -53,6 +56,7 @@ def isolated_rng(device: torch.device, seed: int) -> Iterator[None]:
 
 
 def rng_fingerprint(device: torch.device) -> int:
+    """Return a checksum of the state of all the generators."""
     _, keys, position, *_ = np.random.get_state()
     checksum = zlib.crc32(np.asarray(keys).data, hash((random.getstate()[1], position)) % 2**32)
     for generator in {torch.default_generator: None, default_generator(device): None}:

@@ -12,13 +12,16 @@ _TRACED = (FakeTensor, FunctionalTensor)
 
 
 def collectives_started(group: dist.ProcessGroup) -> int:
-    """How many this rank has started on the group. gloo also counts sends and receives."""
+    """Return how many collectives this rank has started on the group.
+
+    gloo also counts sends and receives.
+    """
     count: int = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return count
 
 
 def gloo_group(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
-    """A group that torch.distributed keeps no record of, so that threads can be its ranks."""
+    """Return a group that torch.distributed has no record of, so that threads can be ranks."""
     group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
     backend = dist.ProcessGroupGloo(store, rank, size, timedelta(minutes=30))
     group._set_default_backend(kind)
@@ -32,13 +35,17 @@ def is_traced(tensor: Tensor) -> bool:
 
 
 def traced_all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """A sum that the compiler can lower. It translates torch.distributed's only in Python code."""
+    """Return the sum, in a form that the compiler can lower.
+
+    It translates torch.distributed's own calls only in Python code.
+    """
     collectives = torch.ops._c10d_functional
     total: Tensor = collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group.group_name))
     return total
 
 
 def traced_all_gather(part: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
+    """Return every rank's part, in a form that the compiler can lower."""
     collectives = torch.ops._c10d_functional
     stacked = collectives.all_gather_into_tensor(part[None], group.size(), group.group_name)
     return list(collectives.wait_tensor(stacked).unbind())

@@ -36,11 +36,15 @@ def with_shared_randomness(
 
 
 class OwnGenerator(torch.Generator):
+    """A loader's generator that we added, and so may seed anew for each epoch."""
+
     def start_epoch(self, epoch: int) -> None:
+        """Seed it from the global seed and the epoch."""
         self.manual_seed(zlib.crc32(f"{torch.initial_seed()} {epoch}".encode()))
 
 
 def without_padding(loader: DataLoader[Any], mesh: Mesh) -> DataLoader[Any]:
+    """Return an evaluation loader that gives each sample once, if we know its sampler."""
     batches = strided_batch_sampler(loader, mesh.distinct_batches.size)
     if batches is None or batches.drop_last or batches.sampler.drop_last:
         return loader
@@ -72,8 +76,8 @@ class _NoBatches:
         return iter(())
 
 
-def even_if_empty(loader: Any, length: int | None, mesh: Mesh, lockstep: Lockstep) -> Any:
-    """An evaluation loader that runs its loop, if that of any rank does. A collective."""
+def iterable_even_if_empty(loader: Any, length: int | None, mesh: Mesh, lockstep: Lockstep) -> Any:
+    """Return an evaluation loader that runs its loop, if that of any rank does. A collective."""
     if length is None or lockstep.meet("a new loader", with_peers=False, value=length == 0):
         return loader
     _, longest = extremes(length, mesh.distinct_batches.control)

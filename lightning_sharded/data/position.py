@@ -22,4 +22,5 @@ class Position:
 
     @property
     def global_batch(self) -> int | None:
+        """The samples in one optimizer step, or None if the batch size is unknown."""
         return self.batch_size and self.batch_size * self.dp * self.accumulate

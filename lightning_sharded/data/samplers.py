@@ -29,6 +29,8 @@ def _drawing_alike(sampler: Any) -> AbstractContextManager[None]:
 
 
 class SeededBatches(BatchSampler):
+    """Batches whose order is drawn alike on all ranks, whatever their generators hold."""
+
     def __iter__(self) -> Iterator[list[int]]:
         with _drawing_alike(self.sampler):
             batches = list(super().__iter__())
@@ -36,7 +38,7 @@ class SeededBatches(BatchSampler):
 
 
 def strided_batch_sampler(loader: object, ranks: int) -> Any | None:
-    """The loader's batch sampler, if we know how it divides the samples."""
+    """Return the loader's batch sampler if we know how it divides samples, or else None."""
     batches = loader.batch_sampler if isinstance(loader, DataLoader) else None
     sampler = getattr(batches, "sampler", None)
     known = type(batches) in (BatchSampler, SeededBatches) and _is_strided(sampler)
@@ -44,6 +46,7 @@ def strided_batch_sampler(loader: object, ranks: int) -> Any | None:
 
 
 def global_order(sampler: Any) -> list[int]:
+    """Return the indices of this epoch, in the order that one device would take them."""
     alone = copy.copy(sampler)
     alone.num_replicas, alone.rank = 1, 0
     alone.num_samples = alone.total_size = len(sampler.dataset)
@@ -52,14 +55,14 @@ def global_order(sampler: Any) -> list[int]:
 
 
 def even_batch_count(samples: int, batch_size: int, ranks: int, rank: int) -> int:
-    """Equal on all ranks, unless there are fewer samples than batches."""
+    """Return a rank's number of batches: equal on all, unless there are too few samples."""
     return min(math.ceil(samples / (batch_size * ranks)), len(range(rank, samples, ranks)))
 
 
 def even_batches(
     order: Sequence[int], batch_size: int, ranks: int, rank: int
 ) -> Iterator[list[int]]:
-    """Each sample once, with no padding: the last batches shrink so that no rank runs out."""
+    """Yield a rank's batches with no padding. The last ones shrink, so that no rank runs out."""
     own = list(order[rank::ranks])
     start = 0
     for later in reversed(range(even_batch_count(len(order), batch_size, ranks, rank))):
@@ -69,6 +72,8 @@ def even_batches(
 
 
 class EvaluationBatches(Iterable[list[int]]):
+    """A batch sampler that gives each sample to one rank, and repeats none."""
+
     def __init__(self, batches: Any) -> None:
         self.sampler: Any = batches.sampler
         self.batch_size = batches.batch_size
@@ -104,6 +109,7 @@ class ResumedBatches(Iterable[list[int]]):
         yield from self.remainder() if self.sampler.epoch == self._epoch else self._whole
 
     def remainder(self) -> list[list[int]]:
+        """Return this rank's batches of the rest of the resumed epoch."""
         ranks, rank, size = self.sampler.num_replicas, self.sampler.rank, self.batch_size
         if self._same_split:  # just as the run would have gone on, with its padding
             return list(self._whole)[self._seen // (size * ranks) :]
@@ -117,6 +123,7 @@ class ResumedBatches(Iterable[list[int]]):
 
 
 def batch_size_of(loader: object) -> int | None:
+    """Return the loader's batch size, or None if it has none that we can see."""
     size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     return size if isinstance(size, int) else None
 
@@ -135,4 +142,6 @@ class BatchesInTurn:
         return islice(self._batches, self._rank, None, self._ranks)
 
     def __len__(self) -> int:
-        return self.is_spare + len(range(self._rank, len(self._batches), self._ranks))
+        if self.is_spare:
+            return 1
+        return len(range(self._rank, len(self._batches), self._ranks))

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_sharded.demos.llama import Llama, NextToken
 from lightning_sharded.demos.pretrained import load_causal_lm
@@ -32,10 +33,12 @@ class Distillation(NextToken):
         self.student = Llama(self.teacher.config.vocab_size, width, layers, heads)
         self.longest_sample = longest_sample
 
+    @override
     def forward(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self.student(tokens)
         return logits
 
+    @override
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
         with torch.no_grad():
             taught = self.teacher(batch[:, :-1], use_cache=False).logits.softmax(-1)
@@ -44,7 +47,7 @@ class Distillation(NextToken):
         return loss
 
     def generate(self, prompt: Tensor) -> Tensor:
-        """Stops when it repeats a token, so each rank makes its own number of forward calls."""
+        """Continue the prompt until a token repeats. So each rank makes its own number of calls."""
         sample = prompt
         for _ in range(self.longest_sample):
             sample = torch.cat([sample, self(sample[None])[0, -1:].argmax(-1)])
@@ -52,6 +55,7 @@ class Distillation(NextToken):
                 break
         return sample[len(prompt) :]
 
+    @override
     def validation_step(self, batch: Tensor, batch_idx: int) -> None:
         super().validation_step(batch, batch_idx)
         lengths = [len(self.generate(row[:8])) for row in batch]

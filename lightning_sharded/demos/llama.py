@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
+from typing_extensions import override
 
 
 def _rotate(x: Tensor) -> Tensor:
@@ -20,11 +21,14 @@ def _rotate(x: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
+    """Causal self-attention with rotary positions."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.head_dim = width // heads
         self.wq, self.wk, self.wv, self.wo = (nn.Linear(width, width, bias=False) for _ in range(4))
 
+    @override
     def forward(self, x: Tensor) -> Tensor:
         shape = (*x.shape[:2], -1, self.head_dim)
         q, k, v = (layer(x).view(shape).transpose(1, 2) for layer in (self.wq, self.wk, self.wv))
@@ -34,18 +38,23 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """A SwiGLU feed-forward layer."""
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.w1 = nn.Linear(width, hidden, bias=False)
         self.w2 = nn.Linear(hidden, width, bias=False)
         self.w3 = nn.Linear(width, hidden, bias=False)
 
+    @override
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.w2(F.silu(self.w1(x)) * self.w3(x))
         return output
 
 
 class Block(nn.Module):
+    """Attention and a feed-forward layer, each after a norm and with a residual."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(width, eps=1e-5)
@@ -53,6 +62,7 @@ class Block(nn.Module):
         self.ffn_norm = nn.RMSNorm(width, eps=1e-5)
         self.feed_forward = FeedForward(width, 3 * width)
 
+    @override
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))
         output: Tensor = x + self.feed_forward(self.ffn_norm(x))
@@ -60,6 +70,8 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
+    """A decoder-only transformer, from token ids to logits."""
+
     def __init__(self, vocabulary: int, width: int, layers: int, heads: int) -> None:
         super().__init__()
         if width % (2 * heads):
@@ -69,6 +81,7 @@ class Llama(nn.Module):
         self.norm = nn.RMSNorm(width, eps=1e-5)
         self.output = nn.Linear(width, vocabulary, bias=False)
 
+    @override
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.tok_embeddings(tokens)
         for layer in self.layers:
@@ -85,23 +98,29 @@ class NextToken(LightningModule):
         self.learning_rate, self.warmup_steps = learning_rate, warmup_steps
 
     def loss(self, batch: Tensor) -> Tensor:
+        """Return the mean cross-entropy of each next token in the batch."""
         return F.cross_entropy(self(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
 
+    @override
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
         loss = self.loss(batch)
         self.log("train_loss", loss, prog_bar=True, sync_dist=True)
         return loss
 
+    @override
     def validation_step(self, batch: Tensor, batch_idx: int) -> None:
         self.log("val_loss", self.loss(batch), prog_bar=True, sync_dist=True)
 
+    @override
     def test_step(self, batch: Tensor, batch_idx: int) -> None:
         self.log("test_loss", self.loss(batch), sync_dist=True)
 
+    @override
     def predict_step(self, batch: Tensor, batch_idx: int) -> Tensor:
         likeliest: Tensor = self(batch[:, :-1])[:, -1].argmax(-1)
         return likeliest
 
+    @override
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW(self.parameters(), self.learning_rate, betas=(0.9, 0.95))
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self._rate(step))
@@ -128,6 +147,7 @@ class SmallLlama(NextToken):
         self.save_hyperparameters()
         self.net = Llama(vocabulary, width, layers, heads)
 
+    @override
     def forward(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self.net(tokens)
         return logits

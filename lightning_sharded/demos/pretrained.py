@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_sharded.demos.llama import NextToken
 from lightning_sharded.init.deferred import values_are_wanted
 
 
 def import_transformers() -> ModuleType:
+    """Return the transformers package, or raise an error that says how to install it."""
     try:
         import transformers
     except ModuleNotFoundError as error:
@@ -22,6 +24,7 @@ def import_transformers() -> ModuleType:
 
 
 def load_causal_lm(name: str) -> Any:
+    """Return the model of this name or folder. For `plan`, it reads no weights."""
     transformers = import_transformers()
     loader = transformers.AutoModelForCausalLM
     if values_are_wanted():
@@ -46,6 +49,7 @@ class PretrainedLM(NextToken):
         self.save_hyperparameters()
         self.net = load_causal_lm(name).train()
 
+    @override
     def forward(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self.net(tokens, use_cache=False).logits
         return logits

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
+from typing_extensions import override
 
 from lightning_sharded.demos.pretrained import import_transformers
 
@@ -14,6 +15,7 @@ HELD_OUT_EVERY = 20
 
 
 def read_text(path: str | None) -> str:
+    """Return the text of the file, or with no path that of Python's built-in help."""
     if path is None:
         return "\n\n".join(dict.fromkeys(topics.values()))
     try:
@@ -58,6 +60,7 @@ class TextData(LightningDataModule):
         tokenizer = import_transformers().AutoTokenizer.from_pretrained(name)
         return list(tokenizer(self.text, verbose=False).input_ids)
 
+    @override
     def setup(self, stage: str) -> None:
         ids, tokens, global_batch_size = self._encode(), self.tokens, self.global_batch_size
         if len(ids) < (needed := 2 * global_batch_size * tokens + 1):
@@ -85,9 +88,11 @@ class TextData(LightningDataModule):
         sampler = DistributedSampler[int](windows, drop_last=True, **share)  # type: ignore[arg-type]
         return DataLoader(windows, size, sampler=sampler, drop_last=True)  # type: ignore[arg-type]
 
+    @override
     def train_dataloader(self) -> DataLoader[Tensor]:
         return self._loader(self.training_windows, training=True)
 
+    @override
     def val_dataloader(self) -> DataLoader[Tensor]:
         return self._loader(self.held_out_windows, training=False)
 

@@ -116,7 +116,7 @@ class _NoLeaks(TorchFunctionMode):
 
 @contextlib.contextmanager
 def deferring(draws: Draws) -> Iterator[None]:
-    """For the large parameters that modules register in this context."""
+    """Return a context in which the large parameters that modules register are deferred."""
 
     def on_register(module: nn.Module, name: str, parameter: Any) -> nn.Parameter | None:
         if isinstance(parameter, _Alias):
@@ -138,25 +138,30 @@ def deferring(draws: Draws) -> Iterator[None]:
 
 
 def values_are_wanted() -> bool:
+    """Whether the model being built will be used, and not only measured."""
     return _draws.get() is not Draws.NONE
 
 
 def without_values(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    """Return a deferred parameter that nothing has initialized yet."""
     parameter = nn.Parameter(_placeholder(shape, dtype), requires_grad)
     vars(parameter)[_RECIPE], parameter.__class__ = _Recipe(dtype), Deferred
     return parameter
 
 
 def was_initialized(parameter: Tensor) -> bool:
+    """Whether the parameter has values, or a way to make them."""
     recipe = vars(parameter).get(_RECIPE)
     return recipe is None or recipe.start is not None or bool(recipe.steps)
 
 
 def read_later(parameter: nn.Parameter, read: Callable[[], Tensor]) -> None:
+    """Defer the parameter. `read` gives its values when they are needed."""
     _set_recipe(parameter, _Recipe(parameter.dtype, read), parameter.dtype)
 
 
 def cast_later(parameter: nn.Parameter, dtype: torch.dtype) -> None:
+    """Give the parameter this dtype, but convert its values only when they are needed."""
     if type(parameter) is nn.Parameter and parameter.is_cpu and parameter.grad is None:
         _keep_values_aside(parameter)
     if isinstance(parameter, Deferred):
@@ -165,12 +170,15 @@ def cast_later(parameter: nn.Parameter, dtype: torch.dtype) -> None:
 
 @torch.no_grad()
 def values_of(parameter: Tensor) -> Tensor:
-    """A new tensor. A deferred parameter stays so."""
+    """Return the parameter's values as a new tensor. A deferred parameter stays so."""
     if not isinstance(parameter, Deferred):
         return parameter.detach().clone(memory_format=torch.contiguous_format)
     recipe: _Recipe = vars(parameter)[_RECIPE]
     values = torch.empty(parameter.shape, dtype=recipe.built_as, device="cpu")
-    values.copy_(recipe.start()) if recipe.start else values.fill_(math.nan)
+    if recipe.start is None:
+        values.fill_(math.nan)
+    else:
+        values.copy_(recipe.start())
     with torch.random.fork_rng(devices=[]):
         for step in recipe.steps:
             if step.generator is not None:
@@ -180,6 +188,7 @@ def values_of(parameter: Tensor) -> Tensor:
 
 
 def realize(parameter: nn.Parameter) -> nn.Parameter:
+    """Give a deferred parameter its values and make it a plain one. Return the same object."""
     if isinstance(parameter, Deferred):
         recipe = vars(parameter)[_RECIPE]
         kept = isinstance(recipe.start, _Kept) and not recipe.steps
@@ -191,6 +200,7 @@ def realize(parameter: nn.Parameter) -> nn.Parameter:
 
 
 def forget(parameter: nn.Parameter) -> None:
+    """Make a deferred parameter a plain one without its values, once those have been taken."""
     if isinstance(parameter, Deferred):
         del vars(parameter)[_RECIPE]
         parameter.__class__ = nn.Parameter  # type: ignore[assignment]

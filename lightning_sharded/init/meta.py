@@ -16,6 +16,7 @@ MODEL_INITIALIZERS = ("initialize_weights", "init_weights")
 
 
 def has_meta_tensors(model: nn.Module) -> bool:
+    """Whether any parameter or buffer is on the meta device."""
     return any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
 
 

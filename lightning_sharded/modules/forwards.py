@@ -47,6 +47,7 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
 
 
 def stored_callables(module: nn.Module) -> dict[str, Any]:
+    """Return the functions that a module keeps as attributes, by name."""
     return {
         name: value
         for name, value in vars(module).items()
@@ -74,6 +75,7 @@ class CodeWatch:
         return code
 
     def has_changed(self) -> bool:
+        """Whether a layer or a function was replaced since this object was made."""
         is_patched = any(
             "forward" in vars(inner) and not _is_wrapped_by_us(inner) for inner in self._modules[1:]
         )
@@ -85,7 +87,7 @@ def _is_wrapped_by_us(module: nn.Module) -> bool:
 
 
 def stored_values(module: nn.Module) -> list[Any]:
-    """The tensors and plain containers that a module keeps as attributes."""
+    """Return the tensors and plain containers that a module keeps as attributes."""
     return [
         value
         for name, value in vars(module).items()
@@ -94,7 +96,11 @@ def stored_values(module: nn.Module) -> list[Any]:
 
 
 def tensors_in(value: Any, objects: bool = True, depth: int = 6) -> Iterator[Tensor]:
-    """With `objects`, also those in dataclasses and distributions. Of a long list, the newest."""
+    """Yield the plain tensors in nested containers. Of a long list, only the last are searched.
+
+    With `objects`, also those in dataclasses and distributions. A split activation counts as its
+    part.
+    """
     children: Iterable[Any] = ()
     if isinstance(value, LazyTensor):
         if (part := value.local_activation()) is not None:
@@ -108,12 +114,13 @@ def tensors_in(value: Any, objects: bool = True, depth: int = 6) -> Iterator[Ten
         children = value[-_LONGEST_SEARCHED:]
     elif objects and not isinstance(value, nn.Module):
         children = getattr(value, "__dict__", {}).values()
-    for child in children if depth else ():
-        yield from tensors_in(child, objects, depth - 1)
+    if depth > 0:
+        for child in children:
+            yield from tensors_in(child, objects, depth - 1)
 
 
 def call_features(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> frozenset[object]:
-    """What sets a call apart: side inputs that need a gradient, and flags that are on."""
+    """Return what sets a call apart: side inputs that need a gradient, and flags that are on."""
     found: set[object] = set()
     main = next((v for v in (*args, *kwargs.values()) if isinstance(v, Tensor)), None)
     for key, value in (*enumerate(args), *kwargs.items()):

@@ -25,7 +25,7 @@ def _looks_at_tensors(hook: Any) -> bool:
 
 
 def watching_hooks(module: nn.Module) -> list[Any]:
-    """The module's hooks that may look at what goes in or out."""
+    """Return the module's hooks that may look at what goes in or out."""
     return [hook for hook in call_hooks(module) if _looks_at_tensors(hook)]
 
 

@@ -17,16 +17,19 @@ WRAPPERS = frozenset(("_orig_mod", "_checkpoint_wrapped_module", FSDP_WRAPPER, "
 LAYER_INITIALIZERS = ("reset_parameters", "_reset_parameters")
 """The methods by which torch's layers give their weights values."""
 
+PRUNED_SUFFIX = "_orig"
+"""What torch's pruning adds to the name of a parameter."""
+
 _HOOK_DICTS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def parameter_slots(module: nn.Module) -> dict[str, nn.Parameter | None]:
-    """The module's own dict of parameters. Writing to it skips nn.Module's checks."""
+    """Return the module's own dict of parameters. Writing to it skips nn.Module's checks."""
     return module._parameters
 
 
 def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
-    """The module's own dict of children."""
+    """Return the module's own dict of children."""
     return module._modules
 
 
@@ -42,7 +45,7 @@ def customizes_loading(module: nn.Module) -> bool:
 
 
 def call_hooks(module: nn.Module) -> list[Any]:
-    """The module's own hooks that see its inputs, its outputs or their gradients."""
+    """Return the module's own hooks that see its inputs, its outputs or their gradients."""
     if not (
         module._forward_hooks
         or module._forward_pre_hooks
@@ -54,13 +57,13 @@ def call_hooks(module: nn.Module) -> list[Any]:
 
 
 def global_call_hooks() -> list[Any]:
-    """The same, for all modules."""
+    """Return the hooks that see the inputs, outputs or gradients of all modules."""
     every = vars(nn.modules.module)
     return [hook for name in _HOOK_DICTS for hook in every[f"_global{name}"].values()]
 
 
 def state_without_hooks(module: nn.Module, keeps: Callable[[Any], bool]) -> dict[str, Any]:
-    """The module's attributes, with no call hooks but the pre-hooks that it `keeps`."""
+    """Return the module's attributes, with no call hooks but the pre-hooks that it `keeps`."""
     # A LightningModule leaves its Trainer out of its state, and a parametrized one gives none.
     state = vars(module) if is_parametrized(module) else module.__getstate__()
     kept = {key: hook for key, hook in module._forward_pre_hooks.items() if keeps(hook)}

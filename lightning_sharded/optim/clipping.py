@@ -12,7 +12,7 @@ from lightning_sharded.sharding.engine import Engine, GradientShard
 
 
 def gradient_norms(engine: Engine, shards: Sequence[GradientShard], norm_type: float) -> Tensor:
-    """The norm of each whole gradient. A collective, for use inside `engine.writing`."""
+    """Return the norm of each whole gradient. A collective, for use inside `engine.writing`."""
     device = engine.mesh.device
     wide = any(shard.values.dtype == torch.float64 for shard in shards)
     values = [s.values if s.values.numel() else s.values.new_zeros(1) for s in shards]
@@ -31,6 +31,7 @@ def gradient_norms(engine: Engine, shards: Sequence[GradientShard], norm_type: f
 
 @torch.no_grad()
 def clip_by_norm(engine: Engine, parameters: Iterable[Tensor], limit: float) -> None:
+    """Scale the gradients, so that their joint 2-norm is at most `limit`. A collective."""
     with engine.writing("the clipping of gradients"):
         if shards := engine.gradient_shards(parameters):
             total = torch.linalg.vector_norm(gradient_norms(engine, shards, 2.0))
@@ -42,6 +43,7 @@ def clip_by_norm(engine: Engine, parameters: Iterable[Tensor], limit: float) -> 
 
 @torch.no_grad()
 def clip_by_value(engine: Engine, parameters: Iterable[Tensor], limit: float) -> None:
+    """Clamp each element of the gradients to plus or minus `limit`. All ranks must call it."""
     with engine.writing("the clipping of gradients"):
         for shard in engine.gradient_shards(parameters):
             shard.values.clamp_(-limit, limit)

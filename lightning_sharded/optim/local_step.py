@@ -47,7 +47,7 @@ def _swapped(optimizer: Optimizer) -> Iterator[None]:
     originals: dict[Tensor, Tensor] = {}
     with as_plain_tensors():
         for group, parameters in groups:
-            group["params"] = [_stand_in(parameter) for parameter in parameters]
+            group["params"] = [_local_parameter(parameter) for parameter in parameters]
             for shard, parameter in zip(group["params"], parameters, strict=True):
                 originals[shard] = parameter
                 if parameter in state:
@@ -67,7 +67,7 @@ def _swapped(optimizer: Optimizer) -> Iterator[None]:
                     state[key] = value
 
 
-def _stand_in(parameter: Tensor) -> Tensor:
+def _local_parameter(parameter: Tensor) -> Tensor:
     if not isinstance(parameter, DTensor):
         return parameter
     shard = local_of(parameter).detach().requires_grad_(parameter.requires_grad)

@@ -14,12 +14,17 @@ from lightning_sharded.tensors.whole.upstream import storage_users
 
 
 def shard_whole_state(optimizer: Optimizer) -> None:
-    """For state such as `torch.zeros(p.shape)`. What anything else aliases stays as it is."""
+    """Shard the state that the optimizer made whole, as by `torch.zeros(p.shape)`.
+
+    What anything else aliases stays as it is.
+    """
     for parameter in parameters_of(optimizer):
         state = optimizer.state.get(parameter)
         if not isinstance(state, dict) or not isinstance(parameter, LogicalTensor):
             continue
-        for key in state if not parameter._sharded_values.is_whole else ():
+        if parameter._sharded_values.is_whole:
+            continue
+        for key in state:
             if _is_whole_copy(state[key], parameter) and _is_sole_owner(state, key):
                 state[key] = take_share(parameter, state[key])
 
@@ -45,4 +50,5 @@ def state_tensors(optimizer: Optimizer) -> Iterator[object]:
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    """Yield the parameters of all the optimizer's groups."""
     return (parameter for group in optimizer.param_groups for parameter in group["params"])

@@ -17,14 +17,17 @@ from lightning_sharded.optim.local_step import can_step_on_shards, on_shards
 from lightning_sharded.optim.state import parameters_of, shard_whole_state, state_tensors
 from lightning_sharded.optim.upstream import around_update
 from lightning_sharded.sharding.engine import Engine
-from lightning_sharded.sharding.weights.working import successor_of
+from lightning_sharded.sharding.weights.working import current_parameter
 from lightning_sharded.tensors.whole.proxies import values_of
 
 Closure = Callable[[], Any]
 
 
 def wrap_step(optimizer: Optimizer, engine: Engine) -> None:
-    """Step hooks and closures see the real parameters. Outside its step, nothing changes."""
+    """Make the optimizer's `step` right for the engine's parameters. Call it once.
+
+    Step hooks and closures see the real parameters. Outside its step, nothing changes.
+    """
     own_step = optimizer.step
 
     @functools.wraps(own_step)  # A scheduler looks for its own mark on it.
@@ -73,7 +76,7 @@ class _Step:
     def _start_update(self, may_use_shards: bool = True) -> None:
         optimizer = self._optimizer
         for group in optimizer.param_groups:  # A callback may add what it took before sharding.
-            group["params"][:] = map(successor_of, group["params"])
+            group["params"][:] = map(current_parameter, group["params"])
         self._engine.before_update(parameters_of(optimizer))
         is_local = may_use_shards and can_step_on_shards(optimizer)
         self._update.enter_context(_updating(self._engine, optimizer, is_local))

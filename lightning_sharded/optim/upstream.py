@@ -23,10 +23,12 @@ def around_update(optimizer: Optimizer, before: Any, after: Any) -> Iterator[boo
 
 
 def foreach_norm(tensors: list[Tensor], norm_type: float, dtype: torch.dtype) -> list[Tensor]:
+    """Return the norm of each tensor, computed in `dtype`, in as few kernels as possible."""
     return list(torch._foreach_norm(tensors, norm_type, dtype=dtype))
 
 
 def foreach_scale(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiply each tensor by `factor` in place, in as few kernels as possible."""
     torch._foreach_mul_(tensors, factor)
 
 

@@ -8,6 +8,10 @@ from lightning_sharded.runtime.recompute import require_blocks
 
 
 def blocks_to_compile(model: nn.Module, plan: Plan, recomputed: list[nn.Module]) -> set[nn.Module]:
+    """Return the blocks that can be compiled, and warn of those that must stay eager.
+
+    Raises a ValueError if the model has no blocks, or if a part of one is `recomputed`.
+    """
     blocks = require_blocks(model, "compile", "Leave the option out")
     if any(set(recomputed) & set(block.modules()) - {block} for block in blocks):
         raise ValueError(

@@ -33,7 +33,10 @@ def estimate(
     options: EngineOptions,
     moments: Mapping[nn.Parameter, int],
 ) -> Estimate:
-    """`moments` counts the tensors that the optimizer keeps for each parameter."""
+    """Return what the first rank would hold and send. It needs no process group.
+
+    `moments` counts the tensors that the optimizer keeps for each parameter.
+    """
     held = gradients = state = 0
     sent = 0.0
     for group in group_parameters(model, layout, options):
@@ -56,7 +59,10 @@ def estimate(
 
 
 def count_moments(optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, int]:
-    """By one step of a copy of the optimizer, on a small tensor for each group."""
+    """Return how many tensors of its own shape the optimizer keeps for each parameter.
+
+    It steps a copy of the optimizer once, on a small tensor for each group.
+    """
     moments: dict[nn.Parameter, int] = {}
     for group in optimizer.param_groups:
         sample = nn.Parameter(torch.ones(4, 4))
@@ -75,10 +81,10 @@ def _copy_of(
 ) -> torch.optim.Optimizer:
     """With no state and no hooks, and with one group's settings for other weights."""
     settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-    twin = object.__new__(type(optimizer))
+    trial = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if name not in ("param_groups", "state", "step"):
-            vars(twin)[name] = type(value)() if is_hook_dict(name) else copy.deepcopy(value)
-    twin.state = defaultdict(dict)
-    twin.param_groups = [{**copy.deepcopy(settings), "params": weights}]
-    return twin
+            vars(trial)[name] = type(value)() if is_hook_dict(name) else copy.deepcopy(value)
+    trial.state = defaultdict(dict)
+    trial.param_groups = [{**copy.deepcopy(settings), "params": weights}]
+    return trial

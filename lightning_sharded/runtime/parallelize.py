@@ -16,18 +16,18 @@ from lightning_sharded.init.materialize import (
 )
 from lightning_sharded.parallel.tensor.activations.compiled import compile_block
 from lightning_sharded.parallel.tensor.apply import apply_plan
-from lightning_sharded.parallel.tensor.checking.conditions import Bench
+from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.parallel.tensor.planning.resolve import resolve_plan
 from lightning_sharded.parallel.tensor.shared import SharedParameters
-from lightning_sharded.runtime.compiling import blocks_to_compile
-from lightning_sharded.runtime.model_checks import (
+from lightning_sharded.runtime.checks.model import (
+    prepare_batch_norm,
     require_same_model,
     require_shardable,
     run_eagerly,
-    settle_batch_norm,
 )
+from lightning_sharded.runtime.compiling import blocks_to_compile
 from lightning_sharded.runtime.precision import Dtypes
 from lightning_sharded.runtime.recompute import modules_to_recompute, recompute_in_backward
 from lightning_sharded.runtime.settings import Settings
@@ -62,7 +62,7 @@ def parallelize(
     """
     options = settings.engine_options(dtypes.autocast)
     require_shardable(model, mesh)
-    settle_batch_norm(model, mesh, sync_batchnorm)
+    prepare_batch_norm(model, mesh, sync_batchnorm)
     initialize_model(model, mesh.device, dtypes, loaded)
     require_same_model(model, mesh)
     recomputed = modules_to_recompute(model, settings.activation_checkpointing)
@@ -83,7 +83,7 @@ def parallelize(
         plan = resolve_plan(model, settings.tp_plan, mesh)
         # 2. Give the layers their split forwards.
         cuts, split_layers = apply_plan(
-            model, plan, peers, Bench(mesh.tensor_parallel, mesh.device)
+            model, plan, peers, CheckGroup(mesh.tensor_parallel, mesh.device)
         )
         # 3. Choose the blocks to compile, which happens inside their gathers.
         blocks = blocks_to_compile(model, plan, recomputed) if settings.compile else set()

@@ -22,6 +22,7 @@ Place = tuple[nn.Module, str]
 
 
 def modules_to_recompute(model: nn.Module, setting: bool | Sequence[str]) -> list[nn.Module]:
+    """Return the modules that the `activation_checkpointing` setting names."""
     if setting is True:
         return require_blocks(model, "activation_checkpointing", "Name the modules instead")
     paths = [path for path, _ in model.named_modules() if path]
@@ -32,6 +33,7 @@ def modules_to_recompute(model: nn.Module, setting: bool | Sequence[str]) -> lis
 
 
 def require_blocks(model: nn.Module, option: str, fix: str) -> list[nn.Module]:
+    """Return the model's blocks, or raise a ValueError that names the `option` and the `fix`."""
     if blocks := stacked_layers(model):
         return blocks
     raise ValueError(
@@ -41,6 +43,7 @@ def require_blocks(model: nn.Module, option: str, fix: str) -> list[nn.Module]:
 
 
 def recompute_in_backward(module: nn.Module) -> None:
+    """Make the module drop its activations, and compute them again in backward."""
     wrap_forward(module, partial(_checkpointed, list(module.modules()), _Buffers(module)))
 
 
@@ -110,7 +113,9 @@ class _Buffers:
 
     def drop_constants(self, before: dict[Place, Tensor]) -> None:
         """A large one that the first call left alone, such as a mask, is not copied again."""
-        for place, value in list(before.items()) if not self._has_run else ():
+        if self._has_run:
+            return
+        for place, value in list(before.items()):
             if value.numel() > ALWAYS_COPIED and torch.equal(value, getattr(*place)):
                 self._places.remove(place)
                 del before[place]

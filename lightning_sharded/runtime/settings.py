@@ -38,6 +38,7 @@ class Settings:
 
     @classmethod
     def checked(cls, **given: Any) -> "Settings":
+        """Return the settings with these fields given, or raise an error that names the bad one."""
         given = vars(cls()) | {"deepspeed_config": None} | given
         check_size("data_parallel_size", given["dp"])
         check_size("tensor_parallel_size", given["tp"])
@@ -81,6 +82,7 @@ class Settings:
         return resolve_layout(self.dp, self.tp, self.replicate_size, world_size, node_size)
 
     def engine_options(self, autocast_dtype: torch.dtype | None) -> EngineOptions:
+        """Return the part of the settings that an engine needs."""
         config = self.deepspeed_config
         return EngineOptions(
             autocast_dtype,
@@ -92,6 +94,7 @@ class Settings:
         )
 
     def require_own_parallelism_allowed(self) -> None:
+        """Raise a ValueError if a setting cannot apply to a model that parallelizes itself."""
         given = [name for name in LASTING if getattr(self, name)]
         if given or self.replicate_size > 1:
             raise ValueError(
@@ -102,7 +105,7 @@ class Settings:
     def require_as_sharded(
         self, earlier: "Settings", layout: Layout, earlier_layout: Layout
     ) -> None:
-        """A model is sharded once."""
+        """Raise a ValueError if these settings would shard the model in another way than before."""
         pairs = [("the layout", layout, earlier_layout), ("engine", self.engine, earlier.engine)]
         for name in LASTING:
             pairs.append(

@@ -19,14 +19,14 @@ from lightning_sharded.optim.step import wrap_step
 from lightning_sharded.parallel.tensor.peer_hooks import PeerHooks
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.parallel.tensor.shared import SharedParameters
-from lightning_sharded.runtime import state
-from lightning_sharded.runtime.checkpoints import load_checkpoint, save_checkpoint
-from lightning_sharded.runtime.model_checks import BATCH_NORMS
-from lightning_sharded.runtime.peer_check import PeerWatch
-from lightning_sharded.runtime.restore import Restore
+from lightning_sharded.runtime.checks.model import BATCH_NORMS
+from lightning_sharded.runtime.checks.peers import PeerCheck
+from lightning_sharded.runtime.checks.world_group import WorldGroupWatch
 from lightning_sharded.runtime.settings import Settings
+from lightning_sharded.runtime.state import canonical
+from lightning_sharded.runtime.state.checkpoints import load_checkpoint, save_checkpoint
+from lightning_sharded.runtime.state.restore import Restore
 from lightning_sharded.runtime.syncs import Syncs
-from lightning_sharded.runtime.world_group import WorldGroupWatch
 from lightning_sharded.sharding.engine import Engine
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.tensors.replicas import broadcast_from_first
@@ -75,7 +75,7 @@ class ShardedModel:
         self.engine.attach(options, training)
         self._shared.collect()
         self.syncs = Syncs(self.mesh, self.lockstep)
-        self._peer_check = PeerWatch(self.mesh, self.lockstep, self._peer_hooks)
+        self._peer_check = PeerCheck(self.mesh, self.lockstep, self._peer_hooks)
         self._world_group = WorldGroupWatch(self.mesh)
 
     # Training and evaluation.
@@ -194,11 +194,11 @@ class ShardedModel:
     def state_dict(self) -> dict[str, Any]:
         """Return the sharded weights and the buffers, under the unwrapped model's names."""
         with self.engine.writing("a save"):
-            return state.canonical_weights(self.engine)
+            return canonical.canonical_weights(self.engine)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Return the optimizer's `state_dict`, keyed by the names of the parameters."""
-        return state.canonical_optimizer_state(self.engine, optimizer)
+        return canonical.canonical_optimizer_state(self.engine, optimizer)
 
     def save(self, path: PathLike, optimizers: Sequence[Optimizer] = (), **others: Any) -> None:
         """Write a checkpoint folder that loads on any layout. `others` are saved from rank 0."""

@@ -24,6 +24,8 @@ _COMBINE: dict[str, Any] = {
 
 
 class Syncs:
+    """Collectives for the user's values. In evaluation, a rank may have no such call left."""
+
     def __init__(self, mesh: Mesh, lockstep: Lockstep) -> None:
         self._lockstep, self._ranks = lockstep, mesh.distinct_batches
         # The loader's index during an evaluation step. A rank may have no such step left.
@@ -41,6 +43,9 @@ class Syncs:
         return [p.to(tensor.device) for p in self._lockstep.exchange(what, tensor.detach().cpu())]
 
     def reduce(self, tensor: Tensor, reduce_op: Any) -> Tensor:
+        """Reduce the tensor in place, as by "mean", "sum", "max", "min" or "product", and return
+        it.
+        """
         name = str(getattr(reduce_op, "name", reduce_op) or "sum").lower()
         mean = name in ("mean", "avg")
         tensor = _plain(tensor)
@@ -55,7 +60,10 @@ class Syncs:
         return tensor.div_(count) if mean else tensor
 
     def all_gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
-        """Stacked by rank. Tensors of unequal length are joined, as one device would give them."""
+        """Return all ranks' tensors, stacked.
+
+        Those of unequal length are joined, as on one device.
+        """
         tensor = _plain(tensor)
         if (parts := self._if_uneven("all_gather", tensor)) is None:
             with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
@@ -67,6 +75,7 @@ class Syncs:
         return torch.cat(parts).unsqueeze(0)
 
     def gather_metric_state(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
+        """Return each rank's tensor, as torchmetrics wants of a `dist_sync_fn`."""
         if group is not None:
             return gather_all_tensors(tensor, group)
         if (parts := self._if_uneven("a metric's sync", tensor)) is not None:

@@ -65,6 +65,7 @@ class CallSite:
         self._may_store = [m for m in members if not type(m).__module__.startswith("torch.nn.")]
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run `forward` with the module's units gathered, and arrange for their backward."""
         if torch.compiler.is_compiling():  # A CompiledCallSite around this one has done it all.
             return forward(*args, **kwargs)
         if is_transforming():
@@ -81,13 +82,13 @@ class CallSite:
             # A loss on features that a hook captured enters the outer call here.
             if self._units and torch.is_grad_enabled():
                 inner = _made_by_call(output, args, kwargs)
-                self._backward.add_entries(self._units[0].visit, inner)
+                self._backward.add_entries(self._units[0].call, inner)
             return output
         recomputing = current_backward() != -1
-        visit = self._backward.begin_visit(units, self._backward_needs_weights)
+        call = self._backward.begin_forward(units, self._backward_needs_weights)
         for unit in units:
             unit.begin_call()
-            unit.visit = visit
+            unit.call = call
         try:
             for unit in units:
                 self._scheduler.fetch(
@@ -100,14 +101,14 @@ class CallSite:
             for unit in units:
                 unit.keep_writes()
             stored = self._stored_tensors()
-            self._rescue_aliases(units, stored)
+            self._move_stored_aliases(units, stored)
         finally:
             for unit in units:
                 unit.end_call()
         self._scheduler.after_use()
-        self._backward.end_visit(visit)
+        self._backward.end_forward(call)
         if torch.is_grad_enabled():  # Backward may also enter by a stored auxiliary loss.
-            self._backward.add_entries(visit, _made_by_call([output, stored], args, kwargs))
+            self._backward.add_entries(call, _made_by_call([output, stored], args, kwargs))
         return output
 
     def _stored_tensors(self) -> list[Tensor]:
@@ -115,7 +116,7 @@ class CallSite:
         members = self._members if torch.is_grad_enabled() else self._may_store
         return list(tensors_in([stored_values(member) for member in members]))
 
-    def _rescue_aliases(self, units: list[Unit], stored: list[Tensor]) -> None:
+    def _move_stored_aliases(self, units: list[Unit], stored: list[Tensor]) -> None:
         """An alias that a module has stored would lose its storage. It gets a mirror."""
         for weight in self._weights:
             if weight.unit not in units:

@@ -145,6 +145,7 @@ class Engine(ABC):
 
 
 def move_all_but_parameters(module: nn.Module, device: torch.device) -> None:
+    """Move buffers and the states of metrics to the device, and leave the shards alone."""
     if next(module.parameters(), None) is None:
         module.to(device)  # also moves what is no buffer, such as a metric's state
         return

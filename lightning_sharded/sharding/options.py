@@ -12,6 +12,8 @@ from lightning_sharded.tensors.cuts import Cut
 
 @dataclass(frozen=True)
 class EngineOptions:
+    """The settings that an engine needs."""
+
     autocast_dtype: torch.dtype | None = None  # under mixed precision, what matrices are sent as
     resident_bytes: int | Literal["auto"] = "auto"
     cpu_offload: bool = False
@@ -22,7 +24,7 @@ class EngineOptions:
 
 @dataclass(frozen=True)
 class ShardingInput:
-    """How an engine finds a model: what tensor parallelism will cut, and where values come from."""
+    """What tensor parallelism will cut, where values come from, and what to compile."""
 
     values_of: Callable[[nn.Parameter], Tensor]  # whole, and equal on all ranks; a collective
     cuts: Mapping[nn.Parameter, Cut]

@@ -19,18 +19,18 @@ from lightning_sharded.sharding.calls import CallSite, CompiledCallSite
 from lightning_sharded.sharding.engine import Engine, move_all_but_parameters
 from lightning_sharded.sharding.gradients import derivatives  # noqa: F401  (its rules for proxies)
 from lightning_sharded.sharding.gradients.backward import Backward
-from lightning_sharded.sharding.gradients.hooks import GradientPass, is_loose, postpone_hooks
+from lightning_sharded.sharding.gradients.hooks import GradientPass, is_in_no_unit, postpone_hooks
 from lightning_sharded.sharding.inflight.registry import InflightStats
 from lightning_sharded.sharding.inflight.scheduler import GatherScheduler
 from lightning_sharded.sharding.options import EngineOptions, ShardingInput
 from lightning_sharded.sharding.units.grouping import choose_units, is_callable
 from lightning_sharded.sharding.units.placement import place_parameters, replace_parameters
 from lightning_sharded.sharding.units.sharder import Sharder
-from lightning_sharded.sharding.weights.late_parameters import ModelWatch
+from lightning_sharded.sharding.weights.late_parameters import NewParameterWatch
 from lightning_sharded.sharding.weights.weight import Weights
 from lightning_sharded.tensors.replicas import average_gradients
 from lightning_sharded.tensors.upstream import as_plain_tensors
-from lightning_sharded.tensors.whole.access import Access
+from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.proxies import values_of
 
 BACKWARD = "the start of a backward pass"
@@ -53,11 +53,11 @@ class ShardedEngine(Engine):
         self.sharder, self._units = sharder, sharder.units
         channel = SideChannel(mesh)
         self._watchdog = Watchdog(mesh, lockstep.peers, channel)
-        self._access = Access(mesh, lockstep, channel)
+        self._access = ShardAccess(mesh, lockstep, channel)
         self._scheduler = GatherScheduler(sharder, lockstep)
         self._backward = Backward(self._scheduler, self._begin_direct_backward, self._end_backward)
         self._weights = Weights(self._access, self._scheduler, self._backward)
-        self._watch = ModelWatch(model)
+        self._watch = NewParameterWatch(model)
         self._backward_passes = 0  # in this step
         self._pass: GradientPass | None = None
 
@@ -120,8 +120,8 @@ class ShardedEngine(Engine):
         if not agreed:  # A hook that logs may be on one rank alone.
             hooked = sorted(set().union(*gather_objects(hooked, self.mesh.world.control)))
         is_changed = self._weights.detached or len(parameters) > len(self._weights.all)
-        loose = list(filter(is_loose, parameters)) if is_changed else []
-        self._pass = GradientPass(self._access, [parameters[i] for i in hooked], loose)
+        unowned = list(filter(is_in_no_unit, parameters)) if is_changed else []
+        self._pass = GradientPass(self._access, [parameters[i] for i in hooked], unowned)
         return agreed
 
     def _begin_direct_backward(self) -> None:
@@ -145,7 +145,7 @@ class ShardedEngine(Engine):
             unit.drop_reductions()
         self._weights.deliver_local_gradients()
         assert self._pass is not None
-        self._pass.average_loose()
+        self._pass.average_unowned()
         if self.mesh.weight_replicas is not None:
             with as_plain_tensors():
                 sharded = [p for unit in self._units for p in unit.at_rest if p.grad is not None]
@@ -184,8 +184,8 @@ class ShardedEngine(Engine):
 
     @override
     def replace_stale_parameters(self, holder: object) -> None:
-        successors = {id(w.at_rest.hashes_as): w.at_rest for w in self._weights.all}
-        replace_parameters(vars(holder), successors, depth=5)  # type: ignore[arg-type]
+        replacements = {id(w.at_rest.hashes_as): w.at_rest for w in self._weights.all}
+        replace_parameters(vars(holder), replacements, depth=5)  # type: ignore[arg-type]
 
     @override
     @contextlib.contextmanager

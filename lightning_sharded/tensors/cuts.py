@@ -11,7 +11,10 @@ from lightning_sharded.comm.collectives import all_gather
 
 
 def chunk_span(length: int, rank: int, ranks: int) -> tuple[int, int]:
-    """The start and length of a rank's chunk. As in `torch.chunk`, the last ones may be short."""
+    """Return the start and length of a rank's chunk.
+
+    As in `torch.chunk`, the last ones may be short.
+    """
     full = math.ceil(length / ranks)
     start = min(full * rank, length)
     return start, min(full, length - start)
@@ -25,7 +28,7 @@ class Cut:
     sections: tuple[int, ...]
 
     def spans(self, rank: int, ranks: int) -> list[tuple[int, int]]:
-        """The starts and lengths, in the whole tensor, of what a rank holds side by side."""
+        """Return the starts and lengths, in the whole tensor, of what a rank holds side by side."""
         spans, section_start = [], 0
         for section in self.sections:
             start, length = chunk_span(section, rank, ranks)
@@ -34,14 +37,16 @@ class Cut:
         return spans
 
     def length(self, rank: int, ranks: int) -> int:
+        """Return the length of a rank's part along `dim`."""
         return sum(length for _, length in self.spans(rank, ranks))
 
     def part(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
+        """Return a rank's part of the whole tensor. With one section, that is a view."""
         parts = [whole.narrow(self.dim, *span) for span in self.spans(rank, ranks)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
 
     def joined(self, parts: list[Tensor]) -> Tensor:
-        """The inverse of `part`, from the parts of all ranks."""
+        """Return the whole tensor, from the parts of all ranks."""
         by_rank = [
             part.split([length for _, length in self.spans(rank, len(parts))], self.dim)
             for rank, part in enumerate(parts)
@@ -50,7 +55,7 @@ class Cut:
 
 
 def gather_parts(part: Tensor, cut: Cut, group: dist.ProcessGroup) -> Tensor:
-    """The whole tensor, from each rank's part of it. A collective."""
+    """Return the whole tensor, from each rank's part of it. A collective."""
     lengths = [cut.length(rank, group.size()) for rank in range(group.size())]
     padded = padded_to(part, cut.dim, lengths[0]).contiguous()
     parts = all_gather(padded, group)
@@ -58,6 +63,7 @@ def gather_parts(part: Tensor, cut: Cut, group: dist.ProcessGroup) -> Tensor:
 
 
 def padded_to(tensor: Tensor, dim: int, length: int) -> Tensor:
+    """Return the tensor with zeros added along `dim`, up to this length."""
     shape = list(tensor.shape)
     shape[dim] = length - shape[dim]
     return torch.cat([tensor, tensor.new_zeros(shape)], dim) if shape[dim] else tensor

@@ -72,6 +72,7 @@ class ShardSections(_NotOneChunk, StridedShard):
     def replicated(
         self, local_tensor: Tensor, mesh: DeviceMesh, mesh_dim: int, current_logical_shape: Any
     ) -> Tensor:
+        """Return the whole tensor, for `DTensor.redistribute`. A collective."""
         return gather_parts(local_tensor, self.cut, mesh.get_group(mesh_dim))
 
 

@@ -25,6 +25,7 @@ class Piece(NamedTuple):
 
     @property
     def box(self) -> tuple[slice, ...]:
+        """The index of this piece in the whole tensor."""
         sizes = self.values.shape
         return tuple(slice(o, o + n) for o, n in zip(self.offsets, sizes, strict=True))
 

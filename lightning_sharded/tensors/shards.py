@@ -46,7 +46,7 @@ def has_own_format(tensor: Tensor) -> bool:
 
 
 def pieces_of(tensor: Tensor) -> list[Piece]:
-    """The non-empty boxes of `tensor` on this rank."""
+    """Return the non-empty boxes of `tensor` on this rank."""
     local = local_of(tensor).detach()
     if local.numel() == 0:
         return []
@@ -79,11 +79,12 @@ def _offsets_by_placements(tensor: DTensor, local: Tensor) -> tuple[int, ...]:
 
 
 def copies_of(tensor: Tensor, world_size: int) -> int:
-    """How many ranks of the world hold the same values as this one."""
+    """Return how many ranks of the world hold the same values as this one."""
     return world_size // math.prod(group.size() for group in sharding_groups(tensor))
 
 
 def sharding_groups(tensor: Tensor) -> list[dist.ProcessGroup]:
+    """Return the groups whose ranks hold other parts of the tensor."""
     if not isinstance(tensor, DTensor):
         return []
     mesh = tensor.device_mesh
@@ -96,7 +97,7 @@ def sharding_groups(tensor: Tensor) -> list[dist.ProcessGroup]:
 
 @torch.no_grad()
 def gather_whole(tensor: Tensor) -> Tensor:
-    """The logical tensor, on every rank. A collective."""
+    """Return the logical tensor, on every rank. A collective."""
     local, groups = local_of(tensor), sharding_groups(tensor)
     if not groups:
         return local
@@ -117,6 +118,6 @@ def fill_from_whole(target: Tensor, whole: Tensor) -> Tensor:
 
 
 def take_share(reference: Tensor, whole: Tensor) -> Tensor:
-    """A new tensor placed like `reference`, with the values and the dtype of `whole`."""
+    """Return a new tensor placed like `reference`, with the values and the dtype of `whole`."""
     local = torch.empty_like(local_of(reference), dtype=whole.dtype, requires_grad=False)
     return fill_from_whole(placed_like(reference, local), whole)

@@ -34,12 +34,13 @@ current_backward = torch._C._current_graph_task_id
 
 
 def called_name(func: Any) -> str:
-    """Of what `__torch_function__` gets. A property's own name stands for its accessors."""
+    """Return the name of what `__torch_function__` got. For an accessor, that of its property."""
     named = func.__self__ if func.__name__ in ("__get__", "__set__") else func
     return getattr(named, "__name__", "")
 
 
 def call_when_backward_ends(callback: Callable[[], None]) -> None:
+    """Call `callback` at the end of the backward pass that is running."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -53,16 +54,17 @@ def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
 
 
 def version_of(tensor: Tensor) -> int:
-    """A count of the writes in place to a tensor and its views."""
+    """Return a count of the writes in place to a tensor and its views."""
     return tensor._version
 
 
 def is_view(tensor: Tensor) -> bool:
+    """Whether autograd knows the tensor as a view of another."""
     return tensor._base is not None
 
 
 def local_of(tensor: Tensor) -> Tensor:
-    """This rank's values, outside autograd."""
+    """Return this rank's values, outside autograd."""
     # DTensor.to_local costs several times more, and this runs for each parameter in each step.
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
@@ -77,18 +79,19 @@ def with_local(reference: DTensor, local: Tensor) -> DTensor:
 
 
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
-    """The live dict of what `register_hook` took, by handle."""
+    """Return the live dict of what `register_hook` took, by handle."""
     return tensor._backward_hooks or {}
 
 
 def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
-    """The same for `register_post_accumulate_grad_hook`."""
+    """Return the live dict of what `register_post_accumulate_grad_hook` took, by handle."""
     return tensor._post_accumulate_grad_hooks or {}
 
 
 def tensor_without_storage(
     cls: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
 ) -> T:
+    """Return an instance of a tensor class that has a shape and a dtype, but no memory."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
 
 
@@ -103,7 +106,7 @@ def is_transforming() -> bool:
 
 
 def is_users_call() -> bool:
-    """False under `as_plain_tensors`, where our own code runs, and in the compiler."""
+    """Whether the user's code is calling: not under `as_plain_tensors`, nor in the compiler."""
     return not torch.compiler.is_compiling() and torch._C._is_torch_function_enabled()
 
 
@@ -121,6 +124,7 @@ StridedShard = _StridedShard
 
 
 def dtensor_spec(mesh: DeviceMesh, placements: tuple[Placement, ...], like: Tensor) -> DTensorSpec:
+    """Return a DTensor's description, for placements of any class and the shape of `like`."""
     # The constructor takes no subclass of Shard that is unequal to a Shard.
     stock = tuple(Shard(p.dim) if isinstance(p, Shard) else p for p in placements)
     spec = DTensorSpec(mesh, stock, TensorMeta(like.shape, like.stride(), like.dtype))

@@ -69,7 +69,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_users_own_class_and_own_lightning_cli():
     Path("mine.py").write_text(OWN_CLASSES)
     options = ["--trainer.accelerator=cpu", "--trainer.devices=2", "--optimizer=Adam"]
@@ -170,3 +170,8 @@ def test_text_files_as_people_save_them():
     Path("a.txt").write_text("été", encoding="utf-16")
     with pytest.raises(ValueError, match="Save it as UTF-8"):
         TextData("a.txt")
+
+
+def test_config_that_release_0_3_0_saved_still_runs():
+    fit("2x1", f"--config={ROOT}/tests/cli/saved_by_0.3.0.yaml")
+    assert len(losses(0)) == 2

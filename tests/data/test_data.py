@@ -162,6 +162,7 @@ class Counts(Language):
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, "3x1"])
+@pytest.mark.every_layout
 def test_each_sample_counts_once_for_any_dataset_size(layout):
     def scenario(run):
         model, results = Counts(), []
@@ -215,6 +216,7 @@ def test_callbacks_and_loggers(capfd):
 
 
 @pytest.mark.parametrize("layout", ["1x1", *LAYOUTS, "3x1"])
+@pytest.mark.every_layout
 def test_predictions_come_once_and_in_order(layout):
     def scenario(run):
         model, results = Language(), []

@@ -159,7 +159,7 @@ def test_bad_safetensors_change_nothing():
 LARGE = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12, "head_dim": 192}
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("source", "engine"),
     [("meta", "fsdp2"), ("configure_model", "zero3"), ("safetensors", "zero3")],

@@ -14,7 +14,7 @@ import pytest
 from tests.harness import ROOT
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.extended,
     pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and ip"),
 ]
 ADDRESSES = ("10.231.0.1", "10.231.0.2")

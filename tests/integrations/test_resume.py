@@ -148,10 +148,11 @@ class Planned(Language):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
-@pytest.mark.parametrize(
-    ("layout", "workers"), [pytest.param("2x2", 0, marks=pytest.mark.slow), ("2x1", 1)]
-)
-def test_resume_on_the_same_layout_is_bit_exact_and_saving_changes_nothing(layout, workers):
+@pytest.mark.parametrize("layout", ["2x2", "2x1"])
+@pytest.mark.every_layout
+def test_resume_on_the_same_layout_is_bit_exact_and_saving_changes_nothing(layout):
+    workers = 1 if layout == "2x1" else 0
+
     def train(run, callbacks=(), ckpt_path=None):
         torch.manual_seed(run.rank + (100 if ckpt_path else 0))
         model = Planned(

@@ -2,6 +2,9 @@
 
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+from torch.nn.utils import prune
 
 from lightning_sharded.modules import upstream
 
@@ -31,3 +34,29 @@ def test_module_hooks():
         assert upstream.global_call_hooks() == hooks[3:]
         layer(torch.ones(1)).backward()
     assert calls == ["pre"]
+
+
+def test_names_in_modules_and_their_state():
+    class Noting(nn.Linear):
+        def get_extra_state(self):
+            return 1
+
+    wrapped = torch.compile(checkpoint_wrapper(Noting(1, 1)), backend="eager")
+    (path,) = [name for name, module in wrapped.named_modules() if type(module) is Noting]
+    assert len(path.split(".")) == 2 and set(path.split(".")) <= upstream.WRAPPERS
+    assert upstream.FSDP_WRAPPER == FSDP_WRAPPED_MODULE
+    state = nn.Sequential(Noting(1, 1)).state_dict()
+    assert [upstream.is_extra_state(key) for key in state] == [False, False, True]
+    assert list(upstream.saved_module_names(state)) == ["", "0"]
+    for kind, name in zip(
+        (nn.Linear, nn.MultiheadAttention), upstream.LAYER_INITIALIZERS, strict=True
+    ):
+        assert hasattr(kind, name)
+    layer = nn.Tanh()
+    layer.compile(backend="eager")
+    assert all(map(upstream.is_call_machinery, vars(layer)))
+
+
+def test_name_of_a_pruned_parameter():
+    layer = prune.identity(nn.Embedding(1, 1), "weight")
+    assert list(upstream.parameter_slots(layer)) == ["weight" + upstream.PRUNED_SUFFIX]

@@ -26,7 +26,7 @@ def main():
                 continue
             except (AssertionError, RuntimeError) as error:
                 failed.append(program.seed)
-                print(f"{program}\n{str(error)[-1500:]}\n")
+                print(f"{program}\n{error}\n")
         compared += 1
         if compared % 25 == 0 or compared == options.count:
             print(

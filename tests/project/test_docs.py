@@ -1,34 +1,17 @@
 """The docs' Python runs, their YAML parses, and their links lead somewhere."""
 
-import copy
+import contextlib
+import io
 import os
 import re
-from datetime import timedelta
 from pathlib import Path
 
-import torch
+import pytest
 import yaml
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
-from transformers import AutoConfig, AutoModelForCausalLM
 
-import lightning_sharded
-from tests.families import tiny
 from tests.harness import ROOT, command, launch
-from tests.models import Language, tokens
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-IMPORTS = {
-    "copy": copy,
-    "os": os,
-    "torch": torch,
-    "lightning_sharded": lightning_sharded,
-    **{name: getattr(lightning_sharded, name) for name in lightning_sharded.__all__},
-    **{kind.__name__: kind for kind in (timedelta, Trainer, ModelCheckpoint, DataLoader)},
-    **{kind.__name__: kind for kind in (DistributedSampler, AutoConfig, AutoModelForCausalLM)},
-}
 
 
 def blocks(language):
@@ -36,40 +19,30 @@ def blocks(language):
     return [code for page in PAGES for code in pattern.findall(page.read_text())]
 
 
-class Short(Language):
-    def train_dataloader(self):
-        return DataLoader(tokens(2), 1)
+EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
+EXAMPLES = [
+    pytest.param(code, output, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, (code, output) in enumerate(EXAMPLE.findall(page.read_text()), start=1)
+]
 
-    def on_train_epoch_end(self):
-        self.trainer.should_stop = True
 
+@pytest.mark.parametrize(("code", "output"), EXAMPLES)
+def test_example_runs_as_printed_and_prints_what_follows_it(code, output):
+    """In the printed output, "..." is for lines that are left out."""
+    assert output, "An example needs a text block after it, with what it prints."
+    named = re.search(r"(?:devices|nproc-per-node)=(\d+)", code)
+    ranks = int(named[1]) if named else 2 if "LOCAL_WORLD_SIZE" in code else 1
 
-def test_python():
-    tiny("llama").net.save_pretrained("folder")
+    def scenario(_):
+        os.environ.update(LOCAL_WORLD_SIZE=str(ranks), CUDA_VISIBLE_DEVICES="")
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(code, {"__name__": "__main__"})
+        return printed.getvalue()
 
-    def scenario(run):
-        model, trainer, loader = Short(layers=1), run.trainer(), DataLoader(tokens(2), 1)
-        trainer.fit(model)
-        own = nn.ModuleDict({"router": nn.Linear(1, 1), "pooler": nn.Linear(1, 1)})
-        own.trainer = trainer
-        given = {
-            "trainer": trainer,
-            "loader": loader,
-            "self": own,
-            "dataset": tokens(),
-            "folder": "folder",
-        }
-        for code in blocks("python"):
-            names = IMPORTS | given | {"model": model if "predict" in code else Short(layers=1)}
-            os.environ.update(LOCAL_WORLD_SIZE="4", WORLD_SIZE="4")  # A teardown drops the second.
-            exec(code, names)
-            if "on_train_batch_end" in names:  # methods for a LightningModule
-                module = Short() if "__init__" in names else model
-                names.get("__init__", id)(module)
-                names["on_train_batch_end"](module)
-        trainer.strategy.barrier()  # Rank 0 may still be reading.
-
-    launch("2x2", scenario, accelerator="cpu")
+    printed = launch(f"{ranks}x1", scenario)[0]
+    for part in output.split("...\n"):
+        assert part in printed
 
 
 def test_yaml(capsys):
@@ -89,3 +62,9 @@ def test_links():
                 assert anchor in [
                     re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles
                 ]
+
+
+def test_files_that_the_docs_name_exist():
+    files = [path.as_posix() for path in ROOT.glob("[blt]*/**/*.py")]
+    for name in re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text()):
+        assert any(file.endswith(f"/{name}") for file in files), name

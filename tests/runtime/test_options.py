@@ -15,6 +15,7 @@ from tests.harness import (
     CollectiveLog,
     assert_identical,
     assert_matches_reference,
+    in_tiers,
     launch,
     reference,
     warnings_of,
@@ -242,8 +243,7 @@ def test_compile_has_no_graph_break():
 
 
 @compiles
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", ["1x1", "2x1", "2x2"])
+@pytest.mark.parametrize("layout", in_tiers(["2x2", "2x1", "1x1"], quick=0, in_ci=1))
 def test_compile_with_inductor(layout):
     def llama():
         return tiny("llama", use_cache=False)

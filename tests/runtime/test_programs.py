@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness import in_tiers
 from tests.programs.idioms import IDIOMS
 from tests.programs.optimizers import OPTIMIZERS
 from tests.programs.program import Program
@@ -11,18 +12,13 @@ pytestmark = pytest.mark.both_engines
 SHARES = [list(IDIOMS)[start::11] for start in range(11)]
 
 
-def extended_after(count, cases):
-    later = [pytest.param(case, marks=pytest.mark.extended) for case in cases[count:]]
-    return [*cases[:count], *later]
-
-
-@pytest.mark.parametrize("share", extended_after(3, range(len(SHARES))))
+@pytest.mark.parametrize("share", in_tiers(range(len(SHARES)), quick=3))
 def test_each_idiom(engine, share):
     Program(share, SHARES[share], strategy={"engine": engine}).check()
 
 
 @pytest.mark.parametrize(
-    "optimizer", extended_after(2, [name for name in OPTIMIZERS if name not in ("sgd", "adamw")])
+    "optimizer", in_tiers([name for name in OPTIMIZERS if name not in ("sgd", "adamw")], quick=2)
 )
 def test_optimizer_with_clipping_and_a_resume_at_another_layout(engine, optimizer):
     options = {"gradient_clip_val": 0.3} if optimizer != "lbfgs" else {}

@@ -16,7 +16,7 @@ from benchmarks.memory import status_bytes
 from lightning_sharded import load_full_checkpoint
 from lightning_sharded.init.errors import CheckpointError
 from tests.families import FusedAttention, FusedGate, GroupedFusedAttention, sequential_mlp
-from tests.harness import ENGINES, ROOT, assert_close, assert_identical, launch, reference
+from tests.harness import ENGINES, ROOT, assert_close, assert_identical, in_tiers, launch, reference
 from tests.models import MLP, Attention, Language, adamw, sgd, tokens
 from tests.programs.program import Program
 
@@ -53,13 +53,7 @@ def random_strategy(draw):
     return layout, options
 
 
-def seeds(quick, in_ci, total):
-    extended = [pytest.param(seed, marks=pytest.mark.extended) for seed in range(quick, in_ci)]
-    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(in_ci, total)]
-    return [*range(quick), *extended, *slow]
-
-
-@pytest.mark.parametrize("seed", seeds(quick=1, in_ci=3, total=60))
+@pytest.mark.parametrize("seed", in_tiers(range(60), quick=1, in_ci=3))
 def test_any_run_that_is_cut_in_two_is_the_reference(seed):
     draw = random.Random(seed)
     make, save_point = random_model(draw), draw.randint(1, 4)
@@ -149,6 +143,6 @@ def test_every_damage_to_a_manifest_is_a_quick_error_or_changes_nothing():
     assert launch(None, scenario)[0] > 300
 
 
-@pytest.mark.parametrize("seed", seeds(quick=1, in_ci=12, total=40))
+@pytest.mark.parametrize("seed", in_tiers(range(40), quick=1, in_ci=12))
 def test_random_program(seed):
     Program.drawn(seed).check()

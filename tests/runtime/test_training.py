@@ -63,6 +63,7 @@ class SignSGD(optim.Optimizer):
 
 
 @pytest.mark.parametrize("layout", ["1x1", *LAYOUTS, "3x1"])
+@pytest.mark.every_layout
 def test_sgd(layout):
     assert_matches_reference(layout, lambda run: run.fit(Language(), tokens(), tokens(24, seed=2)))
 
@@ -119,6 +120,7 @@ def test_step_is_fused_unless_the_user_chose():
 
 
 @each_layout
+@pytest.mark.every_layout
 def test_clipping_and_accumulation_with_a_short_last_window(layout):
     def scenario(run):
         by_value = {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}
@@ -191,6 +193,7 @@ def test_rank_zero_wins_where_ranks_were_never_seeded(layout):
 
 
 @each_layout
+@pytest.mark.every_layout
 def test_weights_used_outside_their_layers(layout):
     class Outside(Language):
         def __init__(self):

@@ -71,6 +71,7 @@ def test_evaluation_with_unequal_batches_and_forward_calls(layout, budget):
 
 
 @pytest.mark.parametrize("layout", ["2x1", "2x2", "3x1"])
+@pytest.mark.every_layout
 def test_training_ranks_that_take_different_branches(layout):
     routes = [[0, 1, 2], [2], [1, 0], [0, 0]]
 

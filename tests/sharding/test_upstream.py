@@ -8,7 +8,7 @@ from torch.distributed.tensor import Shard
 
 from lightning_sharded.sharding.backends.fsdp2 import upstream as fsdp
 from lightning_sharded.sharding.backends.zero3.upstream import DeepSpeed
-from lightning_sharded.sharding.units.sharder import Holder
+from lightning_sharded.sharding.units.sharder import PlaceholderModule
 from lightning_sharded.tensors import upstream
 from tests.harness import collectives_on, launch
 
@@ -17,7 +17,7 @@ def test_fsdp2_driven_by_hand():
     def scenario(run):
         dist.init_process_group("gloo")
         mesh = init_device_mesh("cpu", (2,))
-        root, holder = Holder(), Holder([torch.ones(2, 2)])
+        root, holder = PlaceholderModule(), PlaceholderModule([torch.ones(2, 2)])
         root.holder = fully_shard(holder, mesh=mesh)
         (at_rest,) = holder.parameters()
         fsdp.initialize(fully_shard(root, mesh=mesh))
@@ -43,7 +43,7 @@ def test_deepspeed_driven_by_hand():
         dist.init_process_group("gloo")
         deepspeed = DeepSpeed(dist.group.WORLD, torch.device("cpu"))
         values = torch.tensor([[1.0, 2.0], [3.0, 4.001]])
-        holder = Holder([values.clone(), values.clone()])
+        holder = PlaceholderModule([values.clone(), values.clone()])
         own, _ = deepspeed.partition(
             holder, 0, torch.bfloat16, False, {"allgather_sequential": True}
         )

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lightning_sharded.parallel.tensor.activations.split_tensor import (
     RULES,
     made_whole,
-    stand_for_whole,
+    make_split,
 )
-from lightning_sharded.parallel.tensor.collectives import TakePart
+from lightning_sharded.parallel.tensor.collectives import ScatterToTensorParallel
 from lightning_sharded.tensors.cuts import Cut
 
 # These return memory that nothing has written.
@@ -47,7 +47,7 @@ def is_usable(sample):
     return is_dense and tensor.dtype == torch.float32 and tensor.numel() > 0
 
 
-class Holder(nn.Module):
+class PlaceholderModule(nn.Module):
     """A layer with a weight of any shape. Its matrix makes it worth sharding."""
 
     def __init__(self, shape):
@@ -67,7 +67,9 @@ class Weights(LightningModule):
         self.layers, self.plan = nn.ModuleList(), {}
         for index, shape in enumerate(self.shapes):
             is_matrix = len(shape) == 2 and min(shape) > 1
-            self.layers.append(nn.Linear(*shape[::-1], bias=False) if is_matrix else Holder(shape))
+            self.layers.append(
+                nn.Linear(*shape[::-1], bias=False) if is_matrix else PlaceholderModule(shape)
+            )
             if is_matrix:
                 style = "colwise_gather_output" if index % 2 else "rowwise_split_input"
                 self.plan[f"layers.{index}"] = style
@@ -187,7 +189,7 @@ def compare_on_split_activations(peers, per_operator):
             ):
                 return leaves[-1].clone()
             cut = Cut(dim, (tensor.shape[dim],))
-            return stand_for_whole(TakePart.apply(leaves[-1], cut, peers), cut, peers)
+            return make_split(ScatterToTensorParallel.apply(leaves[-1], cut, peers), cut, peers)
 
         leaves = []
         given = (sample.input, sample.args, sample.kwargs)

@@ -13,8 +13,10 @@ from lightning.pytorch.callbacks import EarlyStopping
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
+from lightning_sharded.comm.lockstep import watchdog
 from tests.harness import assert_close, assert_refused, launch, reference, warnings_of
 from tests.models import MLP, Language, adamw, tokens
+from tests.programs.program import Program
 from tests.sharding.test_uneven import Listed
 
 pytestmark = pytest.mark.both_engines
@@ -87,6 +89,13 @@ class LogsInside(MLP):
         if self.logs and dist.get_rank() == 0:
             print(hidden.mean())
         return self.down_proj(hidden)
+
+
+@pytest.mark.one_engine_will_do
+def test_lone_reads_are_not_taken_for_a_deadlock(engine, monkeypatch):
+    """A waiting peer takes part in each read, so the count that it has sent goes stale."""
+    monkeypatch.setattr(watchdog, "CHECK_EVERY", 0.001)
+    Program(3247, ["snapshots", "penalty: slices"], strategy={"engine": engine}).check()
 
 
 @pytest.mark.one_engine_will_do

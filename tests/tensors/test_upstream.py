@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor, Shard
 
 from lightning_sharded.comm import upstream as comm
 from lightning_sharded.parallel.tensor.activations import upstream as activations
@@ -87,3 +88,14 @@ def test_storages_and_schemas():
     add = torch.ops.aten.add.out
     assert proxies.name_of(add) == "aten::add"
     assert proxies.written_arguments(add, ("a", "b"), {"out": "c"}) == ["c"]
+
+
+def test_names_that_our_classes_override_or_answer_to():
+    attributes = (upstream.VERSION_ATTRIBUTE, upstream.GRADIENT_ATTRIBUTE)
+    assert all(hasattr(torch.Tensor, name) for name in attributes)
+    assert all(hasattr(torch, n) or hasattr(torch.Tensor, n) for n in upstream.ASKED_BY_AUTOGRAD)
+    assert {"_local_tensor", "_spec"} <= set(DTensor.__slots__)
+    for name in ("_local_shard_size_and_offset", "_to_replicate_tensor"):
+        assert hasattr(Shard, name) and hasattr(upstream.StridedShard, name)
+    assert proxies.foreach_base(torch.ops.aten._foreach_add.__name__) == "add"
+    assert proxies.is_fused_optimizer(torch.ops.aten._fused_adamw.__name__)

@@ -39,16 +39,19 @@ def load_full_checkpoint(
 
 
 def with_ids(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Key the checkpoint's optimizer state by id, as stock Lightning does, and return it."""
     if "optimizer_states" in checkpoint:
         checkpoint["optimizer_states"] = [names_to_ids(s) for s in checkpoint["optimizer_states"]]
     return checkpoint
 
 
 def write_plain(checkpoint: dict[str, Any], target: Location) -> None:
+    """Write a checkpoint of whole tensors as one `torch.save` file, atomically."""
     write_single_file(target, lambda file: torch.save(checkpoint, file))
 
 
 def write_single_file(target: Location, write: Callable[[IO[bytes]], object]) -> None:
+    """Have `write` fill a new file, which then replaces `target` atomically."""
     transaction = Transaction(target, single_file=True)
     try:
         transaction.commit_file(write)

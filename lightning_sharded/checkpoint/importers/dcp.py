@@ -32,10 +32,12 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 def is_dcp_folder(folder: Location) -> bool:
+    """Whether the folder is one that ModelParallelStrategy or FSDPStrategy wrote."""
     return {METADATA, REST} <= set(folder.names())
 
 
 def read_dcp_folder(folder: Location, weights_only: bool) -> dict[str, Any]:
+    """Return the folder as a Lightning checkpoint dict whose tensors are still on disk."""
     metadata = _read_metadata(folder / METADATA, weights_only)
     read = partial(_read_item, folder, metadata.storage_data, weights_only)
     nested: dict[Any, Any] = {}

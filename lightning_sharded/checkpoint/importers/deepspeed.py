@@ -35,10 +35,15 @@ DEEPSPEED_KEYS = frozenset(
 
 
 def is_deepspeed_folder(folder: Location) -> bool:
+    """Whether the folder is one that DeepSpeedStrategy wrote."""
     return any(name.endswith("model_states.pt") for name in (folder / TAG).names())
 
 
 def read_deepspeed_folder(folder: Location, weights_only: bool) -> dict[str, Any]:
+    """Return the folder as a Lightning checkpoint dict whose tensors are still on disk.
+
+    Raises a CheckpointError if it is damaged, or is not of ZeRO stage 3.
+    """
     inner = folder / TAG
     if "mp_rank_00_model_states.pt" in inner.names():
         raise CheckpointError(
@@ -73,8 +78,8 @@ class _Folder:
     def _load(self, name: str) -> Any:
         if not (self._folder / name).is_file():
             raise CheckpointError(f"{self._folder / name} is missing.")
-        stand_ins = dict.fromkeys(DEEPSPEED_CLASSES, Record)
-        return load_mapped(self._folder / name, self._weights_only, stand_ins)
+        substitutes = dict.fromkeys(DEEPSPEED_CLASSES, Record)
+        return load_mapped(self._folder / name, self._weights_only, substitutes)
 
     def _load_model_file(self, rank: int) -> Any:
         return self._load(f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt")

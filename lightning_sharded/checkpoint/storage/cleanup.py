@@ -30,6 +30,7 @@ MARKER_SUFFIX = ".manifest"
 
 
 def create_marker(target: Location, save_id: str) -> Location:
+    """Mark a save to `target` as under way, and return the marker."""
     if target.is_local:  # The owner is in the name, so that no kill leaves a folder without one.
         marker = target.parent / f".{save_id}.{this_process()}{HIDDEN_SUFFIX}"
         os.makedirs(marker.path)
@@ -88,7 +89,10 @@ def _check_markers(folder: Location) -> set[str]:
 
 
 def remove_checkpoint(target: Location) -> None:
-    """A save to `target` that another job has under way is left to finish."""
+    """Delete a checkpoint, or raise a CheckpointError if `target` is something else.
+
+    A save to `target` that another job has under way is left to finish.
+    """
     require_replaceable(target)
     if target.is_local:
         discard_backups(backups_of(target))
@@ -101,6 +105,7 @@ def remove_checkpoint(target: Location) -> None:
 
 
 def discard_backups(backups: list[Location]) -> None:
+    """Delete those of the backups that really are checkpoints."""
     for backup in backups:
         with contextlib.suppress(CheckpointError):  # It only has the name of a backup.
             require_replaceable(backup)
@@ -108,6 +113,7 @@ def discard_backups(backups: list[Location]) -> None:
 
 
 def remove_remote_folder(folder: Location) -> None:
+    """Delete a checkpoint on an object store, the manifest first."""
     if not (names := folder.names()):
         return
     (folder / MANIFEST).delete_file()
@@ -140,6 +146,7 @@ def _delete_tree(location: Location) -> None:
 
 
 def is_linked_to(target: Location) -> bool:
+    """Whether a link beside `target`, such as `last.ckpt`, leads to it."""
     siblings = (target.parent / name for name in target.parent.names()) if target.is_local else ()
     real = os.path.realpath(target.path)
     return any(s.is_link and s != target and os.path.realpath(s.path) == real for s in siblings)

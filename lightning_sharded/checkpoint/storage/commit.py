@@ -58,6 +58,7 @@ class Transaction:
         self._outdated: list[Location] = []
 
     def commit(self, manifest: bytes, files: Collection[str]) -> None:
+        """Make the written `files` the checkpoint at the target, in one atomic step."""
         if self._marker is None or not self._marker.exists():
             raise CheckpointError(
                 f"The save to {self.target} took more than a day, so another job deleted its "
@@ -73,6 +74,7 @@ class Transaction:
         self._may_yet_commit = False
 
     def commit_file(self, write: Callable[[IO[bytes]], object]) -> None:
+        """Have `write` fill a single file, and put that at the target in one atomic step."""
         if self.target.is_local:
             draft = self.folder / "file"
             write_file(draft, write)
@@ -165,6 +167,7 @@ def _is_at(descriptor: int, location: Location) -> bool:
 
 
 def write_file(location: Location, write: Callable[[IO[bytes]], object]) -> None:
+    """Have `write` fill the file, and flush it to disk. An OSError names the file."""
     try:
         with location.open("wb") as file:
             write(file)

@@ -23,6 +23,7 @@ class CheckpointReplacedError(CheckpointError):
 
 
 def replaced(location: Location) -> CheckpointReplacedError:
+    """Return the error for a checkpoint that changed while it was being read."""
     return CheckpointReplacedError(
         f"{location} was replaced or removed while it was being read. Try again, or load a "
         "checkpoint that no running job saves to."
@@ -54,6 +55,7 @@ class SaveFiles:
             raise self._explain(error, name) from None
 
     def read(self, extent: Extent) -> Tensor:
+        """Return the bytes of an extent, or raise a CheckpointError if their checksum is wrong."""
         raw = torch.empty(extent.length, dtype=torch.uint8, device="cpu")
         try:
             length = self._read_into(raw.numpy().data, extent)

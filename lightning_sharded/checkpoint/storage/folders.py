@@ -27,7 +27,7 @@ def is_ours(folder: Location, names: set[str]) -> bool:
 
 
 def peek_at_manifest(folder: Location) -> dict[str, Any]:
-    """Its keys, unchecked. There are none if it is not a JSON object."""
+    """Return the manifest's JSON object unchecked, or an empty dict if it is none."""
     file = folder / MANIFEST
     file.fs.invalidate_cache(file.path)  # A cached listing may be older than the manifest.
     if file.size() > LARGEST_MANIFEST:
@@ -40,6 +40,7 @@ def peek_at_manifest(folder: Location) -> dict[str, Any]:
 
 
 def require_replaceable(target: Location) -> None:
+    """Raise a CheckpointError if `target` is a folder with anything but a checkpoint."""
     names = set() if target.is_link else set(target.names())
     if not is_ours(target, names) and not any(marks <= names for marks in FOREIGN_MARKS):
         raise CheckpointError(
@@ -58,7 +59,7 @@ def new_backup_of(target: Location) -> Location:
 
 
 def backups_of(target: Location) -> list[Location]:
-    """Oldest first. Those of release 0.3.0 have no time in their names."""
+    """Return the target's backups, oldest first. Those of release 0.3.0 have no time."""
     if not target.is_local:
         return []
     stem, suffix = map(re.escape, os.path.splitext(target.name))

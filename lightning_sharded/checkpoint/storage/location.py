@@ -16,11 +16,14 @@ REVISION_KEYS = ("size", "ino", "mtime", "ETag", "etag", "generation", "LastModi
 
 @dataclass(frozen=True)
 class Location:
+    """A path and its file system. Its methods read past fsspec's cache of listings."""
+
     fs: AbstractFileSystem
     path: str
 
     @classmethod
     def of(cls, path: str | os.PathLike[str], options: dict[str, Any] | None = None) -> "Location":
+        """Return the location of a path or a URL. `options` are fsspec's storage options."""
         fs, stripped = url_to_fs(os.fspath(path), **(options or {}))
         fs.invalidate_cache()  # Other ranks write here too.
         return cls(fs, stripped.rstrip("/"))
@@ -33,22 +36,27 @@ class Location:
 
     @property
     def is_local(self) -> bool:
+        """Whether it is on a mounted file system, and not on an object store."""
         return isinstance(self.fs, LocalFileSystem)
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return posixpath.basename(self.path)
 
     @property
     def parent(self) -> "Location":
+        """The folder that holds it."""
         return Location(self.fs, posixpath.dirname(self.path))
 
     @property
     def is_link(self) -> bool:
+        """Whether it is a symbolic link."""
         return self.is_local and os.path.islink(self.path)
 
     @property
     def is_real_folder(self) -> bool:
+        """Whether it is a folder, and not a link to one."""
         return self.is_dir() and not self.is_link
 
     @property
@@ -58,6 +66,7 @@ class Location:
         return self.fs
 
     def exists(self) -> bool:
+        """Whether anything has this name, even a dangling link."""
         return self.is_link or self.leads_somewhere()
 
     def leads_somewhere(self) -> bool:
@@ -65,23 +74,28 @@ class Location:
         return os.path.exists(self.path) if self.is_local else self._uncached.exists(self.path)
 
     def is_file(self) -> bool:
+        """Whether it is a file, or a link to one."""
         return bool(self._uncached.isfile(self.path))
 
     def is_dir(self) -> bool:
+        """Whether it is a folder, or a link to one."""
         return bool(self._uncached.isdir(self.path))
 
     def size(self) -> int:
+        """Return the file's size in bytes."""
         return os.path.getsize(self.path) if self.is_local else int(self.fs.size(self.path))
 
     def modified(self) -> float:
+        """Return the time of the last change, in seconds since the epoch."""
         return float(self._uncached.modified(self.path).timestamp())
 
     def revision(self) -> list[Any]:
-        """Changes when the file is replaced. Hosts may see different values."""
+        """Return a value that changes when the file is replaced. It may differ by host."""
         info = self._uncached.info(self.path)
         return [info.get(key) for key in REVISION_KEYS]
 
     def names(self) -> list[str]:
+        """Return the names in this folder, or none if it is no folder."""
         try:
             if self.is_local:
                 return os.listdir(self.path)
@@ -91,15 +105,18 @@ class Location:
         return [posixpath.basename(p.rstrip("/")) for p in paths if p.rstrip("/") != self.path]
 
     def read_bytes(self, start: int | None = None) -> bytes:
+        """Return the file's content from `start` on."""
         return bytes(self._uncached.cat_file(self.path, start=start))
 
     def open(self, mode: str) -> IO[bytes]:
+        """Open the file in a binary mode."""
         # Reads are of exact ranges, so reading ahead would only fetch other ranks' bytes.
         options = {} if self.is_local or "w" in mode else {"cache_type": "none"}
         file: IO[bytes] = self.fs.open(self.path, mode, **options)
         return file
 
     def delete_file(self) -> None:
+        """Delete the file, unless it is gone already."""
         with contextlib.suppress(FileNotFoundError):  # Another job may have been first.
             if self.is_local:
                 os.remove(self.path)
@@ -107,11 +124,12 @@ class Location:
                 self.fs.rm_file(self.path)
 
     def delete_objects(self) -> None:
-        """All under this path. Not `fs.rm`, which reads `[` and `*` in a name as a pattern."""
+        """Delete all under this path. `fs.rm` would read `[` and `*` in a name as a pattern."""
         for path in self.fs.find(self.path):
             Location(self.fs, path).delete_file()
 
     def flush_to_disk(self) -> None:
+        """Make a local file's content, or a folder's names, survive a power cut."""
         if self.is_local:
             descriptor = os.open(self.path, os.O_RDONLY)
             try:

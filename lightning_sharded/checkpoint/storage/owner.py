@@ -15,6 +15,7 @@ LONGEST_SAVE_SECONDS = 24 * 60 * 60
 
 
 def this_process() -> str:
+    """Return a name for this process that no process on any other host has."""
     return f"{_this_host()}-{os.getpid()}"
 
 

@@ -17,6 +17,8 @@ _FOREVER = timedelta(days=3650)  # A wait that times out would close the group.
 
 
 class Topic(IntEnum):
+    """What a message is about. Each topic has one handler."""
+
     READ = 0  # The sender waits for the values of a sharded tensor.
     WAITING = 1  # The sender has long waited for its tensor-parallel peers.
     DEADLOCK = 2

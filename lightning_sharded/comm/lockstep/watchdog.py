@@ -8,14 +8,16 @@ import threading
 import time
 import weakref
 
-from lightning_sharded.comm.agreement import hang_up
+from lightning_sharded.comm.agreement import close_group
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.upstream import collectives_started
 
 CHECK_EVERY = 1.0  # seconds
-TIME_TO_HEAR = 0.5  # for all ranks to get the news, before any of them hangs up
+# A waiting rank's thread takes part in its peers' reads, so a count that it sent may be stale.
+TIME_TO_CONFIRM = 0.9
+TIME_TO_HEAR = 0.5  # for all ranks to get the news, before any of them closes its groups
 
 
 class Watchdog:
@@ -24,6 +26,8 @@ class Watchdog:
     def __init__(self, mesh: Mesh, peers: Lockstep, channel: SideChannel) -> None:
         self._mesh, self._peers, self._channel = mesh, weakref.ref(peers), channel
         self._diagnosis: str | None = None
+        # By peer: the counts that look like a deadlock, and since when.
+        self._suspected: dict[int, tuple[tuple[int, ...], float]] = {}
         channel.subscribe(Topic.WAITING, self._on_waiting)
         channel.subscribe(Topic.DEADLOCK, self._on_deadlock)
         if mesh.tensor_parallel.size > 1:
@@ -56,7 +60,13 @@ class Watchdog:
         if peers is None or self._diagnosis is not None:
             return
         started = self._collectives_since_meeting(peers)
-        if peers.rounds == meeting - 1 and not peers.is_waiting and started > collectives:
+        if peers.rounds != meeting - 1 or peers.is_waiting or started <= collectives:
+            return
+        counts, now = (meeting, collectives, started), time.monotonic()
+        earlier_counts, since = self._suspected.get(sender, ((), now))
+        if earlier_counts != counts:
+            self._suspected[sender] = counts, now
+        elif now - since >= TIME_TO_CONFIRM:
             own = self._mesh.world.rank
             self._diagnosis = _diagnosis(own, sender)
             self._channel.send(Topic.DEADLOCK, sender)
@@ -70,8 +80,8 @@ class Watchdog:
 
     def _close_groups(self) -> None:
         for axis in self._mesh.axes:
-            hang_up(axis.group)
-            hang_up(axis.control)
+            close_group(axis.group)
+            close_group(axis.control)
 
 
 def _diagnosis(in_collective: int, at_meeting: int) -> str:

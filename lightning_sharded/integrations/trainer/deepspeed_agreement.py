@@ -11,6 +11,7 @@ from lightning_sharded.sharding.backends.zero3.config import DeepSpeedConfig
 def require_trainer_agrees(
     config: DeepSpeedConfig, trainer: Trainer, layout: Layout, fitting: bool
 ) -> None:
+    """Raise a ValueError if the config conflicts with the Trainer's settings."""
     precision, agree = str(trainer.precision), config.require_agreement
     for key, prefix in (("fp16", "16"), ("bf16", "bf16"), ("bfloat16", "bf16")):
         agree(f"{key}.enabled", precision.startswith(prefix), f'Trainer(precision="{precision}")')
@@ -33,6 +34,7 @@ def require_trainer_agrees(
 def require_loader_agrees(
     config: DeepSpeedConfig, loaders: list[object], layout: Layout, windows: int
 ) -> None:
+    """Raise a ValueError if the config conflicts with the training loader's batch size."""
     if len(loaders) == 1 and (size := batch_size_of(loaders[0])):
         ranks = layout.size(Role.DISTINCT_BATCHES)
         setting = f"the loader's batch_size={size}"

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 log = logging.getLogger(__name__)
-RESTRAINED = "_sharded2d_restrains_saves"
+SAVES_ARE_LIMITED = "_sharded2d_restrains_saves"
 
 
 class AllRanksStop(SIGTERMException):
@@ -18,6 +18,7 @@ class AllRanksStop(SIGTERMException):
 
 
 def exception_savers(trainer: Trainer) -> list[Checkpoint]:
+    """Return the Trainer's callbacks that save on an exception."""
     return [
         callback
         for callback in trainer.checkpoint_callbacks
@@ -26,9 +27,13 @@ def exception_savers(trainer: Trainer) -> list[Checkpoint]:
     ]
 
 
-def restrain(trainer: Trainer) -> None:
-    """For this Trainer's life: `on_fit_end` may still raise after the strategy's teardown."""
-    vars(trainer)[RESTRAINED] = True
+def limit_exception_saves(trainer: Trainer) -> None:
+    """Let those callbacks save only when all ranks stop together, and warn of that.
+
+    It holds for this Trainer's life, since `on_fit_end` may still raise after the strategy's
+    teardown.
+    """
+    vars(trainer)[SAVES_ARE_LIMITED] = True
     for callback in exception_savers(trainer):
         vars(callback)["on_exception"] = partial(_on_exception, callback)
         rank_zero_warn(
@@ -41,7 +46,7 @@ def restrain(trainer: Trainer) -> None:
 def _on_exception(
     callback: Any, trainer: Trainer, pl_module: LightningModule, exception: BaseException
 ) -> None:
-    if isinstance(exception, AllRanksStop) or RESTRAINED not in vars(trainer):
+    if isinstance(exception, AllRanksStop) or SAVES_ARE_LIMITED not in vars(trainer):
         type(callback).on_exception(callback, trainer, pl_module, exception)
     else:
         log.warning(f"{type(callback).__name__} saves nothing: a sharded save needs all ranks.")

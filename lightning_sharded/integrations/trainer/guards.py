@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.compile import to_uncompiled
 
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
-from lightning_sharded.runtime.model_checks import warn_of_undone_compile
+from lightning_sharded.runtime.checks.model import warn_of_undone_compile
 from lightning_sharded.sharding.backends.choice import parallelizes_itself
 
 OLD_PACKAGE = (
@@ -23,7 +23,7 @@ OLD_PACKAGE = (
 
 
 def explain_to_old_package(names: list[str]) -> None:
-    """Its Trainer would only say that our names are unknown."""
+    """Make these names raise a helpful error under `pytorch_lightning`, if it is imported."""
 
     def refuse() -> NoReturn:
         raise ImportError(OLD_PACKAGE)
@@ -34,11 +34,13 @@ def explain_to_old_package(names: list[str]) -> None:
 
 
 def warn_of_old_package() -> None:
+    """Warn if `pytorch_lightning` is imported."""
     if "pytorch_lightning" in sys.modules:
         rank_zero_warn(f"pytorch_lightning is imported. {OLD_PACKAGE}")
 
 
 def require_launcher(start_method: str) -> None:
+    """Raise a ValueError for any start method but "popen"."""
     if start_method != "popen":
         raise ValueError(
             f"start_method={start_method!r} is not supported: that launcher takes the weights "
@@ -48,6 +50,7 @@ def require_launcher(start_method: str) -> None:
 
 
 def require_accelerator(accelerator: object) -> None:
+    """Raise a ValueError for any accelerator but the CPU and CUDA."""
     if not isinstance(accelerator, CPUAccelerator | CUDAAccelerator):
         raise ValueError(
             f"{type(accelerator).__name__} is not supported, since the strategy needs NCCL or "
@@ -56,6 +59,7 @@ def require_accelerator(accelerator: object) -> None:
 
 
 def require_safe_callbacks(trainer: Trainer) -> None:
+    """Raise a ValueError if a callback would leave other ranks waiting."""
     if any(isinstance(c, BatchSizeFinder) for c in trainer.callbacks):  # type: ignore[attr-defined]
         raise ValueError(
             "BatchSizeFinder runs out of memory on purpose, which leaves the other ranks waiting. "

@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.data.loaders import with_shared_randomness, without_padding
 from lightning_sharded.data.upstream import loader_with
-from lightning_sharded.integrations.trainer.predictions import dealt_in_turn
+from lightning_sharded.integrations.trainer.predictions import with_batches_in_turn
 from lightning_sharded.integrations.trainer.resume.progress import Progress
-from lightning_sharded.integrations.trainer.signals import with_sheltered_workers
+from lightning_sharded.integrations.trainer.signals import with_detached_workers
 
 
 def prepare_loader(
@@ -33,11 +33,11 @@ def prepare_loader(
     evaluating = trainer.evaluating or trainer.sanity_checking
     in_fit = trainer.state.fn == TrainerFn.FITTING
     loader = with_shared_randomness(loader, mesh, interrupts_training=evaluating and in_fit)
-    loader = with_sheltered_workers(_with_workers_seeded_by_batch(loader, mesh))
+    loader = with_detached_workers(_with_workers_seeded_by_batch(loader, mesh))
     if evaluating:
         return without_padding(loader, mesh)
     if trainer.predicting:
-        return dealt_in_turn(loader, mesh) if deals_batches else loader
+        return with_batches_in_turn(loader, mesh) if deals_batches else loader
     return progress.prepare(loader) if progress else loader
 
 

@@ -16,7 +16,16 @@ M = TypeVar("M", bound=LightningModule | LightningDataModule)
 
 
 def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], **kwargs: Any) -> M:
-    """As `cls.load_from_checkpoint`, for any checkpoint that we read. Needs no process group."""
+    """Build a module from a checkpoint of any kind that we read. It needs no process group.
+
+    Args:
+        cls: A LightningModule or LightningDataModule class.
+        path: A path or an fsspec URL.
+        **kwargs: As for `cls.load_from_checkpoint`. `weights_only=False` lets the file run code.
+
+    Returns:
+        An instance of `cls` with whole weights, as `cls.load_from_checkpoint` gives it.
+    """
     weights_only = kwargs.pop("weights_only", None) is not False
     buffer = io.BytesIO()
     checkpoint = open_checkpoint(Location.of(path), weights_only)

@@ -13,6 +13,7 @@ TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true":
 
 
 def require_supported(plugin: Precision) -> None:
+    """Raise a ValueError if the plugin replaces or wraps layers."""
     converts = type(plugin).convert_module is not Precision.convert_module
     if converts and not isinstance(plugin, SUPPORTED):
         raise ValueError(

@@ -13,7 +13,8 @@ from lightning_sharded.integrations.trainer.upstream import unwrap_index_recorde
 from lightning_sharded.tensors.upstream import tree_leaves
 
 
-def dealt_in_turn(loader: DataLoader[Any], mesh: Mesh) -> DataLoader[Any]:
+def with_batches_in_turn(loader: DataLoader[Any], mesh: Mesh) -> DataLoader[Any]:
+    """Return a loader of this rank's share of the batches, unless they are divided already."""
     divided = isinstance(loader.sampler, DistributedSampler)
     if divided or isinstance(loader.dataset, IterableDataset):
         return loader
@@ -37,6 +38,7 @@ def dealt_in_turn(loader: DataLoader[Any], mesh: Mesh) -> DataLoader[Any]:
 
 
 def gather(outputs: list[Any] | None, loaders: Any, mesh: Mesh) -> list[Any]:
+    """Return the outputs of all ranks, in the order of one device. A collective."""
     if outputs is None or loaders is None:
         raise ValueError(
             "gather_predictions takes what trainer.predict returns, so call that first."

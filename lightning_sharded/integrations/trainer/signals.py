@@ -41,7 +41,7 @@ class Signals:
         upstream.before_each_training_batch(trainer, self._act)
 
     def listen(self) -> None:
-        """Once Lightning has registered its handlers."""
+        """Take over the signals. Call it once Lightning has registered its own handlers."""
         is_main = threading.current_thread() is threading.main_thread()
         if self._listens or self._mesh.layout.world_size == 1 or not is_main:
             return
@@ -77,8 +77,11 @@ class Signals:
                 self._requeue()
 
 
-def with_sheltered_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """torchrun signals a rank's whole process group, and a worker's death would be an error."""
+def with_detached_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """Return a loader whose workers leave the rank's process group, under torchrun.
+
+    torchrun signals a rank's whole process group, and a worker's death would be an error.
+    """
     if not (loader.num_workers and TorchElasticEnvironment.detect()):
         return loader
     return loader_with(loader, worker_init_fn=partial(_leave_group, loader.worker_init_fn))

@@ -27,7 +27,7 @@ from lightning_sharded.comm.agreement import values_agree
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.data.loaders import even_if_empty, runs_on_every_rank
+from lightning_sharded.data.loaders import iterable_even_if_empty, runs_on_every_rank
 from lightning_sharded.data.peers import share_rng
 from lightning_sharded.init.deferred import Draws, deferring
 from lightning_sharded.integrations.trainer import (
@@ -48,12 +48,13 @@ from lightning_sharded.integrations.trainer.resume.progress import Progress
 from lightning_sharded.integrations.trainer.signals import Signals
 from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
 from lightning_sharded.parallel.tensor.plan import Plan
-from lightning_sharded.runtime import checkpoints, report
+from lightning_sharded.runtime import report
 from lightning_sharded.runtime.parallelize import parallelize
 from lightning_sharded.runtime.precision import require_converted
-from lightning_sharded.runtime.restore import Restore
 from lightning_sharded.runtime.settings import Settings
 from lightning_sharded.runtime.sharded_model import ShardedModel, sharded_model_of
+from lightning_sharded.runtime.state import checkpoints
+from lightning_sharded.runtime.state.restore import Restore
 from lightning_sharded.runtime.syncs import Syncs
 from lightning_sharded.sharding.inflight.registry import LOOPS, InflightStats
 from lightning_sharded.tensors.upstream import tree_leaves
@@ -220,7 +221,7 @@ class Sharded2DStrategy(DDPStrategy):
     def setup_environment(self) -> None:
         model, trainer = self._module, self._module.trainer
         if self._layout.world_size > 1:
-            exception_saves.restrain(trainer)
+            exception_saves.limit_exception_saves(trainer)
         super().setup_environment()
         sharded = self._current_model = sharded_model_of(model)
         if sharded is not None:
@@ -341,7 +342,9 @@ class Sharded2DStrategy(DDPStrategy):
                 loader, trainer, self._mesh, self._progress, self._deals_batches
             )
         if self._current_model is not None and (trainer.evaluating or trainer.sanity_checking):
-            return even_if_empty(loader, sized_len(loader), self._mesh, self._sharded.lockstep)
+            return iterable_even_if_empty(
+                loader, sized_len(loader), self._mesh, self._sharded.lockstep
+            )
         return loader
 
     # Training.

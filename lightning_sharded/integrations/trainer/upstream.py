@@ -17,16 +17,20 @@ S = TypeVar("S", bound=DDPStrategy)
 
 
 def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
+    """Set what `LightningModule.device_mesh` returns."""
     module._device_mesh = mesh
 
 
 def optimizers_of(module: LightningModule) -> list[Optimizer]:
-    """From whichever form `configure_optimizers` returns."""
+    """Call `configure_optimizers`, and return the optimizers from any form of its result."""
     return _init_optimizers_and_lr_schedulers(module)[0]
 
 
 def rebuild_train_loader_on_next_use(trainer: Trainer) -> None:
-    """`estimated_stepping_batches` builds the loader before the checkpoint's position is known."""
+    """Have the Trainer build its training loader again.
+
+    `estimated_stepping_batches` builds the loader before the checkpoint's position is known.
+    """
     trainer.fit_loop._combined_loader = None
 
 
@@ -38,21 +42,22 @@ def set_sampler_injection(trainer: Trainer, enabled: bool) -> bool:
 
 
 def unwrap_index_recorder(batch_sampler: Any) -> Any:
-    """In predict, Lightning wraps the batch sampler to record the indices that it gives."""
+    """Return the batch sampler inside the wrapper that `predict` puts around it, or None."""
     return getattr(batch_sampler, "_batch_sampler", None)
 
 
 def before_each_training_batch(trainer: Trainer, action: Callable[[], None]) -> None:
-    """In place of the broadcast by which Lightning asks for a SIGTERM, past the strategy."""
+    """Call `action` in place of the broadcast by which Lightning asks for a SIGTERM."""
     vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = action
 
 
 def earlier_handler(trainer: Trainer, number: int) -> Any:
-    """What handled the signal before this Trainer call."""
+    """Return what handled the signal before this Trainer call."""
     return trainer._signal_connector._original_handlers.get(number)
 
 
 def note_sigterm(trainer: Trainer) -> None:
+    """Set `trainer.received_sigterm`."""
     trainer._signal_connector.received_sigterm = True
 
 
@@ -97,7 +102,7 @@ def _end_loader(loop: Any, index: int) -> None:
 
 
 def metrics_awaiting_sync(trainer: Trainer) -> dict[str, Any]:
-    """A description of each logged epoch metric that is computed next, and over all ranks."""
+    """Describe each logged epoch metric that is computed next, and over all ranks."""
     results = trainer._results
     found = {}
     for key, metric in results.valid_items() if results is not None else ():

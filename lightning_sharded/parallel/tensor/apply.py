@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lightning_sharded.modules.forwards import wrap_forward
-from lightning_sharded.parallel.tensor.checking.conditions import Bench
+from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.checking.late_check import LateCheck
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.layers.install import install_split_layers
@@ -24,6 +24,7 @@ Cuts = tuple[dict[nn.Parameter, Cut], set[nn.Module]]
 
 
 def planned_cuts(model: nn.Module, plan: Plan) -> Cuts:
+    """Return the cut of each parameter that the plan splits, and the layers that hold those."""
     slots = {
         slot: cut
         for block in plan.blocks
@@ -47,8 +48,11 @@ def _layers_with_split_logits(model: nn.Module, plan: Plan) -> set[str]:
     return found
 
 
-def apply_plan(model: nn.Module, plan: Plan, peers: Peers, bench: Bench) -> Cuts:
-    """Make the layers compute on this rank's parts. The engine cuts the parameters."""
+def apply_plan(model: nn.Module, plan: Plan, peers: Peers, check_group: CheckGroup) -> Cuts:
+    """Make the layers compute on this rank's parts, and return the `planned_cuts`.
+
+    The engine then cuts the parameters.
+    """
     blocks = [(model.get_submodule(b.path), b) for b in plan.blocks if b.refusal is None]
     heads = _layers_with_split_logits(model, plan) if peers.splits_logits else set()
     cuts, split_layers = planned_cuts(model, plan)
@@ -56,13 +60,13 @@ def apply_plan(model: nn.Module, plan: Plan, peers: Peers, bench: Bench) -> Cuts
     kinds = {
         block.path: kind_of(module, block)
         for module, block in blocks
-        if not (block.fitting.is_guarded or ("" in block.styles and block.proved))
+        if not (block.adaptation.is_guarded or ("" in block.styles and block.proved))
     }
     samples = {kind: model.get_submodule(path) for path, kind in kinds.items()}
-    late_checks = {kind: LateCheck(module, bench) for kind, module in samples.items()}
+    late_checks = {kind: LateCheck(module, check_group) for kind, module in samples.items()}
     for module, block in blocks:
         region = install_split_layers(module, block, peers, gives_logits=block.path in heads)
-        if not block.fitting.is_guarded:  # A guard adds up such gradients by itself.
+        if not block.adaptation.is_guarded:  # A guard adds up such gradients by itself.
             region.summed = slots_of(module, block.summed)
             _mark_whole_parameters(module, block, cuts, peers)
         if block.path in kinds:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_sharded.comm.collectives import all_reduce
 from lightning_sharded.comm.observe import Observed
@@ -29,7 +30,7 @@ class Peers:
     splits_logits: bool = False
     # This makes an error of a collective that only some peers would start. As Lockstep.meet_peers.
     meet: Callable[..., None] = lambda place, even_in_step=False: None
-    lazy_gathers: int = 0  # of Split tensors
+    lazy_gathers: int = 0  # of SplitTensors
     last_gathered_for: str = ""  # the name of the function that needed the latest
     # A compiled graph can name these only by a number.
     by_number: ClassVar[weakref.WeakValueDictionary[int, "Peers"]] = weakref.WeakValueDictionary()
@@ -47,23 +48,28 @@ def _observed(action: str, tensor: Tensor, peers: Peers) -> contextlib.AbstractC
     return Observed(action, "a split activation", peers.group)
 
 
-class Fork(torch.autograd.Function):
+class CopyToTensorParallel(torch.autograd.Function):
     """A whole activation goes into split layers: each rank finds a part of its gradient."""
 
     @staticmethod
+    @override
     def forward(ctx: Any, whole: Tensor, peers: Peers) -> Tensor:
         ctx.peers = peers
         return whole.view_as(whole)
 
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return Join.apply(grad.clone(memory_format=torch.contiguous_format), ctx.peers), None
+        return ReduceFromTensorParallel.apply(
+            grad.clone(memory_format=torch.contiguous_format), ctx.peers
+        ), None
 
 
-class Join(torch.autograd.Function):
+class ReduceFromTensorParallel(torch.autograd.Function):
     """Partial sums become the whole activation, in place."""
 
     @staticmethod
+    @override
     def forward(ctx: Any, partial: Tensor, peers: Peers) -> Tensor:
         ctx.peers = peers
         if torch.compiler.is_compiling() or is_traced(partial):
@@ -75,46 +81,56 @@ class Join(torch.autograd.Function):
         return partial
 
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        # Fork leaves the values alone, and makes a second derivative right.
-        return (Fork.apply(grad, ctx.peers) if grad.requires_grad else grad), None
+        # The copy leaves the values alone, and makes a second derivative right.
+        return (CopyToTensorParallel.apply(grad, ctx.peers) if grad.requires_grad else grad), None
 
 
-class GatherParts(torch.autograd.Function):
+class GatherFromTensorParallel(torch.autograd.Function):
+    """The peers' parts become the whole tensor. Each gets its part of the gradient."""
+
     @staticmethod
+    @override
     def forward(ctx: Any, part: Tensor, cut: Cut, peers: Peers) -> Tensor:
         ctx.cut, ctx.peers = cut, peers
         with _observed("gather", part, peers):
             return gather_parts(part, cut, peers.group)
 
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return TakePart.apply(grad, ctx.cut, ctx.peers), None, None
+        return ScatterToTensorParallel.apply(grad, ctx.cut, ctx.peers), None, None
 
 
-class TakePart(torch.autograd.Function):
+class ScatterToTensorParallel(torch.autograd.Function):
+    """Each peer takes its part of a whole tensor. The gradient's parts are gathered."""
+
     @staticmethod
+    @override
     def forward(ctx: Any, whole: Tensor, cut: Cut, peers: Peers) -> Tensor:
         ctx.cut, ctx.peers = cut, peers
         return cut.part(whole, peers.rank, peers.size).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return GatherParts.apply(grad, ctx.cut, ctx.peers), None, None
+        return GatherFromTensorParallel.apply(grad, ctx.cut, ctx.peers), None, None
 
 
-class ForkOperand(Fork):
+class CopyOperand(CopyToTensorParallel):
     """For a whole tensor that meets a split activation. The check tells these by their name."""
 
 
-class TakePartOfOperand(TakePart):
+class ScatterOperand(ScatterToTensorParallel):
     """The same, where each rank needs only its part of it."""
 
 
-class JoinAndTake(torch.autograd.Function):
-    """A reduce-scatter: half the traffic of a Join."""
+class ReduceScatterToSequenceParallel(torch.autograd.Function):
+    """Partial sums become this rank's share of the tokens, for half the bytes of an all-reduce."""
 
     @staticmethod
+    @override
     def forward(ctx: Any, partial: Tensor, cut: Cut, peers: Peers) -> Tensor:
         ctx.cut, ctx.peers = cut, peers
         parts = [cut.part(partial, rank, peers.size) for rank in range(peers.size)]
@@ -125,23 +141,31 @@ class JoinAndTake(torch.autograd.Function):
         return own.narrow(cut.dim, 0, parts[peers.rank].shape[cut.dim]).contiguous()
 
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return GatherAndFork.apply(grad, ctx.cut, ctx.peers), None, None
+        return GatherFromSequenceParallel.apply(grad, ctx.cut, ctx.peers), None, None
 
 
-class GatherAndFork(GatherParts):
+class GatherFromSequenceParallel(GatherFromTensorParallel):
+    """The tokens are gathered for split layers. The gradient is reduce-scattered."""
+
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return JoinAndTake.apply(grad, ctx.cut, ctx.peers), None, None
+        return ReduceScatterToSequenceParallel.apply(grad, ctx.cut, ctx.peers), None, None
 
 
 class ScaleGradient(torch.autograd.Function):
+    """Leaves the values alone, and multiplies the gradient by a factor."""
+
     @staticmethod
+    @override
     def forward(ctx: Any, tensor: Tensor, factor: int) -> Tensor:
         ctx.factor = factor
         return tensor.clone()
 
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         scaled = grad * ctx.factor
         # The mean over ranks takes the factor out again, so a second derivative must not see it.
@@ -149,5 +173,5 @@ class ScaleGradient(torch.autograd.Function):
 
 
 def even_cut(tensor: Tensor, dim: int) -> Cut:
-    """Of one section. Its `dim` counts from the end, so that it survives broadcasting."""
+    """Return a cut of one section. Its `dim` counts from the end, to survive broadcasting."""
     return Cut(dim % tensor.ndim - tensor.ndim, (tensor.shape[dim],))

@@ -11,6 +11,7 @@ _TRUSTED = ("transformers", "kernels", "peft", "torch")
 
 
 def is_hugging_face(module: nn.Module) -> bool:
+    """Whether the module's class is one of the transformers package."""
     return type(module).__module__.startswith("transformers.")
 
 

@@ -7,6 +7,7 @@ from lightning_sharded.tensors.shards import has_own_format
 
 
 def is_transposed(module: nn.Module) -> bool:
+    """Whether it is GPT-2's Conv1D, whose weight is (inputs, outputs)."""
     kind = type(module)
     return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
 
@@ -18,15 +19,17 @@ def is_adapted(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
+    """Whether it is any of the layers that multiply by a matrix."""
     return isinstance(module, nn.Linear) or is_transposed(module) or is_adapted(module)
 
 
 def base_of(module: nn.Module) -> nn.Module:
+    """Return the layer inside a LoRA wrapper, or else the module itself."""
     return dict(module.named_children()).get("base_layer", module)
 
 
 def widths_of(module: nn.Module) -> tuple[int, int]:
-    """Of a linear layer's input and output."""
+    """Return the widths of a linear layer's input and output."""
     base = base_of(module)
     if isinstance(base, nn.Linear):
         return base.in_features, base.out_features
@@ -34,13 +37,14 @@ def widths_of(module: nn.Module) -> tuple[int, int]:
 
 
 def products_of(module: nn.Module, by_outputs: bool) -> list[nn.Module]:
-    """The plain layers that must be split, to split this one by its outputs or by its inputs."""
+    """Return the plain layers to split, to split this one by its outputs or by its inputs."""
     if not is_adapted(module):
         return [module]
     return [base_of(module), *module.get_submodule("lora_B" if by_outputs else "lora_A").children()]
 
 
 def why_not_plain(module: nn.Module, wanted: type[nn.Module]) -> str | None:
+    """Return why the module cannot be split as a `wanted`, or None if it can."""
     exact = type(module).forward is wanted.forward or (
         wanted is nn.Linear and is_transposed(module)
     )
@@ -50,6 +54,7 @@ def why_not_plain(module: nn.Module, wanted: type[nn.Module]) -> str | None:
 
 
 def why_no_weight(module: nn.Module, name: str = "weight") -> str | None:
+    """Return why the module has no plain parameter to split, or None if it has."""
     if not isinstance(parameter_slots(module).get(name), nn.Parameter):
         return "computes its weight from other parameters"
     if any(map(has_own_format, module.parameters(recurse=False))):

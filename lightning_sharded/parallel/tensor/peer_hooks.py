@@ -26,11 +26,13 @@ class PeerHooks:
         return zlib.crc32(repr(self._watched).encode(), value)
 
     def equalize(self) -> None:
+        """Add an empty hook wherever any peer has a hook. A collective of the peers."""
         anywhere = set().union(*gather_objects(self._watched, self._mesh.same_batch.control))
         for index in anywhere.difference(self._watched):
             self._added[index] = self._modules[index].register_forward_hook(_do_nothing)
 
     def remove(self) -> None:
+        """Remove the hooks that `equalize` added."""
         while self._added:
             self._added.popitem()[1].remove()
 

@@ -11,6 +11,8 @@ class PlanError(ValueError):
 
 
 class Style(Enum):
+    """How one layer is split. The values are those that `tp_plan` takes."""
+
     COLWISE = "colwise"
     ROWWISE = "rowwise"
     REPLICATE = "replicate"
@@ -22,6 +24,7 @@ class Style(Enum):
 
     @property
     def splits_weights(self) -> bool:
+        """Whether each peer holds only a part of the layer."""
         return self not in (Style.REPLICATE, Style.SHARED)
 
     @property
@@ -31,10 +34,13 @@ class Style(Enum):
 
     @property
     def splits_outputs(self) -> bool:
+        """Whether each peer computes some of the layer's output features."""
         return self in (Style.COLWISE, Style.COLWISE_GATHER_OUTPUT)
 
 
 class Source(Enum):
+    """Where a plan's entry comes from, in order of precedence."""
+
     USER = "tp_plan"
     DECLARED = "declared by the model"
     NAMES = "found by names"
@@ -51,7 +57,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Fitting:
+class Adaptation:
     """How a block's own code is made to work on a part of its width. Guessed, then proved."""
 
     sizes: Mapping[str, int] = field(default_factory=dict)  # stored ones, with this rank's values
@@ -60,7 +66,7 @@ class Fitting:
     # With fewer KV heads than ranks: their count and their total width. Layers that make them stay
     # whole, and each rank uses the rows of one.
     shared_kv: tuple[int, int] | None = None
-    # The layers pass on a Split, so that no branch of the block's code can go wrong.
+    # The layers pass on a SplitTensor, so that no branch of the block's code can go wrong.
     is_guarded: bool = False
     restores_sizes: bool = False  # after each call, for code outside that reads them
     narrows_input: bool = False  # for code that takes its width from the shape of its input
@@ -73,7 +79,7 @@ class Block:
     path: str
     source: Source
     styles: dict[str, Style]  # by path within the block; "" is the block itself
-    fitting: Fitting = Fitting()
+    adaptation: Adaptation = Adaptation()
     summed: tuple[str, ...] = ()  # whole parameters that work on split activations
     proved: bool = False
     proved_with: frozenset[object] = frozenset()  # the features of the calls that were checked
@@ -85,9 +91,11 @@ class Block:
 
     @property
     def awaits_proof(self) -> bool:
-        return not (self.proved or self.fitting.is_guarded)
+        """Whether it must still be checked on a real batch."""
+        return not (self.proved or self.adaptation.is_guarded)
 
     def full_path(self, layer: str) -> str:
+        """Return the name in the model of one of the block's layers."""
         return join(self.path, layer)
 
 
@@ -131,8 +139,9 @@ def _describe(block: Block) -> str:
         return f"weights split, activations whole: {block.late_refusal}"
     parts = []
     for layer, style in block.styles.items():
-        sections = len(block.fitting.sections.get(layer, ()))
-        parts.append(f"{layer} {style.value}{f' in {sections} sections' * (sections > 1)}".strip())
+        sections = len(block.adaptation.sections.get(layer, ()))
+        fused = f" in {sections} sections" if sections > 1 else ""
+        parts.append(f"{layer} {style.value}{fused}".strip())
     parts += [f"{name} summed" for name in block.summed]
     proof = "checked" if block.proved else "guarded"
     proof = "to be checked on the first batch" if block.awaits_proof else proof
@@ -141,16 +150,20 @@ def _describe(block: Block) -> str:
 
 
 def without_numbers(path: str) -> str:
+    """Return the path with * for each index, as in "layers.*.mlp"."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
 
 
 def join(*paths: str) -> str:
+    """Join dotted paths, of which any may be empty."""
     return ".".join(path for path in paths if path)
 
 
 def parent_of(path: str) -> str:
+    """Return the path without its last part."""
     return path.rpartition(".")[0]
 
 
 def relative_to(path: str, ancestor: str) -> str:
+    """Return the path as seen from the module at `ancestor`."""
     return path[len(ancestor) :].lstrip(".")

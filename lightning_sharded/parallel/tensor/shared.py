@@ -109,7 +109,10 @@ def unmark_shared(module_or_parameter: nn.Module | nn.Parameter, recurse: bool =
 
 
 def mark_for_plan(parameter: nn.Parameter, group: dist.ProcessGroup) -> None:
-    """A mean. The block scales the gradient of its own use, where that is a part of a sum."""
+    """Mark a whole parameter of a split block, whose gradient the group then averages.
+
+    The block scales the gradient of its own use, where that is a part of a sum.
+    """
     if _can_mark(parameter):
         _set_mark(parameter, _Mark("mean", group, by_plan=True))
 
@@ -128,6 +131,7 @@ def _set_mark(parameter: nn.Parameter, mark: _Mark) -> None:
 
 
 def is_marked(parameter: Tensor) -> bool:
+    """Whether the user or the plan has marked the parameter as shared."""
     return mark_of(parameter) is not None
 
 
@@ -148,11 +152,13 @@ class SharedParameters:
                     self._by_group.setdefault(mark.group, []).append(parameter)
 
     def reduce(self) -> None:
+        """Average the gradients of the marked parameters over their groups. A collective."""
         for group, parameters in self._by_group.items():
             average_gradients([p for p in parameters if is_marked(p)], group, self._device)
 
 
 def mark_of(parameter: Tensor | None) -> _Mark | None:
+    """Return the parameter's mark, or None."""
     mark: _Mark | None = getattr(parameter, MARK, None)
     return mark
 

@@ -13,7 +13,7 @@ Slot = tuple[nn.Module, str]
 
 
 def cut_slots(module: nn.Module, block: Block) -> dict[Slot, Cut]:
-    """Each place in the block that holds a parameter to split, with its cut."""
+    """Return each place in the block that holds a parameter to split, with its cut."""
     slots: dict[Slot, Cut] = {}
     for name, style in block.styles.items():
         layer = module.get_submodule(name)
@@ -36,26 +36,30 @@ def cut_slots(module: nn.Module, block: Block) -> dict[Slot, Cut]:
 
 
 def parameter_at(slot: Slot) -> Any:
+    """Return the parameter in the slot, or None."""
     return parameter_slots(slot[0]).get(slot[1])
 
 
 def cuts_of(module: nn.Module, block: Block) -> dict[nn.Parameter, Cut]:
+    """Return the cut of each of the block's parameters that is split."""
     return {parameter_at(slot): cut for slot, cut in cut_slots(module, block).items()}
 
 
 def sections_of(layer: nn.Module, name: str, block: Block) -> tuple[int, ...]:
+    """Return the widths of a layer's fused sections, along its split side."""
     width = widths_of(layer)[block.styles[name].splits_outputs]
-    return block.fitting.sections.get(name, (width,))
+    return block.adaptation.sections.get(name, (width,))
 
 
 def makes_shared_heads(layer: nn.Module, name: str, block: Block) -> bool:
-    shared = block.fitting.shared_kv
+    """Whether the layer makes KV heads that several peers share, and so stays whole."""
+    shared = block.adaptation.shared_kv
     is_colwise = block.styles[name] is Style.COLWISE
     return shared is not None and is_colwise and shared[1] in sections_of(layer, name, block)
 
 
 def slots_of(module: nn.Module, names: tuple[str, ...]) -> list[Slot]:
-    """Every place that holds one of these parameters."""
+    """Return every place that holds one of these parameters."""
     wanted = {module.get_parameter(name) for name in names}
     return [
         (owner, name)

@@ -28,6 +28,7 @@ def parallelizes_itself(model: nn.Module) -> bool:
 
 
 def needs_sharding(model: nn.Module, name: str, mesh: Mesh, options: EngineOptions) -> bool:
+    """Whether we shard the model. Raises a ValueError if the engine cannot leave it as it is."""
     if not parallelizes_itself(model):
         return mesh.layout.world_size > 1 or options.cpu_offload
     if not ENGINES[name].allows_own_parallelism:

@@ -16,7 +16,7 @@ from lightning_sharded.tensors.upstream import call_when_backward_ends, current_
 
 
 @dataclass(eq=False)
-class Visit:
+class ForwardCall:
     """One forward call of some units, with the moments at which it began and ended."""
 
     units: list[Unit]
@@ -27,7 +27,10 @@ class Visit:
 
 
 class Backward:
-    """Autograd runs the newest node first. So when it enters a visit, all later ones are over."""
+    """Follows a backward pass through the forward calls.
+
+    Autograd runs the newest node first. So when it enters one call, all later ones are over.
+    """
 
     def __init__(
         self,
@@ -38,26 +41,30 @@ class Backward:
         self._scheduler, self._on_direct_call, self._on_end = scheduler, on_direct_call, on_end
         self._clock = 0
         self._running = False
-        self._open: list[Visit] = []
+        self._open: list[ForwardCall] = []
         # Gathered for a recomputation, and kept for the backward that follows it.
         self._recomputed: list[Unit] = []
-        # A second derivative uses weights with no visit to announce it, so these stay gathered.
+        # A second derivative uses weights that no forward call announces, so these stay gathered.
         self._pinned: list[Unit] = []
         self._builds_graph = False
 
-    def begin_visit(self, units: list[Unit], needs_weights: bool) -> Visit:
+    def begin_forward(self, units: list[Unit], needs_weights: bool) -> ForwardCall:
+        """Note that a forward call of these units starts, and return its record."""
         self._clock += 1
-        return Visit(units, needs_weights, self._clock, recomputed=current_backward() != -1)
+        return ForwardCall(units, needs_weights, self._clock, recomputed=current_backward() != -1)
 
-    def end_visit(self, visit: Visit) -> None:
+    def end_forward(self, call: ForwardCall) -> None:
+        """Note that the forward call has returned."""
         self._clock += 1
-        visit.ended = self._clock
+        call.ended = self._clock
 
-    def add_entries(self, visit: Visit, outputs: Iterable[Tensor]) -> None:
+    def add_entries(self, call: ForwardCall, outputs: Iterable[Tensor]) -> None:
+        """Have backward gather the call's units when it reaches any of these outputs."""
         for output in outputs:
-            output.register_hook(partial(self._enter, visit))
+            output.register_hook(partial(self._enter, call))
 
     def keep_for_backward(self, units: list[Unit]) -> None:
+        """Keep units that a recomputation has gathered, for the backward that follows it."""
         for unit in units:
             if not unit.holds:
                 unit.holds += 1
@@ -65,33 +72,35 @@ class Backward:
 
     @contextlib.contextmanager
     def run(self) -> Iterator[None]:
+        """Surround a backward pass, and reduce what is left at its end."""
         self._running = True
         yield
         self._finish()
 
     def notice(self) -> None:
-        """Call from inside autograd: the user may have called `loss.backward()` directly."""
+        """Start a pass from inside autograd, if the user has called `loss.backward()` directly."""
         if not self._running:
             self._running = True
             self._on_direct_call()
             call_when_backward_ends(self._finish)
 
     def reset(self) -> None:
+        """Let go of all units, and forget any pass in progress."""
         for unit in self._scheduler.units:
             unit.holds = 0
         self._running = self._builds_graph = False
         self._open, self._recomputed, self._pinned = [], [], []
 
-    def _enter(self, visit: Visit, _: Tensor) -> None:
+    def _enter(self, call: ForwardCall, _: Tensor) -> None:
         self.notice()
-        if visit in self._open:
+        if call in self._open:
             return
-        for later in [other for other in self._open if other.began > visit.ended]:
+        for later in [other for other in self._open if other.began > call.ended]:
             self._leave(later)
-        self._open.append(visit)
-        if visit.recomputed:  # Reentrant checkpointing runs a backward pass of its own.
-            call_when_backward_ends(partial(self._leave, visit))
-        for unit in visit.units:
+        self._open.append(call)
+        if call.recomputed:  # Reentrant checkpointing runs a backward pass of its own.
+            call_when_backward_ends(partial(self._leave, call))
+        for unit in call.units:
             unit.holds += 1
             if unit in self._recomputed:
                 self._recomputed.remove(unit)
@@ -100,13 +109,13 @@ class Backward:
                 self._builds_graph = True
                 self._pinned.append(unit)
                 unit.holds += 1
-            if visit.needs_weights:
+            if call.needs_weights:
                 self._scheduler.fetch(unit, Request.GATHER_FOR_BACKWARD)
 
-    def _leave(self, visit: Visit) -> None:
-        if visit in self._open:
-            self._open.remove(visit)
-            for unit in visit.units:
+    def _leave(self, call: ForwardCall) -> None:
+        if call in self._open:
+            self._open.remove(call)
+            for unit in call.units:
                 unit.holds -= 1
                 self._scheduler.reduce(unit)
 
@@ -116,7 +125,7 @@ class Backward:
         self._pinned = pinned
         for unit in pinned:
             unit.holds += 1
-        self._scheduler.settle()
+        self._scheduler.release_unneeded()
         for unit in reversed(self._scheduler.units):
             self._scheduler.reduce(unit)
         self._on_end()

@@ -22,7 +22,7 @@ from lightning_sharded.tensors.upstream import (
     gradient_hooks,
     local_of,
 )
-from lightning_sharded.tensors.whole.access import Access
+from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.functions import rule
 from lightning_sharded.tensors.whole.proxies import LogicalTensor, values_of
 
@@ -46,7 +46,7 @@ def _register(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def postpone_hooks(parameter: Tensor) -> bool:
-    """Returns whether the user has any hook on the parameter."""
+    """Hold the user's hooks on the parameter back from autograd. Return whether it has any."""
     found = False
     for hooks in (gradient_hooks(parameter), accumulation_hooks(parameter)):
         for handle, hook in hooks.items():
@@ -61,6 +61,7 @@ def _users_hooks(hooks: dict[int, Any]) -> list[Callable[[Tensor], Any]]:
 
 
 def run_gradient_hooks(parameter: Tensor, grad: Tensor) -> Tensor:
+    """Run the user's hooks on a whole gradient, and return what they make of it."""
     for hook in _users_hooks(gradient_hooks(parameter)):
         changed = hook(grad)
         if changed is not None and (changed.shape, changed.dtype) != (grad.shape, grad.dtype):
@@ -72,28 +73,31 @@ def run_gradient_hooks(parameter: Tensor, grad: Tensor) -> Tensor:
 class GradientPass:
     """One backward pass. It keeps the gradients that hooks await apart from earlier ones.
 
-    So it does for `loose` parameters: sharded ones in no unit, to which autograd gives a whole
+    So it does for `unowned` parameters: sharded ones in no unit, to which autograd gives a whole
     gradient of this rank's batch. All ranks must make one, with the same parameters.
     """
 
-    def __init__(self, access: Access, hooked: Sequence[Tensor], loose: Sequence[Tensor]) -> None:
-        self._access, self._hooked, self._loose = access, hooked, loose
+    def __init__(
+        self, access: ShardAccess, hooked: Sequence[Tensor], unowned: Sequence[Tensor]
+    ) -> None:
+        self._access, self._hooked, self._unowned = access, hooked, unowned
         with as_plain_tensors():
-            self._earlier = {parameter: parameter.grad for parameter in (*hooked, *loose)}
+            self._earlier = {parameter: parameter.grad for parameter in (*hooked, *unowned)}
             for parameter in self._earlier:
                 parameter.grad = None
 
     def abandon(self) -> None:
+        """Put the earlier gradients back, in place of this pass's."""
         with as_plain_tensors():
             for parameter, earlier in self._earlier.items():
                 parameter.grad = earlier
 
     @torch.no_grad()
-    def average_loose(self) -> None:
-        """A collective. One at a time, since each is whole."""
+    def average_unowned(self) -> None:
+        """Average and shard the gradients of parameters in no unit, one at a time. A collective."""
         mesh = self._access.mesh
         with as_plain_tensors():
-            for parameter in (p for p in self._loose if p.requires_grad):
+            for parameter in (p for p in self._unowned if p.requires_grad):
                 holder = torch.empty(
                     parameter.shape, dtype=parameter.dtype, device=parameter.device
                 )
@@ -106,7 +110,10 @@ class GradientPass:
                     parameter.grad = take_share(parameter, holder.grad)
 
     def finish(self, parameters: Collection[Tensor]) -> None:
-        """Once all gradients are reduced. `parameters` are all of the model's."""
+        """Run the hooks and accumulate, once all is reduced.
+
+        `parameters` are all of the model's.
+        """
         with as_plain_tensors():
             self._access.end_write([values_of(parameter.grad) for parameter in parameters])
             new = {p: p.grad for p in self._earlier if p.grad is not None}
@@ -135,6 +142,7 @@ class GradientPass:
             self._access.end_write([values_of(parameter.grad) for parameter in parameters])
 
 
-def is_loose(parameter: Tensor) -> bool:
+def is_in_no_unit(parameter: Tensor) -> bool:
+    """Whether the parameter is sharded, but no working tensor collects its gradient."""
     weight = weight_of(parameter)
     return isinstance(parameter, LogicalTensor) and (weight is None or not weight.is_attached)

@@ -35,9 +35,11 @@ class Registry(Generic[U]):
 
     @property
     def stats(self) -> InflightStats:
+        """The counts so far."""
         return InflightStats(self.prefetched, self.on_demand, self.wasted, len(self.in_flight))
 
     def begin_step(self, route: Hashable) -> None:
+        """Start to record a step, and to predict it from the last one on this route."""
         self._expected = self._orders.get(route, [])
         self._seen = self._orders[route] = []
         self._cursor = 0
@@ -53,6 +55,7 @@ class Registry(Generic[U]):
         return upcoming
 
     def note_drain(self) -> None:
+        """Record a point across which nothing may be prefetched."""
         if self._seen and self._seen[-1] is not None:
             self._advance_to(None)
 

@@ -31,9 +31,11 @@ class GatherScheduler:
         self.steps = 0
 
     def set_budget(self, resident_bytes: int | Literal["auto"]) -> None:
+        """Set how many bytes of weights may stay gathered, from the next step on."""
         self._resident_bytes, self._loop = resident_bytes, None
 
     def begin_step(self, loop: str, route: Hashable) -> None:
+        """Start to prefetch by the order of this loop and route."""
         self.steps += 1
         if loop != self._loop:
             self.drain()
@@ -43,8 +45,9 @@ class GatherScheduler:
         self._registry.begin_step(route)
 
     def end_step(self) -> None:
+        """Stop prefetching, and release all that is not resident."""
         try:
-            self.settle()
+            self.release_unneeded()
         finally:
             self._registry = self._sharder.loop = None
 
@@ -74,17 +77,19 @@ class GatherScheduler:
         unit.watch_for_writes()
 
     def after_use(self) -> None:
+        """Release idle units at once, if no step will come to do so."""
         if self._registry is None:
             self._release_idle(but=[])
 
     def reduce(self, unit: Unit) -> None:
+        """Reduce the unit's gradients, if this rank has any."""
         if any(mask := unit.gradient_mask()):
             if self._lockstep.ask(Request.REDUCE, unit.index, zlib.crc32(bytes(mask)), mask):
                 unit.reduce_gradients(mask)
             else:
                 self._sharder.server.reduce_union(unit)
 
-    def settle(self) -> None:
+    def release_unneeded(self) -> None:
         """Leave nothing in flight, and nothing gathered that is neither resident nor in use."""
         if self._registry:
             self._drop_in_flight(self._registry, but=[])
@@ -92,10 +97,11 @@ class GatherScheduler:
         self._release_idle(but=[])
 
     def drain(self) -> None:
+        """Release all units that are not in use, also the resident ones."""
         self._gathered += self._resident
         self._room += sum(unit.gathered_bytes for unit in self._resident)
         self._resident.clear()
-        self.settle()
+        self.release_unneeded()
 
     def _start(self, unit: Unit, request: Request) -> None:
         self._lockstep.ask(request, unit.index)

@@ -20,13 +20,18 @@ ROUNDED_BY_AUTOCAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class Group(NamedTuple):
+    """Parameters that become one unit, or that all stay unsharded."""
+
     parameters: list[nn.Parameter]
     is_sharded: bool  # or else every data-parallel rank holds them
     sent_as: torch.dtype | None
 
 
 def group_parameters(model: nn.Module, layout: Layout, options: EngineOptions) -> list[Group]:
-    """Parameters with the same callers and dtype go together. A tied one so gets its own unit."""
+    """Return the groups of parameters that have the same callers and dtype.
+
+    A tied weight so gets a unit of its own.
+    """
     gatherers: dict[Tensor, dict[nn.Module, None]] = {p: {} for p in model.parameters()}
     for caller, members in choose_units(model).items():
         for member in members:
@@ -54,6 +59,7 @@ def group_parameters(model: nn.Module, layout: Layout, options: EngineOptions) -
 
 
 def is_callable(module: nn.Module) -> bool:
+    """Whether the module has a forward, unlike a ModuleList."""
     return type(module).forward is not nn.Module.forward
 
 
@@ -81,7 +87,7 @@ def choose_units(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
 
 
 def stacked_layers(model: nn.Module) -> list[nn.Module]:
-    """The blocks of a model: the members of its stacks that are made of layers."""
+    """Return the blocks of a model: the members of its stacks that are made of layers."""
     in_stacks = {
         child for m in model.modules() if isinstance(m, CONTAINERS) for child in m.children()
     }

@@ -12,7 +12,7 @@ from lightning_sharded.sharding.units.grouping import Group, group_parameters
 from lightning_sharded.sharding.units.sharder import Sharder
 from lightning_sharded.sharding.units.unit import Unit
 from lightning_sharded.sharding.weights.weight import Weight, Weights
-from lightning_sharded.sharding.weights.working import SUCCESSOR, Superseded
+from lightning_sharded.sharding.weights.working import CURRENT, StaleParameter
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.upstream import as_plain_tensors, share_gradient_hooks
 from lightning_sharded.tensors.whole.proxies import LogicalTensor
@@ -24,7 +24,10 @@ LARGEST_SEARCHED = 1024
 def place_parameters(
     model: nn.Module, source: ShardingInput, sharder: Sharder, weights: Weights
 ) -> None:
-    """Only one unit is ever whole, and each old parameter lets go of its values as it is read."""
+    """Replace each parameter by a sharded one, and add it to `weights`. A collective.
+
+    Only one unit is ever whole, and each old parameter lets go of its values as it is read.
+    """
     mesh = sharder.mesh
     names = {parameter: name for name, parameter in model.named_parameters()}
     shapes = {parameter: parameter.shape for parameter in names}
@@ -39,14 +42,16 @@ def place_parameters(
         del parts
     sharder.start()
 
-    successors: dict[int, Tensor] = {}
+    replacements: dict[int, Tensor] = {}
     for group, holder in placed:
         unit = holder if isinstance(holder, Unit) else None
         shards = holder.shards if isinstance(holder, Unit) else holder
         for position, (old, shard) in enumerate(zip(group.parameters, shards, strict=True)):
             cut = source.cuts.get(old)
             sharding = Sharding(mesh.layout, mesh.world.rank, shapes[old], cut, group.is_sharded)
-            new = successors[id(old)] = _succeed(old, Values(weights.access, sharding, shard))
+            new = replacements[id(old)] = _replacement_for(
+                old, Values(weights.access, sharding, shard)
+            )
             at_work = unit.at_work[position] if unit else None
             weights.all.append(Weight(names[old], new, at_work, unit, weights))
             if unit is not None:
@@ -55,7 +60,7 @@ def place_parameters(
         unit.note_users()
     weights.access.publish(weight.values for weight in weights.all)
     for module in model.modules():
-        replace_parameters(vars(module), successors, depth=4)
+        replace_parameters(vars(module), replacements, depth=4)
 
 
 def _common_name(names: list[str]) -> str:
@@ -76,7 +81,7 @@ def _take_part(parameter: nn.Parameter, source: ShardingInput, mesh: Mesh) -> Te
     )
 
 
-def _succeed(old: nn.Parameter, values: Values) -> LogicalTensor:
+def _replacement_for(old: nn.Parameter, values: Values) -> LogicalTensor:
     """The parameter that takes the place of `old`, with its attributes and its hooks."""
     new: Any = nn.Parameter(LogicalTensor.over(values), old.requires_grad)
     vars(new).update(vars(old))
@@ -84,25 +89,25 @@ def _succeed(old: nn.Parameter, values: Values) -> LogicalTensor:
         share_gradient_hooks(old, new)
         postpone_hooks(new)
     new.hashes_as = old
-    vars(old)[SUCCESSOR], old.__class__ = new, Superseded
+    vars(old)[CURRENT], old.__class__ = new, StaleParameter
     return new
 
 
-def replace_parameters(value: Any, successors: dict[int, Tensor], depth: int = 3) -> Any:
+def replace_parameters(value: Any, replacements: dict[int, Tensor], depth: int = 3) -> Any:
     """In place, also in containers such as the parameter groups that `__init__` made.
 
-    `successors` are the new parameters by the ids of the old. Those ids are replaced too.
+    `replacements` are the new parameters by the ids of the old. Those ids are replaced too.
     """
-    if isinstance(value, Superseded):
-        return successors.get(id(value), value)
-    if type(value) is int and value in successors:
-        return id(successors[value])
+    if isinstance(value, StaleParameter):
+        return replacements.get(id(value), value)
+    if type(value) is int and value in replacements:
+        return id(replacements[value])
     if not depth or not isinstance(value, list | dict | set | tuple | frozenset):
         return value
-    if len(value) > LARGEST_SEARCHED + 4 * len(successors):  # It is data.
+    if len(value) > LARGEST_SEARCHED + 4 * len(replacements):  # It is data.
         return value
     old = [*value.keys(), *value.values()] if isinstance(value, dict) else list(value)
-    new = [replace_parameters(item, successors, depth - 1) for item in old]
+    new = [replace_parameters(item, replacements, depth - 1) for item in old]
     if all(a is b for a, b in zip(old, new, strict=True)):
         return value
     if isinstance(value, list):

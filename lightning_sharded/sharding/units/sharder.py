@@ -12,8 +12,8 @@ from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.sharding.units.unit import Unit
 
 
-class Holder(nn.Module):
-    """Stands in for the user's modules, whose classes and hooks FSDP2 or DeepSpeed would change."""
+class PlaceholderModule(nn.Module):
+    """Holds weights for FSDP2 or DeepSpeed, which would change a user's module and its hooks."""
 
     def __init__(self, parts: Sequence[Tensor] = ()) -> None:
         super().__init__()
@@ -22,7 +22,7 @@ class Holder(nn.Module):
             self.register_parameter(str(position), nn.Parameter(part, trainable))
 
     def forward(self, *_: Tensor) -> None:
-        pass
+        """Do nothing. FSDP2 refuses a module that has no forward."""
 
 
 class Sharder(ABC):
@@ -38,7 +38,7 @@ class Sharder(ABC):
 
     @staticmethod
     def require_installed() -> None:
-        pass
+        """Raise an ImportError if the backend's library is missing."""
 
     def add_unit(self, name: str, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
         """Shard some weights as one unit, and return it. A collective.
@@ -56,10 +56,10 @@ class Sharder(ABC):
         """Make the unit whose index is `len(self.units)`."""
 
     def start(self) -> None:
-        """Once all units are made. After it, each has its `shards` and `at_work`."""
+        """Finish the set-up, once all units are made. Each then has its `shards` and `at_work`."""
 
     def wait_for_reductions(self) -> None:
-        pass
+        """Wait for the reductions of this backward pass."""
 
     def abandon_reductions(self) -> None:
-        """After an exception."""
+        """After an exception, make sure that no reduction still writes to a buffer."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.observe import Observed
-from lightning_sharded.sharding.weights.working import Superseded, WorkingParameter
+from lightning_sharded.sharding.weights.working import StaleParameter, WorkingParameter
 from lightning_sharded.tensors.cuts import chunk_span
 from lightning_sharded.tensors.shards import placed_like
 from lightning_sharded.tensors.upstream import as_plain_tensors, local_of, version_of
@@ -19,6 +19,8 @@ from lightning_sharded.tensors.whole.proxies import values_of
 
 
 class State(Enum):
+    """Where a unit's weights are."""
+
     SHARDED = auto()
     IN_FLIGHT = auto()
     GATHERED = auto()
@@ -48,13 +50,13 @@ class Unit(ABC):
         self.was_written = False  # by all ranks, since the gather
         self._versions_at_call: list[int] = []  # the working tensors' counts of writes
         self.lowers_precision = sent_as is not None
-        self.visit: Any = None  # that of the forward call in progress
+        self.call: Any = None  # that of the forward call in progress
         self.gathered_bytes = sum(p.numel() * (sent_as or p.dtype).itemsize for p in parts)
         self._axis = mesh.weight_shards
         self._gathered_at: list[int] | None = None  # the shards' counts of writes
         # In this backward pass: what was reduced, and whether it had a gradient before.
         self._reduced: dict[int, bool] = {}
-        self._used: set[int] = set()  # those that were not only stood in for
+        self._used: set[int] = set()  # those that `reduce_gradients` sent
 
     @property
     def callers(self) -> int:
@@ -62,10 +64,12 @@ class Unit(ABC):
         return self._callers
 
     def begin_call(self) -> None:
+        """Count a forward call that uses the weights."""
         self._callers += 1
         self.note_users()
 
     def end_call(self) -> None:
+        """Count the end of a forward call."""
         self._callers -= 1
         self._versions_at_call = []
         self.note_users()
@@ -82,8 +86,8 @@ class Unit(ABC):
             self.note_users()
 
     def note_users(self) -> None:
-        """A working tensor that a layer has stored acts as its parameter while nothing holds it."""
-        kind = WorkingParameter if self._callers or self._holds else Superseded
+        """Make the working tensors act as their parameters, unless a call or a pass holds them."""
+        kind = WorkingParameter if self._callers or self._holds else StaleParameter
         for parameter in self.at_work:
             parameter.__class__ = kind
 
@@ -102,7 +106,7 @@ class Unit(ABC):
 
     @abstractmethod
     def gather_buffer(self, position: int) -> Tensor:
-        """The tensor that a gather fills, whose storage `at_work[position]` shares."""
+        """Return the tensor that a gather fills, whose storage `at_work[position]` shares."""
 
     def _finish_reductions(self, positions: Iterable[int]) -> None:
         pass
@@ -122,10 +126,12 @@ class Unit(ABC):
         return self._gathered_at != self._write_counts()
 
     def mark_outdated(self, on_all_ranks: bool = False) -> None:
+        """Note that a shard may have changed since the gather."""
         self._gathered_at = None
         self.was_written |= on_all_ranks
 
     def start_gather(self) -> None:
+        """Start the gather, unless it has started. A collective."""
         if self.state is State.SHARDED:
             self._gathered_at, self.was_written = self._write_counts(), False
             with self._communicating("gather"):
@@ -133,6 +139,7 @@ class Unit(ABC):
             self.state = State.IN_FLIGHT
 
     def finish_gather(self) -> None:
+        """Give the working tensors their values, and first start the gather if need be."""
         self.start_gather()
         if self.state is State.IN_FLIGHT:
             with self._communicating("finish gathering"):
@@ -140,6 +147,7 @@ class Unit(ABC):
             self.state = State.GATHERED
 
     def release(self) -> None:
+        """Free the gathered weights."""
         if self.state is not State.SHARDED:
             self.finish_gather()  # A gather left in flight would later serve stale weights.
             with as_plain_tensors():
@@ -147,7 +155,7 @@ class Unit(ABC):
             self.state = State.SHARDED
 
     def watch_for_writes(self) -> None:
-        """Call it in a forward call, once the weights are gathered."""
+        """Start to notice writes to the gathered weights, for `keep_writes`."""
         self._versions_at_call = [version_of(parameter) for parameter in self.at_work]
 
     def keep_writes(self) -> None:
@@ -165,15 +173,19 @@ class Unit(ABC):
                     values.expose()
 
     def gradient_mask(self) -> list[bool]:
+        """Return which of the working tensors have a gradient."""
         with as_plain_tensors():
             return [parameter.grad is not None for parameter in self.at_work]
 
     def reduce_gradients(self, mask: Sequence[bool]) -> None:
-        """Those in `mask`, which must be the same on all ranks; zeros stand in for missing ones."""
+        """Reduce the gradients in `mask`, which must be the same on all ranks. A collective.
+
+        This rank sends zeros for those that it lacks.
+        """
         self._used.update(self._reduce_masked(mask))
 
     def reduce_zeros(self, mask: Sequence[bool]) -> None:
-        """This rank's own gradients wait for a later reduction."""
+        """Send zeros for the gradients in `mask`. This rank's own wait for a later reduction."""
         with as_plain_tensors():
             own = [parameter.grad for parameter in self.at_work]
             for parameter in self.at_work:
@@ -193,23 +205,27 @@ class Unit(ABC):
         return positions
 
     def finish_reductions(self) -> None:
-        """After the sharder has waited for them."""
+        """Give the parameters their reduced gradients, after the sharder has waited for them."""
         with as_plain_tensors():
             self._finish_reductions(self._reduced)
 
     def used_mask(self) -> list[bool]:
+        """Return which gradients were reduced in this pass, other than by `reduce_zeros`."""
         return [position in self._used for position in range(len(self.at_work))]
 
     def keep_only(self, used: Sequence[bool]) -> None:
+        """Drop the new gradients that no rank has `used`."""
         for position in [position for position in self._reduced if not used[position]]:
             if not self._reduced.pop(position):
                 self.at_rest[position].grad = None
 
     def drop_reductions(self) -> None:
+        """Forget this backward pass's reductions."""
         self._reduced, self._used = {}, set()
 
 
 def add_gradient(at_rest: Tensor, local: Tensor) -> None:
+    """Add this rank's shard of a gradient to the parameter's `.grad`."""
     if at_rest.grad is None:
         at_rest.grad = placed_like(at_rest, local)
     else:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from lightning_sharded.modules.upstream import parameter_slots
-from lightning_sharded.sharding.weights.working import successor_of
+from lightning_sharded.sharding.weights.working import current_parameter
 from lightning_sharded.tensors.upstream import as_plain_tensors
 from lightning_sharded.tensors.whole.proxies import LogicalTensor, values_of
 from lightning_sharded.tensors.whole.values import Values
@@ -30,12 +30,13 @@ class WeightsOfCall:
             for slots in map(parameter_slots, modules):
                 for name, held in slots.items():
                     if held is not None:
-                        tensor = successor_of(held)
+                        tensor = current_parameter(held)
                         state = values_of(tensor), tensor.requires_grad
                         self._found.append(_Found(slots, name, tensor, *state))
 
     @contextlib.contextmanager
     def as_they_were(self) -> Iterator[None]:
+        """Return a context in which the modules have the weights and flags of the first call."""
         with contextlib.ExitStack() as undo:
             for slots, name, tensor, values, requires_grad in self._found:
                 if values is not None and values is not values_of(tensor):
@@ -46,7 +47,7 @@ class WeightsOfCall:
                     tensor.requires_grad_(requires_grad)
                     undo.callback(tensor.requires_grad_, not requires_grad)
                 current = slots.get(name)
-                if current is not None and successor_of(current) is not tensor:
+                if current is not None and current_parameter(current) is not tensor:
                     undo.callback(slots.__setitem__, name, current)
                     slots[name] = tensor
             yield

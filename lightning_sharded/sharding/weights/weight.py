@@ -11,10 +11,10 @@ from lightning_sharded.comm.lockstep.protocol import Request
 from lightning_sharded.sharding.gradients.backward import Backward
 from lightning_sharded.sharding.inflight.scheduler import GatherScheduler
 from lightning_sharded.sharding.units.unit import State, Unit, add_gradient
-from lightning_sharded.sharding.weights.working import SUCCESSOR, WorkingParameter
+from lightning_sharded.sharding.weights.working import CURRENT, WorkingParameter
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.upstream import as_plain_tensors, gradient_hooks
-from lightning_sharded.tensors.whole.access import Access
+from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.functions import WEIGHT, rule
 from lightning_sharded.tensors.whole.proxies import LogicalTensor
 from lightning_sharded.tensors.whole.upstream import plain_data, storage_users
@@ -24,13 +24,13 @@ from lightning_sharded.tensors.whole.values import Values
 class Weights:
     """All of one model's weights, and the parts of the engine that they call."""
 
-    def __init__(self, access: Access, scheduler: GatherScheduler, backward: Backward) -> None:
+    def __init__(self, access: ShardAccess, scheduler: GatherScheduler, backward: Backward) -> None:
         self.access, self.scheduler, self.backward = access, scheduler, backward
         self.all: list[Weight] = []
         self.detached: dict[Weight, None] = {}
 
     def deliver_local_gradients(self) -> None:
-        """At the end of a backward pass, for the weights that are in no unit."""
+        """At the end of a backward pass, give the weights in no unit their gradients."""
         with as_plain_tensors(), torch.no_grad():
             for weight in self.all:
                 if weight.unit is None and (grad := weight.at_work.grad) is not None:
@@ -71,7 +71,7 @@ class Weight:
         self._weights = weights
         self.values: Values | None = values  # those that are stored in `shard`
         values.owner = vars(at_rest)[WEIGHT] = self
-        vars(self.at_work)[SUCCESSOR] = at_rest
+        vars(self.at_work)[CURRENT] = at_rest
         if at_rest.is_floating_point() or at_rest.is_complex():
             self._watch_gradients()
         self.sync_requires_grad()
@@ -79,6 +79,7 @@ class Weight:
 
     @property
     def is_attached(self) -> bool:
+        """Whether the parameter's values are those in the shard."""
         return self.at_rest._sharded_values is self.values
 
     @property
@@ -87,17 +88,19 @@ class Weight:
         return self.cut is None and not (self.unit and self.unit.lowers_precision)
 
     def working_tensor(self) -> Tensor:
-        """What the weight's own layer computes with."""
+        """Return what the weight's own layer computes with."""
         is_rounded = self.unit is not None and self.unit.lowers_precision
         if is_rounded and not torch.is_autocast_enabled(self.mesh.device.type):
             return self.own_part(self.at_rest.materialize().to(self.mesh.device))
         return self.at_work
 
     def own_part(self, whole: Tensor) -> Tensor:
+        """Return this tensor-parallel rank's part of a tensor of the weight's shape."""
         tp = self.mesh.tensor_parallel
         return whole if self.cut is None else self.cut.part(whole, tp.rank, tp.size)
 
     def sync_requires_grad(self) -> None:
+        """Copy the parameter's `requires_grad` to the working tensor."""
         with as_plain_tensors():
             if self.at_work.is_floating_point() or self.at_work.is_complex():
                 self.at_work.requires_grad_(self.at_rest.requires_grad)
@@ -152,6 +155,7 @@ class Weight:
     # What the proxies ask of the owner of their values.
 
     def gathered(self) -> Tensor | None:
+        """Return the whole weight, if it is gathered, exact and up to date."""
         unit = self.unit
         if unit is None or not self.is_exact or unit.state is not State.GATHERED:
             return None
@@ -159,18 +163,22 @@ class Weight:
             return None if unit.is_outdated() else Tensor.detach(self.at_work)
 
     def in_use(self) -> Tensor | None:
+        """As `gathered`, but only while its layer runs."""
         return self.gathered() if self.unit is not None and self.unit.callers else None
 
     def before_write(self) -> None:
+        """Get ready for a write to the shard: release what is gathered."""
         if self.unit is not None:
             self.unit.keep_writes()
             self._weights.scheduler.drain()
 
     def after_write(self) -> None:
+        """Note that all ranks have written to their shards."""
         if self.unit is not None:
             self.unit.mark_outdated(on_all_ranks=True)
 
     def expose(self) -> None:
+        """Note that this rank's shard may change without a trace."""
         if self.unit is not None:
             self.unit.mark_outdated()
 
@@ -181,7 +189,10 @@ class Weight:
             return storage_users(self.at_work)
 
     def leave_storage_to_aliases(self) -> None:
-        """As `.data = x` does. Views that autograd has saved keep the values of their forward."""
+        """Move the working tensor to new storage, as `.data = x` does.
+
+        Views that autograd has saved so keep the values of their forward.
+        """
         if self._storage_users() <= self._own_storage_users:
             return
         buffer = self.shard
@@ -196,6 +207,7 @@ class Weight:
             plain_data.__set__(self.at_work, moved)
 
     def on_new_values(self) -> None:
+        """Follow an assignment to the parameter's `.data`. All ranks must call it."""
         if self.is_attached:
             self._weights.detached.pop(self, None)
         else:
@@ -203,12 +215,14 @@ class Weight:
         self._weights.reattach()
 
     def can_reattach(self) -> bool:
+        """Whether the assigned values fit the shard, and no other weight has them."""
         new = self.at_rest._sharded_values
         kind = new.sharding, new.local.dtype, new.local.device
         is_taken = isinstance(new.owner, Weight) and new.owner.is_attached
         return kind == (self.sharding, self.shard.dtype, self.shard.device) and not is_taken
 
     def reattach(self) -> None:
+        """Move the assigned values into the shard. All ranks must call it."""
         old, new, access = self.values, self.at_rest._sharded_values, self._weights.access
         can_share_storage = self.unit is None and new.is_whole
         if not can_share_storage:
@@ -256,6 +270,7 @@ def _while_held(hook: Any, parameter: Tensor) -> Callable[[Tensor], Any]:
 
 
 def weight_of(tensor: object) -> Weight | None:
+    """Return the record of a parameter that we have sharded, or None."""
     return vars(tensor).get(WEIGHT) if isinstance(tensor, nn.Parameter) else None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from lightning_sharded.tensors.upstream import (
     as_plain_tensors,
@@ -17,7 +18,7 @@ from lightning_sharded.tensors.upstream import (
 from lightning_sharded.tensors.whole.functions import WEIGHT, rule
 from lightning_sharded.tensors.whole.upstream import plain_data, shares_storage
 
-SUCCESSOR = "_sharded2d_successor"
+CURRENT = "_sharded2d_successor"
 """The attribute that holds the parameter for which a tensor stands."""
 
 _VIEW_METHODS = (
@@ -45,25 +46,26 @@ def _noting_views(method: Callable[..., Any]) -> Callable[..., Any]:
     return noted
 
 
-class _Standing(nn.Parameter):
+class _ParameterAlias(nn.Parameter):
     """Stands for a parameter. It has the same attributes, and is the same key in a dict."""
 
     def __hash__(self) -> int:
-        successor = successor_of(self)
-        return id(self) if successor is self else hash(successor)
+        current = current_parameter(self)
+        return id(self) if current is self else hash(current)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_users = not name.startswith("_") and not hasattr(type(self), name)
-        object.__setattr__(successor_of(self) if is_users else self, name, value)
+        object.__setattr__(current_parameter(self) if is_users else self, name, value)
 
 
-class WorkingParameter(_Standing):
+class WorkingParameter(_ParameterAlias):
     """It has no `__torch_function__`, so that the layer's operations cost nothing extra."""
 
     _may_be_written = False
 
     @property
     def data(self) -> Tensor:
+        """An alias outside autograd. A write to it reaches the shards when the call ends."""
         self._may_be_written = True  # A write to `.data` leaves no trace.
         alias: Tensor = _noting_views(plain_data.__get__)(self)
         return alias
@@ -72,32 +74,35 @@ class WorkingParameter(_Standing):
     def data(self, values: Tensor) -> None:
         if values.shape != self.shape:
             raise ValueError("A sharded weight cannot change its shape while its layer runs.")
-        vars(successor_of(self))[WEIGHT].leave_storage_to_aliases()
+        vars(current_parameter(self))[WEIGHT].leave_storage_to_aliases()
         self.data.copy_(values)
 
     @property
     def grad(self) -> Tensor | None:
-        return successor_of(self).grad if is_users_call() else super().grad
+        """For the user's code, the gradient of the real parameter."""
+        return current_parameter(self).grad if is_users_call() else super().grad
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         if is_users_call():
-            successor_of(self).grad = value
+            current_parameter(self).grad = value
         else:
             Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
 
     T = property(_noting_views(Tensor.T.__get__))  # type: ignore[attr-defined]
     mT = property(_noting_views(Tensor.mT.__get__))  # type: ignore[attr-defined]
 
+    @override
     def register_hook(self, hook: Any) -> Any:
-        return successor_of(self).register_hook(hook)
+        return current_parameter(self).register_hook(hook)
 
+    @override
     def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
-        return successor_of(self).register_post_accumulate_grad_hook(hook)
+        return current_parameter(self).register_post_accumulate_grad_hook(hook)
 
     def __getattr__(self, name: str) -> Any:
         """Such as a flag that the user has set on the parameter."""
-        attributes = vars(successor_of(self))
+        attributes = vars(current_parameter(self))
         if name.startswith("_") or name not in attributes:
             raise AttributeError(name)
         return attributes[name]
@@ -107,7 +112,7 @@ for _name in _VIEW_METHODS:
     setattr(WorkingParameter, _name, _noting_views(getattr(Tensor, _name)))
 
 
-class Superseded(_Standing):
+class StaleParameter(_ParameterAlias):
     """A parameter that user code may still hold, though it has no values. It acts as the real one.
 
     It is one from before sharding, or a working parameter outside its layer's call.
@@ -118,21 +123,25 @@ class Superseded(_Standing):
         given, name = args, called_name(func)
         if name in ("eq", "__eq__") and _is_same_key(func, args, {}) is True:
             return True
-        args, kwargs = tree_map_only(Superseded, successor_of, (args, kwargs or {}))
+        args, kwargs = tree_map_only(StaleParameter, current_parameter, (args, kwargs or {}))
         is_method = (
-            given and isinstance(given[0], Superseded) and func is getattr(Tensor, name, None)
+            given and isinstance(given[0], StaleParameter) and func is getattr(Tensor, name, None)
         )
         return getattr(args[0], name)(*args[1:], **kwargs) if is_method else func(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(successor_of(self), name)
+        return getattr(current_parameter(self), name)
 
 
 @rule("eq __eq__")
 def _is_same_key(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """For a set or a dict, which compares a parameter with a tensor that stands for it."""
     are_two = len(args) == 2 and isinstance(args[1], Tensor) and args[0] is not args[1]
-    return True if are_two and successor_of(args[0]) is successor_of(args[1]) else NotImplemented
+    return (
+        True
+        if are_two and current_parameter(args[0]) is current_parameter(args[1])
+        else NotImplemented
+    )
 
 
 class WorkingView(Tensor):
@@ -158,7 +167,7 @@ class WorkingView(Tensor):
 
 def _as_working_views(result: Any, source: Tensor) -> Any:
     """Mark those results that alias the working parameter."""
-    if vars(successor_of(source))[WEIGHT].unit is None:  # Its storage is never released.
+    if vars(current_parameter(source))[WEIGHT].unit is None:  # Its storage is never released.
         return result
     for value in result if isinstance(result, tuple) else (result,):
         if type(value) is Tensor and shares_storage(value, source):
@@ -167,7 +176,7 @@ def _as_working_views(result: Any, source: Tensor) -> Any:
 
 
 def _is_released(view: WorkingView) -> bool:
-    return type(view.source) is Superseded and shares_storage(view, view.source)
+    return type(view.source) is StaleParameter and shares_storage(view, view.source)
 
 
 def _of_the_real_parameter(view: WorkingView) -> Tensor:
@@ -176,15 +185,17 @@ def _of_the_real_parameter(view: WorkingView) -> Tensor:
     with as_plain_tensors():
         geometry = view.shape, view.stride(), view.storage_offset()
         is_tracked = view.requires_grad
-    parameter = successor_of(view.source)
+    parameter = current_parameter(view.source)
     return (parameter if is_tracked else parameter.detach()).as_strided(*geometry)
 
 
-def successor_of(parameter: Tensor) -> Tensor:
-    successor: Tensor = vars(parameter).get(SUCCESSOR, parameter)
-    return successor
+def current_parameter(parameter: Tensor) -> Tensor:
+    """Return the real parameter for a stale or working one, and any other tensor as it is."""
+    current: Tensor = vars(parameter).get(CURRENT, parameter)
+    return current
 
 
 def storage_of(parameter: Tensor) -> torch.UntypedStorage:
+    """Return the tensor's own storage, past any override."""
     with as_plain_tensors():
         return parameter.untyped_storage()

@@ -33,7 +33,7 @@ WRITING = "a write to a sharded tensor"
 _POSITION_BITS = 20
 
 
-class Access:
+class ShardAccess:
     """What the proxies of one model share. Its methods say which of them all ranks must call."""
 
     def __init__(self, mesh: Mesh, lockstep: Lockstep, channel: SideChannel) -> None:
@@ -52,7 +52,10 @@ class Access:
         weakref.finalize(self, self._rounds.published.clear)
 
     def whole(self, values: Values) -> Tensor:
-        """The whole tensor, which the caller must not write to. Any rank may call it alone."""
+        """Return the whole tensor, which the caller must not write to.
+
+        Any rank may call it alone.
+        """
         self.reads += 1
         if self.mirrors.applies_to(values):
             return self.mirrors.of(values).contiguous()
@@ -85,14 +88,15 @@ class Access:
         return values.sharding.gather(values.local, self.mesh)
 
     def remember(self, values: Values, whole: Tensor) -> None:
-        """For the next read alone, as in a loop over the rows of a weight."""
+        """Keep the whole tensor for the next read alone, as in a loop over a weight's rows."""
         self._latest = None if values.is_exposed or self.is_together else (values.number, whole)
 
     def forget_latest(self) -> None:
+        """Drop what `remember` has kept."""
         self._latest = None
 
     def norm(self, values: Values, order: float) -> Tensor:
-        """In float64. If all ranks ask, as in `clip_grad_norm_`, nothing is gathered."""
+        """Return the norm in float64. If all ranks ask, as in `clip_grad_norm_`, none gathers."""
         whole = None
         if self.is_together and not values.is_whole:
             self.lockstep.meet_all("a norm of a sharded tensor")
@@ -117,7 +121,7 @@ class Access:
         return total if is_maximum else total ** (1 / order)
 
     def recipe_of(self, values: Values) -> Recipe | None:
-        """How to get the present values again later, but before the next meeting."""
+        """Return how to get the present values again before the next meeting, or None."""
         if self.is_together or values.is_exposed:
             return None
         if self.mirrors.applies_to(values) and values.key is None:
@@ -127,7 +131,7 @@ class Access:
         return Recipe(lambda: self.from_shards(values), (values,), (str(values.key),))
 
     def derive(self, source: Values, local: Tensor, recipe: Recipe | None) -> Values:
-        """New values that are sharded as `source` is."""
+        """Return new values that are sharded as `source` is."""
         values = Values(self, source.sharding, local)
         if not (values.is_whole or self.is_together):
             values.recipe = recipe
@@ -193,7 +197,10 @@ class Access:
         return [by_name[name] for name in first_ranks_order if name in shared], dropped
 
     def end_write(self, made: Iterable[Values | None] = ()) -> None:
-        """Follows `meet` on all ranks. `made` are new tensors, as for `publish`."""
+        """End the write that `meet` began, on all ranks.
+
+        `made` are new tensors, as for `publish`.
+        """
         self._latest = None
         self.publish(made)
         self.mirrors.absorb()
@@ -233,7 +240,10 @@ class Access:
                 self.is_together = False
 
     def mean_if_ranks_differ(self, operand: Tensor) -> Tensor:
-        """What is written after `autograd.grad` of a weight may come from one rank's batch."""
+        """Return the operand of a write, averaged over the ranks if theirs may differ.
+
+        What is written after `autograd.grad` of a weight may come from one rank's batch.
+        """
         if not (self.has_local_gradients and operand.is_floating_point()):
             return operand
         self.lockstep.meet_all(WRITING)

@@ -30,6 +30,8 @@ WEIGHT = "_sharded2d_weight"
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
+    """Return a decorator that registers a rule for these function names, separated by spaces."""
+
     def register(function: Rule) -> Rule:
         FUNCTION_RULES.update(dict.fromkeys(names.split(), function))
         return function

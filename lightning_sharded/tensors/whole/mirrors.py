@@ -12,16 +12,19 @@ from lightning_sharded.tensors.whole.upstream import storage_users
 from lightning_sharded.tensors.whole.values import Values
 
 if TYPE_CHECKING:
-    from lightning_sharded.tensors.whole.access import Access
+    from lightning_sharded.tensors.whole.access import ShardAccess
 
 
 @dataclass
 class Mirror:
+    """A plain whole copy of a sharded tensor."""
+
     whole: Tensor
     last_synced: Tensor
     is_pinned: bool = False  # Someone has its address, so it stays until the ranks next meet.
 
     def was_written(self) -> bool:
+        """Whether it has changed since it was last equal to the shards."""
         return not torch.equal(_bits(self.whole), _bits(self.last_synced))
 
 
@@ -32,12 +35,13 @@ def _bits(tensor: Tensor) -> Tensor:
 class Mirrors:
     """While anything aliases a mirror, a write to either side reaches the other."""
 
-    def __init__(self, access: "Access") -> None:
+    def __init__(self, access: "ShardAccess") -> None:
         self._access = access
         self.active: dict[Values, Mirror] = {}
         self._is_absorbing = False
 
     def applies_to(self, values: Values) -> bool:
+        """Whether these values have a mirror."""
         return values in self.active
 
     def is_ahead(self, values: Values) -> bool:
@@ -45,10 +49,11 @@ class Mirrors:
         return values in self.active and self.active[values].was_written()
 
     def is_pinned(self, values: Values) -> bool:
+        """Whether these values have a mirror whose address was given out."""
         return values in self.active and self.active[values].is_pinned
 
     def of(self, values: Values, pinned: bool = False) -> Tensor:
-        """Real memory with the whole values, in which a write counts."""
+        """Return real memory with the whole values, in which a write counts."""
         if values not in self.active:
             if values.is_whole:
                 return values.local
@@ -59,7 +64,7 @@ class Mirrors:
         return mirror.whole
 
     def attach(self, values: Values, whole: Tensor) -> None:
-        """`whole` has these values, and no other tensor object is it."""
+        """Make `whole` the mirror of these values. It must have them, and be a new object."""
         self.active[values] = Mirror(whole, whole.clone())
 
     def absorb(self, among: Iterable[Values] | None = None) -> None:
@@ -90,17 +95,19 @@ class Mirrors:
                 mirror.last_synced.copy_(whole)
 
     def drop_unused(self) -> None:
+        """Free the mirrors that nothing aliases, and that hold no write."""
         for values, mirror in list(self.active.items()):
             if not (mirror.is_pinned or storage_users(mirror.whole) > 1 or mirror.was_written()):
                 del self.active[values]
 
     def unpin(self) -> None:
+        """Count the addresses that were given out as no longer in use."""
         for mirror in self.active.values():
             mirror.is_pinned = False
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """For code in which all ranks must read alike. Only some may have the mirrors so far."""
+        """Surround code in which all ranks must read alike, though only some have mirrors."""
         earlier, self.active = self.active, {}
         try:
             yield

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_sharded.tensors.upstream import current_backward, tree_leaves, tree_map_only
 from lightning_sharded.tensors.whole import upstream
-from lightning_sharded.tensors.whole.access import Access
+from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.proxies import DISPATCH, LogicalTensor, LogicalView, Proxy
 from lightning_sharded.tensors.whole.values import Recipe, Values, caller
 
@@ -33,6 +33,7 @@ LONGEST_RECIPE = 16
 
 
 def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
+    """Run an ATen operation of which at least one argument is a proxy, and return its result."""
     name = upstream.name_of(operation)
     if name in ALIASES and isinstance(args[0], LogicalTensor):
         with torch.inference_mode(args[0].is_inference()):
@@ -103,7 +104,7 @@ def _is_plain_norm(
 
 
 def _local_model(
-    access: Access, written: list[Any], args: Arguments, kwargs: Options
+    access: ShardAccess, written: list[Any], args: Arguments, kwargs: Options
 ) -> LogicalTensor | None:
     """The tensor whose shards an elementwise operation can run on."""
     tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
@@ -124,7 +125,7 @@ def _local_model(
 
 
 def _on_shards(
-    access: Access,
+    access: ShardAccess,
     operation: Any,
     model: LogicalTensor,
     writes: bool,
@@ -146,7 +147,7 @@ def _on_shards(
     return model
 
 
-def _for_each(access: Access, operation: Any, args: Arguments, kwargs: Options) -> Any:
+def _for_each(access: ShardAccess, operation: Any, args: Arguments, kwargs: Options) -> Any:
     """With one meeting for the whole list, where each row of operands is sharded alike."""
     written = tree_leaves(upstream.written_arguments(operation, args, kwargs))
     lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], Tensor)]
@@ -190,7 +191,7 @@ def _are_alike(row: Sequence[Tensor]) -> bool:
 
 
 def _one_by_one(
-    access: Access, operation: Any, written: list[Any], args: Arguments, kwargs: Options
+    access: ShardAccess, operation: Any, written: list[Any], args: Arguments, kwargs: Options
 ) -> Any:
     """So that no more than one row of a list is whole at a time."""
     count = len(args[0]) if isinstance(args[0], list) else 0
@@ -282,7 +283,7 @@ class _Slot(int):
     """Marks a tensor's place among arguments, without keeping the tensor alive."""
 
 
-def _device_for(access: Access, proxy: Tensor, others: list[Tensor]) -> torch.device:
+def _device_for(access: ShardAccess, proxy: Tensor, others: list[Tensor]) -> torch.device:
     """An offloaded tensor rests on the CPU, and goes to the device to meet activations."""
     device = access.mesh.device
     in_pass = (access.lockstep.in_step or current_backward() != -1) and not access.is_together
@@ -292,14 +293,14 @@ def _device_for(access: Access, proxy: Tensor, others: list[Tensor]) -> torch.de
 
 
 def _on_whole(
-    access: Access, operation: Any, targets: list[Proxy], args: Arguments, kwargs: Options
+    access: ShardAccess, operation: Any, targets: list[Proxy], args: Arguments, kwargs: Options
 ) -> Any:
     tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
     others = [tensor for tensor in tensors if not isinstance(tensor, Proxy)]
     written = list(dict.fromkeys(target._sharded_values for target in targets))
     is_shared = any(values.key is not None or values.owner is not None for values in written)
     wholes: dict[Values, Tensor] = {}
-    given: dict[int, Tensor] = {}  # by the id of what stands in for it
+    given: dict[int, Tensor] = {}  # by the id of the plain tensor that replaces each proxy
 
     def whole(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, Proxy):

@@ -75,7 +75,7 @@ class Proxy(LazyTensor):
             return DISPATCH[0](func, args, kwargs or {})
 
     def view_of(self, whole: Tensor) -> Tensor:
-        """What this tensor is of `whole`, which stands for all its values."""
+        """Return the view of `whole`, which has all the values, that this tensor is."""
         return whole
 
     @override
@@ -87,7 +87,7 @@ class Proxy(LazyTensor):
         return self.view_of(self._sharded_values.access.whole(self._sharded_values))
 
     def in_memory(self) -> Tensor:
-        """A plain alias, outside autograd."""
+        """Return a plain alias, outside autograd."""
         return self.view_of(self._sharded_values.access.mirrors.of(self._sharded_values)).detach()
 
     def _addressable(self) -> Tensor:
@@ -98,18 +98,21 @@ class Proxy(LazyTensor):
 
     # torch implements what follows past its dispatcher, on the tensor's own storage.
 
+    @override
     def numpy(self, *, force: bool = False) -> Any:
         return self.in_memory().requires_grad_(self.requires_grad).numpy(force=force)
 
     def __array__(self, dtype: Any = None) -> Any:
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
+    @override
     def tolist(self) -> Any:
         return self._read().tolist()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.in_memory().requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
 
+    @override
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._addressable().untyped_storage()
 
@@ -125,20 +128,24 @@ class Proxy(LazyTensor):
         start = _UNMAPPED + values.number % 2**21 * _ADDRESS_BITS
         return start + int(self.storage_offset()) * self.element_size()
 
+    @override
     def is_set_to(self, tensor: Tensor) -> bool:
         def position(x: Tensor) -> object:
             return getattr(x, "_sharded_values", None), x.shape, x.stride(), x.storage_offset()
 
         return position(self) == position(tensor)
 
+    @override
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         is_tensor = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
         self.data = args[0] if is_tensor else self.new_empty(0).set_(*args, **kwargs)
         return self
 
+    @override
     def apply_(self, callable: Any) -> Tensor:
         return self.copy_(self.materialize().apply_(callable))
 
+    @override
     def as_subclass(self, cls: Any) -> Any:
         return self.materialize().as_subclass(cls)
 
@@ -156,13 +163,13 @@ class Proxy(LazyTensor):
         return plain.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        duplicate = self.detach().clone().requires_grad_(self.requires_grad)
         if isinstance(self, torch.nn.Parameter):
-            twin = torch.nn.Parameter(twin, self.requires_grad)
+            duplicate = torch.nn.Parameter(duplicate, self.requires_grad)
         elif self.is_leaf and self.grad is not None:
-            twin.grad = copy.deepcopy(self.grad, memo)
-        memo[id(self)] = twin
-        return twin
+            duplicate.grad = copy.deepcopy(self.grad, memo)
+        memo[id(self)] = duplicate
+        return duplicate
 
 
 def _goes_first(kind: type) -> bool:
@@ -175,11 +182,12 @@ class LogicalView(Proxy):
 
     @staticmethod
     def over(values: Values, like: Tensor) -> "LogicalView":
-        """`like` is the same view of the whole tensor, on the meta device."""
+        """Return a view of these values. `like` is the same view, on the meta device."""
         view = upstream.new_proxy(LogicalView, like, values.local.device)
         view._sharded_values = values
         return view
 
+    @override
     def view_of(self, whole: Tensor) -> Tensor:
         with as_plain_tensors():
             whole = whole.contiguous()
@@ -205,12 +213,14 @@ class LogicalTensor(Proxy, DTensor):
 
     @staticmethod
     def over(values: Values) -> "LogicalTensor":
+        """Return a new tensor object for these values."""
         like = values.sharding.template(values.local.dtype)
         tensor = upstream.new_proxy(LogicalTensor, like, values.local.device)
         tensor._sharded_values = values
         return tensor
 
     def with_shard(self, local: Tensor) -> Tensor:
+        """Return a tensor that is sharded as this one is, of which this rank holds `local`."""
         return LogicalTensor.over(
             Values(self._sharded_values.access, self._sharded_values.sharding, local)
         )
@@ -235,11 +245,12 @@ class LogicalTensor(Proxy, DTensor):
         # Without it, `Module.to` assigns to `.data` and leaves the parameter object as it is.
         raise AttributeError("__tensor_flatten__")
 
+    @override
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         return self.materialize()
 
     def to_local(self, *, grad_placements: Any = None) -> Tensor:
-        """This rank's shard itself. A gradient that reaches it is that of its elements."""
+        """Return this rank's shard itself. A gradient that reaches it is that of its elements."""
         values = self._sharded_values
         values.access.mirrors.absorb([values])
         values.expose()
@@ -250,6 +261,7 @@ class LogicalTensor(Proxy, DTensor):
         local: Tensor = _ToLocal.apply(self)
         return local
 
+    @override
     def redistribute(
         self, device_mesh: DeviceMesh | None = None, placements: Any = None, **options: Any
     ) -> DTensor:
@@ -293,7 +305,7 @@ class _ToLocal(torch.autograd.Function):
 
 
 def values_of(tensor: object) -> Values | None:
-    """Those behind a proxy, and None for anything else."""
+    """Return the values behind a proxy, or None for anything else."""
     return tensor._sharded_values if isinstance(tensor, Proxy) else None
 
 

@@ -74,10 +74,10 @@ class Reads:
         self._gave_up_at: tuple[int, ...] = ()
         self._device_module: Any = torch.get_device_module(mesh.device)
         self._written: Any = None  # the device's event for the latest write
-        channel.subscribe(Topic.READ, self._stand_in)
+        channel.subscribe(Topic.READ, self._answer_for_main_thread)
 
     def note_meeting(self) -> None:
-        """Counts agree again from here on, even if an error cut a write short on some ranks."""
+        """Note that all ranks have met, so that their counts agree even after an error."""
         self.progress += _WRITES_PER_MEETING - self.progress % _WRITES_PER_MEETING
 
     def note_write(self) -> None:
@@ -88,7 +88,7 @@ class Reads:
         self.progress += 1
 
     def read(self, key: int, is_exposed: bool, for_norm: bool = False) -> Tensor | None:
-        """The whole tensor. With `for_norm`, None if all ranks are here for a norm of it."""
+        """Return the whole tensor. With `for_norm`, None if all ranks are here for a norm of it."""
         self._own_reads += 1
         state = _State.NORM if for_norm else _State.READING
         while True:
@@ -183,7 +183,9 @@ class Reads:
         with self._device_module.stream(stream):
             return local.cpu().contiguous()
 
-    def _stand_in(self, reader: int, key: int, is_exposed: int, round_: int, *where: int) -> None:
+    def _answer_for_main_thread(
+        self, reader: int, key: int, is_exposed: int, round_: int, *where: int
+    ) -> None:
         """On the side channel's thread: take part in the round, unless the main thread does."""
         patience = LEAST_PATIENCE
         if is_exposed:
@@ -199,7 +201,8 @@ class Reads:
                         self._take_part_if_gone(reader, deadline, *where)
                 finally:
                     self._lock.release()
-                time.sleep(_POLL * (self._rounds == round_))
+                if self._rounds == round_:
+                    time.sleep(_POLL)
 
     def _take_part_if_gone(
         self, reader: int, deadline: float, progress: int, meetings: int, peer_meetings: int

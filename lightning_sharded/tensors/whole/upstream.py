@@ -20,7 +20,7 @@ plain_data: Any = torch._C.TensorBase.data
 
 
 def new_proxy(cls: type[T], like: Tensor, device: torch.device) -> T:
-    """A tensor with no storage, and with the shape, strides, dtype and lazy flags of `like`."""
+    """Return a tensor with no storage, and the shape, strides, dtype and lazy flags of `like`."""
     proxy = Tensor._make_wrapper_subclass(
         cls,
         like.shape,
@@ -35,7 +35,7 @@ def new_proxy(cls: type[T], like: Tensor, device: torch.device) -> T:
 
 
 def copy_lazy_flags(source: Tensor, target: Tensor) -> None:
-    """Those that `conj()` and `imag` set on a view, in place of changing its values."""
+    """Copy the flags that `conj()` and `imag` set on a view in place of changing its values."""
     if source.is_conj():
         torch._C._set_conj(target, True)
     if source.is_neg():
@@ -60,7 +60,7 @@ def before_data_is_assigned(callback: Callable[[Tensor, Tensor], None]) -> None:
 
 
 def storage_users(tensor: Tensor) -> int:
-    """How many tensors share this one's storage, itself included."""
+    """Return how many tensors share this one's storage, itself included."""
     storage = tensor.untyped_storage()
     tensors = torch._C._storage_Use_Count(storage._cdata) - 1
     # Python's object for the storage counts once, however many hold it.
@@ -74,17 +74,18 @@ def _references_to_unshared_storage() -> int:
 
 
 def shares_storage(a: Tensor, b: Tensor) -> bool:
+    """Whether the two tensors alias one storage."""
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def name_of(operation: Any) -> str:
-    """Such as "aten::add_"."""
+    """Return the operation's name, such as "aten::add_"."""
     name: str = operation._schema.name
     return name
 
 
 def written_arguments(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """Those that the operation writes to."""
+    """Return the arguments that the operation writes to."""
     schema = operation._schema
     given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
     # The schemas of collectives and of batch norm do not declare their writes.
@@ -99,7 +100,7 @@ def written_arguments(operation: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def wait_for_collective(result: Any) -> None:
-    """`result` is what an operation of the c10d namespace returned."""
+    """Wait for the work that an operation of the c10d namespace returned."""
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
 
 

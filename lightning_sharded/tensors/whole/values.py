@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_sharded.tensors.sharding import Sharding
 
 if TYPE_CHECKING:
-    from lightning_sharded.tensors.whole.access import Access
+    from lightning_sharded.tensors.whole.access import ShardAccess
 
 _LIBRARIES = ("torch.", "lightning_sharded.tensors.")
 _numbers = itertools.count()
@@ -20,14 +20,16 @@ class Owner(Protocol):
     """The engine's side of a weight."""
 
     def gathered(self) -> Tensor | None:
-        """The whole weight, if this rank has it at hand."""
+        """Return the whole weight, if this rank has it at hand."""
 
     def in_use(self) -> Tensor | None:
-        """The same, but only while its layer runs, when a write to it counts."""
+        """As `gathered`, but only while its layer runs, when a write to it counts."""
 
-    def before_write(self) -> None: ...
+    def before_write(self) -> None:
+        """Get ready for a write to the shard."""
 
-    def after_write(self) -> None: ...
+    def after_write(self) -> None:
+        """Note that all ranks have written to their shards."""
 
     def expose(self) -> None:
         """The user's code gets this rank's shard, and may write to it without a trace."""
@@ -45,6 +47,7 @@ class Recipe(NamedTuple):
 
     @property
     def is_valid(self) -> bool:
+        """Whether none of its sources may have changed unnoticed."""
         return not any(source.is_exposed for source in self.sources)
 
 
@@ -56,21 +59,22 @@ class Values:
     owner: Owner | None = None
     is_exposed = False  # to writes that the ranks do not meet for
 
-    def __init__(self, access: "Access", sharding: Sharding, local: Tensor) -> None:
+    def __init__(self, access: "ShardAccess", sharding: Sharding, local: Tensor) -> None:
         self.access, self.sharding, self.local = access, sharding, local
         self.number = next(_numbers)  # unique in this process
 
     @property
     def is_whole(self) -> bool:
+        """Whether every rank holds all the values."""
         return not self.sharding.roles
 
     def become_whole(self, whole: Tensor) -> None:
-        """For a tensor that other ranks may not hold."""
+        """Hold `whole` in place of a shard, since other ranks may not have this tensor."""
         self.sharding, self.local = Sharding.whole(self.access.mesh, whole.shape), whole
         self.key = self.recipe = None
 
     def expose(self) -> None:
-        """From now on, a shard may change with no meeting before it."""
+        """Note that from now on a shard may change with no meeting before it."""
         self.is_exposed = True
         self.access.forget_latest()
 
@@ -80,7 +84,7 @@ class Values:
 
 
 def caller() -> str:
-    """The line of user code that is running."""
+    """Return the line of user code that is running."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
         frame = frame.f_back

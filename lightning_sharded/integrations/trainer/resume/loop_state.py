@@ -12,17 +12,24 @@ BATCHES = "epoch_loop.batch_progress"
 
 
 def is_mid_epoch(loop: dict[str, Any]) -> bool:
+    """Whether a saved fit loop had begun an epoch, and not reached its last batch."""
     return bool(loop[BATCHES]["current"]["processed"]) and not loop[BATCHES]["is_last_batch"]
 
 
 def reopen_epoch(loop: dict[str, Any], epoch: int) -> None:
-    """A run that `max_steps` stopped has closed its epoch, and would not return to it."""
+    """Mark the epoch as in progress in a saved fit loop.
+
+    A run that `max_steps` stopped has closed its epoch, and would not return to it.
+    """
     for counts in loop["epoch_progress"].values():
         counts.update(ready=epoch + 1, started=epoch + 1, processed=epoch, completed=epoch)
 
 
 def close_epoch(loop: dict[str, Any], epoch: int) -> None:
-    """Lightning tells that an epoch is over by its count of batches, which a layout changes."""
+    """Mark the epoch as finished in a saved fit loop.
+
+    Lightning tells that an epoch is over by its count of batches, which a layout changes.
+    """
     for counts in loop["epoch_progress"].values():
         counts.update(dict.fromkeys(STAGES, epoch + 1))
     total = loop[BATCHES]["total"]
@@ -32,6 +39,7 @@ def close_epoch(loop: dict[str, Any], epoch: int) -> None:
 
 
 def go_to_batch(trainer: Trainer, batch: int) -> None:
+    """Make the fit loop count as if it had done this many batches of the epoch."""
     counts: Any = trainer.fit_loop.epoch_loop.batch_progress.current
     shift = batch - counts.processed
     for stage in STAGES:
@@ -39,13 +47,16 @@ def go_to_batch(trainer: Trainer, batch: int) -> None:
 
 
 def stop_restarting(trainer: Trainer, mid_epoch: bool) -> None:
-    """While it counts as restarting, the fit loop skips an epoch's ReduceLROnPlateau step."""
+    """End the fit loop's restart, during which it skips an epoch's ReduceLROnPlateau step."""
     trainer.fit_loop.restarting = False
     trainer.fit_loop.epoch_loop.restarting = mid_epoch
 
 
 def due_plateau_steps(trainer: Trainer, epoch: int) -> dict[int, float]:
-    """Lightning saves an epoch's checkpoint before it steps these schedulers."""
+    """Return the metric for each plateau scheduler that has yet to step for this epoch.
+
+    Lightning saves an epoch's checkpoint before it steps these schedulers.
+    """
     if trainer.fit_loop.epoch_progress.current.completed > epoch:
         return {}
     return {
@@ -59,6 +70,7 @@ def due_plateau_steps(trainer: Trainer, epoch: int) -> dict[int, float]:
 
 
 def take_plateau_steps(trainer: Trainer, due: dict[int, float]) -> None:
+    """Step the schedulers as `due_plateau_steps` found at the save."""
     for index, config in enumerate(trainer.lr_scheduler_configs):
         if index in due and isinstance(config.scheduler, ReduceLROnPlateau):
             trainer.lightning_module.lr_scheduler_step(config.scheduler, due[index])

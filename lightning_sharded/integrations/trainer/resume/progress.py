@@ -1,4 +1,4 @@
-"""Where a run stands in its data and its randomness, saved and taken up again."""
+"""Saving a fit's position in its data and its random state, and resuming from those."""
 
 from dataclasses import asdict
 from typing import Any
@@ -48,19 +48,23 @@ class Progress:
             hook_state[LOADER_STATES] = loader_states[ranks.rank]
         elif own or ranks.size > 1:  # Stock Lightning saves rank 0's state alone.
             hook_state.pop(LOADER_STATES, None)
-        if saved is not None:
-            (loop_state.close_epoch if saved.finished else loop_state.reopen_epoch)(
-                loop, saved.epoch
-            )
+        if saved is not None and saved.finished:
+            loop_state.close_epoch(loop, saved.epoch)
+        elif saved is not None:
+            loop_state.reopen_epoch(loop, saved.epoch)
         mid_epoch = not saved.exhausted if saved else loop_state.is_mid_epoch(loop)
         self._needs_position = mid_epoch and LOADER_STATES not in hook_state
 
     def restore_rng(self) -> None:
+        """Set this rank's generators as they were saved, if the number of ranks is the same."""
         if self._saved_rng is not None:
             set_rng_state(self._saved_rng, self._mesh.device)
 
     def prepare(self, loader: DataLoader[Any]) -> DataLoader[Any]:
-        """Called for each training loader, before Lightning starts to iterate it."""
+        """Return a training loader that goes on from the saved position.
+
+        Call it before iterating.
+        """
         saved, epoch = self._saved, self._trainer.current_epoch
         if isinstance(loader.generator, OwnGenerator):
             loader.generator.start_epoch(epoch)
@@ -86,7 +90,7 @@ class Progress:
         return loader_with(loader, **changes)
 
     def start(self, loaders: list[Any]) -> None:
-        """Called when training starts, with the loaders as Lightning uses them."""
+        """Move the fit loop to the saved position, once it has the `loaders` that it will use."""
         self._loaders, saved, trainer = loaders, self._saved, self._trainer
         batches = getattr(loaders[0], "batch_sampler", None) if loaders else None
         if saved is not None:
@@ -112,6 +116,7 @@ class Progress:
             self.restore_rng()
 
     def on_batch(self, loaders: list[Any]) -> None:
+        """Note that a training batch starts."""
         epoch = self._trainer.current_epoch
         if self._epoch not in (epoch, None):
             self._origin, self._regular = (0, 0), True
@@ -124,7 +129,7 @@ class Progress:
                 loader.generator.start_epoch(epoch + 1)
 
     def end(self) -> None:
-        """Lightning is about to reset the loaders, and a save may still follow."""
+        """Keep the loaders' states, since Lightning resets them and a save may still follow."""
         stateful = (loader for loader in self._loaders if hasattr(loader, "load_state_dict"))
         self._final_loader_states = [loader.state_dict() for loader in stateful]
 

@@ -1,8 +1,8 @@
 """Guarded blocks under torch.compile.
 
 Dynamo traces a block on whole shapes, with a marker where an activation is split and one where a
-rank takes its part. As it stands that graph gathers, and is right. Our backend then lets Split
-tensors flow through it as it is lowered, so the rules run once and leave local operations.
+rank takes its part. As it stands that graph gathers, and is right. Our backend then lets
+SplitTensors flow through it as it is lowered, so the rules run once and leave local operations.
 """
 
 from typing import Any
@@ -11,45 +11,51 @@ import torch
 from torch import Tensor, fx
 
 from lightning_sharded.parallel.tensor.activations.split_tensor import (
-    Split,
+    SplitTensor,
     made_whole,
-    stand_for_whole,
+    make_split,
 )
 from lightning_sharded.parallel.tensor.activations.upstream import default_compiler
-from lightning_sharded.parallel.tensor.collectives import GatherParts, Peers, TakePart
+from lightning_sharded.parallel.tensor.collectives import (
+    GatherFromTensorParallel,
+    Peers,
+    ScatterToTensorParallel,
+)
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.lazy import materialized
 
 
 def split_activation(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = False) -> Tensor:
-    """A tensor that stands for the whole activation."""
+    """Return a tensor that acts as the whole activation, of which this rank has `part`."""
     if torch.compiler.is_compiling():
         return _gathered(part, cut.dim, cut.sections, peers.number)
-    return stand_for_whole(part, cut, peers, is_logits)
+    return make_split(part, cut, peers, is_logits)
 
 
 def own_part(whole: Tensor, cut: Cut, peers: Peers) -> Tensor:
-    """The inverse, which sends nothing if the activation has stayed split."""
+    """Return this rank's part of an activation. It sends nothing if that has stayed split."""
     if torch.compiler.is_compiling():
         return _marked_own_part(whole, cut.dim, cut.sections, peers.number)
     return _own_part(whole, cut, peers)
 
 
 def _own_part(whole: Tensor, cut: Cut, peers: Peers) -> Tensor:
-    if isinstance(whole, Split) and whole.cut == cut and whole.has_current_part():
+    if isinstance(whole, SplitTensor) and whole.cut == cut and whole.has_current_part():
         return whole.part
-    part: Tensor = TakePart.apply(materialized(whole), cut, peers)
+    part: Tensor = ScatterToTensorParallel.apply(materialized(whole), cut, peers)
     return part
 
 
 @torch.compiler.allow_in_graph
 def _gathered(part: Tensor, dim: int, sections: tuple[int, ...], peers: int) -> Tensor:
-    whole: Tensor = GatherParts.apply(part, _cut(dim, sections), Peers.by_number[peers])
+    whole: Tensor = GatherFromTensorParallel.apply(
+        part, _cut(dim, sections), Peers.by_number[peers]
+    )
     return whole
 
 
 def _left_split(part: Tensor, dim: int, sections: tuple[int, ...], peers: int) -> Tensor:
-    return stand_for_whole(part, _cut(dim, sections), Peers.by_number[peers])
+    return make_split(part, _cut(dim, sections), Peers.by_number[peers])
 
 
 @torch.compiler.allow_in_graph
@@ -62,6 +68,7 @@ def _cut(dim: int, sections: tuple[int, ...]) -> Cut:
 
 
 def compile_block(forward: Any) -> Any:
+    """Return the compiled form of a block's forward, in which activations stay split."""
     return torch.compile(forward, backend=_backend)
 
 
@@ -71,7 +78,9 @@ def _backend(module: fx.GraphModule, inputs: list[Tensor]) -> Any:
     markers = [node for node in graph.nodes if node.target is _gathered]
     for node in markers:
         node.target = _left_split
-    for node in list(graph.nodes) if markers else ():
+    if not markers:
+        return default_compiler(module, inputs)
+    for node in list(graph.nodes):
         # A result, or the operand of a subgraph, must be a real tensor.
         if node.op == "output" or getattr(node.target, "namespace", None) == "higher_order":
             for source in (source for source in node.all_input_nodes if source.op != "get_attr"):

@@ -9,8 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
-from lightning_sharded.parallel.tensor.collectives import GatherParts, Peers, TakePart
+from lightning_sharded.parallel.tensor.collectives import (
+    GatherFromTensorParallel,
+    Peers,
+    ScatterToTensorParallel,
+)
 from lightning_sharded.tensors.cuts import Cut
 
 
@@ -27,7 +32,7 @@ def _divert(to: list[Tensor], position: int, grads: tuple[Any, ...]) -> tuple[An
     return (*grads[:position], torch.zeros_like(to[0]), *grads[position + 1 :])
 
 
-class GatherInOrder(GatherParts):
+class GatherInOrder(GatherFromTensorParallel):
     """With its dimensions in memory as the part has them, so that `view` works where it would.
 
     It also takes the parts of the tensor's views, and hands each the gradient in its list.
@@ -35,9 +40,10 @@ class GatherInOrder(GatherParts):
     """
 
     @staticmethod
+    @override
     def forward(ctx: Any, part: Tensor, cut: Cut, peers: Peers, routes: Any, *_: Tensor) -> Tensor:  # type: ignore[override]
         ctx.routes = routes
-        whole = GatherParts.forward(ctx, part, cut, peers)
+        whole = GatherFromTensorParallel.forward(ctx, part, cut, peers)
         if part.is_contiguous():
             return whole
         order = part.dim_order()
@@ -45,9 +51,10 @@ class GatherInOrder(GatherParts):
         return ordered.copy_(whole)
 
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         of_views = [
-            TakePart.apply(diverted.pop(), cut, ctx.peers) if diverted else None
+            ScatterToTensorParallel.apply(diverted.pop(), cut, ctx.peers) if diverted else None
             for diverted, cut in ctx.routes
         ]
-        return *GatherParts.backward(ctx, grad), None, *of_views
+        return *GatherFromTensorParallel.backward(ctx, grad), None, *of_views

@@ -13,7 +13,11 @@ from typing_extensions import override
 from lightning_sharded.comm.upstream import is_traced
 from lightning_sharded.parallel.tensor.activations.gather import GatherInOrder, divert_gradient
 from lightning_sharded.parallel.tensor.activations.upstream import unchecked_apply
-from lightning_sharded.parallel.tensor.collectives import GatherParts, Peers, TakePart
+from lightning_sharded.parallel.tensor.collectives import (
+    GatherFromTensorParallel,
+    Peers,
+    ScatterToTensorParallel,
+)
 from lightning_sharded.tensors.cuts import Cut, gather_parts
 from lightning_sharded.tensors.lazy import METADATA, LazyTensor, materialized
 from lightning_sharded.tensors.upstream import (
@@ -39,7 +43,7 @@ RULES: dict[str, Rule] = {}
 class Origin(NamedTuple):
     """For a view: the tensor that it is of, and the call that takes it."""
 
-    base: "Split"
+    base: "SplitTensor"
     func: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -47,13 +51,14 @@ class Origin(NamedTuple):
     grad_enabled: bool
 
     def take(self, whole: Tensor) -> Tensor:
+        """Return the same view of the base's whole tensor."""
         with torch.set_grad_enabled(self.grad_enabled):
             view = self.func(whole, *self.args, **self.kwargs)
         taken: Tensor = view if self.position is None else view[self.position]
         return taken
 
 
-class Split(LazyTensor):
+class SplitTensor(LazyTensor):
     """What has no rule gathers the whole tensor, once, and is then exactly what one device does.
 
     The rules compute on `part`, past this tensor. Its own place in autograd's graph serves custom
@@ -66,8 +71,8 @@ class Split(LazyTensor):
     peers: Peers
     is_logits = False
     origin: Origin | None = None
-    _base: "Split | None" = None  # for a view, the first tensor along its origins
-    _views: list["weakref.ref[Split]"] | None = None
+    _base: "SplitTensor | None" = None  # for a view, the first tensor along its origins
+    _views: list["weakref.ref[SplitTensor]"] | None = None
     _node: Any = None
     _whole: Tensor | None = None
     _whole_version = _linked_version = 0
@@ -110,10 +115,12 @@ class Split(LazyTensor):
         return view
 
     @property
-    def root(self) -> "Split":
+    def root(self) -> "SplitTensor":
+        """The tensor that this one is a view of, through any number of views, or itself."""
         return self if self._base is None else self._base
 
     def has_current_part(self) -> bool:
+        """Whether `part` still has the values and the history of this tensor."""
         with as_plain_tensors():
             return self._has_current_part()
 
@@ -142,30 +149,31 @@ class Split(LazyTensor):
             return self.grad_fn is not self._node
 
     def expose(self) -> Tensor:
-        """From now on, only the whole tensor counts."""
+        """Gather and return the whole tensor, which alone counts from now on. A collective."""
         self.root._is_exposed = True
         return self.materialize()
 
     def view_from(self, origin: Origin, part: Tensor, cut: Cut) -> Tensor:
-        """The view that `origin` takes of this tensor, of which `part` is this rank's."""
+        """Return the view that `origin` takes of this tensor, of which `part` is this rank's."""
         root = self.root
         if root._whole is not None:
             return origin.take(self.materialize())
-        view = stand_for_whole(part, cut, self.peers, self.is_logits)
+        view = make_split(part, cut, self.peers, self.is_logits)
         view.origin, view._base = origin, root
         if root._views is None:
             root._views = []
         root._views.append(weakref.ref(view))
         return view
 
-    def _live_views(self) -> list["Split"]:
+    def _live_views(self) -> list["SplitTensor"]:
         return [view for reference in self._views or () if (view := reference()) is not None]
 
     def may_write_part(self) -> bool:
+        """Whether a write to `part` is enough, since nothing has gathered the whole tensor."""
         return self.root._whole is None
 
     def follow_write(self) -> None:
-        """After a write in place, the graph must lead from each alias to the new values."""
+        """After a write in place, make the graph lead from each alias to the new values."""
         root = self.root
         if root._whole is not None:
             root._linked_version = _writes_to(root._whole)
@@ -178,6 +186,7 @@ class Split(LazyTensor):
                     split.link_to(values)
 
     def link_to(self, values: Tensor) -> None:
+        """Send this tensor's gradient to `values`, which are its part or its whole tensor."""
         with as_plain_tensors():
             self._node = _Relink.apply(self, values).grad_fn
 
@@ -193,7 +202,7 @@ class Split(LazyTensor):
         self.follow_write()
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
-        """Where all gradient passes, also that of uses before this call."""
+        """Register a hook that gets the whole gradient, also that of uses before this call."""
         if self._passes_through_itself():
             with as_plain_tensors():
                 return super().register_hook(hook)
@@ -210,6 +219,7 @@ class Split(LazyTensor):
 
         return self.part.register_hook(on_part)
 
+    @override
     def retain_grad(self) -> None:
         reference = weakref.ref(self)
 
@@ -259,7 +269,7 @@ class Split(LazyTensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Reached past `__torch_function__`. Autograd has then recorded this tensor itself."""
-        args, kwargs = tree_map_only(Split, Split._values, (args, kwargs or {}))
+        args, kwargs = tree_map_only(SplitTensor, SplitTensor._values, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def _values(self) -> Tensor:
@@ -298,7 +308,7 @@ def _of_metadata(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
 def _have_current_parts(values: Iterable[Any]) -> bool:
     for value in values:
-        if type(value) is Split:
+        if type(value) is SplitTensor:
             if not value._has_current_part():
                 return False
         elif isinstance(value, SEQUENCE) and not _have_current_parts(value):
@@ -317,7 +327,7 @@ def _on_whole(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
     if name == "grad" and func.__name__ == "__get__":
         whole = args[0]._whole
         return whole.grad if whole is not None and whole.is_leaf else args[0]._retained
-    splits = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Split)]
+    splits = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, SplitTensor)]
     for split in splits:
         split.peers.last_gathered_for = name
         split._follow_write_to_whole()
@@ -328,40 +338,41 @@ def _on_whole(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
     if name in _CHANGE_FLAGS and args[0].requires_grad and not is_traced(args[0]):
         with torch.enable_grad():  # A custom Function must find the new leaf.
             splits[0].link_to(args[0])
-    for split in splits if not is_in_function_forward() else ():
-        split._follow_write_to_whole()
+    if not is_in_function_forward():
+        for split in splits:
+            split._follow_write_to_whole()
     return result
 
 
 def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
-    by_part = [isinstance(x, Split) and x._graph_has_part() for x in inputs]
+    by_part = [isinstance(x, SplitTensor) and x._graph_has_part() for x in inputs]
     leaves = [x.part if own else _in_graph(x) for x, own in zip(inputs, by_part, strict=True)]
     grads = torch.autograd.grad(made_whole(outputs), leaves, **made_whole(options))
     return tuple(
-        GatherParts.apply(grad, x.cut, x.peers) if own and grad is not None else grad
+        GatherFromTensorParallel.apply(grad, x.cut, x.peers) if own and grad is not None else grad
         for x, own, grad in zip(inputs, by_part, grads, strict=True)
     )
 
 
 def _in_graph(value: Any) -> Any:
     """What stands for an input of `autograd.grad` whose gradient does not pass through a part."""
-    if isinstance(value, Split) and value._passes_through_itself():
+    if isinstance(value, SplitTensor) and value._passes_through_itself():
         with as_plain_tensors():
             return torch.autograd.graph.get_gradient_edge(value)
     return made_whole(value)
 
 
-def _without_storage(part: Tensor, cut: Cut, peers: Peers) -> Split:
+def _without_storage(part: Tensor, cut: Cut, peers: Peers) -> SplitTensor:
     shape = [*part.shape]
     shape[cut.dim] = sum(cut.sections)
-    split = tensor_without_storage(Split, shape, part.dtype, part.device)
+    split = tensor_without_storage(SplitTensor, shape, part.dtype, part.device)
     split.part, split.cut, split.peers = part, cut, peers
     return split
 
 
-class _StandFor(torch.autograd.Function):
+class _WrapPart(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: Tensor, place: tuple[Cut, Peers]) -> Split:
+    def forward(ctx: Any, part: Tensor, place: tuple[Cut, Peers]) -> SplitTensor:
         ctx.place = place
         split = _without_storage(part, *place)
         split._node = ctx
@@ -369,34 +380,34 @@ class _StandFor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return TakePart.apply(materialized(grad), *ctx.place), None
+        return ScatterToTensorParallel.apply(materialized(grad), *ctx.place), None
 
 
 class _Relink(torch.autograd.Function):
     """`values` are the part or the whole."""
 
     @staticmethod
-    def forward(ctx: Any, split: Split, values: Tensor) -> Split:
+    def forward(ctx: Any, split: SplitTensor, values: Tensor) -> SplitTensor:
         ctx.place = (split.cut, split.peers) if values is split.part else None
         ctx.mark_dirty(split)
         return split
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, TakePart.apply(materialized(grad), *ctx.place) if ctx.place else materialized(
-            grad
-        )
+        return None, ScatterToTensorParallel.apply(
+            materialized(grad), *ctx.place
+        ) if ctx.place else materialized(grad)
 
 
 # This runs for each operation in a split block, where `apply`'s own checks would double its cost.
-_stand_for = unchecked_apply(_StandFor)
+_wrap_part = unchecked_apply(_WrapPart)
 
 
-def stand_for_whole(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = False) -> Split:
-    """`cut.dim` counts from the end."""
+def make_split(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = False) -> SplitTensor:
+    """Return the SplitTensor of which this rank has `part`. `cut.dim` counts from the end."""
     is_tracked = part.requires_grad and torch.is_grad_enabled()
     if is_tracked and (type(part) is Tensor or not is_traced(part)):
-        split: Split = _stand_for(part, (cut, peers))
+        split: SplitTensor = _wrap_part(part, (cut, peers))
     else:
         split = _without_storage(part, cut, peers)
     if is_logits:
@@ -405,7 +416,8 @@ def stand_for_whole(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = Fals
 
 
 def made_whole(value: V) -> V:
-    if not any(isinstance(leaf, Split) for leaf in tree_leaves(value)):
+    """Return nested containers with each SplitTensor gathered. All peers must call it."""
+    if not any(isinstance(leaf, SplitTensor) for leaf in tree_leaves(value)):
         return value
-    whole: V = tree_map_only(Split, Split.materialize, value)
+    whole: V = tree_map_only(SplitTensor, SplitTensor.materialize, value)
     return whole

@@ -8,10 +8,10 @@ from torch import Tensor
 
 
 def default_compiler(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
-    """What `torch.compile` uses if it is given no backend."""
+    """Compile the graph with what `torch.compile` uses if it is given no backend."""
     return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
 
 def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Its `apply`, less the Python part that only torch.func needs."""
+    """Return the function's `apply`, less the Python part that only torch.func needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

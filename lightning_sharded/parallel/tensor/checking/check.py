@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.rng import default_generator
 from lightning_sharded.modules.forwards import stored_values, tensors_in
-from lightning_sharded.parallel.tensor.activations.split_tensor import Split, made_whole
-from lightning_sharded.parallel.tensor.checking.conditions import Bench, WithoutDropout
-from lightning_sharded.parallel.tensor.checking.copies import make_twin
+from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, made_whole
+from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup, WithoutDropout
+from lightning_sharded.parallel.tensor.checking.copies import copy_module
 from lightning_sharded.parallel.tensor.checking.probe import Call
 from lightning_sharded.parallel.tensor.collectives import (
-    Fork,
-    ForkOperand,
-    GatherParts,
-    Join,
+    CopyOperand,
+    CopyToTensorParallel,
+    GatherFromTensorParallel,
     Peers,
-    TakePart,
-    TakePartOfOperand,
+    ReduceFromTensorParallel,
+    ScatterOperand,
+    ScatterToTensorParallel,
 )
 from lightning_sharded.parallel.tensor.layers.install import install_split_layers
 from lightning_sharded.parallel.tensor.plan import Block, Source
@@ -33,8 +33,10 @@ from lightning_sharded.tensors.upstream import tree_leaves, tree_map_only
 
 # Relative errors. In fp32 a right block is near 1e-6, and a norm across a split width near 1e-2.
 TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-_OPERANDS = {ForkOperand: True, TakePartOfOperand: True}
-_SPLIT_BEHIND = {Join: True, GatherParts: True} | dict.fromkeys((Fork, TakePart, *_OPERANDS), False)
+_OPERANDS = {CopyOperand: True, ScatterOperand: True}
+_SPLIT_BEHIND = {ReduceFromTensorParallel: True, GatherFromTensorParallel: True} | dict.fromkeys(
+    (CopyToTensorParallel, ScatterToTensorParallel, *_OPERANDS), False
+)
 
 
 class UnusableInput(Exception):
@@ -53,26 +55,35 @@ class _Outcome:
     draws: bool
 
 
-def check_block(module: nn.Module, block: Block, call: Call, bench: Bench) -> Block:
+def check_block(module: nn.Module, block: Block, call: Call, check_group: CheckGroup) -> Block:
     """Prove the block on `call`, and return it with what the proof has found.
 
     Only the structure of `module` counts: its weights may have no values.
     """
     own_dtype = next(module.parameters()).dtype
     try:
-        return _Experiment(module, block, call, bench, torch.float32).prove()
+        return _Comparison(module, block, call, check_group, torch.float32).prove()
     except UnusableInput:  # Some attention kernels take half precision alone.
         half = own_dtype if own_dtype != torch.float32 else torch.bfloat16
-        return _Experiment(module, block, call, bench, half).prove()
+        return _Comparison(module, block, call, check_group, half).prove()
 
 
-class _Experiment:
+class _Comparison:
     def __init__(
-        self, module: nn.Module, block: Block, call: Call, bench: Bench, dtype: torch.dtype
+        self,
+        module: nn.Module,
+        block: Block,
+        call: Call,
+        check_group: CheckGroup,
+        dtype: torch.dtype,
     ) -> None:
         self.module, self.block, self.call = module, block, call
-        self.bench, self.dtype, self.peers = bench, dtype, Peers(bench.tp.group)
-        self.device, self.group = bench.device, bench.tp.group
+        self.check_group, self.dtype, self.peers = (
+            check_group,
+            dtype,
+            Peers(check_group.ranks.group),
+        )
+        self.device, self.group = check_group.device, check_group.ranks.group
         self.returns_heads = False
         self.operands: set[str] = set()  # whole parameters whose gradients a guard adds up
         cuts = cuts_of(module, block)
@@ -81,7 +92,7 @@ class _Experiment:
     def prove(self) -> Block:
         in_region = self._compare(training=False) | self._compare(training=True)
         draws = False
-        if not self.bench.shares_generators:
+        if not self.check_group.shares_generators:
             noisy = self._attempt(Disproved, "it raises", split=True, training=True, dropout=True)
             self._agree(Disproved, self._drift(noisy))
             draws = noisy.draws
@@ -107,7 +118,9 @@ class _Experiment:
         return part.clone(memory_format=torch.contiguous_format)
 
     def _agree(self, error: type[Exception], reason: str | None) -> None:
-        if found := [r for r in gather_objects(reason, self.bench.tp.control) if r is not None]:
+        if found := [
+            r for r in gather_objects(reason, self.check_group.ranks.control) if r is not None
+        ]:
             raise error(found[0])
 
     def _attempt(self, error: type[Exception], verb: str, **how: bool) -> _Outcome:
@@ -126,31 +139,33 @@ class _Experiment:
         torch.default_generator.manual_seed(0)
         default_generator(device).manual_seed(0)
         seeds = torch.Generator(device).manual_seed(2)
-        twin = make_twin(self.module, partial(self._random_weight, seeds))
-        twin.to(device, self.dtype).train(training)
+        copied = copy_module(self.module, partial(self._random_weight, seeds))
+        copied.to(device, self.dtype).train(training)
         args, kwargs, inputs = self._inputs(seeds)
         region = None
         if split:
-            region = install_split_layers(twin, self.block, self.peers)
+            region = install_split_layers(copied, self.block, self.peers)
             region.randomness.separates, region.randomness.has_drawn = dropout, False
             for name in self.cuts:
-                twin.get_parameter(name).data = self._own_part(name, twin.get_parameter(name))
+                copied.get_parameter(name).data = self._own_part(name, copied.get_parameter(name))
         with contextlib.nullcontext() if dropout else WithoutDropout():
             gathers = self.peers.lazy_gathers
-            returned = twin.forward(*args, **kwargs)
+            returned = copied.forward(*args, **kwargs)
             if self.peers.lazy_gathers != gathers:
                 raise Disproved(f"{self.peers.last_gathered_for} needs them whole")
-            self.returns_heads |= any(isinstance(leaf, Split) for leaf in tree_leaves(returned))
+            self.returns_heads |= any(
+                isinstance(leaf, SplitTensor) for leaf in tree_leaves(returned)
+            )
             returned = made_whole(returned)
             # What a block stores, such as an auxiliary loss, is an output too.
-            stored = [[*stored_values(m), *m.buffers(recurse=False)] for m in twin.modules()]
+            stored = [[*stored_values(m), *m.buffers(recurse=False)] for m in copied.modules()]
             filled = [
                 value for value in (*args, *kwargs.values()) if isinstance(value, list | dict)
             ]
             found = tensors_in([returned, stored, filled], objects=False)
             outputs = [t for t in found if not isinstance(t, nn.Parameter)]
             leaves: dict[str, Tensor] = {
-                name: p for name, p in twin.named_parameters() if p.requires_grad
+                name: p for name, p in copied.named_parameters() if p.requires_grad
             }
             roots = [output for output in outputs if output.requires_grad]
             in_region = _reached_while_split(roots, leaves, _SPLIT_BEHIND) - self.cuts.keys()
@@ -161,7 +176,7 @@ class _Experiment:
             torch.autograd.backward(roots, weights)
         grads = {name: leaf.grad for name, leaf in leaves.items()}
         draws = region is not None and region.randomness.has_drawn
-        twin.to_empty(device="meta")  # Its wrappers make cycles, which would hold the weights.
+        copied.to_empty(device="meta")  # Its wrappers make cycles, which would hold the weights.
         return _Outcome([output.detach() for output in outputs], grads, in_region, draws)
 
     def _random_weight(self, seeds: torch.Generator, weight: Tensor) -> Tensor:

@@ -14,17 +14,20 @@ from lightning_sharded.comm.mesh import Axis
 from lightning_sharded.comm.rng import isolated_rng
 
 
-class Bench(NamedTuple):
+class CheckGroup(NamedTuple):
     """The ranks that run a check together."""
 
-    tp: Axis
+    ranks: Axis
     device: torch.device
     shares_generators: bool = False  # as threads do. Dropout then goes unchecked.
 
 
 @contextlib.contextmanager
-def laboratory(device: torch.device) -> Iterator[None]:
-    """Seeded alike on all ranks, in full precision, and with no trace left in the RNG."""
+def check_conditions(device: torch.device) -> Iterator[None]:
+    """Return a context that is seeded alike on all ranks, and computes in full precision.
+
+    It leaves no trace in the generators.
+    """
     precision = torch.get_float32_matmul_precision()
     with (
         isolated_rng(device, seed=0),

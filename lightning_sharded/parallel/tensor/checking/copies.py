@@ -14,8 +14,11 @@ from lightning_sharded.modules.upstream import skip_global_hooks, state_without_
 M = TypeVar("M", bound=nn.Module)
 
 
-def make_twin(module: M, weights: Callable[[Tensor], Tensor]) -> M:
-    """Copy buffers, caches and settings, but no hooks. A parameter holds `weights(parameter)`."""
+def copy_module(module: M, weights: Callable[[Tensor], Tensor]) -> M:
+    """Return a copy with the module's buffers, caches and settings, but none of its hooks.
+
+    Each parameter of the copy holds `weights(parameter)`.
+    """
     memo: dict[int, Any] = {id(m): object.__new__(type(m)) for m in module.modules()}
     for parameter in module.parameters():
         values = weights(parameter.detach())
@@ -24,8 +27,8 @@ def make_twin(module: M, weights: Callable[[Tensor], Tensor]) -> M:
         state = state_without_hooks(original, keeps=computes_weight)
         vars(memo[id(original)]).update({k: copy_or_share(v, memo) for k, v in state.items()})
         skip_global_hooks(memo[id(original)])
-    twin: M = memo[id(module)]
-    return twin
+    copied: M = memo[id(module)]
+    return copied
 
 
 class _CopiesActivations(TorchFunctionMode):
@@ -38,6 +41,7 @@ class _CopiesActivations(TorchFunctionMode):
 
 
 def copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
+    """Return a deep copy of the value, which shares only what cannot be copied."""
     if isinstance(value, Dataset | DataLoader):
         return value
     known = len(memo)

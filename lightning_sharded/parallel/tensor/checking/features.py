@@ -12,7 +12,7 @@ from lightning_sharded.parallel.tensor.plan import Block, parent_of
 
 
 def switches_of(module: nn.Module, block: Block) -> Iterator[tuple[str, str, Any]]:
-    """The attributes that may choose a branch, as (path, name, value)."""
+    """Yield the attributes that may choose a branch, as (path, name, value)."""
     for path in sorted({"", *map(parent_of, block.styles)}):
         for name, value in vars(module.get_submodule(path)).items():
             if isinstance(value, bool | str) and name != "training":
@@ -20,7 +20,10 @@ def switches_of(module: nn.Module, block: Block) -> Iterator[tuple[str, str, Any
 
 
 def features_of(module: nn.Module, block: Block, call: Call) -> frozenset[object]:
-    """A call with no gradients brings nothing new by its arguments, once the block is proved."""
+    """Return the switches and the kinds of argument that set this call apart.
+
+    A call with no gradients brings nothing new by its arguments, once the block is proved.
+    """
     switches = frozenset(switches_of(module, block))
     if block.proved and not torch.is_grad_enabled():
         return switches

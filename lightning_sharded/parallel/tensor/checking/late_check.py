@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.parallel.tensor.checking.check import Disproved, UnusableInput, check_block
-from lightning_sharded.parallel.tensor.checking.conditions import Bench, laboratory
-from lightning_sharded.parallel.tensor.checking.copies import make_twin
+from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup, check_conditions
+from lightning_sharded.parallel.tensor.checking.copies import copy_module
 from lightning_sharded.parallel.tensor.checking.features import features_of, switches_of
 from lightning_sharded.parallel.tensor.checking.probe import Call
 from lightning_sharded.parallel.tensor.layers.region import Region
@@ -24,15 +24,16 @@ from lightning_sharded.tensors.upstream import is_transforming, tree_map_only
 class LateCheck:
     """For a kind of block, if no probe reached it or made such a call."""
 
-    def __init__(self, module: nn.Module, bench: Bench) -> None:
-        self._whole = make_twin(
+    def __init__(self, module: nn.Module, check_group: CheckGroup) -> None:
+        self._whole = copy_module(
             module, lambda w: torch.empty(w.shape, dtype=w.dtype, device="meta")
         )
-        self._bench = bench
+        self._check_group = check_group
         self._members: list[tuple[nn.Module, Block, Region]] = []
         self._seen_without_gradients: set[frozenset[object]] = set()
 
     def add(self, module: nn.Module, block: Block, region: Region) -> None:
+        """Check the calls of this block too. One proof serves all blocks of the kind."""
         self._members.append((module, block, region))
         wrap_forward(module, partial(self._around, module, block))
 
@@ -58,8 +59,8 @@ class LateCheck:
         for path, name, value in switches_of(live, block):
             setattr(self._whole.get_submodule(path), name, value)
         try:
-            with laboratory(self._bench.device):
-                summed = check_block(self._whole, block, call, self._bench).summed
+            with check_conditions(self._check_group.device):
+                summed = check_block(self._whole, block, call, self._check_group).summed
             if block.proved and summed != block.summed:
                 raise Disproved("other parameters work on split activations than in its check")
         except (Disproved, UnusableInput) as failure:
@@ -74,7 +75,7 @@ class LateCheck:
 
     def _give_up(self, block: Block, reason: str) -> None:
         if block.source is Source.USER or "" in block.styles:
-            raise refusal_error(block, reason, self._bench.tp.size) from None
+            raise refusal_error(block, reason, self._check_group.ranks.size) from None
         for _, member, _ in self._members:
             member.late_refusal = reason
         warnings.warn(

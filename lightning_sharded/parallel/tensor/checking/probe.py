@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.parallel.tensor.checking.copies import copy_or_share, make_twin
+from lightning_sharded.parallel.tensor.checking.copies import copy_module, copy_or_share
 from lightning_sharded.parallel.tensor.linears import is_linear, widths_of
 from lightning_sharded.parallel.tensor.plan import parent_of, relative_to
 from lightning_sharded.tensors.upstream import tree_map, tree_map_only
@@ -26,6 +26,7 @@ class Call:
     kwargs: dict[str, Any]
 
     def copy(self) -> "Call":
+        """Return a copy that shares no tensor and no graph with this one."""
         memo: dict[int, Any] = {}
 
         def copy_leaf(value: Any) -> Any:
@@ -43,7 +44,7 @@ class _Reached(BaseException):
 
 
 def probe_calls(model: nn.Module, path: str) -> Iterator[Call]:
-    """Calls that the block at `path` gets when a module around it runs, likeliest first."""
+    """Yield calls that the block at `path` gets when a module around it runs, likeliest first."""
     block = model.get_submodule(path)
     if is_linear(block) or isinstance(block, nn.Embedding):  # Any input will do.
         yield from made_inputs(block)
@@ -59,6 +60,7 @@ def probe_calls(model: nn.Module, path: str) -> Iterator[Call]:
 
 
 def given_inputs(module: nn.Module) -> Iterator[Call]:
+    """Yield the example inputs that the module declares."""
     given = (getattr(module, name, None) for name in ("example_input_array", "dummy_inputs"))
     for example in (_described_by_config(module), *given):
         if isinstance(example, Mapping):
@@ -68,6 +70,7 @@ def given_inputs(module: nn.Module) -> Iterator[Call]:
 
 
 def made_inputs(module: nn.Module) -> Iterator[Call]:
+    """Yield random inputs that suit the module's first layer."""
     if type(module).forward is nn.Module.forward:
         return
     seeds = torch.Generator().manual_seed(0)
@@ -84,7 +87,7 @@ def made_inputs(module: nn.Module) -> Iterator[Call]:
     required = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
     for main in mains:
         # The others are mostly a second sequence, or a mask.
-        for other in (main, None)[: 1 + (required > 1)]:
+        for other in (main, None) if required > 1 else (main,):
             yield Call((main, *[other] * (required - 1)), {})
 
 
@@ -107,20 +110,19 @@ def _described_by_config(module: Any) -> dict[str, Tensor] | None:
     return None
 
 
-def _stand_in(weight: Tensor) -> Tensor:
+def _constant_weight(weight: Tensor) -> Tensor:
     """One value for all elements: it takes no memory, and a write cannot reach the real weight."""
     value = 1 / max(weight.shape[1:].numel(), 1)
     return torch.full((), value, dtype=weight.dtype, device=weight.device).expand(weight.shape)
 
 
-def hollow_twin(
+def weightless_copy(
     module: nn.Module, on_product: Callable[[str, Tensor, Tensor], None] = lambda *_: None
 ) -> nn.Module:
-    """A copy whose linear layers give noise, so that it costs little however large it is.
-
+    """Return a copy whose linear layers give noise, so that it costs little however large it is.
     `on_product` gets the path, the input and that noise, which is a leaf of the graph.
     """
-    twin, seeds = make_twin(module, _stand_in).eval(), torch.Generator().manual_seed(0)
+    copied, seeds = copy_module(module, _constant_weight).eval(), torch.Generator().manual_seed(0)
 
     def product(path: str, layer: nn.Module, input: Tensor) -> Tensor:
         inputs, outputs = widths_of(layer)
@@ -130,18 +132,19 @@ def hollow_twin(
         on_product(path, input, noise)
         return noise.clone()
 
-    for path, layer in twin.named_modules():
+    for path, layer in copied.named_modules():
         if is_linear(layer) and not (isinstance(layer, nn.Linear) and _has_own_forward(layer)):
             layer.forward = partial(product, path, layer)
-    return twin
+    return copied
 
 
 def _has_own_forward(layer: nn.Linear) -> bool:
     return type(layer).forward is not nn.Linear.forward
 
 
-def run_twin(twin: nn.Module, call: Call) -> Any:
-    first = next(twin.parameters())
+def run_copy(copied: nn.Module, call: Call) -> Any:
+    """Call a `weightless_copy` on a copy of the arguments, and return its result."""
+    first = next(copied.parameters())
     prepared: dict[Tensor, Tensor] = {}
 
     def prepare(tensor: Tensor) -> Tensor:
@@ -154,18 +157,18 @@ def run_twin(twin: nn.Module, call: Call) -> Any:
     args, kwargs = tree_map_only(Tensor, prepare, (call.args, call.kwargs))
     # The graph only shows what depends on what, so it keeps no activations.
     with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: first):
-        return twin(*args, **kwargs)
+        return copied(*args, **kwargs)
 
 
 def _capture(outer: nn.Module, path: str, call: Call) -> Call | None:
-    twin = hollow_twin(outer)
+    copied = weightless_copy(outer)
     captured: list[Call] = []
 
     def capture(*args: Any, **kwargs: Any) -> None:
         captured.append(Call(args, kwargs).copy())
         raise _Reached
 
-    twin.get_submodule(path).forward = capture
+    copied.get_submodule(path).forward = capture
     with contextlib.suppress(Exception, _Reached):
-        run_twin(twin, call)
+        run_copy(copied, call)
     return captured[0] if captured else None

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_sharded.parallel.tensor.collectives import (
-    GatherParts,
-    Join,
+    GatherFromTensorParallel,
     Peers,
-    TakePart,
+    ReduceFromTensorParallel,
+    ScatterToTensorParallel,
     even_cut,
 )
-from lightning_sharded.parallel.tensor.layers.region import Region, forked
+from lightning_sharded.parallel.tensor.layers.region import Region, copy_to_peers
 from lightning_sharded.tensors.cuts import Cut
 
 
@@ -31,6 +31,7 @@ def headwise(
     average_attn_weights: bool = True,
     is_causal: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
+    """Compute `layer` on this rank's heads. The arguments after `_` are those of its forward."""
     peers, batched = region.peers, query.ndim == 3
     if is_causal and attn_mask is None:
         raise RuntimeError("is_causal is only a hint about attn_mask, which is missing.")
@@ -55,9 +56,9 @@ def headwise(
     elif not layer.batch_first:
         mixed = mixed.transpose(0, 1)
     if weights is not None and average_attn_weights:
-        weights = Join.apply(weights.sum(1) / layer.num_heads, peers)
+        weights = ReduceFromTensorParallel.apply(weights.sum(1) / layer.num_heads, peers)
     elif weights is not None:
-        weights = GatherParts.apply(weights, Cut(1, (layer.num_heads,)), peers)
+        weights = GatherFromTensorParallel.apply(weights, Cut(1, (layer.num_heads,)), peers)
     # torch's own code does not call out_proj either, so its hooks must not run.
     return layer.out_proj.forward(mixed), weights if batched or weights is None else weights[0]
 
@@ -65,11 +66,11 @@ def headwise(
 def _projections(layer: nn.MultiheadAttention, peers: Peers, *inputs: Tensor) -> list[Tensor]:
     query, key, value = inputs
     fused, bias = layer.in_proj_weight, layer.in_proj_bias
-    own_query = forked(query, peers)
+    own_query = copy_to_peers(query, peers)
     if fused is not None and query is key and key is value:
         return list(F.linear(own_query, fused, bias).chunk(3, -1))
-    own_key = own_query if key is query else forked(key, peers)
-    own_value = own_key if value is key else forked(value, peers)
+    own_key = own_query if key is query else copy_to_peers(key, peers)
+    own_value = own_key if value is key else copy_to_peers(value, peers)
     apart = (layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight)
     weights = apart if fused is None else fused.chunk(3)
     biases = (None,) * 3 if bias is None else bias.chunk(3)
@@ -80,7 +81,10 @@ def _projections(layer: nn.MultiheadAttention, peers: Peers, *inputs: Tensor) ->
 
 def _by_head(layer: nn.MultiheadAttention, x: Tensor) -> Tensor:
     """As (batch, heads, tokens, head width)."""
-    x = x[None] if x.ndim == 2 else x if layer.batch_first else x.transpose(0, 1)
+    if x.ndim == 2:
+        x = x[None]
+    elif not layer.batch_first:
+        x = x.transpose(0, 1)
     return x.unflatten(-1, (-1, layer.head_dim)).transpose(1, 2)
 
 
@@ -98,10 +102,10 @@ def _own_mask(
 
     if mask is not None and mask.ndim == 3:
         mask = additive(mask).unflatten(0, (-1, layer.num_heads))
-        mask = TakePart.apply(mask, even_cut(mask, 1), peers)
+        mask = ScatterToTensorParallel.apply(mask, even_cut(mask, 1), peers)
     elif mask is not None:
-        mask = forked(additive(mask), peers)
+        mask = copy_to_peers(additive(mask), peers)
     if padding is None:
         return mask
-    padding = forked(additive(padding), peers).view(-1, 1, 1, padding.shape[-1])
+    padding = copy_to_peers(additive(padding), peers).view(-1, 1, 1, padding.shape[-1])
     return padding if mask is None else mask + padding

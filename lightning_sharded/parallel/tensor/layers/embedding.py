@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_sharded.parallel.tensor.collectives import Peers
-from lightning_sharded.parallel.tensor.layers.region import summed
+from lightning_sharded.parallel.tensor.layers.region import reduce_from_peers
 from lightning_sharded.tensors.cuts import Cut
 
 
 def embedding_rowwise(layer: nn.Embedding, peers: Peers, forward: Any, input: Tensor) -> Any:
+    """Look the ids up in this rank's rows, and sum over the peers. `forward` is the original."""
     if len(layer.weight) == layer.num_embeddings:  # as after pruning
         return forward(input)
     if type(layer).forward is nn.Embedding.forward:
@@ -38,4 +39,4 @@ def _look_up(layer: nn.Embedding, peers: Peers, ids: Tensor) -> Tensor:
     elsewhere = ((index < 0) | (index >= rows)) & (ids >= 0) & (ids < size)
     own_padding = padding - start if padding is not None and 0 <= padding - start < rows else None
     found = F.embedding(index.masked_fill(elsewhere, 0), layer.weight, own_padding)
-    return summed(found.masked_fill(elsewhere.unsqueeze(-1), 0), peers)
+    return reduce_from_peers(found.masked_fill(elsewhere.unsqueeze(-1), 0), peers)

@@ -7,8 +7,13 @@ from torch import nn
 
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.modules.upstream import parameter_slots
-from lightning_sharded.parallel.tensor.activations import rules  # noqa: F401  (fills Split's rules)
-from lightning_sharded.parallel.tensor.collectives import GatherParts, Peers, TakePart, even_cut
+from lightning_sharded.parallel.tensor.activations import rules  # noqa: F401  (it fills RULES)
+from lightning_sharded.parallel.tensor.collectives import (
+    GatherFromTensorParallel,
+    Peers,
+    ScatterToTensorParallel,
+    even_cut,
+)
 from lightning_sharded.parallel.tensor.layers.attention import headwise
 from lightning_sharded.parallel.tensor.layers.embedding import embedding_rowwise
 from lightning_sharded.parallel.tensor.layers.linear import install_linear, split_by_inputs
@@ -42,7 +47,7 @@ def install_split_layers(
         wrap_forward(layer, partial(_unless_transformed, layer, cuts[layer], peers, own))
     if any(style.needs_partner for style in block.styles.values()):
         for table in module.modules():  # as T5's bias for each relative position and head
-            if isinstance(table, nn.Embedding) and table.embedding_dim == block.fitting.heads:
+            if isinstance(table, nn.Embedding) and table.embedding_dim == block.adaptation.heads:
                 wrap_forward(table, partial(_own_heads, region))
         wrap_forward(module, region.around_block)
     return region
@@ -67,7 +72,7 @@ def _unless_transformed(
         with outside_transforms():
             for name, part in parts.items():
                 if part.shape[cuts[name].dim] != sum(cuts[name].sections):
-                    slots[name] = GatherParts.apply(part, cuts[name], peers)
+                    slots[name] = GatherFromTensorParallel.apply(part, cuts[name], peers)
         return own(*args, **kwargs)
     finally:
         slots.update(parts)
@@ -77,4 +82,4 @@ def _own_heads(region: Region, forward: Any, /, *args: Any, **kwargs: Any) -> An
     whole = forward(*args, **kwargs)
     if not region.is_running_split():
         return whole
-    return TakePart.apply(whole, even_cut(whole, -1), region.peers)
+    return ScatterToTensorParallel.apply(whole, even_cut(whole, -1), region.peers)

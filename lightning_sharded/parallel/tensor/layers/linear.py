@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.parallel.tensor.activations.compiled import own_part, split_activation
-from lightning_sharded.parallel.tensor.collectives import GatherParts, Peers
-from lightning_sharded.parallel.tensor.layers.region import Region, forked, summed
+from lightning_sharded.parallel.tensor.collectives import GatherFromTensorParallel, Peers
+from lightning_sharded.parallel.tensor.layers.region import Region, copy_to_peers, reduce_from_peers
 from lightning_sharded.parallel.tensor.linears import is_adapted, is_transposed, products_of
 from lightning_sharded.parallel.tensor.plan import Block, Style
 from lightning_sharded.parallel.tensor.slots import makes_shared_heads, sections_of
@@ -21,6 +21,7 @@ from lightning_sharded.tensors.cuts import Cut
 def install_linear(
     layer: nn.Module, name: str, block: Block, region: Region, gives_logits: bool
 ) -> None:
+    """Give one linear layer of the block the forward that its style asks for."""
     style, cut = block.styles[name], Cut(-1, sections_of(layer, name, block))
     for product in products_of(layer, style.splits_outputs):
         forward: Callable[..., Tensor]
@@ -40,8 +41,8 @@ def install_linear(
 
 
 def _own_spans(cut: Cut, block: Block, peers: Peers) -> list[tuple[int, int]]:
-    assert block.fitting.shared_kv is not None
-    heads, width = block.fitting.shared_kv
+    assert block.adaptation.shared_kv is not None
+    heads, width = block.adaptation.shared_kv
     evenly = cut.spans(peers.rank, peers.size)
     by_head = cut.spans(peers.rank * heads // peers.size, heads)
     return [by_head[i] if size == width else evenly[i] for i, size in enumerate(cut.sections)]
@@ -67,14 +68,14 @@ def _colwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Ten
     if not region.keeps_split():
         return _split_by_outputs(layer, cut, region.peers, False, _, input)
     part = _own_outputs(layer, cut, region.peers, region.enter(input, layer.training))
-    return split_activation(part, cut, region.peers) if region.fitting.is_guarded else part
+    return split_activation(part, cut, region.peers) if region.adaptation.is_guarded else part
 
 
 def _shared_heads(
     layer: Any, spans: list[tuple[int, int]], region: Region, forward: Any, input: Tensor
 ) -> Tensor:
     # In a guarded block, attention takes this rank's head from the whole result.
-    if not region.keeps_split() or region.fitting.is_guarded:
+    if not region.keeps_split() or region.adaptation.is_guarded:
         return forward(input)
 
     def own_rows(whole: Tensor) -> Tensor:
@@ -87,7 +88,7 @@ def _shared_heads(
 def _rowwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Tensor:
     if (
         region.keeps_split()
-        and not region.fitting.is_guarded
+        and not region.adaptation.is_guarded
         and input.shape[-1] == cut.sections[0]
     ):
         raise RuntimeError(f"A rowwise layer of {region.path} got an input that is not split.")
@@ -98,15 +99,16 @@ def _rowwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Ten
 def _split_by_outputs(
     layer: Any, cut: Cut, peers: Peers, is_logits: bool, _: Any, input: Tensor
 ) -> Any:
-    part = _own_outputs(layer, cut, peers, forked(input, peers))
+    part = _own_outputs(layer, cut, peers, copy_to_peers(input, peers))
     if is_logits:
         return split_activation(part, cut, peers, is_logits=True)
-    return GatherParts.apply(part, cut, peers)
+    return GatherFromTensorParallel.apply(part, cut, peers)
 
 
 def split_by_inputs(layer: Any, cut: Cut, peers: Peers, _: Any, input: Tensor) -> Tensor:
+    """Multiply this rank's columns of the weight by its part of the input, and sum over peers."""
     partial_sum = F.linear(_own(input, -1, cut, peers), _own(_weight(layer), 1, cut, peers))
-    whole = summed(partial_sum, peers)
+    whole = reduce_from_peers(partial_sum, peers)
     return whole if layer.bias is None else whole + layer.bias.to(whole.dtype)
 
 
@@ -116,5 +118,5 @@ def _adapted(region: Region, forward: Any, input: Tensor, *args: Any, **kwargs: 
 
 def _adapter_dropout(region: Region, on_split: bool, forward: Any, input: Tensor) -> Any:
     """It runs after its base layer has entered or left the region."""
-    separately = on_split and region.is_running_split() and not region.fitting.is_guarded
+    separately = on_split and region.is_running_split() and not region.adaptation.is_guarded
     return region.randomness.run(separately, forward, input)

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 
 from lightning_sharded.modules.forwards import CodeWatch
 from lightning_sharded.modules.hooks import is_any_watched
-from lightning_sharded.modules.upstream import parameter_slots
+from lightning_sharded.modules.upstream import PRUNED_SUFFIX, parameter_slots
 from lightning_sharded.parallel.tensor.activations.compiled import split_activation
-from lightning_sharded.parallel.tensor.activations.split_tensor import Split
+from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.parallel.tensor.collectives import (
-    Fork,
-    GatherAndFork,
-    Join,
-    JoinAndTake,
+    CopyToTensorParallel,
+    GatherFromSequenceParallel,
     Peers,
+    ReduceFromTensorParallel,
+    ReduceScatterToSequenceParallel,
     ScaleGradient,
-    TakePart,
+    ScatterToTensorParallel,
     even_cut,
 )
 from lightning_sharded.parallel.tensor.library import is_hugging_face
@@ -34,26 +34,28 @@ from lightning_sharded.tensors.whole.proxies import Proxy
 PER_HEAD_ARGUMENT = re.compile("bias|mask")
 
 
-def forked(whole: Tensor, peers: Peers) -> Tensor:
-    """The input of layers that each rank computes a part of."""
+def copy_to_peers(whole: Tensor, peers: Peers) -> Tensor:
+    """Return the input for layers that each rank computes a part of. Its gradient is summed."""
     result = whole.materialize() if isinstance(whole, Proxy) else whole
-    if isinstance(whole, Split):
+    if isinstance(whole, SplitTensor):
         if whole.has_current_part():
-            result = GatherAndFork.apply(whole.part, whole.cut, peers)
+            result = GatherFromSequenceParallel.apply(whole.part, whole.cut, peers)
             return result
         result = whole.materialize()
     if torch.is_grad_enabled() and result.requires_grad:
-        result = Fork.apply(result, peers)
+        result = CopyToTensorParallel.apply(result, peers)
     return result
 
 
-def summed(partial_sum: Tensor, peers: Peers) -> Tensor:
-    """The output of layers that each rank computes a term of."""
+def reduce_from_peers(partial_sum: Tensor, peers: Peers) -> Tensor:
+    """Return the sum of the peers' terms. Under sequence parallelism, its tokens stay split."""
     if peers.splits_sequence and partial_sum.ndim > 2:
         tokens = even_cut(partial_sum, -2)
         if tokens.length(peers.size - 1, peers.size):
-            return split_activation(JoinAndTake.apply(partial_sum, tokens, peers), tokens, peers)
-    whole: Tensor = Join.apply(partial_sum, peers)
+            return split_activation(
+                ReduceScatterToSequenceParallel.apply(partial_sum, tokens, peers), tokens, peers
+            )
+    whole: Tensor = ReduceFromTensorParallel.apply(partial_sum, peers)
     return whole
 
 
@@ -61,7 +63,9 @@ def _with_whole_activations(result: Any, peers: Peers) -> Any:
     """Code on one rank alone may use what a block returns. Only its output's tokens stay split."""
 
     def is_inner(value: Any) -> bool:
-        return isinstance(value, Split) and not (peers.splits_sequence and value.cut.dim == -2)
+        return isinstance(value, SplitTensor) and not (
+            peers.splits_sequence and value.cut.dim == -2
+        )
 
     if type(result) is Tensor or not any(map(is_inner, tree_leaves(result))):
         return result
@@ -75,24 +79,24 @@ class Region:
     """Where someone could see a split activation, the layers gather it and the block runs whole."""
 
     def __init__(self, module: nn.Module, block: Block, peers: Peers) -> None:
-        self.path, self.peers, self.fitting = block.path, peers, block.fitting
+        self.path, self.peers, self.adaptation = block.path, peers, block.adaptation
         self.randomness = peers.randomness
-        self._code = None if self.fitting.is_guarded else CodeWatch(module)
+        self._code = None if self.adaptation.is_guarded else CodeWatch(module)
         self._block = block
         # Whole parameters that work on split activations, each as (its module, its name).
         self.summed: list[tuple[nn.Module, str]] = []
         self._inner = [inner for inner in module.modules() if inner is not module]
         self._is_hugging_face = is_hugging_face(module)
-        self._shows_heads = [module] * block.returns_heads
+        self._shows_heads = [module] if block.returns_heads else []
         self._arguments = list(inspect.signature(module.forward).parameters)
         self._per_head = {name for name in self._arguments if PER_HEAD_ARGUMENT.search(name)}
         self._sizes = []
-        for path, own in block.fitting.sizes.items():
+        for path, own in block.adaptation.sizes.items():
             owner, _, name = path.rpartition(".")
             holder = module.get_submodule(owner)
             self._sizes.append((holder, name, getattr(holder, name), own))
         self._in_block = self._is_split = False
-        self._forked: tuple[Tensor, bool, Tensor] | None = None
+        self._copied_input: tuple[Tensor, bool, Tensor] | None = None
         self._narrowed: tuple[Tensor, Tensor] | None = None
         self._switch(split=True)
         self._leave_sizes()
@@ -104,8 +108,9 @@ class Region:
             vars(holder)[name] = own if split else whole
 
     def _leave_sizes(self) -> None:
-        for holder, name, whole, _ in self._sizes if self.fitting.restores_sizes else ():
-            vars(holder)[name] = whole
+        if self.adaptation.restores_sizes:
+            for holder, name, whole, _ in self._sizes:
+                vars(holder)[name] = whole
 
     def _must_gather(self, kwargs: dict[str, Any]) -> bool:
         """Whether code that no rule guards and no check has seen could meet a split activation."""
@@ -139,9 +144,10 @@ class Region:
         return result
 
     def around_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the block's forward, with split activations wherever that is safe."""
         self._switch(split=not self._must_gather(kwargs))
         # A partial recomputation may have entered and never left; it restored the RNG itself.
-        self._forked = None
+        self._copied_input = None
         self.randomness.forget()
         outer, self._in_block = self._in_block, True
         summed = self.summed if self._is_split and torch.is_grad_enabled() else []
@@ -150,9 +156,9 @@ class Region:
             for slot, name, parameter in slots:
                 # The mean over ranks that follows is then a sum for this use, and not for others.
                 slot[name] = ScaleGradient.apply(materialized(parameter), self.peers.size)
-            if self.fitting.is_guarded:
+            if self.adaptation.is_guarded:
                 return self._run_guarded(forward, args, kwargs)
-            if not self._is_split or not (self.fitting.heads or self.fitting.narrows_input):
+            if not self._is_split or not (self.adaptation.heads or self.adaptation.narrows_input):
                 return forward(*args, **kwargs)
             own = tuple(self._own_argument(i, value) for i, value in enumerate(args))
             result = forward(*own, **{k: self._own_argument(k, v) for k, v in kwargs.items()})
@@ -168,27 +174,31 @@ class Region:
         if not isinstance(value, Tensor):
             return value
         name = self._arguments[min(key, len(self._arguments) - 1)] if isinstance(key, int) else key
-        if self.fitting.narrows_input and name == self._arguments[0]:
+        if self.adaptation.narrows_input and name == self._arguments[0]:
             # NaN, so that no use of it but for its shape can go unnoticed.
             nothing = torch.full((), torch.nan, dtype=value.dtype, device=value.device)
             narrow = nothing.expand(*value.shape[:-1], value.shape[-1] // self.peers.size)
             self._narrowed = narrow, value
             return narrow
-        if name in self._per_head and value.ndim == 4 and value.shape[1] == self.fitting.heads:
-            if isinstance(value, Split) and value.cut == self._by_head and value.has_current_part():
+        if name in self._per_head and value.ndim == 4 and value.shape[1] == self.adaptation.heads:
+            if (
+                isinstance(value, SplitTensor)
+                and value.cut == self._by_head
+                and value.has_current_part()
+            ):
                 return value.part
-            return TakePart.apply(materialized(value), self._by_head, self.peers)
+            return ScatterToTensorParallel.apply(materialized(value), self._by_head, self.peers)
         return value
 
     @property
     def _by_head(self) -> Cut:
-        return Cut(-3, (self.fitting.heads,))
+        return Cut(-3, (self.adaptation.heads,))
 
     def _with_all_heads(self, result: Any, given: tuple[Any, ...]) -> Any:
         """Hugging Face's attention also returns weights and biases, which only hooks look at."""
         if type(result) is not tuple or not self._is_hugging_face:
             return result
-        own_heads = self.fitting.heads // self.peers.size
+        own_heads = self.adaptation.heads // self.peers.size
 
         def complete(value: Any) -> Any:
             per_head = isinstance(value, Tensor) and value.ndim == 4 and value.shape[1] == own_heads
@@ -200,7 +210,7 @@ class Region:
 
     def _slot(self, owner: nn.Module, name: str) -> tuple[dict[str, Any], str, Any]:
         slots = parameter_slots(owner)
-        for current in (name, f"{name}_orig"):  # as torch's pruning renames it
+        for current in (name, name + PRUNED_SUFFIX):
             if current in slots:
                 return slots, current, slots[current]
         raise RuntimeError(
@@ -210,12 +220,13 @@ class Region:
         )
 
     def is_running_split(self) -> bool:
+        """Whether the block, or a recomputation of it, is running with split activations."""
         return self._is_split and (self._in_block or current_backward() != -1)
 
     def keeps_split(self) -> bool:
-        """For a split layer that is being called: whether its activations stay split."""
+        """Whether the activations of a split layer that is being called stay split."""
         if not self._in_block and current_backward() == -1:
-            if self._sizes and not self.fitting.restores_sizes:
+            if self._sizes and not self.adaptation.restores_sizes:
                 raise RuntimeError(
                     f"A split layer of {self.path} was called from outside that module's forward, "
                     f'where its stored sizes do not fit. Set "{self.path}": "replicate" in '
@@ -226,18 +237,24 @@ class Region:
         return self._is_split
 
     def true_input(self, given: Tensor) -> Tensor:
+        """Return the block's real input, if `given` is the narrow dummy that replaced it."""
         return self._narrowed[1] if self._narrowed and given is self._narrowed[0] else given
 
     def enter(self, given: Tensor, training: bool) -> Tensor:
-        """Layers that read one input share one all-reduce of its gradient."""
+        """Return the input for a colwise layer. Layers with one input share one all-reduce."""
         whole = self.true_input(given)
-        if training and not self.fitting.is_guarded:
+        if training and not self.adaptation.is_guarded:
             self.randomness.separate(whole.device)
         is_tracked = torch.is_grad_enabled()
-        if self._forked is None or self._forked[0] is not whole or self._forked[1] != is_tracked:
-            self._forked = whole, is_tracked, forked(whole, self.peers)
-        return self._forked[2]
+        if (
+            self._copied_input is None
+            or self._copied_input[0] is not whole
+            or self._copied_input[1] != is_tracked
+        ):
+            self._copied_input = whole, is_tracked, copy_to_peers(whole, self.peers)
+        return self._copied_input[2]
 
     def leave(self) -> None:
-        self._forked = None
+        """End the stretch of split activations, at a rowwise layer."""
+        self._copied_input = None
         self.randomness.share()

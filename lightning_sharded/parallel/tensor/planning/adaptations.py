@@ -7,7 +7,7 @@ from torch import nn
 
 from lightning_sharded.parallel.tensor.library import is_library_code
 from lightning_sharded.parallel.tensor.linears import widths_of
-from lightning_sharded.parallel.tensor.plan import Block, Fitting, Source, Style, join, parent_of
+from lightning_sharded.parallel.tensor.plan import Adaptation, Block, Source, Style, join, parent_of
 
 QUERY_HEAD_COUNTS = ("n_head", "n_heads", "nhead", "heads", "num_heads", "num_attention_heads")
 KV_HEAD_COUNTS = ("n_kv_head", "n_kv_heads", "kv_heads", "num_kv_heads", "num_key_value_heads")
@@ -17,10 +17,13 @@ QUERIES_PER_KV = ("num_key_value_groups", "n_rep", "num_queries_per_kv", "q_per_
 
 
 class Heads(NamedTuple):
+    """An attention block's numbers of query heads and of KV heads."""
+
     queries: int
     kv: int
 
     def allow(self, tp: int) -> bool:
+        """Whether `tp` peers can divide these heads."""
         return self.queries % tp == 0 and (self.kv % tp == 0 or tp % self.kv == 0)
 
 
@@ -40,6 +43,7 @@ def _widths(module: nn.Module, block: Block, wanted: Style) -> dict[str, int]:
 
 
 def heads_of(module: nn.Module, block: Block) -> Heads | None:
+    """Return the block's head counts as its attributes tell them, or None if it has none."""
     if isinstance(module, nn.MultiheadAttention):
         return Heads(module.num_heads, module.num_heads)
     if not (inner := min(_widths(module, block, Style.ROWWISE).values(), default=0)):
@@ -55,33 +59,35 @@ def heads_of(module: nn.Module, block: Block) -> Heads | None:
     return Heads(queries, min(counts))
 
 
-def guess_fittings(module: nn.Module, block: Block, tp: int) -> list[Fitting]:
-    """Likeliest first. The check decides."""
+def guess_adaptations(module: nn.Module, block: Block, tp: int) -> list[Adaptation]:
+    """Return the adaptations that may suit the block, likeliest first. The check decides."""
     outputs = _widths(module, block, Style.COLWISE)
     if not outputs:
-        return [Fitting()]
+        return [Adaptation()]
     inners, heads = set(_widths(module, block, Style.ROWWISE).values()), heads_of(module, block)
     shared_kv = None
     if heads and heads.kv < tp:
         shared_kv = heads.kv, min(inners) // heads.queries * heads.kv
     reads_own_width = min(inners) == widths_of(module.get_submodule(next(iter(outputs))))[0]
     is_guess = block.source is Source.DATAFLOW
-    guesses: list[Fitting] = []
+    guesses: list[Adaptation] = []
     # Hugging Face's code is known, and runs faster with no guard.
     if not is_library_code(module) or (
         block.source in (Source.USER, Source.DATAFLOW) and not heads
     ):
         for sections in _fused_sections(outputs, inners, shared_kv, tp):
-            guess = Fitting(sections=sections, shared_kv=shared_kv, is_guarded=True)
-            guesses += [guess] * (guess not in guesses)
-    for narrows_input in (False, True)[: 1 + reads_own_width]:
+            guess = Adaptation(sections=sections, shared_kv=shared_kv, is_guarded=True)
+            guesses.append(guess)
+    for narrows_input in (False, True) if reads_own_width else (False,):
         for sections in _fused_sections(outputs, inners, shared_kv, tp):
             widths = {*outputs.values(), *inners, *(n for own in sections.values() for n in own)}
             for sizes in _own_sizes(module, block, widths, shared_kv, tp):
                 count = heads.queries if heads else 0
-                guess = Fitting(sizes, sections, count, shared_kv, False, is_guess, narrows_input)
-                guesses += [guess] * (guess not in guesses)
-    return guesses
+                guess = Adaptation(
+                    sizes, sections, count, shared_kv, False, is_guess, narrows_input
+                )
+                guesses.append(guess)
+    return [guess for position, guess in enumerate(guesses) if guess not in guesses[:position]]
 
 
 def _fused_sections(

@@ -33,27 +33,30 @@ POSITIONS = ("layer_idx", "layer_id", "layer_index", "layer_number", "block_idx"
 
 
 def group_into_blocks(model: nn.Module, entries: Mapping[str, Entry]) -> list[Block]:
-    """A block is the smallest module with a `forward` that holds a colwise and a rowwise layer."""
+    """Return the blocks that the entries form, in the model's order.
+
+    A block is the smallest module with a `forward` that holds a colwise and a rowwise layer.
+    """
     blocks = []
-    loose: dict[str, list[str]] = {}
+    unpaired: dict[str, list[str]] = {}
     for path, entry in entries.items():
         if isinstance(entry.style, str):
             blocks.append(Block(path, entry.source, {}, refusal=_unknown_style(entry.style)))
         elif entry.style.needs_partner:
-            loose.setdefault(parent_of(path), []).append(path)
+            unpaired.setdefault(parent_of(path), []).append(path)
         elif entry.style.splits_weights:
             blocks.append(Block(path, entry.source, {"": entry.style}))
     unknown = {parent_of(block.path): block.refusal for block in blocks if block.refusal}
 
     for path, module in reversed(list(model.named_modules())):
-        layers = loose.pop(path, [])
+        layers = unpaired.pop(path, [])
         styles = {relative_to(layer, path): Style(entries[layer].style) for layer in layers}
         if len(set(styles.values())) == 2 and type(module).forward is not nn.Module.forward:
             sources = {entries[layer].source for layer in layers}
             source = next(source for source in Source if source in sources)
             blocks.append(Block(path, source, styles))
         elif layers and _may_pair_further_up(path, layers, entries):
-            loose.setdefault(parent_of(path), []).extend(layers)
+            unpaired.setdefault(parent_of(path), []).extend(layers)
         else:
             blocks += [_unpaired(layer, entries[layer]) for layer in layers]
 
@@ -88,7 +91,7 @@ def _unpaired(path: str, entry: Entry) -> Block:
 
 
 def obstacle(module: nn.Module, block: Block, tp: int) -> str | None:
-    """Why these layers cannot be split `tp` ways, judging by their types and sizes."""
+    """Return why the layers' types or sizes rule out a split `tp` ways, or None."""
     widths = []
     for name, style in block.styles.items():
         layer = module.get_submodule(name)
@@ -101,7 +104,9 @@ def obstacle(module: nn.Module, block: Block, tp: int) -> str | None:
 
     heads = heads_of(module, block)
     if heads and not heads.allow(tp):
-        found = f"{heads.queries} heads" + f" and {heads.kv} KV heads" * (heads.kv != heads.queries)
+        found = f"{heads.queries} heads"
+        if heads.kv != heads.queries:
+            found += f" and {heads.kv} KV heads"
         return f"it has {found}, which {_only(heads.allow)}"
     if "" in block.styles:  # A layer that stands alone may be cut unevenly.
         empty = [width for width in widths if not chunk_span(width, tp - 1, tp)[1]]
@@ -134,13 +139,12 @@ def _why_unfit(layer: nn.Module, style: Style) -> str | None:
 
 def _only(allows: Callable[[int], bool]) -> str:
     *others, last = (str(degree) for degree in range(1, 65) if allows(degree))
-    return (
-        f"only a tensor_parallel_size of {', '.join(others)}{' or ' * bool(others)}{last} divides"
-    )
+    sizes = f"{', '.join(others)} or {last}" if others else last
+    return f"only a tensor_parallel_size of {sizes} divides"
 
 
 def kind_of(module: nn.Module, block: Block) -> object:
-    """Equal for blocks that differ only in their weights and their place in the stack."""
+    """Return a key that is equal for blocks that differ only in weights and place in the stack."""
     settings = tuple(
         (
             path,

@@ -10,9 +10,9 @@ from lightning_sharded.modules.forwards import tensors_in
 from lightning_sharded.parallel.tensor.checking.probe import (
     Call,
     given_inputs,
-    hollow_twin,
     made_inputs,
-    run_twin,
+    run_copy,
+    weightless_copy,
 )
 from lightning_sharded.parallel.tensor.linears import is_linear, widths_of
 from lightning_sharded.parallel.tensor.plan import Entry, Source, Style, join
@@ -25,7 +25,10 @@ Feeders = frozenset[str] | None  # None where data also comes from something tha
 
 
 def dataflow_entries(model: nn.Module, taken: Collection[str]) -> dict[str, Entry]:
-    """A layer is rowwise if it reads only from layers that feed it alone. Those are colwise."""
+    """Return entries for the linear layers that are not `taken`.
+
+    A layer is rowwise if it reads only from layers that feed it alone. Those are colwise.
+    """
     free = {path: layer for path, layer in _linears(model, "") if path not in taken}
     pairs: dict[str, frozenset[str]] = {}
     _trace_under(model, "", set(free), pairs)
@@ -68,15 +71,15 @@ def _trace_under(
 class _Trace:
     def __init__(self, module: nn.Module) -> None:
         self.feeders: dict[str, Feeders] = {}
-        self._twin = hollow_twin(module, self._on_product)
+        self._copy = weightless_copy(module, self._on_product)
         self._outputs: dict[Tensor, str] = {}
         self._escaped: set[str] = set()  # layers whose output meets something that stays whole
         self._known: dict[Any, Feeders] = {}
-        widths = {width for _, layer in _linears(self._twin, "") for width in widths_of(layer)}
+        widths = {width for _, layer in _linears(self._copy, "") for width in widths_of(layer)}
         # A norm's weight or a table with a column for each head can work on split activations.
-        self._harmless = {p for p in self._twin.parameters() if p.ndim < 2} | {
+        self._harmless = {p for p in self._copy.parameters() if p.ndim < 2} | {
             table.weight
-            for table in self._twin.modules()
+            for table in self._copy.modules()
             if isinstance(table, nn.Embedding) and table.embedding_dim not in widths
         }
 
@@ -88,7 +91,7 @@ class _Trace:
             for main in [tensor for tensor in given if tensor.is_floating_point()][:1]:
                 main.requires_grad_()
             trace = cls(module)
-            result = run_twin(trace._twin, call)
+            result = run_copy(trace._copy, call)
         except Exception:
             return None
         # Only the main result counts. Attention weights beside it may stay split.
@@ -113,7 +116,7 @@ class _Trace:
 
     def _feeders_of(self, root: Any) -> Feeders:
         """The linear layers that a node of the graph depends on with no other in between."""
-        pending = [root] * (root is not None)
+        pending = [] if root is None else [root]
         while pending:
             node = pending[-1]
             earlier = [n for n, _ in node.next_functions if n is not None]

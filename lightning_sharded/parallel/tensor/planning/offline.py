@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_sharded.comm.mesh import Axis
 from lightning_sharded.comm.upstream import gloo_group
-from lightning_sharded.parallel.tensor.checking.conditions import Bench
+from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.plan import Block, Plan, Style
 from lightning_sharded.parallel.tensor.planning.resolve import prove, resolve_with
 
@@ -17,14 +17,14 @@ CPU = torch.device("cpu")
 
 
 def resolve_offline(model: nn.Module, user_plan: Mapping[str, Style], tp: int) -> Plan:
-    """Needs no process group. It holds one block for each rank."""
+    """As `resolve_plan`, with no process group. It holds one block for each rank."""
 
     def verdicts_on(block: Block) -> list[Block]:
         store = dist.HashStore()
 
         def as_rank(rank: int) -> Block:
             group = gloo_group(store, rank, tp)
-            return prove(model, block, Bench(Axis(group, group), CPU, shares_generators=True))
+            return prove(model, block, CheckGroup(Axis(group, group), CPU, shares_generators=True))
 
         with ThreadPoolExecutor(tp) as threads:
             return list(threads.map(as_rank, range(tp)))

@@ -10,21 +10,21 @@ from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.parallel.tensor.checking.check import Disproved, UnusableInput, check_block
-from lightning_sharded.parallel.tensor.checking.conditions import Bench, laboratory
+from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup, check_conditions
 from lightning_sharded.parallel.tensor.checking.features import features_of
 from lightning_sharded.parallel.tensor.checking.probe import probe_calls
 from lightning_sharded.parallel.tensor.checking.side_effects import undoing_side_effects
 from lightning_sharded.parallel.tensor.library import is_library_code
 from lightning_sharded.parallel.tensor.plan import (
+    Adaptation,
     Block,
-    Fitting,
     Plan,
     PlanError,
     Source,
     Style,
     join,
 )
-from lightning_sharded.parallel.tensor.planning.adaptations import guess_fittings
+from lightning_sharded.parallel.tensor.planning.adaptations import guess_adaptations
 from lightning_sharded.parallel.tensor.planning.blocks import group_into_blocks, kind_of, obstacle
 from lightning_sharded.parallel.tensor.planning.sources import all_entries, user_entries
 from lightning_sharded.parallel.tensor.shared import is_marked
@@ -32,11 +32,14 @@ from lightning_sharded.parallel.tensor.slots import Slot, cut_slots, parameter_a
 
 
 def resolve_plan(model: nn.Module, user_plan: Mapping[str, Style], mesh: Mesh) -> Plan:
-    """A collective, which leaves the model as it is."""
+    """Return a proved plan, and leave the model as it is. A collective.
+
+    Raises a PlanError on all ranks if an entry of `user_plan` cannot be honoured.
+    """
 
     def verdicts_on(block: Block) -> list[Block]:
         return gather_objects(
-            prove(model, block, Bench(mesh.tensor_parallel, mesh.device)), mesh.world.control
+            prove(model, block, CheckGroup(mesh.tensor_parallel, mesh.device)), mesh.world.control
         )
 
     return resolve_with(model, user_plan, mesh.layout.tp, mesh.device, verdicts_on)
@@ -49,23 +52,24 @@ def resolve_with(
     device: torch.device,
     verdicts_on: Callable[[Block], list[Block]],
 ) -> Plan:
+    """As `resolve_plan`, where `verdicts_on(block)` gives what `prove` returns on each rank."""
     given = user_entries(model, user_plan)  # Also at tp=1, so that a typing error shows early.
     if tp == 1:
         return Plan(tp, note="Nothing is split at tensor_parallel_size=1.")
-    with laboratory(device), undoing_side_effects(model):
+    with check_conditions(device), undoing_side_effects(model):
         blocks = group_into_blocks(model, all_entries(model, given))
     for block in blocks:
         module = model.get_submodule(block.path)
         block.refusal = block.refusal or obstacle(module, block, tp)
-    _settle_ties(model, blocks)
+    _refuse_unequal_ties(model, blocks)
     _raise_for_user(blocks, tp)
     for alike in _by_kind(model, blocks):
-        with laboratory(device), undoing_side_effects(model):
+        with check_conditions(device), undoing_side_effects(model):
             verdicts = verdicts_on(alike[0])
         verdict = next((v for v in verdicts if v.refusal is not None), verdicts[0])
         for block in alike:
             vars(block).update(vars(verdict), path=block.path)
-    _settle_ties(model, blocks)
+    _refuse_unequal_ties(model, blocks)
     _raise_for_user(blocks, tp)
 
     planned = {
@@ -83,6 +87,7 @@ def resolve_with(
 
 
 def refusal_error(block: Block, reason: str, tp: int) -> PlanError:
+    """Return the error for a block of the user's plan that cannot be split."""
     return PlanError(
         f"tensor_parallel_size={tp} cannot split {block.path or 'the model'}: {reason}. Correct "
         f'the size or the plan, or set "{block.path or "*"}": "replicate" in tp_plan.'
@@ -95,7 +100,7 @@ def _raise_for_user(blocks: list[Block], tp: int) -> None:
             raise refusal_error(block, block.refusal, tp)
 
 
-def _settle_ties(model: nn.Module, blocks: list[Block]) -> None:
+def _refuse_unequal_ties(model: nn.Module, blocks: list[Block]) -> None:
     """A matrix is split only if all the layers that hold it split it the same way."""
     holders: dict[nn.Parameter, dict[Slot, str]] = {}
     for path, module in model.named_modules():
@@ -128,21 +133,27 @@ def _by_kind(model: nn.Module, blocks: list[Block]) -> list[list[Block]]:
     return list(kinds.values())
 
 
-def prove(model: nn.Module, block: Block, bench: Bench) -> Block:
-    """The block with the first fitting that passes the check, or with the reason that none does."""
+def prove(model: nn.Module, block: Block, check_group: CheckGroup) -> Block:
+    """Return the block with the first adaptation that passes the check, or with a refusal.
+
+    All ranks of the check group must call it.
+    """
     module = model.get_submodule(block.path)
-    guesses = [replace(block, fitting=f) for f in guess_fittings(module, block, bench.tp.size)]
+    guesses = [
+        replace(block, adaptation=f)
+        for f in guess_adaptations(module, block, check_group.ranks.size)
+    ]
     for call in probe_calls(model, block.path):
         reasons: dict[bool, str] = {}  # the first with a guard, and the first without
         for guess in guesses:
             try:
-                found = check_block(module, guess, call, bench)
+                found = check_block(module, guess, call, check_group)
             except Disproved as disproof:
-                reasons.setdefault(guess.fitting.is_guarded, str(disproof))
+                reasons.setdefault(guess.adaptation.is_guarded, str(disproof))
             except UnusableInput:
                 break
             else:
-                if True in reasons and not (found.fitting.is_guarded or is_library_code(module)):
+                if True in reasons and not (found.adaptation.is_guarded or is_library_code(module)):
                     found = _with_guard(found, gathers=reasons[True])
                 return replace(found, proved=True, proved_with=features_of(module, found, call))
         else:
@@ -154,7 +165,7 @@ def prove(model: nn.Module, block: Block, bench: Bench) -> Block:
 
 def _with_guard(block: Block, gathers: str) -> Block:
     """Its layers can be split, but a call that the check did not make may need the guard."""
-    fitting = Fitting(
-        {}, block.fitting.sections, shared_kv=block.fitting.shared_kv, is_guarded=True
+    adaptation = Adaptation(
+        {}, block.adaptation.sections, shared_kv=block.adaptation.shared_kv, is_guarded=True
     )
-    return replace(block, fitting=fitting, summed=(), returns_heads=False, gathers=gathers)
+    return replace(block, adaptation=adaptation, summed=(), returns_heads=False, gathers=gathers)

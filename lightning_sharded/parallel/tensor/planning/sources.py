@@ -34,7 +34,7 @@ STYLES = {style.value: style for style in Style}
 
 
 def parse_user_plan(tp_plan: object) -> dict[str, Style]:
-    """Check all that can be checked without the model."""
+    """Return `tp_plan` as styles by pattern. It checks all that needs no model."""
     if tp_plan == "auto":
         return {}
     if not isinstance(tp_plan, Mapping):
@@ -55,7 +55,10 @@ def parse_user_plan(tp_plan: object) -> dict[str, Style]:
 
 
 def user_entries(model: nn.Module, user_plan: Mapping[str, Style]) -> dict[str, Entry]:
-    """Later keys override earlier ones. "replicate" covers all that lies under its module."""
+    """Return the entry of each module that the user's patterns match.
+
+    Later keys override earlier ones. "replicate" covers all that lies under its module.
+    """
     paths = [path for path, _ in model.named_modules() if path]
     entries = {}
     for pattern, style in user_plan.items():
@@ -69,6 +72,7 @@ def user_entries(model: nn.Module, user_plan: Mapping[str, Style]) -> dict[str, 
 
 
 def matching_or_error(pattern: str, paths: list[str], subject: str) -> list[str]:
+    """Return the paths that match, or raise a PlanError that calls the pattern `subject`."""
     if matched := _matching(pattern, paths):
         return matched
     raise PlanError(
@@ -79,7 +83,7 @@ def matching_or_error(pattern: str, paths: list[str], subject: str) -> list[str]
 
 
 def all_entries(model: nn.Module, given: Mapping[str, Entry]) -> dict[str, Entry]:
-    """Each source fills what those before it left open."""
+    """Return the entries of all sources. Each fills what those before it left open."""
     entries: dict[str, Entry] = {}
     _collect(model, "", entries)
     entries |= given
@@ -101,7 +105,7 @@ def all_entries(model: nn.Module, given: Mapping[str, Entry]) -> dict[str, Entry
 def vocabulary_layers(
     model: nn.Module, paired: Collection[str] = ()
 ) -> tuple[dict[str, nn.Embedding], dict[str, nn.Module]]:
-    """The token embeddings, and the layers that give logits for them."""
+    """Return the token embeddings, and the layers that give logits for them."""
     modules = dict(model.named_modules())
     linears = {
         path: module

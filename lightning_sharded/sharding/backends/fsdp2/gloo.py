@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_sharded.comm.collectives import Transfers, start_all_gather, start_reduce_scatter
 from lightning_sharded.sharding.backends.fsdp2.upstream import AllGather, ReduceScatter
@@ -17,6 +18,9 @@ class _Allocator:
 
 
 class DirectAllGather(_Allocator, AllGather):
+    """FSDP2's all-gather, as one send to each other rank."""
+
+    @override
     def __call__(
         self,
         output_tensor: Tensor,
@@ -40,10 +44,12 @@ class DirectReduceScatter(_Allocator, ReduceScatter):
         self._under_way: Transfers | None = None
 
     def wait(self) -> None:
+        """Complete the reduction that returned early, if there is one."""
         under_way, self._under_way = self._under_way, None
         if under_way is not None:
             under_way.wait()
 
+    @override
     def __call__(
         self,
         output_tensor: Tensor,

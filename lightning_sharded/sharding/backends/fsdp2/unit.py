@@ -19,7 +19,7 @@ from lightning_sharded.comm.mesh import DATA_PARALLEL, Mesh
 from lightning_sharded.sharding.backends.fsdp2 import upstream
 from lightning_sharded.sharding.backends.fsdp2.gloo import DirectAllGather, DirectReduceScatter
 from lightning_sharded.sharding.options import EngineOptions
-from lightning_sharded.sharding.units.sharder import Holder, Sharder
+from lightning_sharded.sharding.units.sharder import PlaceholderModule, Sharder
 from lightning_sharded.sharding.units.unit import Unit
 from lightning_sharded.tensors.shards import placed_like
 from lightning_sharded.tensors.upstream import as_plain_tensors, local_of
@@ -38,7 +38,7 @@ class FSDP2Unit(Unit):
         mesh = sharder.mesh
         super().__init__(len(sharder.units), name, parts, mesh, sent_as)
         on_host = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu")
-        holder = Holder(parts)
+        holder = PlaceholderModule(parts)
         self.holder: FSDPModule = fully_shard(
             holder,
             mesh=mesh.weight_mesh[DATA_PARALLEL],
@@ -57,7 +57,7 @@ class FSDP2Unit(Unit):
         self.shards, self.at_work = [], []
 
     def create_gathered_parameters(self) -> None:
-        """FSDP2 makes them in the first gather, and autograd may need them before any call."""
+        """Gather once. FSDP2 makes the working tensors then, and autograd may need them early."""
         self.finish_gather()
         self.shards = [local_of(parameter).detach() for parameter in self._sharded]
         self.at_work = list(upstream.gathered_parameters(self.holder))
@@ -114,6 +114,8 @@ class FSDP2Unit(Unit):
 
 
 class FSDP2Sharder(Sharder):
+    """Makes each unit an FSDP2 parameter group."""
+
     allows_own_parallelism = True
 
     def __init__(self, mesh: Mesh, options: EngineOptions) -> None:
@@ -132,7 +134,7 @@ class FSDP2Sharder(Sharder):
         """A root with no parameters makes all units share FSDP2's streams."""
         if not self._units:
             return
-        holder = Holder()
+        holder = PlaceholderModule()
         for unit in self._units:
             holder.add_module(str(unit.index), unit.holder)  # type: ignore[arg-type]
         self._root = fully_shard(holder, mesh=self.mesh.weight_mesh[DATA_PARALLEL])

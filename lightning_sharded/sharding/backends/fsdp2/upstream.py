@@ -14,17 +14,17 @@ def _group(holder: FSDPModule) -> Any:
 
 
 def initialize(root: FSDPModule) -> None:
-    """What the root's first call does, but with no call for the user's global hooks to see."""
+    """Do what the root's first call does, with no call for the user's global hooks to see."""
     root._get_fsdp_state()._lazy_init()
 
 
 def gathered_parameters(holder: FSDPModule) -> list[nn.Parameter]:
-    """The same objects after every gather. Between gathers they have no storage."""
+    """Return the gathered parameters: always the same objects, with no storage in between."""
     return [parameter.unsharded_param for parameter in _group(holder).fsdp_params]
 
 
 def gather_buffer(holder: FSDPModule, position: int) -> Tensor:
-    """The tensor whose storage FSDP2 allocates, fills and frees for that gathered parameter."""
+    """Return the tensor whose storage FSDP2 allocates, fills and frees for that parameter."""
     buffer: Tensor = _group(holder).fsdp_params[position].all_gather_outputs[0]
     return buffer
 
@@ -35,6 +35,7 @@ def reduce_gradients(holder: FSDPModule) -> None:
 
 
 def wait_for_reductions(root: FSDPModule) -> None:
+    """Make the current stream wait for all reductions under the root."""
     state: Any = root._get_fsdp_state()
     # torch 2.16 expects its own backward hook to have chosen this.
     state._state_ctx.manual_backward_finalization_active = False

@@ -41,7 +41,7 @@ class DeepSpeedConfig:
     without_effect: list[str] = field(default_factory=list)
 
     def require_agreement(self, key: str, value: object, setting: str) -> None:
-        """`setting` names the Trainer's side, which amounts to `value`."""
+        """Raise a ValueError if the config gives the key another value than `setting` implies."""
         if self.shared.get(key, value) != value:
             raise ValueError(
                 f'deepspeed_config has "{key}": {json.dumps(self.shared[key])}, which conflicts '
@@ -50,6 +50,7 @@ class DeepSpeedConfig:
 
 
 def parse_config(given: Mapping[str, Any] | str | os.PathLike[str]) -> DeepSpeedConfig:
+    """Return what a DeepSpeed config or its file asks for, or raise a ValueError."""
     content = given if isinstance(given, Mapping) else _read(Path(given).expanduser())
     zero = content.get(ZERO) if isinstance(content, Mapping) else None
     if not isinstance(zero, Mapping):

@@ -1,5 +1,6 @@
 """A unit as a module of ZeRO-3 parameters."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.sharding.backends.zero3.upstream import DeepSpeed, require_deepspeed
 from lightning_sharded.sharding.inflight.registry import LOOPS
 from lightning_sharded.sharding.options import EngineOptions
-from lightning_sharded.sharding.units.sharder import Holder, Sharder
+from lightning_sharded.sharding.units.sharder import PlaceholderModule, Sharder
 from lightning_sharded.sharding.units.unit import Unit, add_gradient
 from lightning_sharded.tensors.cuts import chunk_span, padded_to
 
@@ -29,7 +30,7 @@ class Zero3Unit(Unit):
         mesh, options = sharder.mesh, sharder.options
         super().__init__(len(sharder.units), name, parts, mesh, sent_as)
         self._sharder, self._deepspeed = sharder, sharder.deepspeed
-        self._holder = Holder([self._padded(part) for part in parts])
+        self._holder = PlaceholderModule([self._padded(part) for part in parts])
         ranges = self._deepspeed.partition(
             self._holder, self.index, sent_as, options.cpu_offload, options.zero_options
         )
@@ -44,7 +45,8 @@ class Zero3Unit(Unit):
         self._release()
 
     def _padded(self, part: Tensor) -> Tensor:
-        return padded_to(part, 0, len(part) + -len(part) % self._axis.size)
+        rows_per_rank = math.ceil(len(part) / self._axis.size)
+        return padded_to(part, 0, rows_per_rank * self._axis.size)
 
     def _own_rows(self, flat: Tensor, part: Tensor) -> Tensor:
         _, rows = chunk_span(len(part), self._axis.rank, self._axis.size)
@@ -87,6 +89,8 @@ class Zero3Unit(Unit):
 
 
 class Zero3Sharder(Sharder):
+    """Makes each unit a module of ZeRO-3 parameters."""
+
     require_installed = staticmethod(require_deepspeed)
 
     def __init__(self, mesh: Mesh, options: EngineOptions) -> None:

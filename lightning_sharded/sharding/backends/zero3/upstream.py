@@ -19,6 +19,7 @@ _ABSENT = object()
 
 
 def require_deepspeed() -> None:
+    """Raise an ImportError unless a supported DeepSpeed is installed. It imports nothing."""
     try:
         version = importlib.metadata.version("deepspeed")
     except importlib.metadata.PackageNotFoundError:
@@ -31,7 +32,7 @@ def require_deepspeed() -> None:
 
 
 def zero_keys() -> set[str]:
-    """What `zero_optimization` may hold."""
+    """Return the keys that `zero_optimization` may hold."""
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
     fields = DeepSpeedZeroConfig.model_fields
@@ -134,12 +135,16 @@ class DeepSpeed:
         _init_external_params(holder)
         vars(holder).update(ds_id=index, ds_recompute_parameters=set())
         parameters: list[Any] = list(holder.parameters())
-        for parameter in parameters if sent_as else ():
-            setattr(parameter, PARAM_COMM_DTYPE_ATTR_NAME, sent_as)
+        if sent_as is not None:
+            for parameter in parameters:
+                setattr(parameter, PARAM_COMM_DTYPE_ATTR_NAME, sent_as)
         return [parameter.ds_tensor.detach() for parameter in parameters]
 
     def new_coordinator(self) -> tuple[Any, Mapping[Tensor, Any]]:
-        """With its own InflightParamRegistry. It keeps no trace: the loop's Registry has that."""
+        """Return a coordinator and its own InflightParamRegistry.
+
+        It keeps no trace, since the loop's Registry has that.
+        """
         from deepspeed.runtime.zero.partitioned_param_coordinator import (
             InflightParamRegistry,
             PartitionedParameterCoordinator,
@@ -152,6 +157,7 @@ class DeepSpeed:
             return PartitionedParameterCoordinator(0, 0, 0, stream, registry), registry
 
     def start_gather(self, coordinator: Any, holder: nn.Module) -> None:
+        """Start to gather the holder's parameters. `gathered` waits for them."""
         with self._active():
             start = coordinator._PartitionedParameterCoordinator__all_gather_params
             start(set(holder.parameters()), forward=True)
@@ -165,7 +171,7 @@ class DeepSpeed:
             coordinator.release_sub_module(holder, forward=True)
 
     def reduce_scatter(self, gradients: list[Tensor]) -> list[Tensor]:
-        """This rank's flat range of each mean, as views of one buffer that holds them all whole."""
+        """Return this rank's flat range of each mean, as views of one buffer. A collective."""
         with self._active():
             ranges: list[Tensor] = self._reduce_scatter(gradients, self._group)
         return ranges

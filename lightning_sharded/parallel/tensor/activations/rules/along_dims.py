@@ -17,7 +17,7 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
     own_share,
     rule,
 )
-from lightning_sharded.parallel.tensor.activations.split_tensor import Split
+from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.tensors.cuts import Cut
 
 # Where `dim` stands among the positional arguments, if not second.
@@ -26,10 +26,12 @@ _DIM_POSITIONS = {"norm": 2, "linalg_norm": 2, "linalg_vector_norm": 2, "normali
 
 def _only_first_is_split(args: Arguments, kwargs: Options) -> bool:
     others = (*args[1:], *kwargs.values())
-    return isinstance(args[0], Split) and not any(isinstance(other, Split) for other in others)
+    return isinstance(args[0], SplitTensor) and not any(
+        isinstance(other, SplitTensor) for other in others
+    )
 
 
-def _other_dims(split: Split, dims: Any) -> list[int] | None:
+def _other_dims(split: SplitTensor, dims: Any) -> list[int] | None:
     """Counted from the end. None unless there are some, and the split one is not among them."""
     dims = [dims] if type(dims) is int else dims
     if not isinstance(dims, list | tuple) or not dims or not all(type(d) is int for d in dims):
@@ -61,7 +63,7 @@ def _along(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
 @rule("cat concat concatenate stack")
 def _join(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     tensors, dim = args[0], argument(args, kwargs, 1, "axis" if "axis" in kwargs else "dim", 0)
-    model = next(tensor for tensor in tensors if type(tensor) is Split)
+    model = next(tensor for tensor in tensors if type(tensor) is SplitTensor)
     cut, peers, stacks = model.cut, model.peers, func.__name__ == "stack"
     if not stacks:  # torch skips these, and a new cache often starts as one.
         tensors = [tensor for tensor in tensors if tensor.shape != (0,)]
@@ -69,7 +71,7 @@ def _join(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
         return None
     dim = from_end(dim, model.ndim + stacks)
     if not stacks and dim == cut.dim:
-        if not all(isinstance(tensor, Split) and tensor.cut.dim == dim for tensor in tensors):
+        if not all(isinstance(tensor, SplitTensor) and tensor.cut.dim == dim for tensor in tensors):
             return None
         sections = tuple(section for tensor in tensors for section in tensor.cut.sections)
         return like(model, func([tensor.part for tensor in tensors], dim), Cut(dim, sections))
@@ -83,7 +85,7 @@ def _join(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
 def _repeat_each(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     split, repeats = args[0], argument(args, kwargs, 1, "repeats")
     dim = argument(args, kwargs, 2, "dim")
-    if not (isinstance(split, Split) and type(repeats) is type(dim) is int and repeats > 0):
+    if not (isinstance(split, SplitTensor) and type(repeats) is type(dim) is int and repeats > 0):
         return None
     cut = split.cut
     if from_end(dim, split.ndim) == cut.dim:

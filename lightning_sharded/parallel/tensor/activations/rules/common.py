@@ -12,10 +12,10 @@ from lightning_sharded.parallel.tensor.activations.split_tensor import (
     RULES,
     Origin,
     Rule,
-    Split,
-    stand_for_whole,
+    SplitTensor,
+    make_split,
 )
-from lightning_sharded.parallel.tensor.collectives import ForkOperand, Peers, TakePartOfOperand
+from lightning_sharded.parallel.tensor.collectives import CopyOperand, Peers, ScatterOperand
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.lazy import materialized
 
@@ -24,6 +24,8 @@ Options = dict[str, Any]
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
+    """Return a decorator that registers a rule for these function names, separated by spaces."""
+
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names.split(), function))
         return function
@@ -31,15 +33,15 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def like(model: Split, part: Tensor, cut: Cut | None = None) -> Tensor:
-    """A new Split. By default it is cut as `model` is."""
-    return stand_for_whole(part, cut or model.cut, model.peers, model.is_logits)
+def like(model: SplitTensor, part: Tensor, cut: Cut | None = None) -> Tensor:
+    """Return a new SplitTensor around `part`. By default it is cut as `model` is."""
+    return make_split(part, cut or model.cut, model.peers, model.is_logits)
 
 
 def view_like(
     func: Any, args: Arguments, kwargs: Options, part: Tensor, cut: Cut, position: int | None = None
 ) -> Tensor:
-    """The result of `func(*args, **kwargs)`, which aliases `args[0]`."""
+    """Return the result of `func(*args, **kwargs)`, which aliases `args[0]`."""
     base = args[0]
     origin = Origin(base, func, args[1:], kwargs, position, torch.is_grad_enabled())
     view: Tensor = base.view_from(origin, part, cut)
@@ -47,6 +49,7 @@ def view_like(
 
 
 def moved(cut: Cut, dim: int) -> Cut:
+    """Return the same cut along another dimension."""
     return cut if dim == cut.dim else cut_of(dim, cut.sections)
 
 
@@ -57,18 +60,21 @@ cut_of = functools.lru_cache(maxsize=1024)(Cut)
 def argument(
     args: Arguments, kwargs: Options, position: int, name: str, default: Any = None
 ) -> Any:
+    """Return an argument of a call, whether it was given by position or by name."""
     return args[position] if len(args) > position else kwargs.get(name, default)
 
 
 def from_end(dim: int, ndim: int) -> int:
+    """Return the dimension as a negative index."""
     return dim - ndim if dim >= 0 else dim
 
 
 def is_even(cut: Cut, peers: Peers) -> bool:
+    """Whether all peers get equal parts of each section."""
     return all(section % peers.size == 0 for section in cut.sections)
 
 
-def has_one_layout(split: Split) -> bool:
+def has_one_layout(split: SplitTensor) -> bool:
     """Whether the part is contiguous on all ranks or on none. A length of one counts as either."""
     cut, size = split.cut, split.peers.size
     if cut.sections[0] >= 2 * size and cut.sections[0] % size == 0:
@@ -78,7 +84,7 @@ def has_one_layout(split: Split) -> bool:
 
 def fits(operand: Any, cut: Cut) -> bool:
     """Whether an operand is cut in this way, or broadcasts against a tensor that is."""
-    if type(operand) is Split:
+    if type(operand) is SplitTensor:
         return operand.cut is cut or operand.cut == cut
     if not isinstance(operand, Tensor) or operand.ndim < -cut.dim:
         return True
@@ -86,12 +92,13 @@ def fits(operand: Any, cut: Cut) -> bool:
 
 
 def all_fit(operands: Iterable[Any], cut: Cut) -> bool:
+    """Whether each of the operands `fits` the cut."""
     return all(map(fits, operands, itertools.repeat(cut)))
 
 
 def own_share(operand: Any, cut: Cut, peers: Peers) -> Any:
-    """What this rank needs of an operand that `fits`, with the collective for its gradient."""
-    if type(operand) is Split:
+    """Return what this rank needs of an operand that `fits`. Backward completes its gradient."""
+    if type(operand) is SplitTensor:
         return operand.part
     if not isinstance(operand, Tensor):
         return operand
@@ -99,11 +106,11 @@ def own_share(operand: Any, cut: Cut, peers: Peers) -> Any:
     if whole.ndim < -cut.dim or whole.shape[cut.dim] == 1:
         return shared(whole, peers)
     if whole.requires_grad and torch.is_grad_enabled():
-        return TakePartOfOperand.apply(whole, cut, peers)
+        return ScatterOperand.apply(whole, cut, peers)
     return cut.part(whole, peers.rank, peers.size)
 
 
 def shared(operand: Tensor, peers: Peers) -> Tensor:
-    """An operand that every rank uses whole, so that its gradient is a sum over the ranks."""
+    """Return an operand that every rank uses whole, with its gradient summed over the ranks."""
     is_tracked = operand.requires_grad and torch.is_grad_enabled()
-    return ForkOperand.apply(operand, peers) if is_tracked else operand
+    return CopyOperand.apply(operand, peers) if is_tracked else operand

@@ -17,7 +17,7 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
     rule,
     view_like,
 )
-from lightning_sharded.parallel.tensor.activations.split_tensor import Split
+from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 
 ELEMENTWISE = (
     "add sub subtract mul multiply div divide true_divide rsub pow neg negative square sqrt rsqrt "
@@ -31,23 +31,24 @@ COMPARISONS = "gt ge lt le eq ne __eq__ __ne__ isnan isinf isfinite"
 
 @rule(f"{ELEMENTWISE} {OPERATORS} {COMPARISONS} clone")
 def elementwise(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
-    if not kwargs and len(args) == 2 and type(model := args[0]) is Split:
+    """Run an elementwise function on the parts, or return None if the operands are cut unalike."""
+    if not kwargs and len(args) == 2 and type(model := args[0]) is SplitTensor:
         # The usual call, such as `x * cos`, needs none of the checks below.
         other, cut = args[1], model.cut
-        if type(other) is Split and other.cut is cut:
+        if type(other) is SplitTensor and other.cut is cut:
             return like(model, func(model.part, other.part))
         if type(other) is Tensor and other.ndim < -cut.dim and not other.requires_grad:
             return like(model, func(model.part, other))
     if kwargs.get("inplace"):
         return _in_place(func, args, kwargs)
     operands = (*args, *kwargs.values())
-    splits = [operand for operand in operands if type(operand) is Split]
+    splits = [operand for operand in operands if type(operand) is SplitTensor]
     if not (splits and all_fit(operands, splits[0].cut)):
         return None
     return like(splits[0], _on_parts(func, args, kwargs, splits[0]))
 
 
-def _on_parts(func: Any, args: Arguments, kwargs: Options, model: Split) -> Any:
+def _on_parts(func: Any, args: Arguments, kwargs: Options, model: SplitTensor) -> Any:
     cut, peers = model.cut, model.peers
     options = {key: own_share(value, cut, peers) for key, value in kwargs.items()}
     return func(*[own_share(value, cut, peers) for value in args], **options)
@@ -56,7 +57,7 @@ def _on_parts(func: Any, args: Arguments, kwargs: Options, model: Split) -> Any:
 @rule(" ".join(f"{name}_" for name in f"{ELEMENTWISE} copy zero fill".split()))
 def _in_place(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     target = args[0]
-    if not (isinstance(target, Split) and target.may_write_part()):
+    if not (isinstance(target, SplitTensor) and target.may_write_part()):
         return None
     if not all_fit((*args, *kwargs.values()), target.cut):
         return None
@@ -73,11 +74,11 @@ def _where(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
 
 @rule("to type_as type float double half bfloat16")
 def _conversion(func: Any, args: Arguments, kwargs: Options) -> Any:
-    first, *rest = (value.part if isinstance(value, Split) else value for value in args)
-    if any(isinstance(value, Split) for value in kwargs.values()):
+    first, *rest = (value.part if isinstance(value, SplitTensor) else value for value in args)
+    if any(isinstance(value, SplitTensor) for value in kwargs.values()):
         return None
     part = func(first, *rest, **kwargs)
-    if not isinstance(args[0], Split) or not isinstance(part, Tensor):
+    if not isinstance(args[0], SplitTensor) or not isinstance(part, Tensor):
         return part
     if part.device != first.device:
         return None
@@ -86,7 +87,7 @@ def _conversion(func: Any, args: Arguments, kwargs: Options) -> Any:
 
 @rule("contiguous")
 def _contiguous(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
-    split: Split = args[0]
+    split: SplitTensor = args[0]
     if not has_one_layout(split):
         return None
     part = func(split.part, *args[1:], **kwargs)
@@ -105,7 +106,7 @@ def _is_contiguous(func: Any, args: Arguments, kwargs: Options) -> Any:
 
 @rule("new_empty new_zeros new_ones new_full new_tensor")
 def _of_the_part(func: Any, args: Arguments, kwargs: Options) -> Any:
-    if any(isinstance(value, Split) for value in (*args[1:], *kwargs.values())):
+    if any(isinstance(value, SplitTensor) for value in (*args[1:], *kwargs.values())):
         return None
     return func(args[0].part, *args[1:], **kwargs)
 
@@ -125,7 +126,7 @@ def _detach(func: Any, args: Arguments, kwargs: Options) -> Tensor:
 @rule("layer_norm rms_norm")
 def _norm(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     normalized = argument(args, kwargs, 1, "normalized_shape")
-    if not isinstance(args[0], Split) or isinstance(normalized, int):
+    if not isinstance(args[0], SplitTensor) or isinstance(normalized, int):
         return None
     return elementwise(func, args, kwargs) if len(normalized) < -args[0].cut.dim else None
 
@@ -134,7 +135,7 @@ def _norm(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
 def _dropout(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if func is not F.dropout:
         return None
-    split: Split = args[0]
+    split: SplitTensor = args[0]
     probability = argument(args, kwargs, 1, "p", 0.5)
     if not (argument(args, kwargs, 2, "training", True) and probability):
         return split

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lightning_sharded.comm.upstream import is_traced
 from lightning_sharded.parallel.tensor.activations.rules.common import Arguments, rule
-from lightning_sharded.parallel.tensor.activations.split_tensor import Split
-from lightning_sharded.parallel.tensor.collectives import Join
+from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
+from lightning_sharded.parallel.tensor.collectives import ReduceFromTensorParallel
 
 
 @rule("cross_entropy")
@@ -16,7 +16,7 @@ def _cross_entropy(func: Any, args: Arguments, kwargs: dict[str, Any]) -> Tensor
     """In one all-reduce of a few numbers for each token."""
     logits, target = args
     options = {key: kwargs[key] for key in ("weight", "size_average", "reduce")}
-    if not isinstance(logits, Split) or any(value is not None for value in options.values()):
+    if not isinstance(logits, SplitTensor) or any(value is not None for value in options.values()):
         return None
     fits = logits.ndim > 1 and target.shape == (len(logits), *logits.shape[2:])
     if not fits or target.dtype != torch.long or logits.cut.dim != 1 - logits.ndim:
@@ -37,7 +37,7 @@ def _cross_entropy(func: Any, args: Arguments, kwargs: dict[str, Any]) -> Tensor
     normalizers = [torch.zeros_like(wanted)] * peers.size
     normalizers[peers.rank] = part.logsumexp(1)
     peers.meet("a cross-entropy of split logits", even_in_step=True)
-    joined = Join.apply(torch.stack([wanted, *normalizers]), peers)
+    joined = ReduceFromTensorParallel.apply(torch.stack([wanted, *normalizers]), peers)
     loss: Tensor = (joined[1:].logsumexp(0) - joined[0]).masked_fill(~counted, 0)
     if kwargs["reduction"] != "none":
         loss = loss.sum() / (counted.sum() if kwargs["reduction"] == "mean" else 1)

@@ -18,7 +18,7 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
     shared,
 )
 from lightning_sharded.parallel.tensor.activations.rules.elementwise import elementwise
-from lightning_sharded.parallel.tensor.activations.split_tensor import Split
+from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.lazy import materialized
 
@@ -28,14 +28,14 @@ HEADS = -3
 @rule("matmul __matmul__ __rmatmul__ bmm baddbmm")
 def _batched_product(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    splits_matrices = any(isinstance(t, Split) and t.cut.dim > HEADS for t in tensors)
+    splits_matrices = any(isinstance(t, SplitTensor) and t.cut.dim > HEADS for t in tensors)
     has_vector = any(tensor.ndim < 2 for tensor in tensors[-2:])
     return None if splits_matrices or has_vector else elementwise(func, args, kwargs)
 
 
 @rule("scaled_dot_product_attention")
 def _attention(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
-    if len(args) < 3 or not isinstance(query := args[0], Split) or query.cut.dim > HEADS:
+    if len(args) < 3 or not isinstance(query := args[0], SplitTensor) or query.cut.dim > HEADS:
         return None
     cut, peers = query.cut, query.peers
     draws = argument(args, kwargs, 4, "dropout_p", 0) > 0
@@ -59,17 +59,17 @@ def _attention(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
         peers.randomness.share()
 
 
-def _has_groups_for(shared_heads: Tensor, query: Split) -> bool:
+def _has_groups_for(shared_heads: Tensor, query: SplitTensor) -> bool:
     """Whether a rank's query heads use whole groups of these keys or values, or part of one."""
     heads, peers = shared_heads.shape[HEADS], query.peers
     if len(query.cut.sections) > 1 or not is_even(query.cut, peers) or query.shape[HEADS] % heads:
         return False
-    if isinstance(shared_heads, Split):
+    if isinstance(shared_heads, SplitTensor):
         return shared_heads.cut == Cut(HEADS, (heads,)) and heads % peers.size == 0
     return heads % peers.size == 0 or peers.size % heads == 0
 
 
-def _own_groups(shared_heads: Tensor, query: Split) -> Tensor:
+def _own_groups(shared_heads: Tensor, query: SplitTensor) -> Tensor:
     heads, peers = shared_heads.shape[HEADS], query.peers
     if heads % peers.size == 0:
         own: Tensor = own_share(shared_heads, Cut(HEADS, (heads,)), peers)
@@ -90,7 +90,9 @@ def _einsum(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     terms = inputs.split(",")
     if len(terms) != len(operands):
         return None
-    model, term = next((x, t) for x, t in zip(operands, terms, strict=True) if isinstance(x, Split))
+    model, term = next(
+        (x, t) for x, t in zip(operands, terms, strict=True) if isinstance(x, SplitTensor)
+    )
     if "." in term[model.cut.dim :] or len(term) < -model.cut.dim:
         return None
     letter, peers = term[model.cut.dim], model.peers
@@ -98,7 +100,7 @@ def _einsum(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
         return None
     cuts = [moved(model.cut, t.index(letter) - len(t)) if letter in t else None for t in terms]
     pairs = list(zip(operands, cuts, strict=True))
-    if not all(fits(x, cut) if cut else not isinstance(x, Split) for x, cut in pairs):
+    if not all(fits(x, cut) if cut else not isinstance(x, SplitTensor) for x, cut in pairs):
         return None
     parts = [
         own_share(x, cut, peers) if cut else shared(materialized(x), peers) for x, cut in pairs

@@ -23,7 +23,7 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
     rule,
     view_like,
 )
-from lightning_sharded.parallel.tensor.activations.split_tensor import SEQUENCE, Split
+from lightning_sharded.parallel.tensor.activations.split_tensor import SEQUENCE, SplitTensor
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.upstream import is_view
 
@@ -35,7 +35,7 @@ def _sizes(args: Arguments, kwargs: Options) -> list[int] | None:
     """Of a call such as `x.view(2, 3)` or `x.view((2, 3))`."""
     given = (*args[1:], *kwargs.values())
     sizes = given[0] if len(given) == 1 and isinstance(given[0], SEQUENCE) else given
-    is_plain = type(args[0]) is Split and _INTEGER_TYPES.issuperset(map(type, sizes))
+    is_plain = type(args[0]) is SplitTensor and _INTEGER_TYPES.issuperset(map(type, sizes))
     return list(sizes) if is_plain and sizes else None
 
 
@@ -55,7 +55,9 @@ def _view_as(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     plain = Tensor.view if func.__name__ == "view_as" else Tensor.reshape
     shape = argument(args, kwargs, 1, "other").shape
     return (
-        _view(plain, (args[0], shape), {}) if isinstance(args[0], Split) else plain(args[0], shape)
+        _view(plain, (args[0], shape), {})
+        if isinstance(args[0], SplitTensor)
+        else plain(args[0], shape)
     )
 
 
@@ -67,7 +69,7 @@ def _other_reshape(func: Any, args: Arguments, kwargs: Options) -> Tensor | None
 
 
 def _reshaped(func: Any, args: Arguments, kwargs: Options, shape: list[int]) -> Tensor | None:
-    split: Split = args[0]
+    split: SplitTensor = args[0]
     # The compiler's sizes cannot be hashed.
     plan = _plan_reshape if type(split.part) is not Tensor else _cached_plan
     found = plan(split.shape, split.cut, tuple(shape), split.peers.rank, split.peers.size)
@@ -115,7 +117,7 @@ def _cut_after_reshape(old: Sequence[int], cut: Cut, new: Sequence[int], ranks: 
 def _transpose(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if kwargs or len(args) != 3:
         return _reorder(func, args, kwargs)
-    split: Split = args[0]
+    split: SplitTensor = args[0]
     part = split.part.transpose(args[1], args[2])
     cut, ndim = split.cut, part.ndim
     first, second = from_end(args[1], ndim), from_end(args[2], ndim)
@@ -126,7 +128,7 @@ def _transpose(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
 
 @rule("permute movedim moveaxis t T mT")
 def _reorder(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
-    split: Split = args[0]
+    split: SplitTensor = args[0]
     sizes = [1] * split.ndim
     sizes[split.cut.dim] = 2
     marked = func(torch.empty(sizes, device="meta"), *args[1:], **kwargs)
@@ -136,7 +138,7 @@ def _reorder(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
 
 @rule("view_as_complex view_as_real")
 def _pairs(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
-    split: Split = args[0]
+    split: SplitTensor = args[0]
     dim = split.cut.dim + (1 if func.__name__ == "view_as_complex" else -1)
     return view_like(func, args, kwargs, func(split.part), moved(split.cut, dim)) if dim else None
 
@@ -145,7 +147,7 @@ def _pairs(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
 def _expand(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if (sizes := _sizes(args, kwargs)) is None or len(sizes) < args[0].ndim:
         return None
-    split: Split = args[0]
+    split: SplitTensor = args[0]
     dim = split.cut.dim
     if func.__name__ == "repeat":
         return like(split, split.part.repeat(sizes)) if sizes[dim] == 1 else None
@@ -155,7 +157,7 @@ def _expand(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     return view_like(func, args, kwargs, split.part.expand(sizes), split.cut)
 
 
-def _whole_sections(split: Split, start: int, stop: int) -> tuple[Tensor, Cut] | None:
+def _whole_sections(split: SplitTensor, start: int, stop: int) -> tuple[Tensor, Cut] | None:
     """The part and the cut of a range of the split dimension, if it cuts no section."""
     cut, peers = split.cut, split.peers
     bounds = [0, *accumulate(cut.sections)]
@@ -170,9 +172,12 @@ def _whole_sections(split: Split, start: int, stop: int) -> tuple[Tensor, Cut] |
 @rule("chunk split split_with_sizes unbind")
 def _pieces(func: Any, args: Arguments, kwargs: Options) -> tuple[Tensor, ...] | None:
     split, unbinds = args[0], func.__name__ == "unbind"
-    if not isinstance(split, Split):
+    if not isinstance(split, SplitTensor):
         return None
-    cut, dim = split.cut, from_end(argument(args, kwargs, 2 - unbinds, "dim", 0), split.ndim)
+    cut, dim = (
+        split.cut,
+        from_end(argument(args, kwargs, 1 if unbinds else 2, "dim", 0), split.ndim),
+    )
     pieces: list[Any]
     if dim != cut.dim:
         cut = moved(cut, cut.dim + (unbinds and dim > cut.dim))
@@ -205,7 +210,7 @@ def _narrow(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
 def _indexed(split: Any, index: Any) -> tuple[Tensor, tuple[Any, ...], Cut] | None:
     """For `split[index]`: what to index on this rank, with which index, and the result's cut."""
     items = list(index) if isinstance(index, tuple) else [index]
-    if not isinstance(split, Split) or not all(map(_is_known_index, items)):
+    if not isinstance(split, SplitTensor) or not all(map(_is_known_index, items)):
         return None
     rest = [slice(None)] * (split.ndim - sum(map(_dims_indexed, items)))
     ellipses = [position for position, item in enumerate(items) if item is Ellipsis]
@@ -233,7 +238,7 @@ def _indexed(split: Any, index: Any) -> tuple[Tensor, tuple[Any, ...], Cut] | No
 
 def _is_known_index(item: Any) -> bool:
     if isinstance(item, Tensor):
-        return not isinstance(item, Split) and item.ndim > 0 and item.dtype != torch.uint8
+        return not isinstance(item, SplitTensor) and item.ndim > 0 and item.dtype != torch.uint8
     if isinstance(item, slice):
         return not any(isinstance(end, Tensor) for end in (item.start, item.stop, item.step))
     return item is None or item is Ellipsis or type(item) in _INTEGER

@@ -13,6 +13,7 @@ class WorldGroupWatch:
         self._is_done = mesh.same_batch.size == 1
 
     def check(self) -> None:
+        """Warn, once, if other code has used the world group since the first call."""
         if self._is_done:
             return
         count = self._mesh.others_world_collectives()

@@ -15,6 +15,7 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def require_same_model(model: nn.Module, mesh: Mesh) -> None:
+    """Raise a ValueError on all ranks unless they built the same model. A collective."""
     tensors = [*model.named_parameters(), *model.named_buffers()]
     own = [f"{name} {tuple(tensor.shape)} {tensor.dtype}" for name, tensor in tensors]
     if values_agree(zlib.crc32(repr(own).encode()), mesh.world.control):
@@ -30,6 +31,7 @@ def require_same_model(model: nn.Module, mesh: Mesh) -> None:
 
 
 def require_shardable(model: nn.Module, mesh: Mesh) -> None:
+    """Raise a ValueError that names the first layer that cannot be sharded."""
     if mesh.layout.world_size == 1:
         return
     for name, module in model.named_modules():
@@ -47,7 +49,8 @@ def require_shardable(model: nn.Module, mesh: Mesh) -> None:
             raise ValueError(f"{name} {problem}.")
 
 
-def settle_batch_norm(model: nn.Module, mesh: Mesh, synchronize: bool) -> None:
+def prepare_batch_norm(model: nn.Module, mesh: Mesh, synchronize: bool) -> None:
+    """Synchronize BatchNorm over the global batch if asked to, and otherwise warn."""
     names = [name for name, module in model.named_modules() if isinstance(module, BATCH_NORMS)]
     if not names or mesh.distinct_batches.size == 1:
         return

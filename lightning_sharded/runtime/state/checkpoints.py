@@ -8,7 +8,7 @@ from lightning_sharded.checkpoint.store import CheckpointStore, PathLike
 from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.parallel.tensor.activations.split_tensor import Split
+from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.sharding.engine import Engine
 from lightning_sharded.tensors.upstream import tree_leaves
 
@@ -30,7 +30,7 @@ def save_checkpoint(
         progress: Where the run stands in its data.
     """
     for value in tree_leaves(checkpoint):  # A buffer may have been set to a split activation.
-        if isinstance(value, Split):
+        if isinstance(value, SplitTensor):
             value.expose()
     checkpoint[OWN_KEY] = {"layout": str(mesh.layout), **(progress or {})}
     path = gather_objects(path, mesh.world.control)[0]

@@ -30,6 +30,7 @@ OUTSIDE_MODEL = "optimizer_only"
 
 
 def canonical_weights(engine: Engine) -> dict[str, Any]:
+    """Return the `state_dict` under the unwrapped names. A tied weight is one object."""
     state = engine.model_state()
     state = rekeyed(state, {key: canonical(key) for key in state})
     for name, first in _aliases(engine.model).items():
@@ -39,7 +40,7 @@ def canonical_weights(engine: Engine) -> dict[str, Any]:
 
 
 def copy_weights(engine: Engine) -> dict[str, Any]:
-    """Sharded as they are."""
+    """Return a copy of the `state_dict`, which stays sharded."""
     return map_leaves(lambda _, v: v.clone() if isinstance(v, Tensor) else v, engine.model_state())
 
 
@@ -48,6 +49,7 @@ def _storage(tensor: Tensor) -> list[int]:
 
 
 def canonical_optimizer_state(engine: Engine, optimizer: Optimizer) -> OptimizerState:
+    """Return the optimizer's `state_dict`, keyed by the names of the parameters."""
     live, _ = _describe(engine, optimizer)
     return rekey(optimizer.state_dict(), dict(enumerate(chain(*live.groups))))
 
@@ -78,7 +80,7 @@ def _describe(engine: Engine, optimizer: Optimizer) -> tuple[LiveOptimizer, dict
 
 
 def read_weights(engine: Engine, saved: Mapping[str, Any], strict: bool) -> dict[str, Any]:
-    """This rank's share of the weights, under the live model's keys. Changes nothing."""
+    """Return this rank's share of the weights, under the live model's keys. Changes nothing."""
     live = engine.model_state()
     keys = {canonical(key): key for key in live}
     state = rekeyed(saved, {key: keys.get(find_name(key, keys), key) for key in saved})
@@ -126,7 +128,7 @@ def read_optimizer_state(
     weights: Mapping[str, Any],
     strict: bool,
 ) -> OptimizerState:
-    """This rank's share of the state, by name. Changes nothing."""
+    """Return this rank's share of the state, by name. Changes nothing."""
     live, parameters = _describe(engine, optimizer)
     if is_keyed_by_id(saved):
         names = (live.aliases.get(find_name(key, live.aliases)) for key in weights)
@@ -151,10 +153,12 @@ def read_optimizer_state(
 
 
 def load_optimizer_state(engine: Engine, optimizer: Optimizer, named: OptimizerState) -> None:
+    """Load what `read_optimizer_state` returned."""
     live, _ = _describe(engine, optimizer)
     settings = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
     optimizer.load_state_dict(fit_to_groups(named, live.groups, settings))
 
 
 def group_names(engine: Engine, optimizer: Optimizer) -> Sequence[Sequence[str]]:
+    """Return the names of the parameters in each of the optimizer's groups."""
     return _describe(engine, optimizer)[0].groups

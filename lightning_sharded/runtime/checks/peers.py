@@ -9,7 +9,7 @@ from lightning_sharded.data.peers import require_same_batch, share_rng
 from lightning_sharded.parallel.tensor.peer_hooks import PeerHooks
 
 
-class PeerWatch:
+class PeerCheck:
     """Peers compute parts of one result, so they need one batch and one random state."""
 
     def __init__(self, mesh: Mesh, lockstep: Lockstep, hooks: PeerHooks) -> None:
@@ -17,9 +17,15 @@ class PeerWatch:
         self._checked: set[object] = set()
 
     def check_next_batches(self) -> None:
+        """Compare the next batch of each loader again, as at the start of an epoch."""
         self._checked.clear()
 
     def before_step(self, batch: Any, source: object) -> None:
+        """Make the peers' generators and hooks equal, and raise if their batches differ.
+
+        All peers must call it. Only the first batch of each `source` is compared, unless they had
+        drifted.
+        """
         mesh = self._mesh
         if mesh.same_batch.size == 1:
             return

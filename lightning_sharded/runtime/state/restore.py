@@ -9,10 +9,10 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_sharded.checkpoint.optimizer_keys import OptimizerState, match_groups
-from lightning_sharded.comm.agreement import together
+from lightning_sharded.comm.agreement import share_errors
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.optim.schedulers import regroup_scheduler_state
-from lightning_sharded.runtime import state
+from lightning_sharded.runtime.state import canonical
 from lightning_sharded.sharding.engine import Engine
 
 
@@ -26,6 +26,7 @@ class Restore:
 
     @property
     def names(self) -> Collection[str]:
+        """The names of the weights in the checkpoint."""
         return self._checkpoint["state_dict"].keys()
 
     @property
@@ -35,16 +36,20 @@ class Restore:
 
     @torch.inference_mode(False)
     def load_weights(self, engine: Engine, keeps_old: bool = False) -> None:
-        """`keeps_old` is for `undone_on_error`. There are no gradients yet, so there is room."""
+        """Load the weights on all ranks, or raise on all with none changed.
+
+        `keeps_old` keeps a copy for `undone_on_error`. There are no gradients yet, so there is
+        room.
+        """
         saved, world = self._checkpoint["state_dict"], engine.mesh.world.control
-        weights = together(lambda: state.read_weights(engine, saved, self._strict), world)
+        weights = share_errors(lambda: canonical.read_weights(engine, saved, self._strict), world)
         if keeps_old:
-            self._old_weights = state.copy_weights(engine)
+            self._old_weights = canonical.copy_weights(engine)
         engine.load_model_state(weights, self._strict)
 
     @contextlib.contextmanager
     def undone_on_error(self, engine: Engine) -> Iterator[None]:
-        """For a CheckpointError, which all ranks raise."""
+        """Return a context that puts the old weights back if all ranks raise a CheckpointError."""
         old, self._old_weights = self._old_weights, None
         try:
             yield
@@ -58,7 +63,7 @@ class Restore:
     def read_optimizers(self, engine: Engine, optimizers: Sequence[Optimizer]) -> None:
         """Read and check this rank's share of their state. It changes nothing yet."""
         read = partial(self._read_optimizers, engine, optimizers)
-        self._optimizer_states = together(read, engine.mesh.world.control)
+        self._optimizer_states = share_errors(read, engine.mesh.world.control)
 
     def _read_optimizers(
         self, engine: Engine, optimizers: Sequence[Optimizer]
@@ -70,7 +75,7 @@ class Restore:
             )
         weights = self._checkpoint["state_dict"]
         return [
-            state.read_optimizer_state(engine, optimizer, own, weights, self._strict)
+            canonical.read_optimizer_state(engine, optimizer, own, weights, self._strict)
             for optimizer, own in zip(optimizers, saved, strict=True)
         ]
 
@@ -82,8 +87,8 @@ class Restore:
             self.read_optimizers(engine, optimizers)
         saved_schedulers = self._checkpoint.get("lr_schedulers", ())
         for optimizer, named in zip(optimizers, self._optimizer_states or (), strict=True):
-            matches = match_groups(named, state.group_names(engine, optimizer))
-            state.load_optimizer_state(engine, optimizer, named)
+            matches = match_groups(named, canonical.group_names(engine, optimizer))
+            canonical.load_optimizer_state(engine, optimizer, named)
             group_count = len(named["param_groups"])
             for scheduler, saved in zip(schedulers, saved_schedulers, strict=False):
                 if scheduler.optimizer is optimizer:

@@ -1,0 +1,1 @@
+"""Between a live model with its optimizers, and a checkpoint."""

@@ -1,5 +1,6 @@
 """The docs' Python runs, their YAML parses, and their links lead somewhere."""
 
+import logging
 import contextlib
 import io
 import os
@@ -36,6 +37,7 @@ def test_example_runs_as_printed_and_prints_what_follows_it(code, output):
 
     def scenario(_):
         os.environ.update(LOCAL_WORLD_SIZE=str(ranks), CUDA_VISIBLE_DEVICES="")
+        logging.disable(logging.NOTSET)
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(code, {"__name__": "__main__"})
         return printed.getvalue()

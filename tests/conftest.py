@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests import harness
+from tests.simulated import build
 
 # Ranks are forked from this process, so it must start no thread pool and no CUDA context.
 torch.set_num_threads(1)
@@ -19,6 +20,12 @@ if hasattr(os, "SCHED_BATCH"):
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("both_engines"):
         metafunc.parametrize("engine", harness.ENGINES, indirect=True)
+    if metafunc.definition.get_closest_marker("needs_device"):
+        on_gpu = pytest.param("cuda", marks=pytest.mark.gpu)
+        metafunc.parametrize("accelerator", ["simulated", on_gpu], indirect=True)
+    elif metafunc.definition.get_closest_marker("also_simulated"):
+        accelerators = dict.fromkeys([harness.ACCELERATOR, "simulated"])
+        metafunc.parametrize("accelerator", list(accelerators), indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -31,8 +38,12 @@ def pytest_collection_modifyitems(items):
     | At another, if `every_layout` | CI             | CI where it shards, or else slow    |
     | At another                    | slow           | slow                                |
 
+    A test that is `also_simulated` runs on that device in CI, at its main layout on each engine.
     The main layout is 2x2, where both axes are at work, or else the first that the test lists.
     """
+    # autograd counts the devices at its first use, so these ranks are forked before any other test
+    # has run a backward pass in this process.
+    items.sort(key=lambda item: not uses_simulated_device(item))
     cases = defaultdict(list)
     for item in items:
         given = dict(item.callspec.params) if hasattr(item, "callspec") else {}
@@ -47,7 +58,17 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(tier)
 
 
+def accelerator_of(item):
+    return item.callspec.params.get("accelerator") if hasattr(item, "callspec") else None
+
+
+def uses_simulated_device(item):
+    return accelerator_of(item) == "simulated" or item.get_closest_marker("simulated") is not None
+
+
 def tier_of(item, engine, layout, main_layout):
+    if item.get_closest_marker("also_simulated") and accelerator_of(item) == "simulated":
+        return "extended" if layout == main_layout else "slow"
     if layout != main_layout and not item.get_closest_marker("every_layout"):
         return "slow"
     if engine == "fsdp2":
@@ -64,6 +85,16 @@ def tier_of(item, engine, layout, main_layout):
 def engine(request, monkeypatch):
     monkeypatch.setattr(harness.Run, "engine", getattr(request, "param", "fsdp2"))
     return harness.Run.engine
+
+
+@pytest.fixture(autouse=True)
+def accelerator(request, monkeypatch):
+    usual = "simulated" if request.node.get_closest_marker("simulated") else harness.ACCELERATOR
+    name = getattr(request, "param", usual)
+    monkeypatch.setattr(harness.Run, "default_accelerator", name)
+    if name == "simulated":
+        build.library()
+    return name
 
 
 def pytest_runtest_setup(item):

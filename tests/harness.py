@@ -13,6 +13,8 @@ import deepspeed  # noqa: F401  (once here, and not in each rank)
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.launch import Failure, devices_for, results_of, run_ranks
@@ -23,6 +25,7 @@ ROOT = Path(__file__).parents[1]
 LAYOUTS = ("2x1", "1x2", "2x2")
 ENGINES = ("fsdp2", "zero3")
 GLOBAL_BATCH = 12
+SECONDS = int(os.environ.get("SHARDED_TEST_SECONDS", 180))  # after which a rank counts as hung
 ACCELERATOR = os.environ.get("SHARDED_TEST_ACCELERATOR", "cpu")
 
 
@@ -31,9 +34,11 @@ class Run:
     """What a scenario is given. With no layout it is the reference: stock Lightning, alone."""
 
     layout: str | None = None
-    accelerator: str = ACCELERATOR
+    accelerator: str = field(default_factory=lambda: Run.default_accelerator)
     defaults: dict = field(default_factory=dict)
-    engine = "fsdp2"  # A fixture sets it for each test.
+    # Fixtures set these for each test.
+    engine = "fsdp2"
+    default_accelerator = ACCELERATOR
 
     def __post_init__(self):
         self.dp, self.tp = map(int, (self.layout or "1x1").split("x"))
@@ -47,18 +52,33 @@ class Run:
     def dp_rank(self):
         return self.rank // self.tp
 
+    @property
+    def devices(self):
+        if self.accelerator == "simulated":
+            return [torch.device("sim", 0)] * self.world_size
+        return devices_for(self.accelerator, self.world_size)
+
+    @property
+    def device(self):
+        return self.devices[self.rank]
+
     def trainer(self, strategy=None, **options):
         quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
         options = {"enable_checkpointing": False, "max_epochs": 1, **quiet, **options}
+        options["accelerator"] = self.accelerator
+        if self.accelerator == "simulated":
+            from tests.simulated.frameworks import trainer_options
+
+            options = trainer_options(options)
         if self.layout is None:
-            return Trainer(accelerator=self.accelerator, devices=1, **options)
+            return Trainer(strategy=SingleDeviceStrategy(self.device), devices=1, **options)
         strategy = Sharded2DStrategy(
             data_parallel_size=self.dp,
             tensor_parallel_size=self.tp,
-            parallel_devices=devices_for(self.accelerator, self.world_size),
+            parallel_devices=self.devices,
             **{"engine": self.engine} | self.defaults | (strategy or {}),
         )
-        return Trainer(accelerator=self.accelerator, strategy=strategy, **options)
+        return Trainer(strategy=strategy, **options)
 
     def loader(self, dataset, shuffle=True, global_batch=GLOBAL_BATCH, **options):
         """The reference replays the order that Lightning's injected sampler gives."""
@@ -112,13 +132,24 @@ def _prepared(scenario, run):
     def work():
         warnings.simplefilter("ignore")
         logging.disable(logging.INFO)
+        if run.accelerator == "simulated":
+            return _on_simulated_device(scenario, run)
         torch.manual_seed(0)
         return scenario(run)
 
     return work
 
 
-def launch(layout, scenario, seconds=180, **options):
+def _on_simulated_device(scenario, run):
+    from tests.simulated import device, frameworks  # noqa: F401  (Importing installs them.)
+
+    torch.manual_seed(0)
+    result = scenario(run)
+    assert not device.races(), "\n".join(dict.fromkeys(device.races()))
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)  # The test has no such device.
+
+
+def launch(layout, scenario, seconds=SECONDS, **options):
     """Every rank's result."""
     run = Run(layout, **options)
     return results_of(run.world_size, _prepared(scenario, run), seconds)

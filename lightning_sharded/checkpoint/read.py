@@ -1,7 +1,6 @@
 """Opening any checkpoint that we read, as a Lightning checkpoint dict with lazy tensors."""
 
 import zlib
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from lightning_sharded.checkpoint.manifest import (
 from lightning_sharded.checkpoint.storage.files import CheckpointReplacedError, SaveFiles, replaced
 from lightning_sharded.checkpoint.storage.folders import backups_of
 from lightning_sharded.checkpoint.storage.location import Location
-from lightning_sharded.checkpoint.stored import StoredChunk, StoredTensor, loaded
+from lightning_sharded.checkpoint.stored import StoredChunk, StoredTensor, with_all_loaded
 from lightning_sharded.checkpoint.tree import PLACEHOLDER, STATE_KEYS, Path, map_leaves
 from lightning_sharded.checkpoint.unpickle import load_mapped, load_pickled
 from lightning_sharded.comm.agreement import gather_objects, share_errors
@@ -131,12 +130,15 @@ def verify(folder: Location, manifest: Manifest) -> None:
     """Read every byte of the checkpoint, and raise a CheckpointError if a checksum is wrong."""
     files = SaveFiles(folder, manifest)
     chunks = (chunk for entry in manifest.tensors.values() for chunk in entry.chunks)
-    for extent in (manifest.rest, *(chunk.extent for chunk in chunks)):
-        files.read(extent)
+    for _ in files.read_all([manifest.rest, *(chunk.extent for chunk in chunks)]):
+        pass
 
 
-def _read_chunk(files: SaveFiles, chunk: Chunk, dtype: torch.dtype) -> Tensor:
-    return files.read(chunk.extent).view(dtype).view(chunk.sizes)
+def _stored_chunk(files: SaveFiles, chunk: Chunk, dtype: torch.dtype) -> StoredChunk:
+    def read() -> Tensor:
+        return files.read(chunk.extent).view(dtype).view(chunk.sizes)
+
+    return StoredChunk(chunk.offsets, chunk.sizes, read, (files, chunk.extent))
 
 
 def _read_folder(folder: Location, weights_only: bool) -> Opened:
@@ -146,23 +148,23 @@ def _read_folder(folder: Location, weights_only: bool) -> Opened:
         key: StoredTensor(
             entry.shape,
             entry.dtype,
-            [
-                StoredChunk(c.offsets, c.sizes, partial(_read_chunk, files, c, entry.dtype))
-                for c in entry.chunks
-            ],
+            [_stored_chunk(files, chunk, entry.dtype) for chunk in entry.chunks],
         )
         for key, entry in manifest.tensors.items()
     }
 
-    def restore(path: Path, value: Any) -> Any:
+    def restore(_: Path, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
         if value[PLACEHOLDER] not in tensors:
             raise CheckpointError(f"{folder / MANIFEST} lacks the tensor {value[PLACEHOLDER]}.")
-        tensor = tensors[value[PLACEHOLDER]]
-        # Hooks and callbacks keep what they are given, past the life of the files.
-        return tensor if path[0] in STATE_KEYS else loaded(tensor)
+        return tensors[value[PLACEHOLDER]]
 
     rest = files.read(manifest.rest).numpy().tobytes()
     unpickled = load_pickled(rest, folder / manifest.rest.file, weights_only)
-    return Opened(manifest.rest.file, map_leaves(restore, unpickled))
+    checkpoint = map_leaves(restore, unpickled)
+    if isinstance(checkpoint, dict):
+        # Hooks and callbacks keep what they are given, past the life of the files.
+        others = {key: value for key, value in checkpoint.items() if key not in STATE_KEYS}
+        checkpoint.update(with_all_loaded(others))
+    return Opened(manifest.rest.file, checkpoint)

@@ -86,14 +86,15 @@ class CheckpointStore:
     def _is_first_rank(self) -> bool:
         return self._mesh is None or self._mesh.world.rank == 0
 
-    def _location(self, path: PathLike, options: dict[str, Any] | None = None) -> Location:
+    def location_of(self, path: PathLike, options: dict[str, Any] | None = None) -> Location:
+        """Return the path on its file system, with this store's options. Any rank may call it."""
         return Location.of(path, (self.storage_options or {}) | (options or {}))
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any | None = None
     ) -> None:
         """Write the checkpoint to `path`, which keeps its old one until the new one is whole."""
-        target = share_errors(lambda: self._location(path, storage_options), self._group)
+        target = share_errors(lambda: self.location_of(path, storage_options), self._group)
         self._unwanted = [location for location in self._unwanted if location != target]
         if self.single_file:
             self._save_single_file(checkpoint, target)
@@ -161,13 +162,13 @@ class CheckpointStore:
             return load_full_checkpoint(
                 path, weights_only=safely, storage_options=self.storage_options
             )
-        location = share_errors(lambda: self._location(path), self._group)
+        location = share_errors(lambda: self.location_of(path), self._group)
         return open_checkpoint(location, safely, self._group)
 
     def remove_checkpoint(self, path: PathLike) -> None:
         """Delete the checkpoint, once earlier saves are done and no link leads to it."""
         if self._is_first_rank:
-            self._unwanted.append(self._location(path))
+            self._unwanted.append(self.location_of(path))
         self._remove_unwanted()
 
     def _remove_unwanted(self) -> None:

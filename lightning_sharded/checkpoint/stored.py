@@ -1,15 +1,20 @@
 """A tensor that is still on disk."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_sharded.checkpoint.manifest import Extent
+from lightning_sharded.checkpoint.storage.files import SaveFiles
+from lightning_sharded.checkpoint.tree import map_leaves
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.tensors.lazy import LazyTensor
+from lightning_sharded.tensors.shards import pieces_of, placed_like, take_share
 from lightning_sharded.tensors.upstream import (
+    local_of,
     tensor_without_storage,
 )
 
@@ -20,6 +25,7 @@ class StoredChunk(NamedTuple):
     offsets: Sequence[int]
     sizes: Sequence[int]
     read: Callable[[], Tensor]
+    source: tuple[SaveFiles, Extent] | None = None  # with which a `ReadBatch` can join reads
 
 
 class StoredTensor(LazyTensor):
@@ -37,20 +43,8 @@ class StoredTensor(LazyTensor):
 
     def read_into(self, target: Tensor, offsets: Sequence[int]) -> None:
         """Fill `target` with the box that starts at `offsets`, reading no other chunks."""
-        ends = [offset + size for offset, size in zip(offsets, target.shape, strict=True)]
-        if self.loaded is not None:
-            target.copy_(self.loaded[tuple(map(slice, offsets, ends))])
-            return
-        filled = 0
-        for chunk in self.chunks:
-            low = [max(a, b) for a, b in zip(offsets, chunk.offsets, strict=True)]
-            high = [min(e, o + n) for e, o, n in zip(ends, chunk.offsets, chunk.sizes, strict=True)]
-            if all(a < b for a, b in zip(low, high, strict=True)):
-                part = target[_box(low, high, offsets)]
-                part.copy_(chunk.read()[_box(low, high, chunk.offsets)])
-                filled += part.numel()
-        if filled != target.numel():
-            raise CheckpointError("The chunks of a stored tensor do not cover it exactly once.")
+        with ReadBatch() as batch:
+            batch.read_into(self, target, offsets)
 
     @override
     def materialize(self) -> Tensor:
@@ -67,6 +61,79 @@ class StoredTensor(LazyTensor):
         return cls.compute(func, args, kwargs or {})
 
 
+class _Copy(NamedTuple):
+    chunk: StoredChunk
+    dtype: torch.dtype
+    box: tuple[slice, ...]  # of the chunk
+    target: Tensor
+
+
+class ReadBatch:
+    """A context that collects reads, and makes them all as it ends. No target is valid before."""
+
+    def __init__(self) -> None:
+        self._copies: dict[SaveFiles, dict[Extent, list[_Copy]]] = {}
+
+    def __enter__(self) -> "ReadBatch":
+        return self
+
+    def __exit__(self, error_type: Any, *_: Any) -> None:
+        for files, by_extent in self._copies.items() if error_type is None else ():
+            for extent, raw in files.read_all(by_extent):
+                for chunk, dtype, box, target in by_extent[extent]:
+                    target.copy_(raw.view(dtype).view(tuple(chunk.sizes))[box])
+
+    def read_into(self, stored: StoredTensor, target: Tensor, offsets: Sequence[int]) -> None:
+        """As `stored.read_into`."""
+        ends = [offset + size for offset, size in zip(offsets, target.shape, strict=True)]
+        if stored.loaded is not None:
+            target.copy_(stored.loaded[tuple(map(slice, offsets, ends))])
+            return
+        filled = 0
+        for chunk in stored.chunks:
+            low = [max(a, b) for a, b in zip(offsets, chunk.offsets, strict=True)]
+            high = [min(e, o + n) for e, o, n in zip(ends, chunk.offsets, chunk.sizes, strict=True)]
+            if all(a < b for a, b in zip(low, high, strict=True)):
+                part = target[_box(low, high, offsets)]
+                self._add(_Copy(chunk, stored.dtype, _box(low, high, chunk.offsets), part))
+                filled += part.numel()
+        if filled != target.numel():
+            raise CheckpointError("The chunks of a stored tensor do not cover it exactly once.")
+
+    def _add(self, copy: _Copy) -> None:
+        if copy.chunk.source is None:
+            copy.target.copy_(copy.chunk.read()[copy.box])
+        else:
+            files, extent = copy.chunk.source
+            self._copies.setdefault(files, {}).setdefault(extent, []).append(copy)
+
+    def share(self, reference: Tensor, value: Tensor) -> Tensor:
+        """Return a new tensor, placed like `reference`, for this rank's share of `value`."""
+        if not isinstance(value, StoredTensor):
+            return take_share(reference, value)
+        share = placed_like(reference, torch.empty_like(local_of(reference), dtype=value.dtype))
+        for piece in pieces_of(share):
+            self.read_into(value, piece.values, piece.offsets)
+        return share
+
+    def whole(self, value: Any) -> Any:
+        """Return a new plain tensor for a stored one, and any other value as it is."""
+        if not isinstance(value, StoredTensor):
+            return value
+        whole = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+        self.read_into(value, whole, [0] * whole.ndim)
+        return whole
+
+
+def load_all(values: Iterable[Any]) -> None:
+    """Read those of the values that are stored tensors together, so that `loaded` reads no more."""
+    stored = {value: None for value in values if isinstance(value, StoredTensor)}
+    with ReadBatch() as batch:
+        wholes = [batch.whole(value) if value.loaded is None else value.loaded for value in stored]
+    for value, whole in zip(stored, wholes, strict=True):
+        value.loaded = whole
+
+
 def _box(low: Sequence[int], high: Sequence[int], origin: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(a - o, b - o) for a, b, o in zip(low, high, origin, strict=True))
 
@@ -74,3 +141,11 @@ def _box(low: Sequence[int], high: Sequence[int], origin: Sequence[int]) -> tupl
 def loaded(value: Any) -> Any:
     """Return a stored tensor as a plain one, and any other value as it is."""
     return value.materialize() if isinstance(value, StoredTensor) else value
+
+
+def with_all_loaded(tree: Any) -> Any:
+    """Return a copy of a nested structure, with plain tensors for the stored ones."""
+    leaves: list[Any] = []
+    map_leaves(lambda _, leaf: leaves.append(leaf), tree)
+    load_all(leaves)
+    return map_leaves(lambda _, leaf: loaded(leaf), tree)

@@ -12,8 +12,7 @@ from lightning_sharded.checkpoint.read import LOAD_ATTEMPTS, open_checkpoint
 from lightning_sharded.checkpoint.storage.commit import Transaction
 from lightning_sharded.checkpoint.storage.files import CheckpointReplacedError, replaced
 from lightning_sharded.checkpoint.storage.location import Location
-from lightning_sharded.checkpoint.stored import loaded
-from lightning_sharded.checkpoint.tree import map_leaves
+from lightning_sharded.checkpoint.stored import with_all_loaded
 
 
 def load_full_checkpoint(
@@ -33,7 +32,7 @@ def load_full_checkpoint(
     for _ in range(LOAD_ATTEMPTS):
         checkpoint = open_checkpoint(location, weights_only)
         with contextlib.suppress(CheckpointReplacedError):
-            return with_ids(map_leaves(lambda _, value: loaded(value), checkpoint))
+            return with_ids(with_all_loaded(checkpoint))
         del checkpoint  # It holds what was read so far.
     raise replaced(location)
 

@@ -6,6 +6,7 @@ import os
 import resource
 import weakref
 import zlib
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from lightning_sharded.checkpoint.manifest import Extent, Manifest
 from lightning_sharded.checkpoint.storage.folders import peek_at_manifest
 from lightning_sharded.checkpoint.storage.location import Location
+from lightning_sharded.checkpoint.storage.ranges import Range, fetch_in_parallel
 from lightning_sharded.init.errors import CheckpointError
 
 GONE = {errno.ENOENT, errno.ENOTDIR, errno.ESTALE}
@@ -61,12 +63,33 @@ class SaveFiles:
             length = self._read_into(raw.numpy().data, extent)
         except OSError as error:
             raise self._explain(error, extent.file) from None
-        if length != extent.length or zlib.crc32(raw.numpy().data) != extent.crc32:
+        self._verify(raw.numpy().data[:length], extent)
+        return raw
+
+    def read_all(self, extents: Iterable[Extent]) -> Iterator[tuple[Extent, Tensor]]:
+        """Yield each extent with what `read` would return, in any order and in few requests."""
+        if self._folder.is_local:
+            yield from ((extent, self.read(extent)) for extent in extents)
+            return
+        for extent, data in fetch_in_parallel(extents, self._fetch):
+            self._verify(data, extent)
+            raw = torch.empty(extent.length, dtype=torch.uint8, device="cpu")
+            raw.numpy().data[:] = data
+            yield extent, raw
+
+    def _fetch(self, wanted: Range) -> bytes:
+        file = self._folder / wanted.file
+        try:
+            return bytes(file.fs.cat_file(file.path, start=wanted.start, end=wanted.end))
+        except OSError as error:
+            raise self._explain(error, wanted.file) from None
+
+    def _verify(self, data: memoryview, extent: Extent) -> None:
+        if len(data) != extent.length or zlib.crc32(data) != extent.crc32:
             raise CheckpointError(
                 f"{self._folder / extent.file} is damaged, or belongs to another save: the "
                 f"checksum of the {extent.length} bytes from {extent.start} is wrong."
             )
-        return raw
 
     def _read_into(self, buffer: memoryview, extent: Extent) -> int:
         if extent.file not in self._descriptors:

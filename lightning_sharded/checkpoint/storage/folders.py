@@ -39,6 +39,14 @@ def peek_at_manifest(folder: Location) -> dict[str, Any]:
     return body if isinstance(body, dict) else {}
 
 
+def committed_at(checkpoint: Location) -> float | None:
+    """Return when a checkpoint on an object store was committed, or None if its save never was."""
+    for file in (checkpoint, checkpoint / MANIFEST):
+        if file.is_file():
+            return file.modified()
+    return None
+
+
 def require_replaceable(target: Location) -> None:
     """Raise a CheckpointError if `target` is a folder with anything but a checkpoint."""
     names = set() if target.is_link else set(target.names())

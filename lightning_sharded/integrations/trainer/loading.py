@@ -9,8 +9,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 
 from lightning_sharded.checkpoint.read import open_checkpoint
 from lightning_sharded.checkpoint.storage.location import Location
-from lightning_sharded.checkpoint.stored import loaded
-from lightning_sharded.checkpoint.tree import map_leaves
+from lightning_sharded.checkpoint.stored import with_all_loaded
 
 M = TypeVar("M", bound=LightningModule | LightningDataModule)
 
@@ -30,7 +29,7 @@ def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], **kwargs: A
     buffer = io.BytesIO()
     checkpoint = open_checkpoint(Location.of(path), weights_only)
     checkpoint.pop("optimizer_states", None)
-    torch.save(map_leaves(lambda _, value: loaded(value), checkpoint), buffer)
+    torch.save(with_all_loaded(checkpoint), buffer)
     del checkpoint
     buffer.seek(0)
     module: Any = cls.load_from_checkpoint(buffer, weights_only=weights_only, **kwargs)

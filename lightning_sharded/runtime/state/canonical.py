@@ -18,13 +18,13 @@ from lightning_sharded.checkpoint.optimizer_keys import (
     numbering_of,
     rekey,
 )
-from lightning_sharded.checkpoint.stored import loaded
+from lightning_sharded.checkpoint.stored import ReadBatch, StoredTensor
 from lightning_sharded.checkpoint.tree import map_leaves
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.modules.upstream import customizes_loading, is_extra_state
 from lightning_sharded.optim.local_step import ELEMENTWISE
 from lightning_sharded.sharding.engine import Engine
-from lightning_sharded.tensors.shards import is_sharded, pieces_of, take_share
+from lightning_sharded.tensors.shards import is_sharded, pieces_of
 
 OUTSIDE_MODEL = "optimizer_only"
 
@@ -87,16 +87,17 @@ def read_weights(engine: Engine, saved: Mapping[str, Any], strict: bool) -> dict
     if not any(map(customizes_loading, engine.model.modules())):
         _require_fit(state, live, strict)
     shares: dict[tuple[int, tuple[int, ...]], Tensor] = {}
-    for key, value in list(state.items()):
-        target: Any = live.get(key)
-        both = isinstance(value, Tensor) and isinstance(target, Tensor)
-        if both and is_sharded(target) and value.shape == target.shape:
-            tie = id(value), tuple(_storage(target))
-            if tie not in shares:
-                shares[tie] = take_share(target, value)
-            state[key] = shares[tie]
-        else:
-            state[key] = map_leaves(lambda _, leaf: loaded(leaf), value)
+    with ReadBatch() as batch:
+        for key, value in list(state.items()):
+            target: Any = live.get(key)
+            both = isinstance(value, Tensor) and isinstance(target, Tensor)
+            if both and is_sharded(target) and value.shape == target.shape:
+                tie = id(value), tuple(_storage(target))
+                if tie not in shares:
+                    shares[tie] = batch.share(target, value)
+                state[key] = shares[tie]
+            else:
+                state[key] = map_leaves(lambda _, leaf: batch.whole(leaf), value)
     return state
 
 
@@ -141,14 +142,16 @@ def read_optimizer_state(
         if not isinstance(value, Tensor):
             return value
         if name in parameters and value.ndim and tuple(value.shape) == tuple(live.shapes[name]):
-            return take_share(parameters[name], value)
-        return loaded(value).clone()  # A mapped file must not stay in use.
+            return batch.share(parameters[name], value)
+        # A mapped file must not stay in use.
+        return batch.whole(value) if isinstance(value, StoredTensor) else value.clone()
 
-    state = {
-        name: map_leaves(lambda _, leaf, name=name: read(name, leaf), values)  # type: ignore[misc]
-        for name, values in named["state"].items()
-        if name in wanted or name not in live.aliases
-    }
+    with ReadBatch() as batch:
+        state = {
+            name: map_leaves(lambda _, leaf, name=name: read(name, leaf), values)  # type: ignore[misc]
+            for name, values in named["state"].items()
+            if name in wanted or name not in live.aliases
+        }
     return {**named, "state": state}
 
 

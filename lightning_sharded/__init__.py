@@ -1,5 +1,11 @@
 """A Lightning strategy: change the layout, not the result."""
 
+from lightning_sharded.compatibility.check import require_private_names
+
+# First, since the imports below would fail on a missing name with no word of the cause.
+require_private_names("torch")
+require_private_names("lightning")
+
 from lightning_sharded.checkpoint.export.plain import load_full_checkpoint
 from lightning_sharded.init.pretrained import load_safetensors
 from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO

@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -72,8 +72,13 @@ def _portable(error: Exception | None) -> Exception | None:
 
 def extremes(value: int, group: dist.ProcessGroup) -> tuple[int, int]:
     """Return the lowest and the highest value of a gloo group. A collective."""
-    lowest, negated_highest = minimum(torch.tensor([value, -value], device="cpu"), group).tolist()
-    return lowest, -negated_highest
+    return extremes_of_each([value], group)[0]
+
+
+def extremes_of_each(values: Sequence[int], group: dist.ProcessGroup) -> list[tuple[int, int]]:
+    """As `extremes`, for several values in one exchange."""
+    own = torch.tensor([(value, -value) for value in values], device="cpu")
+    return [(lowest, -negated_highest) for lowest, negated_highest in minimum(own, group).tolist()]
 
 
 def minimum(own: torch.Tensor, group: dist.ProcessGroup, tag: int = 0) -> torch.Tensor:

@@ -15,7 +15,16 @@ from lightning_sharded.comm.upstream import is_traced, traced_all_gather, traced
 
 # Up to this many bytes sent by a rank, direct sends beat a ring.
 LARGEST_DIRECT_SUM = 2**21
+TUNING_VARIABLE = "LIGHTNING_SHARDED_GLOO_TUNING"
 TAG = 0x2D2D  # so that the user's own sends on a group never match ours
+
+
+def is_tuned_for_gloo() -> bool:
+    """Whether to use what only helps gloo. If not, the CPU makes the calls that a GPU makes."""
+    setting = os.environ.get(TUNING_VARIABLE, "").strip()
+    if setting not in ("", "0", "1"):
+        raise ValueError(f"{TUNING_VARIABLE}={setting!r} is not a switch. Use 0 or 1.")
+    return setting != "0"
 
 
 class Transfers(dist.Work):
@@ -70,7 +79,8 @@ def start_reduce_scatter(
 
 
 def _sends_directly(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not torch.compiler.is_compiling() and tensor.is_contiguous()
+    is_eager_on_cpu = tensor.is_cpu and not torch.compiler.is_compiling()
+    return is_eager_on_cpu and tensor.is_contiguous() and is_tuned_for_gloo()
 
 
 def all_gather(part: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
@@ -123,7 +133,7 @@ def threads_that_wait_their_turn() -> Iterator[None]:
     """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(AttributeError, OSError):  # not Linux, or a sandbox forbids it
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            if is_tuned_for_gloo() and os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield

@@ -11,7 +11,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_sharded.comm.collectives import threads_that_wait_their_turn
+from lightning_sharded.comm.agreement import values_agree
+from lightning_sharded.comm.collectives import (
+    TUNING_VARIABLE,
+    is_tuned_for_gloo,
+    threads_that_wait_their_turn,
+)
 from lightning_sharded.comm.layout import DIMENSIONS_OF, Layout, Role
 from lightning_sharded.comm.upstream import collectives_started
 
@@ -70,11 +75,14 @@ class Mesh:
         self.same_batch = self._axis_for(Role.SAME_BATCH)
         self.gradient_average = self._axis_for(Role.GRADIENT_AVERAGE)
         self.weight_shards = self._axis_for(Role.WEIGHT_SHARDS)
-        self.weight_replicas = self._axis_for(Role.WEIGHT_REPLICAS) if layout.replicas > 1 else None
+        has_replicas = layout.size(Role.WEIGHT_REPLICAS) > 1
+        self.weight_replicas = self._axis_for(Role.WEIGHT_REPLICAS) if has_replicas else None
         self.tensor_parallel = self._axis_for(Role.TENSOR_PARALLEL)
         assert dist.group.WORLD is not None
         self.world = Axis(dist.group.WORLD, self.new_control_group())
         self.axes = [*self._axes.values(), self.world]
+        if device.type == "cpu" and control_backend == "gloo":
+            _require_same_tuning(self.world)
 
         # The first is what the user's code sees. Parameters are DTensors on the second.
         self.device_mesh = self.weight_mesh = self._device_mesh(
@@ -138,3 +146,8 @@ class Mesh:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Mesh":
         return self
+
+
+def _require_same_tuning(world: Axis) -> None:
+    if not values_agree(is_tuned_for_gloo(), world.control):
+        raise ValueError(f"{TUNING_VARIABLE} differs between the ranks. Set it on all, or on none.")

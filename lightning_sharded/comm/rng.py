@@ -42,17 +42,25 @@ def set_rng_state(state: dict[str, Any], device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def isolated_rng(device: torch.device, seed: int) -> Iterator[None]:
-    """Return a context in which all generators start from `seed`, and are then restored."""
+def replayed_rng(state: dict[str, Any], device: torch.device) -> Iterator[None]:
+    """Return a context in which all generators start from `state`, and are then restored."""
     before = rng_state(device)
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    default_generator(device).manual_seed(seed)
+    set_rng_state(state, device)
     try:
         yield
     finally:
         set_rng_state(before, device)
+
+
+@contextlib.contextmanager
+def isolated_rng(device: torch.device, seed: int) -> Iterator[None]:
+    """Return a context in which all generators start from `seed`, and are then restored."""
+    with replayed_rng(rng_state(device), device):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        default_generator(device).manual_seed(seed)
+        yield
 
 
 def rng_fingerprint(device: torch.device) -> int:

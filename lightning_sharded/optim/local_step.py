@@ -80,7 +80,9 @@ def _local_state(parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
         whole = (
             type(value) is Tensor and value.shape == parameter.shape != local_of(parameter).shape
         )
-        return local_of(take_share(parameter, value) if whole else value)
+        local = local_of(take_share(parameter, value) if whole else value)
+        # A load puts counters where the parameter acts, which is not where an offloaded one steps.
+        return local.cpu() if local_of(parameter).is_cpu else local
 
     return {key: _map_tensors(localize, value) for key, value in state.items()}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_sharded.optim.state import parameters_of
@@ -16,18 +17,33 @@ from lightning_sharded.sharding.engine import Engine
 def share_overflow(scaler: torch.amp.GradScaler, engine: Engine) -> None:
     """Make the scaler unscale the shards, and skip a step on all ranks if one has an overflow."""
 
-    def unscale(original: Callable[..., Any], optimizer: Optimizer, *args: Any) -> Any:
-        local_parameters = []
-        with engine.writing("the unscaling of gradients"):
-            for shard in engine.gradient_shards(parameters_of(optimizer)):
-                local_parameters.append(shard.values.detach())
-                local_parameters[-1].grad = shard.values
-            found = original(SimpleNamespace(param_groups=[{"params": local_parameters}]), *args)
+    def unscale(
+        original: Callable[..., Any],
+        optimizer: Optimizer,
+        inverse_scale: Tensor,
+        _: Tensor,
+        allow_fp16: bool,
+    ) -> dict[torch.device, Tensor]:
         overflow = torch.zeros((), device=engine.mesh.device)
-        for flag in found.values():
-            overflow += flag.to(overflow.device)
+        with engine.writing("the unscaling of gradients"):
+            for device, holders in _holders_by_device(engine, optimizer).items():
+                # The scaler's own copy to the host does not block, and is read too early.
+                factor, flag = inverse_scale.to(device), torch.zeros((), device=device)
+                groups = SimpleNamespace(param_groups=[{"params": holders}])
+                for found in original(groups, factor, flag, allow_fp16).values():
+                    overflow += found.to(overflow.device)
         with engine.mesh.own_world_collectives():
             dist.all_reduce(overflow, dist.ReduceOp.MAX)
         return {overflow.device: overflow}
 
     check_overflow_with(scaler, unscale)
+
+
+def _holders_by_device(engine: Engine, optimizer: Optimizer) -> dict[torch.device, list[Tensor]]:
+    """Plain tensors whose `.grad`s are this rank's shards of the gradients."""
+    holders: dict[torch.device, list[Tensor]] = {}
+    for shard in engine.gradient_shards(parameters_of(optimizer)):
+        holder = shard.values.detach()
+        holder.grad = shard.values
+        holders.setdefault(holder.device, []).append(holder)
+    return holders

@@ -99,7 +99,7 @@ def parallelize(
 
     # 5. Recompute around the gathers, so that a recomputation gathers too.
     for module in recomputed:
-        recompute_in_backward(module)
+        recompute_in_backward(module, mesh.device)
     return ShardedModel(engine, plan, settings, shared, options)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.comm.rng import replayed_rng, rng_state
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.modules.hooks import is_watched_by_user
 from lightning_sharded.parallel.tensor.planning.sources import matching_or_error
@@ -42,13 +43,19 @@ def require_blocks(model: nn.Module, option: str, fix: str) -> list[nn.Module]:
     )
 
 
-def recompute_in_backward(module: nn.Module) -> None:
+def recompute_in_backward(module: nn.Module, device: torch.device) -> None:
     """Make the module drop its activations, and compute them again in backward."""
-    wrap_forward(module, partial(_checkpointed, list(module.modules()), _Buffers(module)))
+    wrap_forward(module, partial(_checkpointed, list(module.modules()), _Buffers(module), device))
 
 
 def _checkpointed(
-    members: list[nn.Module], buffers: "_Buffers", forward: Any, /, *args: Any, **kwargs: Any
+    members: list[nn.Module],
+    buffers: "_Buffers",
+    device: torch.device,
+    forward: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
@@ -61,17 +68,20 @@ def _checkpointed(
     names, values = list(kwargs), (*args, *kwargs.values())
     caches = {i: _snapshot(value) for i, value in enumerate(values) if _is_cache(value)}
     before, weights, has_run = buffers.copy(), WeightsOfCall(members), False
+    generators = rng_state(device)  # torch would restore neither Python's nor NumPy's.
 
     def call(given: Sequence[Any]) -> Any:
         return forward(*given[: len(args)], **dict(zip(names, given[len(args) :], strict=True)))
 
-    def run(*given: Any) -> Any:
+    def run(_: Tensor, *given: Any) -> Any:
         if not has_run:
             return call(given)
-        with buffers.as_they_were(before), weights.as_they_were():
+        with buffers.as_they_were(before), weights.as_they_were(), replayed_rng(generators, device):
             return call([_snapshot(caches[i]) if i in caches else v for i, v in enumerate(given)])
 
-    output = checkpoint(run, *values, use_reentrant=False)
+    # torch restores autocast only for the device of a tensor among the arguments.
+    on_device = torch.empty(0, device=device)
+    output = checkpoint(run, on_device, *values, use_reentrant=False, preserve_rng_state=False)
     has_run = True
     buffers.drop_constants(before)
     return output

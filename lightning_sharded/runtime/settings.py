@@ -65,11 +65,11 @@ class Settings:
                 "sequence_parallel=True and compile=True cannot work together: the compiler cannot "
                 "trace activations that are split by token. Choose one."
             )
-        if given["compile"] and torch.__version__ < "2.13":  # compares as a version
+        if given["compile"] and torch.__version__ < "2.12":  # compares as a version
             raise ValueError(
                 f"compile=True cannot work on torch {torch.__version__}: its compiler gives a zero "
                 "gradient to an autograd.Function that writes its result in place. Install torch "
-                "2.13, or leave the option out."
+                "2.12 or later, or leave the option out."
             )
         given["activation_checkpointing"] = _checked_patterns(given["activation_checkpointing"])
         given["engine"] = _checked_engine(given["engine"])

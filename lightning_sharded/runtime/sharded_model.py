@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from lightning_sharded.parallel.tensor.shared import SharedParameters
 from lightning_sharded.runtime.checks.model import BATCH_NORMS
 from lightning_sharded.runtime.checks.peers import PeerCheck
 from lightning_sharded.runtime.checks.world_group import WorldGroupWatch
+from lightning_sharded.runtime.forecast import Forecast, Shortcuts, forward_pass
 from lightning_sharded.runtime.settings import Settings
 from lightning_sharded.runtime.state import canonical
 from lightning_sharded.runtime.state.checkpoints import load_checkpoint, save_checkpoint
@@ -77,6 +78,7 @@ class ShardedModel:
         self.syncs = Syncs(self.mesh, self.lockstep)
         self._peer_check = PeerCheck(self.mesh, self.lockstep, self._peer_hooks)
         self._world_group = WorldGroupWatch(self.mesh)
+        self.shortcuts = Shortcuts(self.engine, self._peer_check)
 
     # Training and evaluation.
 
@@ -93,8 +95,9 @@ class ShardedModel:
         """
         if opens_epoch:
             self._peer_check.check_next_batches()
-        meet = partial(self.lockstep.meet, place, False)
-        self.lockstep.begin_pass(("forward", opens_window), meet)
+        if not self.shortcuts.skips_start_of_step:
+            meet = partial(self.lockstep.meet, place, False)
+            self.lockstep.begin_pass(forward_pass(opens_window), meet)
 
     @contextlib.contextmanager
     def step(self, batch: Any, loop: str = "fit", route: int = 0) -> Iterator[None]:
@@ -107,19 +110,25 @@ class ShardedModel:
             route: The index of the loader. Each has its own order of prefetches.
         """
         self._world_group.check()
-        self._peer_check.before_step(batch, (loop, route))
-        self.syncs.evaluation_step = None if loop == "fit" else route
+        is_training = loop == "fit"
+        if not (is_training and self.shortcuts.skips_peer_check):
+            self._peer_check.before_step(batch, (loop, route))
+        self.syncs.evaluation_step = None if is_training else route
         self.lockstep.in_step = True
         try:
             with self.recovering(), self.engine.step(loop, route):
                 yield
-                if loop == "fit":  # Gradients may be cleared next, so none may be on their way.
-                    self.lockstep.meet("the end of training_step")
-                if self.settings.split_logits or self.settings.sequence_parallel:
-                    self.lockstep.meet_peers("the end of a step", even_in_step=True)
+                if not (is_training and self.shortcuts.skips_end_of_step):
+                    self._meet_after_step(is_training)
         finally:
             self.lockstep.in_step = False
             self.syncs.evaluation_step = None
+
+    def _meet_after_step(self, is_training: bool) -> None:
+        if is_training:  # Gradients may be cleared next, so none may be on their way.
+            self.lockstep.meet("the end of training_step", with_peers=False)
+        if self.settings.split_logits or self.settings.sequence_parallel:
+            self.lockstep.meet_peers("the end of a step", even_in_step=True)
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradients of the global batch's mean loss, and end the training step."""
@@ -128,10 +137,22 @@ class ShardedModel:
         self.end_training_step()
 
     @contextlib.contextmanager
-    def backward_pass(self) -> Iterator[None]:
-        """Surround the caller's own call of `backward`. The training step goes on."""
-        with self.recovering(), self.engine.backward():
+    def backward_pass(self, forecast: Callable[[], Forecast] = Forecast) -> Iterator[None]:
+        """Surround the caller's own call of `backward`. The training step goes on.
+
+        Args:
+            forecast: Called at the end. Only inside `update` may it promise a plain update.
+        """
+        with self.recovering(), self.engine.backward(lambda: self.shortcuts.propose(forecast())):
             yield
+        self.shortcuts.settle()
+
+    @contextlib.contextmanager
+    def update(self) -> Iterator[None]:
+        """Surround an optimizer's step, and the backward pass in its closure."""
+        with self.recovering():
+            yield
+        self.engine.skip_meetings(False)
 
     def end_training_step(self) -> None:
         """Release what the step still holds, after its last backward pass."""
@@ -140,6 +161,7 @@ class ShardedModel:
     def begin_evaluation(self, has_all_data: bool = False) -> None:
         """Start an evaluation loop. With `has_all_data`, each rank sees every sample."""
         self.lockstep.meet("the start of an evaluation loop")
+        self.engine.begin_evaluation()
         self.syncs.has_all_data = has_all_data
         # As under DDP, all ranks evaluate with the first one's running statistics.
         norms = (module for module in self.model.modules() if isinstance(module, BATCH_NORMS))
@@ -167,6 +189,7 @@ class ShardedModel:
         try:
             yield
         except BaseException as error:
+            self.shortcuts.forget()
             self.engine.recover(error)
             raise
 

@@ -15,7 +15,7 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.sharding.inflight.registry import LOOPS, InflightStats
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.tensors.replicas import average_gradients, broadcast_from_first
-from lightning_sharded.tensors.shards import copies_of
+from lightning_sharded.tensors.shards import copies_of, has_own_format
 from lightning_sharded.tensors.upstream import as_plain_tensors, local_of
 
 
@@ -34,11 +34,18 @@ class Engine(ABC):
     must call it.
 
     Args:
-        after_backward: Runs when a backward pass has left its gradients averaged.
+        after_backward: Runs when a backward pass has left its gradients averaged. It is told
+            whether all ranks are known to have gradients for the same parameters.
     """
 
+    has_shared_forecast = False  # at the end of the last backward pass
+
     def __init__(
-        self, model: nn.Module, mesh: Mesh, lockstep: Lockstep, after_backward: Callable[[], None]
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        lockstep: Lockstep,
+        after_backward: Callable[[bool], None],
     ) -> None:
         self.model, self.mesh, self.lockstep = model, mesh, lockstep
         self._after_backward = after_backward
@@ -54,12 +61,21 @@ class Engine(ABC):
         """Surround a step's forward calls. Each route of a loop has its own order of units."""
         yield
 
+    def begin_evaluation(self) -> None:
+        """Get ready for an evaluation loop. Call it once all ranks have met."""
+
     def end_training_step(self) -> None:
         """End a step of "fit", which lasts until after its last backward pass."""
 
     @abstractmethod
-    def backward(self) -> contextlib.AbstractContextManager[None]:
-        """Surround a backward pass. After it, the gradients are complete."""
+    def backward(self, forecast: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+        """Surround a backward pass. After it, the gradients are complete.
+
+        At its end the ranks may compare the `repr` of `forecast()`, and set `has_shared_forecast`.
+        """
+
+    def skip_meetings(self, skips: bool) -> None:
+        """Say whether all ranks have run only library code since the end of the backward pass."""
 
     @abstractmethod
     def drain(self) -> None:
@@ -80,7 +96,9 @@ class Engine(ABC):
             ]
         for parameter in new:
             if parameter.device != self.mesh.device:
-                parameter.data = parameter.data.to(self.mesh.device)
+                parameter.data = moved = parameter.data.to(self.mesh.device)
+                if has_own_format(moved):  # Its values are in attributes, which `.data` leaves.
+                    vars(parameter).update(vars(moved))
         with self.mesh.own_world_collectives():
             broadcast_from_first(new, self.mesh.world.group, self.mesh.device)
         self._replicated.update(dict.fromkeys(new))
@@ -89,12 +107,11 @@ class Engine(ABC):
     def replace_stale_parameters(self, holder: object) -> None:
         """Point an object that was made before sharding, such as an optimizer, at the new ones."""
 
-    def _average_replicated(self) -> None:
+    def _average_replicated(self, are_alike: bool = False) -> None:
         with as_plain_tensors():
-            average_gradients(
-                list(self._replicated), self.mesh.gradient_average.group, self.mesh.device
-            )
-            self._after_backward()
+            group = self.mesh.gradient_average.group
+            average_gradients(list(self._replicated), group, self.mesh.device, are_alike)
+            self._after_backward(are_alike)
 
     def before_update(self, parameters: Iterable[Tensor]) -> None:
         """Complete the gradients of the parameters that an optimizer is about to update."""

@@ -3,6 +3,7 @@
 import contextlib
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharded.comm.agreement import gather_objects
-from lightning_sharded.comm.lockstep.protocol import Lockstep
+from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
 from lightning_sharded.comm.lockstep.side_channel import SideChannel
 from lightning_sharded.comm.lockstep.watchdog import Watchdog
 from lightning_sharded.comm.observe import Observed
@@ -45,7 +46,7 @@ class ShardedEngine(Engine):
         source: ShardingInput,
         sharder: Sharder,
         lockstep: Lockstep,
-        after_backward: Callable[[], None],
+        after_backward: Callable[[bool], None],
     ) -> None:
         mesh = sharder.mesh
         super().__init__(model, mesh, lockstep, after_backward)
@@ -60,6 +61,7 @@ class ShardedEngine(Engine):
         self._watch = NewParameterWatch(model)
         self._backward_passes = 0  # in this step
         self._pass: GradientPass | None = None
+        self._forecast: Callable[[], object] | None = None  # None in a direct `loss.backward()`
 
         callers = choose_units(model)
         place_parameters(model, source, sharder, self._weights)
@@ -132,9 +134,16 @@ class ShardedEngine(Engine):
         self.lockstep.finish_schedule()
         server = self.sharder.server
         sent_zeros, server.has_sent_zeros = server.has_sent_zeros, False
-        agreed = self.lockstep.meet(
-            "the end of a backward pass", with_peers=False, value=sent_zeros
+        assert self._pass is not None
+        # Hooks are the user's code, and a mirror is refreshed by a read.
+        is_plain = not (self._pass.has_hooks or self._access.mirrors.active)
+        forecast, self._forecast = self._forecast and self._forecast(), None
+        description = repr((forecast, is_plain, self._which_have_gradients()))
+        agreed = self._access.meet(
+            "the end of a backward pass", sent_zeros, 1 + zlib.crc32(description.encode())
         )
+        are_alike = agreed and self.lockstep.has_shared_forecast
+        self.has_shared_forecast = are_alike and is_plain
         with Observed("finish reducing", "the gradients", self.mesh.weight_shards.group):
             self.sharder.wait_for_reductions()
         for unit in self._units:
@@ -144,15 +153,24 @@ class ShardedEngine(Engine):
         for unit in self._units:
             unit.drop_reductions()
         self._weights.deliver_local_gradients()
-        assert self._pass is not None
         self._pass.average_unowned()
         if self.mesh.weight_replicas is not None:
             with as_plain_tensors():
                 sharded = [p for unit in self._units for p in unit.at_rest if p.grad is not None]
                 average_gradients(sharded, self.mesh.weight_replicas.group, self.mesh.device)
-        self._average_replicated()
+        self._average_replicated(are_alike)
         finished, self._pass = self._pass, None
         finished.finish(self._parameters)
+
+    def _which_have_gradients(self) -> list[list[bool]]:
+        unsharded = (weight.at_work for weight in self._weights.all if weight.unit is None)
+        with as_plain_tensors():
+            present = [p.grad is not None for p in (*unsharded, *self._replicated)]
+        return [present, *(unit.used_mask() for unit in self._units)]
+
+    @override
+    def skip_meetings(self, skips: bool) -> None:
+        self._access.needs_no_meeting = skips
 
     @override
     def attach(self, options: EngineOptions, training: bool) -> None:
@@ -179,8 +197,8 @@ class ShardedEngine(Engine):
                     f"{weight.name} was sharded as {shard.dtype}, and is now {parameter.dtype}. "
                     "Keep one dtype, or build the model again and load a checkpoint."
                 )
-            if parameter.device != shard.device:
-                parameter.grad, parameter.data = None, parameter.data.to(shard.device)
+            if parameter.device != weight.device:
+                parameter.grad, parameter.data = None, parameter.data.to(weight.device)
 
     @override
     def replace_stale_parameters(self, holder: object) -> None:
@@ -214,11 +232,21 @@ class ShardedEngine(Engine):
             self.adopt_parameters(self._watch.parameters_if_changed())
         self._scheduler.begin_step(loop, route)
         self._backward_passes = 0
+        has_schedule = loop != "fit" and not self._scheduler.keeps_all_units(loop)
+        if has_schedule:
+            meet = partial(self.lockstep.ask, Request.BEGIN_STEP, 0, place="the start of a step")
+            self.lockstep.begin_pass((loop, route), meet)
         yield
+        if has_schedule:
+            self.lockstep.finish_schedule()
         self._access.forget_latest()
         # In fit, a backward pass may still follow. The runtime says when the step is over.
         if loop != "fit":
             self._scheduler.end_step()
+
+    @override
+    def begin_evaluation(self) -> None:
+        self._scheduler.measure_free_memory()
 
     @override
     def end_training_step(self) -> None:
@@ -226,7 +254,8 @@ class ShardedEngine(Engine):
         self._scheduler.end_step()
 
     @override
-    def backward(self) -> contextlib.AbstractContextManager[None]:
+    def backward(self, forecast: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+        self._forecast = forecast
         self._backward_passes += 1
         self.adopt_parameters(self._watch.parameters_if_changed())
         self.lockstep.begin_pass(self._backward_passes, self._begin_backward, reduces=True)
@@ -244,6 +273,7 @@ class ShardedEngine(Engine):
     def recover(self, error: BaseException) -> None:
         self._watchdog.explain(error)
         self.lockstep.abandon_schedule()
+        self._forecast = None
         self.sharder.server.has_sent_zeros = False
         self._backward.reset()
         unfinished, self._pass = self._pass, None

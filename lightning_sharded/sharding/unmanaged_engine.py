@@ -20,7 +20,11 @@ class UnmanagedEngine(Engine):
     """Leaves the parameters as they are, and only keeps their copies and gradients equal."""
 
     def __init__(
-        self, model: nn.Module, mesh: Mesh, lockstep: Lockstep, after_backward: Callable[[], None]
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        lockstep: Lockstep,
+        after_backward: Callable[[bool], None],
     ) -> None:
         super().__init__(model, mesh, lockstep, after_backward)
         self._fsdp_modules = [m for m in model.modules() if isinstance(m, FSDPModule)]
@@ -53,7 +57,7 @@ class UnmanagedEngine(Engine):
 
     @override
     @contextlib.contextmanager
-    def backward(self) -> Iterator[None]:
+    def backward(self, forecast: Callable[[], object]) -> Iterator[None]:
         yield
         self.lockstep.meet("the end of a backward pass", with_peers=False)
         self._complete_gradients()

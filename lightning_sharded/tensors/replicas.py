@@ -39,15 +39,21 @@ def _stored_tensors(tensor: Tensor) -> list[Tensor]:
 
 @torch.no_grad()
 def average_gradients(
-    parameters: Sequence[Tensor], group: dist.ProcessGroup, device: torch.device
+    parameters: Sequence[Tensor],
+    group: dist.ProcessGroup,
+    device: torch.device,
+    are_alike: bool = False,
 ) -> None:
     """Replace each gradient by its mean over the group, in at least fp32.
 
     What earlier micro-batches left is equal on all ranks, so a mean never counts it again.
     A missing gradient counts as zero, unless it is missing everywhere: then it stays None.
+    Finding that out waits for the device, unless `are_alike` says that all ranks lack the same.
     """
     if group.size() == 1:
         return
+    if are_alike:
+        parameters = [parameter for parameter in parameters if parameter.grad is not None]
     pending = []
     for bucket in _buckets(parameters):
         grads = [parameter.grad for parameter in bucket]

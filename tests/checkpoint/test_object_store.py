@@ -1,6 +1,8 @@
 """s3://, against a server on loopback."""
 
+import asyncio
 import contextlib
+import os
 import signal
 import socket
 import subprocess
@@ -11,10 +13,12 @@ from itertools import count
 
 import pytest
 import s3fs
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lightning_sharded import ShardedCheckpointIO, load_full_checkpoint
 from lightning_sharded.init.errors import CheckpointError
-from tests.harness import assert_refused, launch, outcomes, reference
+from tests.harness import assert_identical, assert_refused, launch, outcomes, reference
 from tests.jobs import (
     FIRST,
     OLD,
@@ -29,7 +33,8 @@ from tests.jobs import (
     save,
     train_another_job,
 )
-from tests.saving import train_stamped, whole_step
+from tests.models import Language, adamw, tokens, vectors
+from tests.saving import Stamped, save_after, train_stamped, whole_step
 
 
 @pytest.fixture
@@ -81,6 +86,89 @@ def test_save_overwrite_remove_and_resume(bucket, io):
     assert len(objects) == (2 if "single_file" in io else 2 * 5)
 
 
+def die_at_commit(frame, event, _):
+    if event == "call" and frame.f_code.co_qualname == "Transaction.commit":
+        signal.raise_signal(signal.SIGKILL)
+
+
+def save_all_but_the_manifest(source, target):
+    def work(_):
+        checkpoint = load_full_checkpoint(source)
+        sys.setprofile(die_at_commit)
+        ShardedCheckpointIO().save_checkpoint(checkpoint, target)
+
+    assert outcomes(None, work)[0].kind == "killed"
+
+
+class FirstStep(Callback):
+    def on_train_start(self, trainer, module):
+        self.step = trainer.global_step
+
+
+@pytest.mark.parametrize("where", ["dirpath", "default_root_dir"])
+def test_last_is_the_newest_whole_checkpoint(bucket, where):
+    def train(run, steps, ckpt_path="last"):
+        first, folder = FirstStep(), f"{bucket}/checkpoints" if where == "dirpath" else None
+        last = ModelCheckpoint(folder, save_top_k=0, save_last=True, every_n_train_steps=1)
+        options = {"default_root_dir": None if folder else bucket, "enable_checkpointing": True}
+        trainer = run.trainer(callbacks=[first, last], max_steps=steps, **options)
+        trainer.fit(Stamped(), run.loader(vectors()), ckpt_path=ckpt_path)
+        return first.step
+
+    assert launch("2x1", partial(train, steps=1)) == [0, 0]
+    launch("1x1", partial(train, steps=2, ckpt_path=None))  # Another run saves last-v1.ckpt.
+    save_all_but_the_manifest(
+        f"{bucket}/checkpoints/last.ckpt", f"{bucket}/checkpoints/last-v2.ckpt"
+    )
+    assert launch("2x1", partial(train, steps=3)) == [2, 2]
+    assert reference(lambda _: whole_step(f"{bucket}/checkpoints/last-v1.ckpt")) == 3
+
+
+def test_requeued_job_passes_over_a_save_that_was_killed(bucket):
+    def requeued(run):
+        slurm = {"NTASKS": 2, "NTASKS_PER_NODE": 2, "NODEID": 0, "JOB_ID": 77, "JOB_NAME": "train"}
+        slurm |= {"PROCID": run.rank, "LOCALID": run.rank}
+        os.environ.update({f"SLURM_{key}": str(value) for key, value in slurm.items()})
+        first = FirstStep()
+        trainer = run.trainer(callbacks=[first], max_steps=2, default_root_dir=bucket)
+        trainer.fit(Stamped(), run.loader(vectors()))
+        return first.step, trainer.ckpt_path
+
+    def save_first(run):
+        train_stamped(run, 1)
+        run.last_trainer.save_checkpoint(f"{bucket}/hpc_ckpt_1.ckpt")
+
+    launch("1x1", lambda run: train_stamped(run, 1))
+    save_all_but_the_manifest("saves/last.ckpt", f"{bucket}/hpc_ckpt_2.ckpt")
+    assert launch("2x1", requeued) == [(0, None)] * 2
+    launch("2x1", save_first)
+    assert launch("2x1", requeued) == [(1, f"{bucket}/hpc_ckpt_1.ckpt")] * 2
+
+
+def test_resume_fetches_joined_ranges_in_parallel(bucket):
+    def resume(run):
+        original, under_way, requests = s3fs.S3FileSystem._call_s3, [], []
+
+        async def slow_request(fs, method, *args, **options):
+            if method != "get_object" or not options["Key"].endswith(".bin"):
+                return await original(fs, method, *args, **options)
+            under_way.append(options)
+            requests.append(len(under_way))
+            await asyncio.sleep(0.2)
+            under_way.pop()
+            return await original(fs, method, *args, **options)
+
+        s3fs.S3FileSystem._call_s3 = slow_request
+        record = run.fit(Language(adamw), tokens(), ckpt_path=f"{bucket}/saved.ckpt", max_steps=1)
+        return record["weights"], requests
+
+    saved = launch("2x2", lambda run: save_after(run, Language(adamw), 1, f"{bucket}/saved.ckpt"))
+    weights, requests = launch("1x1", resume)[0]
+    assert_identical(weights, saved[0]["weights"])
+    # Each of four files is asked for the weights once, and once for the optimizer's state.
+    assert (len(requests), max(requests)) == (8, 4)
+
+
 def test_kill_before_the_manifest_keeps_the_old_checkpoint(bucket):
     def scenario(run):
         train_stamped(run, 1, [top_and_last(bucket)])
@@ -88,10 +176,6 @@ def test_kill_before_the_manifest_keeps_the_old_checkpoint(bucket):
         trainer.fit_loop.epoch_loop.max_steps = 2
         trainer.callbacks.clear()
         trainer.fit(trainer.lightning_module, trainer.train_dataloader)
-
-        def die_at_commit(frame, event, _):
-            if event == "call" and frame.f_code.co_qualname == "Transaction.commit":
-                signal.raise_signal(signal.SIGKILL)
 
         sys.setprofile(die_at_commit)
         trainer.save_checkpoint(f"{bucket}/last.ckpt")

@@ -30,7 +30,7 @@ def test_log_and_profile_name_each_gather_reduction_and_wait():
         assert f"rank 1: {action} net.layers.1, with rank 3" in lines
         assert f"sharded2d::{action} net.layers.1" in labels
     assert "rank 1: reduce a split activation, with rank 0" in lines
-    assert "rank 1: reach an optimizer step, with rank 3" in lines
+    assert "rank 1: reach the end of a backward pass, with rank 3" in lines
     assert {"sharded2d::step the optimizer", "sharded2d::reduce a split activation"} <= labels
 
 

@@ -95,6 +95,7 @@ def test_data_divided_by_global_rank_is_caught_on_the_first_batch(source):
 
 
 @pytest.mark.one_engine_will_do
+@pytest.mark.also_simulated
 def test_dropout_agrees_among_peers_and_differs_between_their_parts():
     class DrawsOnRankZero(Callback):
         def on_train_batch_end(self, trainer, *_):
@@ -217,6 +218,7 @@ def test_callbacks_and_loggers(capfd):
 
 @pytest.mark.parametrize("layout", ["1x1", *LAYOUTS, "3x1"])
 @pytest.mark.every_layout
+@pytest.mark.also_simulated
 def test_predictions_come_once_and_in_order(layout):
     def scenario(run):
         model, results = Language(), []

@@ -34,6 +34,7 @@ def on_meta(config):
 
 
 @pytest.mark.both_engines
+@pytest.mark.also_simulated
 def test_configure_model_gives_the_weights_that_one_device_draws():
     def scenario(run):
         torch.manual_seed(run.rank)
@@ -77,6 +78,7 @@ def test_deferred_weights_act_as_plain_ones():
     )
 
 
+@pytest.mark.also_simulated
 def test_meta_model_is_random_and_the_same_at_every_layout():
     config = tiny_config("llama", tie_word_embeddings=True, **WIDE)
 

@@ -18,7 +18,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_sharded import load_full_checkpoint
 from tests.harness import (
-    ACCELERATOR,
     assert_close,
     assert_identical,
     assert_matches_reference,
@@ -88,6 +87,7 @@ class CountingData(LightningDataModule):
         self.mark = state_dict["mark"]
 
 
+@pytest.mark.also_simulated
 def test_everything_returns_and_edits_apply():
     def first(run):
         trainer = run.trainer(callbacks=[Counter()])
@@ -118,9 +118,12 @@ def test_everything_returns_and_edits_apply():
 
 
 @pytest.mark.one_engine_will_do
+@pytest.mark.also_simulated
 def test_loss_scale_returns():
     def scenario(run, scale, **options):
-        plugin = MixedPrecision("16-mixed", ACCELERATOR, torch.amp.GradScaler(ACCELERATOR, scale))
+        plugin = MixedPrecision(
+            "16-mixed", run.device.type, torch.amp.GradScaler(run.device.type, scale)
+        )
         save_after(run, Language(), plugins=[plugin], **options)
         return plugin.scaler.get_scale()
 

@@ -4,6 +4,7 @@ import inspect
 import signal
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -77,3 +78,17 @@ def test_lightnings_epoch_metrics():
     assert "metrics" in events
     assert wanted == ["validation_step.val_loss.0"]
     assert results == [["val_loss/dataloader_idx_0"], ["val_loss/dataloader_idx_1"]]
+
+
+def test_choice_of_a_checkpoint(tmp_path):
+    saver, chosen = ModelCheckpoint(), []
+    trainer = Trainer(accelerator="cpu", logger=False, default_root_dir=tmp_path, callbacks=saver)
+    assert lightning.folder_of(saver, trainer) == str(tmp_path / "checkpoints")
+    (tmp_path / "hpc_ckpt_4.ckpt").touch()
+    lightning.around_newest_requeue_number(trainer, lambda lightnings: lightnings() - 1)
+    assert lightning.requeue_checkpoint(trainer) == str(tmp_path / "hpc_ckpt_3.ckpt")
+    lightning.around_choice_of_checkpoint(
+        trainer, lambda given, theirs: chosen.extend([given, theirs()])
+    )
+    trainer.validate(Language(), DataLoader(tokens(2)), ckpt_path="hpc", verbose=False)
+    assert chosen == ["hpc", str(tmp_path / "hpc_ckpt_3.ckpt")]

@@ -45,6 +45,7 @@ class Halves(nn.Module):
 
 
 @pytest.mark.parametrize("layout", ["1x2", "2x2", "1x3"])
+@pytest.mark.also_simulated
 def test_marks_hold_under_accumulation_clipping_and_a_resume(layout):
     def scenario(run):
         options = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.05}

@@ -1,8 +1,8 @@
 """The docs' Python runs, their YAML parses, and their links lead somewhere."""
 
-import logging
 import contextlib
 import io
+import logging
 import os
 import re
 from pathlib import Path

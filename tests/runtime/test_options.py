@@ -23,8 +23,8 @@ from tests.harness import (
 from tests.models import MLP, TOKENS, Attention, Language, Regression, adamw, tokens, vectors
 
 EAGER = {"activation_checkpointing": True, "sequence_parallel": True, "split_logits": True}
-CAN_COMPILE = torch.__version__ >= "2.13"
-compiles = pytest.mark.skipif(not CAN_COMPILE, reason="compile=True needs torch 2.13")
+CAN_COMPILE = torch.__version__ >= "2.12"
+compiles = pytest.mark.skipif(not CAN_COMPILE, reason="compile=True needs torch 2.12")
 
 
 def hugging_face():
@@ -33,6 +33,7 @@ def hugging_face():
 
 
 @pytest.mark.both_engines
+@pytest.mark.also_simulated
 def test_options_compose_and_resume_without_them():
     def scenario(run):
         everything = EAGER | {"cpu_offload": True, "replicate_size": 2}
@@ -237,6 +238,7 @@ def test_compile_is_refused_just_where_torch_loses_the_gradient_of_a_result_writ
 
 @compiles
 @pytest.mark.both_engines
+@pytest.mark.also_simulated
 def test_compile_has_no_graph_break():
     others = {"activation_checkpointing": True, "split_logits": True}
     compiles_as_the_reference("2x2", [Language], "aot_eager", **others)

@@ -27,6 +27,7 @@ def test_validation_inside_an_accumulation_window(layout):
 
 
 @pytest.mark.parametrize("style", ["one trainer", "several", "inference mode"])
+@pytest.mark.also_simulated
 def test_every_loop_in_turn_on_one_model(layout, style):
     class Inferring(Language):
         def forward(self, ids):
@@ -68,6 +69,7 @@ def test_layers_skipped_reordered_and_repeated(layout):
     assert ["net.layers.1.attn.q_norm.weight" in step for step in grads] == [1, 0, 1, 0, 1]
 
 
+@pytest.mark.also_simulated
 def test_student_with_frozen_teacher_and_two_forwards(layout):
     class Preference(Language):
         def __init__(self):
@@ -121,6 +123,7 @@ def test_actor_critic_and_reference_with_rollouts(layout):
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.also_simulated
 def test_gan_with_toggled_optimizers(layout, precision):
     class GAN(LightningModule):
         def __init__(self):
@@ -199,6 +202,7 @@ def test_lightnings_weight_averaging(layout):
     assert_matches_reference(layout, scenario)
 
 
+@pytest.mark.also_simulated
 def test_hugging_face_generate_with_a_cache(layout):
     def scenario(run):
         model, samples = tiny("llama"), []

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_sharded import grad_norm
 from tests.harness import (
-    ACCELERATOR,
     LAYOUTS,
     assert_close,
     assert_identical,
@@ -121,6 +120,7 @@ def test_step_is_fused_unless_the_user_chose():
 
 @each_layout
 @pytest.mark.every_layout
+@pytest.mark.also_simulated
 def test_clipping_and_accumulation_with_a_short_last_window(layout):
     def scenario(run):
         by_value = {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}
@@ -137,6 +137,7 @@ def test_clipping_and_accumulation_with_a_short_last_window(layout):
 
 
 @each_layout
+@pytest.mark.also_simulated
 def test_manual_clipping_and_gradient_norms(layout):
     class Manual(Language):
         def training_step(self, batch, batch_idx):
@@ -167,6 +168,7 @@ def test_manual_clipping_and_gradient_norms(layout):
 
 
 @each_layout
+@pytest.mark.also_simulated
 def test_frozen_weights_that_thaw_later(layout):
     class Thawing(Language):
         def on_train_batch_start(self, batch, batch_idx):
@@ -194,6 +196,7 @@ def test_rank_zero_wins_where_ranks_were_never_seeded(layout):
 
 @each_layout
 @pytest.mark.every_layout
+@pytest.mark.also_simulated
 def test_weights_used_outside_their_layers(layout):
     class Outside(Language):
         def __init__(self):
@@ -232,6 +235,7 @@ def test_write_through_a_view_that_was_kept():
 
 
 @each_layout
+@pytest.mark.also_simulated
 def test_writes_to_weights(layout):
     class Constrained(nn.Linear):
         how = None
@@ -436,7 +440,7 @@ def test_optimizer_made_in_init_and_tensor_outside_the_model():
                 return self.loss(batch) * self.loose.exp() - 4 * self.loose
 
         model = Early()
-        model.loose = torch.zeros((), requires_grad=True, device=ACCELERATOR)
+        model.loose = torch.zeros((), requires_grad=True, device=run.device.type)
         optimizer = optim.SGD([*model.parameters(), model.loose], 0.1)
         model.make_optimizer = lambda _: optimizer
         return run.fit(model, tokens()), whole(model.loose)
@@ -450,6 +454,7 @@ def distance(a, b):
 
 @each_layout
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+@pytest.mark.also_simulated
 def test_bfloat16_is_as_near_the_reference_as_rounding_allows(layout, precision):
     def scenario(run, precision=precision):
         return run.fit(Language(), tokens(), tokens(12), precision=precision)
@@ -478,6 +483,7 @@ def test_mixed_precision_model_runs_outside_autocast_with_its_master_weights():
 
 
 @each_layout
+@pytest.mark.also_simulated
 def test_one_overflow_decision_for_all_ranks(layout):
     class Overflowing(Language):
         def on_after_backward(self):
@@ -494,8 +500,8 @@ def test_one_overflow_decision_for_all_ranks(layout):
         for make, clip in ((sgd, 0.5), (lambda model: adamw(model, fused=True), None)):
             model = Overflowing(make)
             model.history = []
-            scaler = torch.amp.GradScaler(ACCELERATOR, init_scale=256.0)
-            plugin = MixedPrecision("16-mixed", ACCELERATOR, scaler)
+            scaler = torch.amp.GradScaler(run.device.type, init_scale=256.0)
+            plugin = MixedPrecision("16-mixed", run.device.type, scaler)
             run.fit(model, tokens(), plugins=[plugin], gradient_clip_val=clip)
             histories.append(model.history)
         return histories

@@ -1,6 +1,5 @@
 """How much is sent in a step. These counts do not depend on the machine."""
 
-import contextlib
 import os
 
 import pytest
@@ -8,17 +7,18 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from lightning_sharded.comm import collectives
 from lightning_sharded.comm.collectives import LARGEST_DIRECT_SUM, all_reduce
 from lightning_sharded.demos.llama import SmallLlama
 from tests.harness import (
     CollectiveLog,
     assert_close,
     assert_identical,
-    collectives_on,
+    assert_matches_reference,
     count,
     launch,
 )
-from tests.models import tokens
+from tests.models import Language, adamw, tokens
 
 pytestmark = pytest.mark.both_engines
 
@@ -64,24 +64,18 @@ def test_mixed_precision_gathers_bfloat16_and_reduces_float32():
     assert {dtype for name, _, dtype, _ in calls if "reduce" in name} == {torch.float32}
 
 
-def test_ranks_agree_on_a_steady_step_in_as_few_exchanges_at_any_depth():
+def test_with_no_tuning_the_cpu_makes_the_calls_of_a_gpu(monkeypatch):
+    monkeypatch.setenv("LIGHTNING_SHARDED_GLOO_TUNING", "0")
+
     def scenario(run):
-        counts = []
-        for layers in (1, 8):
-            model = Quiet(vocabulary=37, width=32, layers=layers)
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        collectives._exchange = None  # Every direct send goes through it.
+        record = run.fit(Language(adamw), tokens(24), tokens(12), gradient_clip_val=0.2)
+        threads = map(int, os.listdir("/proc/self/task"))
+        assert os.SCHED_BATCH not in map(os.sched_getscheduler, threads)
+        return record
 
-            def watch(model=model):
-                exchanges = collectives_on(model._sharded2d.mesh.gradient_average.control)
-                counts.append(stack.enter_context(exchanges))
-
-            with contextlib.ExitStack() as stack:
-                model.on_train_batch_end = lambda *batch, w=watch: (
-                    w() if batch[2] == 2 else stack.close()
-                )
-                run.trainer().fit(model, DataLoader(tokens(16), 2))
-        return [len(calls) for calls in counts]
-
-    assert launch("2x1", scenario, accelerator="cpu")[0] == [6, 6]
+    assert_matches_reference("2x2", scenario, accelerator="cpu")
 
 
 @pytest.mark.one_engine_will_do

@@ -109,6 +109,7 @@ def test_evaluation_keeps_weights_gathered_within_its_budget(budget):
         assert 0 < max(kept) <= budget
 
 
+@pytest.mark.also_simulated
 def test_a_budget_keeps_weights_gathered_through_an_accumulation_window():
     def scenario(run):
         model, logs = Language(layers=LAYERS, tied=False), []
@@ -216,6 +217,7 @@ def test_recomputation_and_no_grad_passes_gather_no_unit_twice():
     assert_matches_reference("2x1", scenario, accelerator="cpu")
 
 
+@pytest.mark.also_simulated
 def test_nothing_is_stale_after_an_early_exit_a_caught_exception_or_a_load():
     class Fails(torch.nn.Module):
         armed = False

@@ -36,6 +36,7 @@ def unequal_share(run, samples):
 
 @pytest.mark.parametrize("layout", ["2x1", "2x2"])
 @pytest.mark.parametrize("budget", ["auto", 25_000, 0])
+@pytest.mark.also_simulated
 def test_evaluation_with_unequal_batches_and_forward_calls(layout, budget):
     class Generates(Language):
         def __init__(self):
@@ -72,6 +73,7 @@ def test_evaluation_with_unequal_batches_and_forward_calls(layout, budget):
 
 @pytest.mark.parametrize("layout", ["2x1", "2x2", "3x1"])
 @pytest.mark.every_layout
+@pytest.mark.also_simulated
 def test_training_ranks_that_take_different_branches(layout):
     routes = [[0, 1, 2], [2], [1, 0], [0, 0]]
 

@@ -46,6 +46,7 @@ class Histograms(Language):
 
 
 @pytest.mark.parametrize("layout", ["2x1", "1x2", "2x2"])
+@pytest.mark.also_simulated
 def test_first_rank_reads_weights_gradients_and_optimizer_state(layout):
     def scenario(run):
         model = Histograms(adamw)

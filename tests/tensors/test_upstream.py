@@ -8,6 +8,8 @@ from lightning_sharded.comm import upstream as comm
 from lightning_sharded.parallel.tensor.activations import upstream as activations
 from lightning_sharded.tensors import upstream
 from lightning_sharded.tensors.whole import upstream as proxies
+from tests.harness import assert_matches_reference
+from tests.models import Language, tokens
 
 
 def test_autograd():
@@ -99,3 +101,16 @@ def test_names_that_our_classes_override_or_answer_to():
         assert hasattr(Shard, name) and hasattr(upstream.StridedShard, name)
     assert proxies.foreach_base(torch.ops.aten._foreach_add.__name__) == "add"
     assert proxies.is_fused_optimizer(torch.ops.aten._fused_adamw.__name__)
+
+
+def test_parameters_get_their_own_dispatch_and_not_that_of_dtensor():
+    def scenario(run):
+        model = Language()
+        run.fit(model, tokens(12))
+        weight, alias = model.net.layers[0].mlp.up_proj.weight, torch.empty(0)
+        before = weight.norm(dim=0)
+        alias.data = weight
+        assert type(before) is type(weight.norm(dim=0)) is torch.Tensor
+        return before.detach(), weight.norm(dim=0).detach(), alias.norm(dim=0)
+
+    assert_matches_reference("2x1", scenario)

@@ -37,6 +37,7 @@ from tests.programs.optimizers import LARS, OPTIMIZERS
 pytestmark = pytest.mark.both_engines
 
 
+@pytest.mark.also_simulated
 def test_peft_merges_its_adapter_and_turns_it_off_inside_a_step():
     class Preference(CausalLM):
         def training_step(self, batch, batch_idx):
@@ -216,6 +217,7 @@ def test_model_is_freed():
     assert launch("2x2", scenario) == [True] * 4
 
 
+@pytest.mark.also_simulated
 def test_float8_parameters_stay_whole_and_train():
     def make():
         net = nn.Sequential(*(nn.Linear(*sizes) for sizes in ((WIDTH, 32), (32, 32), (32, 32))))

@@ -10,8 +10,8 @@ each collective before it starts it. That is a *request*, and `protocol.py` hand
 A *meeting* is the highest request, so it wins only once every rank has arrived. If ranks arrive at
 different places, all raise `RanksDiverged`.
 
-A round costs a round trip. So a *pass* (a forward or a backward one) starts with a meeting,
-at which the ranks compare their cached schedules (`schedule.py`). A rank has three states:
+A round costs a round trip. So a *pass* (forward, backward or an evaluation step) starts with a
+meeting, where the ranks compare their cached schedules (`schedule.py`). A rank has three states:
 
     NEGOTIATING  Each request takes a round.
                  -> RECORDING or REPLAYING, at `begin_pass`.
@@ -21,6 +21,11 @@ at which the ranks compare their cached schedules (`schedule.py`). A rank has th
                  -> RECORDING, when the schedule runs out.
                  -> NEGOTIATING, at any other request. The other ranks are not listening, so this
                     one first serves the rest of the schedule, with zeros for its gradients.
+
+A steady training step holds two meetings, at the start and at the end of its backward pass. To the
+second, each rank brings a *forecast* of the code that follows. If all forecast the same, and no
+code of the user's, they leave out the meetings up to the next backward pass. See
+`runtime/forecast.py`.
 
 Tensor-parallel peers cannot serve each other, since each computes a part of one result. They have
 a `Lockstep` of their own, in which they only meet, and mostly between steps. If one starts a

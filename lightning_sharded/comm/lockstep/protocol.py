@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from enum import Enum, IntEnum, auto
 from typing import Any, Protocol, TypeVar
 
-from lightning_sharded.comm.agreement import extremes, gather_objects
+from lightning_sharded.comm.agreement import close_group, extremes_of_each, gather_objects
 from lightning_sharded.comm.lockstep.schedule import CachedSchedule
 from lightning_sharded.comm.mesh import Axis
 from lightning_sharded.comm.messages import describe_by_rank
@@ -28,7 +28,8 @@ class Request(IntEnum):
     GATHER_FOR_BACKWARD = 2
     REDUCE = 3
     SYNC_IN_STEP = 4  # A rank with no evaluation step left takes part with nothing.
-    MEET = 5
+    BEGIN_STEP = 5  # of evaluation. A rank with no step left does nothing.
+    MEET = 6
 
 
 class LockstepState(Enum):
@@ -71,6 +72,8 @@ class Lockstep:
         self._server: Any = weakref.proxy(server) if server else None
         self.peers = Lockstep(peers) if peers else None
         self.in_step = False
+        self.has_shared_forecast = False  # at the last `meet_all`
+        self._forecast = 0  # Each round also compares this.
         # Other threads look at these, to tell where the main one is.
         self.rounds = self.collectives_at_last_round = 0
         self.is_waiting = False
@@ -79,6 +82,7 @@ class Lockstep:
         self._schedules: defaultdict[Hashable, CachedSchedule] = defaultdict(CachedSchedule)
         self._schedule: CachedSchedule | None = None  # of the pass in progress
         self._cacheable: tuple[Request, ...] = ()
+        self._has_equal_counts = True  # of collectives, between the last two rounds
 
     @property
     def state(self) -> LockstepState:
@@ -128,7 +132,12 @@ class Lockstep:
         self.rounds += 1
         self.is_waiting = True
         try:
-            return extremes(own, self._axis.control)
+            started = collectives_started(self._axis.group) - self.collectives_at_last_round
+            values = own, self._forecast, started
+            requests, forecasts, counts = extremes_of_each(values, self._axis.control)
+            self.has_shared_forecast = forecasts[0] == forecasts[1] != 0
+            self._has_equal_counts = counts[0] == counts[1]
+            return requests
         finally:
             with self.pause:
                 self.collectives_at_last_round = collectives_started(self._axis.group)
@@ -137,6 +146,8 @@ class Lockstep:
     def _serve(self, request: Request, subject: int) -> None:
         if request is Request.SYNC_IN_STEP:
             self.exchange(None, None)
+        elif request is Request.BEGIN_STEP:
+            pass
         elif self._server is None:
             raise RanksDiverged(
                 f"Another rank asked for {request.name} {subject}, which this one lacks."
@@ -180,6 +191,10 @@ class Lockstep:
             self._cacheable += (Request.REDUCE,)
         self._schedule = schedule
 
+    def fingerprint(self, kind: Hashable) -> int:
+        """Return what `begin_pass` would bring to its meeting. It involves no other rank."""
+        return self._schedules[kind].fingerprint()
+
     def finish_schedule(self) -> None:
         """Serve what is left of the cached schedule, which this rank will not ask for."""
         self._replay(_END_OF_PASS)
@@ -206,19 +221,48 @@ class Lockstep:
     def meet_peers(self, place: str, even_in_step: bool = False) -> None:
         """Meet the tensor-parallel peers alone. Inside a step, that is skipped by default."""
         if self.peers is not None and (even_in_step or not self.in_step):
-            self.peers.meet(place)
+            self.peers_agree(place, 0)
 
     def peers_agree(self, place: str, value: int) -> bool:
         """Meet the tensor-parallel peers, and return whether all brought the same value."""
-        return self.peers is None or self.peers.meet(place, value=value)
+        return self.peers is None or self.peers._meet_as_peers(place, value)
 
-    def meet_all(self, place: str, value: int = 0) -> bool:
-        """As `meet`, for the whole mesh, also in a step. All ranks get the same answer."""
-        peers_agreed = self.peers_agree(place, value)
+    def _meet_as_peers(self, place: str, value: int, forecast: int = 0) -> bool:
+        agreed = self._meet_with(forecast, place, value)
+        # gloo blocks in a collective that a peer lacks, and the watchdog finds that. NCCL goes on.
+        if not self._has_equal_counts and self._axis.group.name() != "gloo":
+            self._require_equal_counts()
+        return agreed
+
+    def _require_equal_counts(self) -> None:
+        """Count again, since a thread may have taken part in a read while this rank waited."""
+        if len(set(gather_objects(self.collectives_at_last_round, self._axis.control))) > 1:
+            close_group(self._axis.group)
+            raise RanksDiverged(
+                f"The ranks are out of step: the tensor-parallel peers {self._axis.global_ranks} "
+                "have not computed the same split layers. In a step, code under `is_global_zero` "
+                "must not call a split model. Do that on all ranks, and log on rank 0."
+            )
+
+    def _meet_with(self, forecast: int, place: str, value: int) -> bool:
+        self._forecast, self.has_shared_forecast = forecast, forecast != 0
+        try:
+            return self.meet(place, with_peers=False, value=value)
+        finally:
+            self._forecast = 0
+
+    def meet_all(self, place: str, value: int = 0, forecast: int = 0) -> bool:
+        """As `meet`, for the whole mesh, also in a step. All ranks get the same answer.
+
+        Afterwards `has_shared_forecast` says whether all brought the same `forecast`, and not 0.
+        """
+        peers_agreed = True
+        if self.peers is not None:
+            peers_agreed = self.peers._meet_as_peers(place, value, forecast)
+            forecast = forecast if self.peers.has_shared_forecast else 0
         # The flag tells the ranks of other tensor-parallel groups that these peers disagree.
         flagged = zlib.crc32(bytes([peers_agreed]), value)
-        agreed = self.meet(place, with_peers=False, value=flagged)
-        return agreed and peers_agreed
+        return self._meet_with(forecast, place, flagged) and peers_agreed
 
     def any_rank(self, place: str, flag: bool) -> bool:
         """Meet the whole mesh, and return whether any rank brought a true flag."""

@@ -14,7 +14,7 @@ from lightning_sharded.data.loaders import with_shared_randomness, without_paddi
 from lightning_sharded.data.upstream import loader_with
 from lightning_sharded.integrations.trainer.predictions import with_batches_in_turn
 from lightning_sharded.integrations.trainer.resume.progress import Progress
-from lightning_sharded.integrations.trainer.signals import with_detached_workers
+from lightning_sharded.integrations.trainer.stopping.signals import with_detached_workers
 
 
 def prepare_loader(

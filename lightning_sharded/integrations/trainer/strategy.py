@@ -31,7 +31,6 @@ from lightning_sharded.data.loaders import iterable_even_if_empty, runs_on_every
 from lightning_sharded.data.peers import share_rng
 from lightning_sharded.init.deferred import Draws, deferring
 from lightning_sharded.integrations.trainer import (
-    exception_saves,
     guards,
     precision,
     predictions,
@@ -42,13 +41,17 @@ from lightning_sharded.integrations.trainer.deepspeed_agreement import (
     require_loader_agrees,
     require_trainer_agrees,
 )
+from lightning_sharded.integrations.trainer.forecast import forecast_of
 from lightning_sharded.integrations.trainer.loaders import prepare_loader
 from lightning_sharded.integrations.trainer.logged_metrics import LoggedMetrics
+from lightning_sharded.integrations.trainer.resume.latest import find_remote_checkpoints
 from lightning_sharded.integrations.trainer.resume.progress import Progress
-from lightning_sharded.integrations.trainer.signals import Signals
+from lightning_sharded.integrations.trainer.stopping import exception_saves
+from lightning_sharded.integrations.trainer.stopping.signals import Signals
 from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime import report
+from lightning_sharded.runtime.forecast import Forecast
 from lightning_sharded.runtime.parallelize import parallelize
 from lightning_sharded.runtime.precision import require_converted
 from lightning_sharded.runtime.settings import Settings
@@ -94,6 +97,7 @@ class Sharded2DStrategy(DDPStrategy):
     _metrics: LoggedMetrics
     _progress: Progress | None = None  # of the latest fit
     _restore: Restore | None = None
+    _stepping: Optimizer | None = None  # in its step
     _is_set_up = _deals_batches = False
 
     def __init__(
@@ -209,6 +213,10 @@ class Sharded2DStrategy(DDPStrategy):
         _ = self.checkpoint_io  # refuses any but ours
         self._layout = self.settings.layout(self.num_nodes * self.num_processes, self.num_processes)
 
+    def before_run(self, trainer: Trainer) -> None:
+        """Prepare a fit or an evaluation, before the Trainer has chosen its checkpoint."""
+        find_remote_checkpoints(trainer, self.checkpoint_io)
+
     @override
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -288,7 +296,7 @@ class Sharded2DStrategy(DDPStrategy):
 
     def _set_up_loops(self, trainer: Trainer) -> None:
         self._syncs = self._sharded.syncs
-        self._signals = Signals(trainer, self._mesh, self._sharded.lockstep)
+        self._signals = Signals(trainer, self._sharded)
         self._metrics = LoggedMetrics(trainer, self._sharded)
         share_rng(self._mesh)
         in_fit = trainer.fit_loop.epoch_loop.val_loop
@@ -388,16 +396,23 @@ class Sharded2DStrategy(DDPStrategy):
     ) -> Tensor:
         model, plugin = self._module, self.precision_plugin
         loss = plugin.pre_backward(closure_loss, model)
-        with self._sharded.backward_pass():
+        with self._sharded.backward_pass(self._forecast):
             plugin.backward(loss, model, optimizer, *args, **kwargs)
         if model.automatic_optimization:
             self._sharded.end_training_step()
         return plugin.post_backward(loss, model)
 
+    def _forecast(self) -> Forecast:
+        return forecast_of(self._module.trainer, self._stepping, self._signals.is_pending)
+
     @override
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._sharded.recovering():
-            return super().optimizer_step(*args, **kwargs)
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        self._stepping = optimizer
+        try:
+            with self._sharded.update():
+                return super().optimizer_step(optimizer, *args, **kwargs)
+        finally:
+            self._stepping = None
 
     @override
     def on_train_end(self) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
@@ -146,14 +147,58 @@ def set_checkpoint_io(strategy: DDPStrategy, io: CheckpointIO) -> None:
 
 
 def with_launch_hook(cls: type[S]) -> type[S]:
-    """Decorate a strategy class, so that the Trainer's constructor calls its `before_launch()`."""
+    """Decorate a strategy class, so that the Trainer calls two more of its methods.
+
+    Its constructor calls `before_launch()`. Each run calls `before_run(trainer)` first of all.
+    """
 
     def configure_launcher(strategy: Any) -> None:
         strategy.before_launch()
         DDPStrategy._configure_launcher(strategy)
+        launcher = strategy.launcher
+        launcher.launch = partial(_launch, _unpatched(launcher, "launch"))
 
     cls._configure_launcher = configure_launcher  # type: ignore[assignment, method-assign]
     return cls
+
+
+def _launch(launch: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
+    trainer.strategy.before_run(trainer)  # type: ignore[attr-defined]
+    return launch(*args, trainer=trainer, **kwargs)
+
+
+def around_choice_of_checkpoint(trainer: Trainer, around: Callable[[Any, Any], Any]) -> None:
+    """Resolve `ckpt_path` by `around(given, lightnings)`. The second makes Lightning's choice."""
+    connector = trainer._checkpoint_connector
+    original: Callable[..., Any] = _unpatched(connector, "_parse_ckpt_path")
+    vars(connector)["_parse_ckpt_path"] = partial(_choose_checkpoint, around, original)
+
+
+def _choose_checkpoint(around: Any, original: Any, run: Any, given: Any, **kwargs: Any) -> Any:
+    return around(given, partial(original, run, given, **kwargs))
+
+
+def around_newest_requeue_number(trainer: Trainer, around: Callable[[Any], int | None]) -> None:
+    """Find the `hpc_ckpt_` to resume by `around(lightnings)`. Saves are numbered as before."""
+    connector, name = (
+        trainer._checkpoint_connector,
+        "_CheckpointConnector__max_ckpt_version_in_folder",
+    )
+    vars(connector)[name] = partial(_find_number, around, getattr(type(connector), name))
+
+
+def _find_number(around: Any, original: Any, *args: Any) -> Any:
+    return around(partial(original, *args))
+
+
+def requeue_checkpoint(trainer: Trainer) -> str | None:
+    """Return the path that `ckpt_path="hpc"` means, or None."""
+    return trainer._checkpoint_connector._hpc_resume_path
+
+
+def folder_of(callback: ModelCheckpoint, trainer: Trainer) -> str:
+    """Return where the callback will save, before the Trainer has set it up."""
+    return str(callback._ModelCheckpoint__resolve_ckpt_dir(trainer))  # type: ignore[attr-defined]
 
 
 def count_stepped_batches(fit_loop_state: dict[str, Any], count: int) -> None:

@@ -151,10 +151,11 @@ class SharedParameters:
                 if local_of(parameter).numel():
                     self._by_group.setdefault(mark.group, []).append(parameter)
 
-    def reduce(self) -> None:
-        """Average the gradients of the marked parameters over their groups. A collective."""
+    def reduce(self, are_alike: bool) -> None:
+        """Average the marked parameters' gradients over their groups, by `average_gradients`."""
         for group, parameters in self._by_group.items():
-            average_gradients([p for p in parameters if is_marked(p)], group, self._device)
+            marked = [parameter for parameter in parameters if is_marked(parameter)]
+            average_gradients(marked, group, self._device, are_alike)
 
 
 def mark_of(parameter: Tensor | None) -> _Mark | None:

@@ -81,6 +81,7 @@ class GradientPass:
         self, access: ShardAccess, hooked: Sequence[Tensor], unowned: Sequence[Tensor]
     ) -> None:
         self._access, self._hooked, self._unowned = access, hooked, unowned
+        self.has_hooks = bool(hooked or unowned)  # or other work after the reductions
         with as_plain_tensors():
             self._earlier = {parameter: parameter.grad for parameter in (*hooked, *unowned)}
             for parameter in self._earlier:

@@ -7,12 +7,15 @@ from typing import Literal
 
 import torch
 
+from lightning_sharded.comm.agreement import extremes, gather_objects
 from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
+from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.sharding.inflight.registry import LOOPS, Registry
 from lightning_sharded.sharding.units.sharder import Sharder
 from lightning_sharded.sharding.units.unit import State, Unit
 
 AUTO_RESIDENT_SHARE = 0.25
+_AUTO = 2**62  # It gives way to any number.
 
 
 class GatherScheduler:
@@ -22,6 +25,7 @@ class GatherScheduler:
         self.units = sharder.units
         self.registries = {loop: Registry[Unit]() for loop in LOOPS}
         self._resident_bytes: int | Literal["auto"] = 0
+        self._evaluation_bytes = 0  # what "auto" stands for
         self._sharder, self._lockstep, self._mesh = sharder, lockstep, sharder.mesh
         self._loop: str | None = None
         self._registry: Registry[Unit] | None = None  # None outside steps
@@ -31,8 +35,30 @@ class GatherScheduler:
         self.steps = 0
 
     def set_budget(self, resident_bytes: int | Literal["auto"]) -> None:
-        """Set how many bytes of weights may stay gathered, from the next step on."""
-        self._resident_bytes, self._loop = resident_bytes, None
+        """Set how many bytes of weights may stay gathered, from the next step on. A collective.
+
+        The lowest budget wins, and each unit counts as large as on any peer. Peers that kept
+        different units would wait in different collectives.
+        """
+        mesh, sizes = self._mesh, [unit.gathered_bytes for unit in self.units]
+        everyones = gather_objects(sizes, mesh.tensor_parallel.control)
+        for unit in self.units:
+            unit.gathered_bytes = max(peer[unit.index] for peer in everyones)
+        own = _AUTO if resident_bytes == "auto" else min(resident_bytes, _AUTO - 1)
+        lowest, _ = extremes(own, mesh.world.control)
+        self._resident_bytes, self._loop = "auto" if lowest == _AUTO else lowest, None
+
+    def measure_free_memory(self) -> None:
+        """Settle what "auto" means for the evaluation loop that starts now. A collective."""
+        if self._resident_bytes == "auto" and self.units:
+            self.drain()
+            own = int(AUTO_RESIDENT_SHARE * _free_memory(self._mesh))
+            self._evaluation_bytes, _ = extremes(own, self._mesh.world.control)
+            self._loop = None
+
+    def keeps_all_units(self, loop: str) -> bool:
+        """Whether the loop's budget holds the whole model. All ranks get the same answer."""
+        return sum(unit.gathered_bytes for unit in self.units) <= self._budget(loop)
 
     def begin_step(self, loop: str, route: Hashable) -> None:
         """Start to prefetch by the order of this loop and route."""
@@ -139,13 +165,14 @@ class GatherScheduler:
     def _budget(self, loop: str) -> int:
         if self._resident_bytes != "auto":
             return self._resident_bytes
-        if loop == "fit":  # What activations and the optimizer will leave is not known yet.
-            return 0
-        device = self._mesh.device
-        if device.type == "cpu":
-            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            return int(AUTO_RESIDENT_SHARE * memory / self._mesh.layout.world_size)
-        module = torch.get_device_module(device)
-        free, _ = module.mem_get_info(device)
-        cached = module.memory_reserved(device) - module.memory_allocated(device)
-        return int(AUTO_RESIDENT_SHARE * (free + cached))
+        # In training, what activations and the optimizer will leave is not known yet.
+        return 0 if loop == "fit" else self._evaluation_bytes
+
+
+def _free_memory(mesh: Mesh) -> int:
+    if mesh.device.type == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // mesh.layout.world_size
+    module = torch.get_device_module(mesh.device)
+    free, _ = module.mem_get_info(mesh.device)
+    cached = module.memory_reserved(mesh.device) - module.memory_allocated(mesh.device)
+    return int(free + cached)

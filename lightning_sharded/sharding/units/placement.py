@@ -15,7 +15,7 @@ from lightning_sharded.sharding.weights.weight import Weight, Weights
 from lightning_sharded.sharding.weights.working import CURRENT, StaleParameter
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.upstream import as_plain_tensors, share_gradient_hooks
-from lightning_sharded.tensors.whole.proxies import LogicalTensor
+from lightning_sharded.tensors.whole.proxies import LogicalTensor, prepare_dispatch
 from lightning_sharded.tensors.whole.values import Values
 
 LARGEST_SEARCHED = 1024
@@ -28,7 +28,9 @@ def place_parameters(
 
     Only one unit is ever whole, and each old parameter lets go of its values as it is read.
     """
+    prepare_dispatch()
     mesh = sharder.mesh
+    device = torch.empty(0, device=mesh.device).device  # as tensors name it
     names = {parameter: name for name, parameter in model.named_parameters()}
     shapes = {parameter: parameter.shape for parameter in names}
     placed: list[tuple[Group, Unit | list[Tensor]]] = []
@@ -50,7 +52,7 @@ def place_parameters(
             cut = source.cuts.get(old)
             sharding = Sharding(mesh.layout, mesh.world.rank, shapes[old], cut, group.is_sharded)
             new = replacements[id(old)] = _replacement_for(
-                old, Values(weights.access, sharding, shard)
+                old, Values(weights.access, sharding, shard, device)
             )
             at_work = unit.at_work[position] if unit else None
             weights.all.append(Weight(names[old], new, at_work, unit, weights))

@@ -64,7 +64,7 @@ class Weight:
         values = at_rest._sharded_values
         self.name, self.at_rest, self.unit = name, at_rest, unit
         self.shard, self.sharding = values.local, values.sharding
-        self.mesh = weights.access.mesh
+        self.mesh, self.device = weights.access.mesh, values.device
         self.cut: Cut | None = values.sharding.cut
         # This tensor-parallel rank's part, whole over the data-parallel group.
         self.at_work = self._local_working_copy() if at_work is None else at_work
@@ -217,14 +217,14 @@ class Weight:
     def can_reattach(self) -> bool:
         """Whether the assigned values fit the shard, and no other weight has them."""
         new = self.at_rest._sharded_values
-        kind = new.sharding, new.local.dtype, new.local.device
+        kind = new.sharding, new.local.dtype, new.device
         is_taken = isinstance(new.owner, Weight) and new.owner.is_attached
-        return kind == (self.sharding, self.shard.dtype, self.shard.device) and not is_taken
+        return kind == (self.sharding, self.shard.dtype, self.device) and not is_taken
 
     def reattach(self) -> None:
         """Move the assigned values into the shard. All ranks must call it."""
         old, new, access = self.values, self.at_rest._sharded_values, self._weights.access
-        can_share_storage = self.unit is None and new.is_whole
+        can_share_storage = self.unit is None and new.is_at_hand
         if not can_share_storage:
             self.leave_storage_to_aliases()
         with access.writing([new] if old is None else [new, old]), torch.no_grad():
@@ -245,7 +245,7 @@ class Weight:
                     access.relocate(old, old.local.clone())
                 self.shard.data.copy_(new.local)  # Autograd does not count it as a write.
                 # The caller may still write to what it has assigned, unless that is a shard.
-                if new.is_whole and new.owner is None:
+                if new.is_at_hand and new.owner is None:
                     access.mirrors.attach(new, new.local)
                 access.relocate(new, self.shard)
             self.values, new.owner = new, self

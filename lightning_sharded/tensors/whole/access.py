@@ -43,6 +43,8 @@ class ShardAccess:
         self.reads = 0
         # In `optimizer.step` all ranks run the same code, so there they meet only to read.
         self.is_together = False
+        # Set while all ranks run only library code since their last meeting, so none is reading.
+        self.needs_no_meeting = False
         # After `autograd.grad` of a weight, which gives each rank the gradient of its own batch.
         self.has_local_gradients = False
         self._rounds = Reads(mesh, lockstep, channel)
@@ -60,7 +62,7 @@ class ShardAccess:
         if self.mirrors.applies_to(values):
             return self.mirrors.of(values).contiguous()
         if values.is_whole:
-            return values.local
+            return values.local.to(values.device)
         self.mirrors.drop_unused()
         return self.from_shards(values)
 
@@ -70,7 +72,7 @@ class ShardAccess:
             return self._latest[1]
         self._latest = None
         with torch.no_grad(), torch.inference_mode(False):
-            whole = self._fetch(values).to(values.local.device)
+            whole = self._fetch(values).to(values.device)
         self.remember(values, whole)
         return whole
 
@@ -130,9 +132,11 @@ class ShardAccess:
             return values.recipe
         return Recipe(lambda: self.from_shards(values), (values,), (str(values.key),))
 
-    def derive(self, source: Values, local: Tensor, recipe: Recipe | None) -> Values:
-        """Return new values that are sharded as `source` is."""
-        values = Values(self, source.sharding, local)
+    def derive(
+        self, source: Values, local: Tensor, device: torch.device, recipe: Recipe | None
+    ) -> Values:
+        """Return new values that are sharded as `source` is, and act on `device`."""
+        values = Values(self, source.sharding, local, device)
         if not (values.is_whole or self.is_together):
             values.recipe = recipe
             self._new.append(weakref.ref(values))
@@ -154,16 +158,18 @@ class ShardAccess:
         if values.key is not None:
             self._rounds.published[values.key] = Published(local, values.sharding)
 
-    def meet(self, place: str, value: int = 0) -> bool:
-        """Wait for all ranks, ahead of a write. Returns whether all brought the same value."""
+    def meet(self, place: str, value: int = 0, forecast: int = 0) -> bool:
+        """Wait for all ranks, ahead of a write. It takes and returns what `meet_all` does."""
+        if self.needs_no_meeting:
+            self._rounds.note_meeting()
+            return True
         self.mirrors.absorb()
         new = [values for reference in self._new if (values := reference()) is not None]
         new = [values for values in new if values.key is None and not values.is_whole]
         histories = [(v.recipe and v.recipe.history, tuple(v.sharding.shape)) for v in new]
         dropped = sorted(self.dropped)
-        agreed = self.lockstep.meet_all(
-            place, zlib.crc32(repr((histories, dropped)).encode(), value)
-        )
+        fingerprint = zlib.crc32(repr((histories, dropped)).encode(), value)
+        agreed = self.lockstep.meet_all(place, fingerprint, forecast)
         if not agreed:
             new, dropped = self._reconcile(new, histories, dropped)
         self._new, self._latest = [], None
@@ -231,6 +237,7 @@ class ShardAccess:
     def together(self, place: str) -> Iterator[None]:
         """Surround code that all ranks run alike. Follow it with `end_write`."""
         self.meet(place)
+        self.needs_no_meeting = False  # The user may have wrapped the optimizer's step.
         with self.mirrors.suspended():
             self.is_together = True
             try:

@@ -74,6 +74,13 @@ def _sharded_copy(func: Any, args: Arguments, kwargs: Options) -> Any:
     if access.mirrors.is_ahead(values):  # Updating the shards would take all ranks.
         return NotImplemented
     local = func(values.local, *others, **kwargs)
+    device = local.device
+    if values.is_offloaded:  # Where the result acts, and whether it is a copy, shows on a stub.
+        stub = _empty_like(source)
+        result = func(stub, *others, **kwargs)
+        if result is stub:
+            return source
+        device, local = result.device, local.clone() if local is values.local else local
     if local is values.local:
         return source
     if local.is_meta:
@@ -81,14 +88,14 @@ def _sharded_copy(func: Any, args: Arguments, kwargs: Options) -> Any:
     recipe = None
     if is_blank:
         template = values.sharding.template(values.local.dtype)
-        on_device = kwargs | {"device": local.device}
+        on_device = kwargs | {"device": device}
         recipe = Recipe(lambda: func(template, *others, **on_device), (), (caller(),))
     elif (earlier := access.recipe_of(values)) is not None:
         history = (*earlier.history, caller())
         recipe = Recipe(lambda: func(earlier.make(), *others, **kwargs), earlier.sources, history)
     elif not (access.is_together or values.is_whole):
         return NotImplemented  # One rank alone could not read a sharded copy.
-    return LogicalTensor.over(access.derive(values, local, recipe))
+    return LogicalTensor.over(access.derive(values, local, device, recipe))
 
 
 def values_like(model: Values, source: Tensor) -> Values:
@@ -104,13 +111,16 @@ def values_like(model: Values, source: Tensor) -> Values:
     else:
         whole = source.full_tensor() if isinstance(source, DTensor) else source
         whole = access.mean_if_ranks_differ(whole.detach().to_dense())
-    if whole.shape != sharding.shape or model.is_whole:
+    if whole.shape != sharding.shape or model.is_at_hand:
         own = (
             sharding if whole.shape == sharding.shape else Sharding.whole(access.mesh, whole.shape)
         )
         return Values(access, own, whole.contiguous())
-    values = Values(access, sharding, sharding.share_of(whole))
-    if not access.is_together:
+    shard = sharding.share_of(whole)
+    if whole.device == model.device:
+        shard = shard.to(model.local.device)
+    values = Values(access, sharding, shard, whole.device)
+    if not (access.is_together or values.is_whole):
         access.meet(WRITING)
         access.publish([values])
     if upstream.storage_users(whole) > 1 and 0 not in whole.stride() and not whole.is_inference():
@@ -121,7 +131,9 @@ def values_like(model: Values, source: Tensor) -> Values:
 @rule("data")
 def _data(func: Any, args: Arguments, kwargs: Options) -> Any:
     if func.__name__ != "__set__":
-        return NotImplemented
+        # torch makes this alias past its dispatcher, where 2.11 would give a stock DTensor.
+        is_ours = upstream.BYPASSES_DTENSOR_SUBCLASSES and isinstance(args[0], LogicalTensor)
+        return LogicalTensor.over(args[0]._sharded_values) if is_ours else NotImplemented
     tensor, source = args
     if not isinstance(source, Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")

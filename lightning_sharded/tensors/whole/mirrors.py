@@ -55,7 +55,7 @@ class Mirrors:
     def of(self, values: Values, pinned: bool = False) -> Tensor:
         """Return real memory with the whole values, in which a write counts."""
         if values not in self.active:
-            if values.is_whole:
+            if values.is_at_hand:
                 return values.local
             with torch.inference_mode(False):
                 self.attach(values, self._access.whole(values).clone())

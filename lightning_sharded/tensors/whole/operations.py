@@ -5,13 +5,14 @@ lists here name the operations that give the same result on the shards alone.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_sharded.tensors.upstream import current_backward, tree_leaves, tree_map_only
+from lightning_sharded.tensors.upstream import tree_leaves, tree_map_only
 from lightning_sharded.tensors.whole import upstream
 from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.proxies import DISPATCH, LogicalTensor, LogicalView, Proxy
@@ -60,7 +61,7 @@ def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
     if name == "aten::linalg_vector_norm" and _is_plain_norm(*args, **kwargs):
         tensor, order = args[0], args[1] if len(args) > 1 else 2
         norm = access.norm(tensor._sharded_values, float(order))
-        return norm.to(_device_for(access, tensor, []), kwargs.get("dtype") or tensor.dtype)
+        return norm.to(tensor.device, kwargs.get("dtype") or tensor.dtype)
     return _on_whole(access, operation, targets, args, kwargs)
 
 
@@ -159,14 +160,16 @@ def _for_each(access: ShardAccess, operation: Any, args: Arguments, kwargs: Opti
         and all(_are_alike(row) for row in rows)
         and all(type(other) is Tensor for other in others)  # These are scalars.
     )
+    proxies = [tensor for row in rows for tensor in row if isinstance(tensor, Proxy)]
+    is_offloaded = any(proxy._sharded_values.is_offloaded for proxy in proxies)
+    is_local = is_local and not (is_offloaded and any(other.ndim for other in others))
     if not is_local or (access.has_local_gradients and not access.is_together):
         return _one_by_one(access, operation, written, args, kwargs)
-    proxies = [tensor for row in rows for tensor in row if isinstance(tensor, Proxy)]
     access.mirrors.absorb(proxy._sharded_values for proxy in proxies)
 
     def run() -> Any:
         own = tree_map_only(LogicalTensor, lambda tensor: tensor._sharded_values.local, args)
-        return operation(*own, **kwargs)
+        return _by_device(operation, own, kwargs) if is_offloaded else operation(*own, **kwargs)
 
     if written:
         with access.writing([t._sharded_values for t in written if isinstance(t, Proxy)]):
@@ -178,16 +181,35 @@ def _for_each(access: ShardAccess, operation: Any, args: Arguments, kwargs: Opti
     ]
 
 
+def _by_device(operation: Any, args: Arguments, kwargs: Options) -> list[Tensor] | None:
+    """Run a list's operation once for each device of its shards, with the scalars moved there."""
+    results: dict[int, Tensor] = {}
+    for device in dict.fromkeys(tensor.device for tensor in args[0]):
+        rows = [row for row, tensor in enumerate(args[0]) if tensor.device == device]
+        own = tree_map_only(
+            Tensor, partial(Tensor.to, device=device), (_rows_of(args, rows), kwargs)
+        )
+        results.update(zip(rows, operation(*own[0], **own[1]) or (), strict=False))
+    return [results[row] for row in sorted(results)] or None
+
+
+def _rows_of(args: Arguments, rows: list[int]) -> Arguments:
+    return tuple(
+        [arg[row] for row in rows] if isinstance(arg, list) and arg else arg for arg in args
+    )
+
+
 def _are_alike(row: Sequence[Tensor]) -> bool:
     if not any(isinstance(tensor, Proxy | DTensor) for tensor in row):
         return True
-    kinds = set()
+    shardings, devices = set(), set()
     for tensor in row:
         if isinstance(tensor, LogicalTensor):
-            kinds.add((tensor._sharded_values.sharding, tensor.device))
+            shardings.add(tensor._sharded_values.sharding)
+            devices.add(tensor._sharded_values.local.device)
         elif type(tensor) is not Tensor or tensor.ndim:
             return False
-    return len(kinds) == 1
+    return len(shardings) == len(devices) == 1
 
 
 def _one_by_one(
@@ -195,15 +217,16 @@ def _one_by_one(
 ) -> Any:
     """So that no more than one row of a list is whole at a time."""
     count = len(args[0]) if isinstance(args[0], list) else 0
-    lengths = {len(arg) for arg in args if isinstance(arg, list)}
+    lengths = {len(arg) for arg in args if isinstance(arg, list) and arg}
     has_scalars_in_a_tensor = any(isinstance(arg, Tensor) and arg.ndim for arg in args)
     if lengths != {count} or has_scalars_in_a_tensor:
         targets = [tensor for tensor in written if isinstance(tensor, Proxy)]
         return _on_whole(access, operation, targets, args, kwargs)
     results: list[Any] = []
     for index in range(count):
-        row = tuple([arg[index]] if isinstance(arg, list) else arg for arg in args)
-        targets = [tensor for tensor in row[0] if written and isinstance(tensor, Proxy)]
+        row = _rows_of(args, [index])
+        in_row = tree_leaves(upstream.written_arguments(operation, row, kwargs))
+        targets = [tensor for tensor in in_row if isinstance(tensor, Proxy)]
         results += _on_whole(access, operation, targets, row, kwargs) or []
     return None if written else results
 
@@ -283,20 +306,9 @@ class _Slot(int):
     """Marks a tensor's place among arguments, without keeping the tensor alive."""
 
 
-def _device_for(access: ShardAccess, proxy: Tensor, others: list[Tensor]) -> torch.device:
-    """An offloaded tensor rests on the CPU, and goes to the device to meet activations."""
-    device = access.mesh.device
-    in_pass = (access.lockstep.in_step or current_backward() != -1) and not access.is_together
-    is_offloaded = proxy._sharded_values.owner is not None  # type: ignore[attr-defined]
-    meets_device = any(other.device == device for other in others)
-    return device if is_offloaded and (in_pass or meets_device) else proxy.device
-
-
 def _on_whole(
     access: ShardAccess, operation: Any, targets: list[Proxy], args: Arguments, kwargs: Options
 ) -> Any:
-    tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
-    others = [tensor for tensor in tensors if not isinstance(tensor, Proxy)]
     written = list(dict.fromkeys(target._sharded_values for target in targets))
     is_shared = any(values.key is not None or values.owner is not None for values in written)
     wholes: dict[Values, Tensor] = {}
@@ -308,7 +320,7 @@ def _on_whole(
             return access.mean_if_ranks_differ(plain) if is_shared else plain
         values = tensor._sharded_values
         if values not in wholes:
-            wholes[values] = _gathered(values, written, _device_for(access, tensor, others))
+            wholes[values] = _gathered(values, written)
         view = tensor.view_of(wholes[values])
         given[id(view)] = tensor
         return view
@@ -329,13 +341,13 @@ def _on_whole(
     return tree_map_only(Tensor, returned, result)
 
 
-def _gathered(values: Values, written: list[Values], device: torch.device) -> Tensor:
+def _gathered(values: Values, written: list[Values]) -> Tensor:
     access = values.access
     whole = access.whole(values)
     if values not in written:
-        return whole.to(device)
+        return whole
     access.mirrors.absorb([values])
-    return whole.to(device, copy=True)
+    return whole.clone()
 
 
 def _write_back(values: Values, whole: Tensor) -> None:
@@ -343,7 +355,6 @@ def _write_back(values: Values, whole: Tensor) -> None:
     if whole.shape != values.sharding.shape:
         raise RuntimeError(f"A sharded tensor cannot be resized to {tuple(whole.shape)} by `out=`.")
     earlier = access.recipe_of(values) if values.key is None else None
-    whole = whole.to(values.local.device)
     if earlier is not None:
         values.sharding.fill(values.local, whole)
         values.recipe = Recipe(lambda: whole, (), (*earlier.history, caller()))

@@ -35,6 +35,8 @@ FUNCTION_RULES: dict[str, Rule] = {}
 DISPATCH: list[Rule] = []
 """What runs every operation below autograd. `operations.py` puts it here."""
 
+_with_real_storage: list["Proxy"] = []
+
 # No process has memory here, so a kernel that is given such an address fails at once.
 _UNMAPPED, _ADDRESS_BITS = 2**62, 2**40
 
@@ -59,6 +61,8 @@ class Proxy(LazyTensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if _with_real_storage:
+            _take_back_real_storage()
         if len(types) > 1 and any(map(_goes_first, types)):
             return NotImplemented
         if (rule := FUNCTION_RULES.get(called_name(func))) is not None:
@@ -122,7 +126,7 @@ class Proxy(LazyTensor):
         Elsewhere it only tells tensors apart, so that a loop over all of them gathers nothing.
         """
         values = self._sharded_values
-        is_in_memory = values.is_whole or values.access.mirrors.is_pinned(values)
+        is_in_memory = values.is_at_hand or values.access.mirrors.is_pinned(values)
         if is_in_memory or is_in_function_forward() or current_backward() != -1:
             return self._addressable().data_ptr()
         start = _UNMAPPED + values.number % 2**21 * _ADDRESS_BITS
@@ -183,7 +187,7 @@ class LogicalView(Proxy):
     @staticmethod
     def over(values: Values, like: Tensor) -> "LogicalView":
         """Return a view of these values. `like` is the same view, on the meta device."""
-        view = upstream.new_proxy(LogicalView, like, values.local.device)
+        view = upstream.new_proxy(LogicalView, like, values.device)
         view._sharded_values = values
         return view
 
@@ -215,15 +219,15 @@ class LogicalTensor(Proxy, DTensor):
     def over(values: Values) -> "LogicalTensor":
         """Return a new tensor object for these values."""
         like = values.sharding.template(values.local.dtype)
-        tensor = upstream.new_proxy(LogicalTensor, like, values.local.device)
+        tensor = upstream.new_proxy(LogicalTensor, like, values.device)
         tensor._sharded_values = values
         return tensor
 
     def with_shard(self, local: Tensor) -> Tensor:
         """Return a tensor that is sharded as this one is, of which this rank holds `local`."""
-        return LogicalTensor.over(
-            Values(self._sharded_values.access, self._sharded_values.sharding, local)
-        )
+        own = self._sharded_values
+        device = own.device if local.device == own.local.device else local.device
+        return LogicalTensor.over(Values(own.access, own.sharding, local, device))
 
     # DTensor's interface.
 
@@ -304,6 +308,11 @@ class _ToLocal(torch.autograd.Function):
         return ctx.tensor.with_shard(grad.contiguous()).materialize()
 
 
+def prepare_dispatch() -> None:
+    """Call it before a model's proxies are made, when the user's own operators exist."""
+    upstream.dispatch_proxies_with(Proxy.__torch_dispatch__)
+
+
 def values_of(tensor: object) -> Values | None:
     """Return the values behind a proxy, or None for anything else."""
     return tensor._sharded_values if isinstance(tensor, Proxy) else None
@@ -313,6 +322,16 @@ def _give_real_storage(target: Tensor, source: Tensor) -> None:
     if isinstance(source, Proxy) and not isinstance(target, Proxy):
         with as_plain_tensors():
             upstream.plain_data.__set__(source, source.in_memory())
+        if upstream.BYPASSES_DTENSOR_SUBCLASSES:
+            _with_real_storage.append(source)
+
+
+def _take_back_real_storage() -> None:
+    """With it, a proxy has lost the dispatch key that it needs on torch 2.11."""
+    with as_plain_tensors():
+        while _with_real_storage:
+            proxy = _with_real_storage.pop()
+            upstream.plain_data.__set__(proxy, upstream.new_proxy(LogicalView, proxy, proxy.device))
 
 
 upstream.before_data_is_assigned(_give_real_storage)

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
+from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +15,14 @@ T = TypeVar("T", bound=Tensor)
 # torch uses this dispatch key in its C++ tests alone. Only our proxies carry it.
 _PROXY_KEY = "TESTING_ONLY_GenericWrapper"
 _PROXY_KEYS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_PROXY_KEY))  # type: ignore[arg-type]
+
+# torch 2.11 runs DTensor's own dispatch for any subclass of it. There, proxies carry a second key,
+# which is just above Python's and which that release does not use.
+BYPASSES_DTENSOR_SUBCLASSES = torch.__version__ < "2.12"  # compares as a version
+_EARLY_KEY = "Fake"
+if BYPASSES_DTENSOR_SUBCLASSES:
+    _PROXY_KEYS = _PROXY_KEYS.add(torch._C._parse_dispatch_key(_EARLY_KEY))  # type: ignore[arg-type]
+_with_early_kernel: set[str] = set()
 _libraries: list[torch.library.Library] = []
 
 plain_data: Any = torch._C.TensorBase.data
@@ -50,13 +60,35 @@ def before_data_is_assigned(callback: Callable[[Tensor, Tensor], None]) -> None:
     """
 
     def check_types(target: Tensor, source: Tensor) -> bool:
+        fits = target.layout == source.layout and target.is_quantized == source.is_quantized
         callback(target, source)
-        return target.layout == source.layout and target.is_quantized == source.is_quantized
+        return fits
 
     every_operation, aten = (torch.library.Library(name, "IMPL") for name in ("_", "aten"))
     every_operation.fallback(torch.library.fallthrough_kernel, _PROXY_KEY)
     aten.impl("_has_compatible_shallow_copy_type", check_types, _PROXY_KEY)
     _libraries.extend((every_operation, aten))  # A registration ends with its library.
+
+
+def dispatch_proxies_with(dispatch: Callable[[Any, Any, Any, Any], Any]) -> None:
+    """Have the proxies' `__torch_dispatch__` called, where torch would pass over it.
+
+    That release takes no fallback in Python, so each operation that exists by now gets a kernel.
+    """
+
+    def kernel(name: str, *args: Any, **kwargs: Any) -> Any:
+        namespace, _, rest = name.partition("::")
+        packet, _, overload = rest.partition(".")
+        operation = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+        return dispatch(operation, (), args, kwargs)
+
+    if BYPASSES_DTENSOR_SUBCLASSES:
+        new = sorted(set(torch._C._dispatch_get_all_op_names()) - _with_early_kernel)
+        for namespace, names in groupby(new, lambda name: name.partition("::")[0]):
+            _libraries.append(torch.library.Library(namespace, "IMPL"))
+            for name in names:
+                _libraries[-1].impl(name, partial(kernel, name), _EARLY_KEY)
+        _with_early_kernel.update(new)
 
 
 def storage_users(tensor: Tensor) -> int:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from lightning_sharded.tensors.sharding import Sharding
@@ -52,21 +53,42 @@ class Recipe(NamedTuple):
 
 
 class Values:
-    """This rank's part of one tensor, and how the rest can be had."""
+    """This rank's part of one tensor, and how the rest can be had.
+
+    Args:
+        device: Where the whole tensor acts, if not where `local` is, as under `cpu_offload`.
+    """
 
     key: int | None = None  # by which all ranks know it
     recipe: Recipe | None = None  # for as long as it has no key
     owner: Owner | None = None
     is_exposed = False  # to writes that the ranks do not meet for
 
-    def __init__(self, access: "ShardAccess", sharding: Sharding, local: Tensor) -> None:
+    def __init__(
+        self,
+        access: "ShardAccess",
+        sharding: Sharding,
+        local: Tensor,
+        device: torch.device | None = None,
+    ) -> None:
         self.access, self.sharding, self.local = access, sharding, local
+        self.device = device or local.device
         self.number = next(_numbers)  # unique in this process
 
     @property
     def is_whole(self) -> bool:
         """Whether every rank holds all the values."""
         return not self.sharding.roles
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether the shard rests on another device than the one where the tensor acts."""
+        return self.local.device != self.device
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether `local` is the whole tensor, on the device where it acts."""
+        return self.is_whole and not self.is_offloaded
 
     def become_whole(self, whole: Tensor) -> None:
         """Hold `whole` in place of a shard, since other ranks may not have this tensor."""

@@ -28,7 +28,6 @@ def check_conditions(device: torch.device) -> Iterator[None]:
 
     It leaves no trace in the generators.
     """
-    precision = torch.get_float32_matmul_precision()
     with (
         isolated_rng(device, seed=0),
         torch.inference_mode(False),
@@ -37,12 +36,29 @@ def check_conditions(device: torch.device) -> Iterator[None]:
         # The first real batch may arrive inside the user's activation checkpointing.
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
         warnings.catch_warnings(action="ignore"),
+        full_precision(),
     ):
-        torch.set_float32_matmul_precision("highest")
-        try:
-            yield
-        finally:
-            torch.set_float32_matmul_precision(precision)
+        yield
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Return a context with TF32 off, whichever of torch's two interfaces has turned it on."""
+    backends: Any = torch.backends
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(RuntimeError):  # The old getter raises once the new way is used.
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                undo.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        # The general settings come first, since the others may only inherit from them.
+        for owner in (
+            *(backends, backends.cudnn, backends.cuda.matmul, backends.cudnn.conv),
+            *(backends.cudnn.rnn, backends.mkldnn.matmul, backends.mkldnn.conv),
+        ):
+            if (precision := owner.fp32_precision) not in ("ieee", "none"):
+                undo.callback(setattr, owner, "fp32_precision", precision)
+                owner.fp32_precision = "ieee"
+        yield
 
 
 class WithoutDropout(TorchFunctionMode):

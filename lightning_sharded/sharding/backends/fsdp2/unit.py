@@ -15,6 +15,7 @@ from torch.distributed.fsdp import (
 )
 from typing_extensions import override
 
+from lightning_sharded.comm.collectives import is_tuned_for_gloo
 from lightning_sharded.comm.mesh import DATA_PARALLEL, Mesh
 from lightning_sharded.sharding.backends.fsdp2 import upstream
 from lightning_sharded.sharding.backends.fsdp2.gloo import DirectAllGather, DirectReduceScatter
@@ -48,7 +49,8 @@ class FSDP2Unit(Unit):
             offload_policy=on_host if sharder.options.cpu_offload else OffloadPolicy(),
         )
         self.holder.set_reshard_after_backward(False)
-        if mesh.device.type == "cpu" and dist.get_backend(mesh.weight_shards.group) == "gloo":
+        is_gloo = mesh.device.type == "cpu" and dist.get_backend(mesh.weight_shards.group) == "gloo"
+        if is_gloo and is_tuned_for_gloo():
             self.holder.set_custom_all_gather(DirectAllGather())
             self.holder.set_custom_reduce_scatter(sharder.over_gloo)
         self._over_gloo = sharder.over_gloo

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import math
 import os
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
@@ -11,9 +12,14 @@ import torch.distributed as dist
 from packaging.specifiers import SpecifierSet
 from torch import Tensor, nn
 
-from lightning_sharded.comm.collectives import start_all_gather, start_reduce_scatter
+from lightning_sharded.comm.collectives import (
+    is_tuned_for_gloo,
+    start_all_gather,
+    start_reduce_scatter,
+)
+from lightning_sharded.compatibility.check import require_private_names
 
-SUPPORTED = ">=0.20.3,<0.21"
+SUPPORTED = ">=0.20.3"
 INSTALL = f'pip install "deepspeed{SUPPORTED}"'
 _ABSENT = object()
 
@@ -78,6 +84,7 @@ class DeepSpeed:
     """One model's DeepSpeed. Its process-wide settings hold only for the length of each call."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        require_private_names("deepspeed")
         import deepspeed
         from deepspeed.accelerator import real_accelerator
         from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
@@ -93,9 +100,8 @@ class DeepSpeed:
         self._backend = None
         # Finding which of its kernels could be built runs a compiler, and building one takes 40 s.
         with self._active(), _set_for_now(vars(deepspeed.ops), "__compatible_ops__", {}):
-            self._backend = _backend_class(on_cpu and group.size() > 1)(
-                dist.get_backend(), None, None
-            )
+            backend_class = _backend_class(on_cpu and group.size() > 1 and is_tuned_for_gloo())
+            self._backend = backend_class(dist.get_backend(), None, None)
 
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:
@@ -154,7 +160,11 @@ class DeepSpeed:
         # NCCL runs a gather on a stream of its own, after what this stream has been given.
         stream = self._accelerator.default_stream()
         with self._active():
-            return PartitionedParameterCoordinator(0, 0, 0, stream, registry), registry
+            coordinator = PartitionedParameterCoordinator(0, 0, 0, stream, registry)
+        # It would make the host wait for the device at each weight, to bound the memory that other
+        # streams hold. Ours is allocated and used on one stream, and so is free again at once.
+        coordinator._PartitionedParameterCoordinator__max_ongoing_fetch_events = math.inf
+        return coordinator, registry
 
     def start_gather(self, coordinator: Any, holder: nn.Module) -> None:
         """Start to gather the holder's parameters. `gathered` waits for them."""

@@ -17,11 +17,14 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasti
 from torch.utils.data import DataLoader
 
 from lightning_sharded.comm.agreement import extremes
-from lightning_sharded.comm.lockstep.protocol import Lockstep
-from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.data.upstream import loader_with
 from lightning_sharded.integrations.trainer import upstream
-from lightning_sharded.integrations.trainer.exception_saves import AllRanksStop, exception_savers
+from lightning_sharded.integrations.trainer.forecast import next_batch_of
+from lightning_sharded.integrations.trainer.stopping.exception_saves import (
+    AllRanksStop,
+    exception_savers,
+)
+from lightning_sharded.runtime.sharded_model import ShardedModel
 
 
 class _Request(IntEnum):
@@ -33,12 +36,18 @@ class _Request(IntEnum):
 class Signals:
     """For one Trainer call. Lightning puts the earlier handlers back at its end."""
 
-    def __init__(self, trainer: Trainer, mesh: Mesh, lockstep: Lockstep) -> None:
-        self._trainer, self._mesh, self._lockstep = trainer, mesh, lockstep
+    def __init__(self, trainer: Trainer, sharded: ShardedModel) -> None:
+        self._trainer, self._mesh, self._lockstep = trainer, sharded.mesh, sharded.lockstep
+        self._shortcuts = sharded.shortcuts
         self._requests: set[_Request] = set()
         self._requeue: Callable[[], Any] | None = None
         self._listens = False
         upstream.before_each_training_batch(trainer, self._act)
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether this rank has had a signal that the ranks have yet to act on."""
+        return bool(self._requests)
 
     def listen(self) -> None:
         """Take over the signals. Call it once Lightning has registered its own handlers."""
@@ -62,6 +71,8 @@ class Signals:
     def _act(self) -> None:
         """A collective."""
         trainer, own = self._trainer, max(self._requests, default=_Request.NOTHING)
+        if self._shortcuts.skip_to_batch(next_batch_of(trainer)):
+            return  # A signal since the last backward pass is in the next forecast.
         if not self._lockstep.any_rank("the next training batch", bool(own)):
             return
         _, request = extremes(own, self._mesh.world.control)

@@ -1,0 +1,1 @@
+"""Whether the installed libraries have all that the `upstream.py` files use."""

@@ -1,0 +1,102 @@
+"""The private names that the `upstream.py` files use, by library and by the object that has them.
+
+A name counts if the object has it, or if the code of the object's module mentions it.
+`tests/compatibility` holds this list to those files.
+"""
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+_TORCH = {
+    "torch": "_foreach_norm _foreach_mul_",
+    "torch._C": (
+        "DisableTorchFunctionSubclass DispatchKeySet TensorBase _are_functorch_transforms_active "
+        "_current_graph_task_id _dispatch_get_all_op_names _is_alias_of _is_fwd_grad_enabled "
+        "_is_torch_function_enabled _parse_dispatch_key _set_conj _set_neg _storage_Use_Count"
+    ),
+    "torch._C:TensorBase": (
+        "_backward_hooks _base _grad _make_wrapper_subclass _post_accumulate_grad_hooks _version"
+    ),
+    "torch._dynamo": "lookup_backend",
+    "torch._functorch.pyfunctorch": "temporarily_clear_interpreter_stack",
+    "torch._ops": "_schema",
+    "torch._subclasses.fake_tensor": "FakeTensor",
+    "torch._subclasses.functional_tensor": "FunctionalTensor",
+    "torch:UntypedStorage": "_cdata",
+    "torch:ops._c10d_functional": "all_gather_into_tensor all_reduce wait_tensor",
+    "torch:ops.aten": "_fused_adam _fused_adamw _fused_sgd _has_compatible_shallow_copy_type",
+    "torch.amp:GradScaler": "_unscale_grads_",
+    "torch.autograd:Variable": "_execution_engine",
+    "torch.autograd.forward_ad": "_current_level",
+    "torch.autograd.profiler": "_is_profiler_enabled",
+    "torch.distributed:ProcessGroup": (
+        "_get_sequence_number_for_group _register_backend _set_default_backend"
+    ),
+    "torch.distributed.checkpoint.metadata": "_MEM_FORMAT_ENCODING",
+    "torch.distributed.tensor._api": "_local_tensor _spec",
+    "torch.distributed.tensor._dtensor_spec": (
+        "DTensorSpec TensorMeta shallow_copy_with_tensor_meta"
+    ),
+    "torch.distributed.tensor.placement_types": (
+        "_StridedShard _local_shard_size_and_offset _to_replicate_tensor"
+    ),
+    f"{_FSDP}._fsdp_api": "AllGather ReduceScatter",
+    f"{_FSDP}._fsdp_param": "all_gather_outputs unsharded_param",
+    f"{_FSDP}._fsdp_param_group": "fsdp_params post_backward",
+    f"{_FSDP}._fsdp_state": (
+        "_fsdp_param_group _lazy_init _root_post_backward_final_callback _state_ctx"
+    ),
+    f"{_FSDP}._fully_shard": "_get_fsdp_state",
+    "torch.nn.modules.module": (
+        "_backward_hooks _backward_pre_hooks _compiled_call_impl _forward_hooks _forward_pre_hooks "
+        "_global_backward_hooks _global_backward_pre_hooks _global_forward_hooks "
+        "_global_forward_pre_hooks _load_from_state_dict _load_state_dict_pre_hooks _metadata "
+        "_modules _parameters"
+    ),
+    "torch.optim.optimizer": (
+        "_global_optimizer_post_hooks _global_optimizer_pre_hooks _optimizer_step_post_hooks "
+        "_optimizer_step_pre_hooks"
+    ),
+    "torch.utils._pytree": "tree_leaves tree_map tree_map_only",
+    "torch.utils.data.dataloader": "_iterator",
+}
+
+_CONNECTORS = "lightning.pytorch.trainer.connectors"
+_LIGHTNING = {
+    "lightning.pytorch.callbacks:ModelCheckpoint": "_ModelCheckpoint__resolve_ckpt_dir",
+    "lightning.pytorch.core.module": "_device_mesh",
+    "lightning.pytorch.core.optimizer": "_init_optimizers_and_lr_schedulers",
+    "lightning.pytorch.loops.evaluation_loop": "_is_sequential _results _store_dataloader_outputs",
+    "lightning.pytorch.loops.fit_loop": "_combined_loader",
+    "lightning.pytorch.loops.training_epoch_loop": (
+        "_batches_that_stepped _broadcast_sigterm_tensor"
+    ),
+    "lightning.pytorch.overrides.distributed": "_batch_sampler",
+    "lightning.pytorch.strategies.ddp": "_configure_launcher _layer_sync",
+    "lightning.pytorch.strategies.strategy": "_checkpoint_io",
+    "lightning.pytorch.trainer.trainer": (
+        "_accelerator_connector _checkpoint_connector _logger_connector _signal_connector"
+    ),
+    f"{_CONNECTORS}.checkpoint_connector": (
+        "_CheckpointConnector__max_ckpt_version_in_folder _hpc_resume_path _parse_ckpt_path"
+    ),
+    f"{_CONNECTORS}.logger_connector.logger_connector": "epoch_end_reached on_epoch_end",
+    f"{_CONNECTORS}.logger_connector.result": "_ResultMetric _Sync _computed _sync",
+    f"{_CONNECTORS}.signal_connector": "_original_handlers received_sigterm",
+    "torchmetrics.metric": "_update_count",
+}
+
+_DEEPSPEED = {
+    "deepspeed.accelerator.real_accelerator": "ds_accelerator",
+    "deepspeed.comm.comm": "cdb",
+    "deepspeed.comm.torch": "__compatible_ops__ all_gather_into_tensor reduce_scatter_tensor",
+    "deepspeed.runtime.comm.coalesced_collectives": "reduce_scatter_coalesced",
+    "deepspeed.runtime.torch_autocast": "PARAM_COMM_DTYPE_ATTR_NAME",
+    "deepspeed.runtime.zero.partition_parameters": "Init _init_external_params ds_tensor",
+    "deepspeed.runtime.zero.partitioned_param_coordinator": (
+        "InflightParamRegistry _PartitionedParameterCoordinator__all_gather_params "
+        "_PartitionedParameterCoordinator__max_ongoing_fetch_events ds_id ds_recompute_parameters "
+        "fetch_sub_module release_sub_module"
+    ),
+}
+
+PRIVATE_NAMES = {"torch": _TORCH, "lightning": _LIGHTNING, "deepspeed": _DEEPSPEED}
+NEWEST_TESTED = {"torch": "2.16", "lightning": "2.6", "deepspeed": "0.20"}

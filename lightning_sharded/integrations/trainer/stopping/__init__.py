@@ -1,0 +1,1 @@
+"""Stopping all ranks together, on a signal or an exception, and saving as they do."""

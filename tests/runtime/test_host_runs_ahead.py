@@ -1,0 +1,214 @@
+"""In a steady step the host never waits for the device, and seldom for other ranks."""
+
+import contextlib
+import itertools
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from torch import nn
+
+from lightning_sharded.comm import agreement
+from tests.harness import assert_matches_reference, assert_refused, launch, weights_of
+from tests.models import Language, adamw, tokens
+
+pytestmark = pytest.mark.both_engines
+FIRST_STEADY = 5  # Schedules are replayed once two passes in a row were alike.
+
+
+class Counting(Language):
+    """It counts from one step to the next, with no hook that could change the counts."""
+
+    def __init__(self, **options):
+        super().__init__(adamw, **options)
+        self.unused = nn.Parameter(torch.ones(()))
+        self.stack, self.seen = contextlib.ExitStack(), {}
+
+    def count_from_here(self, loop, batch_idx):
+        self.stack.close()
+        if batch_idx == FIRST_STEADY:
+            from tests.simulated.device import host_waits
+
+            waits = self.stack.enter_context(host_waits())
+            self.seen[loop] = waits, self.stack.enter_context(rounds(self._sharded2d.mesh))
+
+    def training_step(self, batch, batch_idx):
+        self.count_from_here("fit", batch_idx)
+        return self.loss(batch)
+
+    def validation_step(self, batch, batch_idx):
+        self.count_from_here("validate", batch_idx)
+        self.loss(batch)
+
+
+@contextlib.contextmanager
+def rounds(mesh):
+    """Counts the blocking exchanges on each control group."""
+    names = {mesh.gradient_average.control: "data", mesh.tensor_parallel.control: "peers"}
+    counts = Counter()
+
+    def watch(frame, event, _):
+        is_round = frame.f_code.co_filename == agreement.__file__
+        if event == "call" and is_round and frame.f_code.co_name in ("minimum", "gather_objects"):
+            counts[names.get(frame.f_locals["group"], "world")] += 1
+
+    sys.setprofile(watch)
+    try:
+        yield counts
+    finally:
+        sys.setprofile(None)
+
+
+def steady(layout, model_options=(), **options):
+    """For a training step and a validation batch: our waits for the device, and the rounds."""
+
+    def scenario(run):
+        model = Counting(**dict(model_options))
+        data = run.loader(tokens(96), pin_memory=True)
+        run.trainer(num_sanity_val_steps=0, **options).fit(model, data, data)
+        return {
+            loop: ([_place(*wait) for wait in waits if _is_ours(wait[1])], dict(counts))
+            for loop, (waits, counts) in model.seen.items()
+        }
+
+    return launch(layout, scenario)[0]
+
+
+def _is_ours(calls):
+    """Lightning's own waits are not: its copy of a batch, say, or its `self.log`."""
+    packages = ("/lightning_sharded/", "/lightning/", "/tests/models.py")
+    callers = [p for call in calls for p in packages if p in call.filename]
+    return callers[-1] == "/lightning_sharded/"
+
+
+def _place(cause, calls):
+    return cause, [f"{call.filename}:{call.lineno}" for call in calls[-3:]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"gradient_clip_val": 0.1, "precision": "bf16-mixed", "model_options": {"layers": 6}},
+        pytest.param(
+            {"accumulate_grad_batches": 2, "strategy": {"activation_checkpointing": True}},
+            marks=pytest.mark.extended,
+        ),
+        pytest.param(
+            {"strategy": {"sequence_parallel": True, "split_logits": True}},
+            marks=pytest.mark.extended,
+        ),
+    ],
+    ids=["deep", "accumulating", "split activations"],
+)
+@pytest.mark.simulated
+def test_steady_step_takes_two_rounds_and_no_wait(options):
+    """A round of the whole mesh goes first over the peers, and then over the data ranks."""
+    found = steady("2x2", **options)
+    # With split logits, peers also meet at the loss and at the end of an evaluation step.
+    splits = "split_logits" in options.get("strategy", ())
+    assert found["fit"] == ([], {"peers": 2 + splits, "data": 2})
+    assert found["validate"] == ([], {"peers": 1 + 2 * splits})
+
+
+@pytest.mark.simulated
+def test_validation_that_gathers_each_layer_takes_one_round():
+    found = steady("2x2", {"layers": 6}, strategy={"resident_bytes": 0})
+    assert found["validate"] == ([], {"peers": 1, "data": 1})
+
+
+@pytest.mark.one_engine_will_do
+@pytest.mark.parametrize(
+    ("hook", "expected"),
+    [("on_before_backward", 3), ("on_train_batch_end", 4), ("on_before_optimizer_step", 5)],
+)
+@pytest.mark.simulated
+def test_users_hook_brings_back_the_meetings_after_it(hook, expected):
+    callback = Callback()
+    setattr(callback, hook, lambda *_: None)
+    assert steady("2x1", callbacks=[callback])["fit"] == ([], {"data": expected})
+
+
+@pytest.mark.one_engine_will_do
+@pytest.mark.parametrize("where", ["loader", "step", "hook that is added late"])
+def test_rank_may_leave_a_steady_run_at_any_step(where):
+    """Rank 0 alone calls the model and reads a weight, just where a meeting is left out."""
+
+    def scenario(run):
+        model, calls, seen = Language(adamw), itertools.count(), []
+
+        def look(*_):
+            if run.rank == 0 and next(calls) % 7 == 6:
+                with torch.no_grad():
+                    seen.append(model(tokens(1).to(model.device)).sum().item())
+                    seen.append(model.net.layers[0].mlp.up_proj.weight.sum().item())
+
+        def training_step(batch, batch_idx):
+            if where == "step":
+                look()
+            if where == "hook that is added late" and run.rank == 0 and batch_idx == 5:
+                model.on_after_backward = model.on_train_batch_end = look
+            return model.loss(batch)
+
+        def collate(samples):
+            if where == "loader":
+                look()
+            return torch.stack(samples)
+
+        model.training_step = training_step
+        trainer = run.trainer(gradient_clip_val=0.3)
+        trainer.fit(model, run.loader(tokens(12 * 16), collate_fn=collate))
+        seen = trainer.strategy.broadcast(seen)
+        assert len(seen) >= 4
+        return weights_of(model), seen
+
+    assert_matches_reference("2x1", scenario, 1e-4, seconds=60)
+
+
+@pytest.mark.one_engine_will_do
+def test_steady_run_with_validation_by_the_clock():
+    def scenario(run):
+        model, data = Language(), run.loader(tokens(72))
+        run.trainer(val_check_interval="00:01:00:00", num_sanity_val_steps=0).fit(model, data, data)
+        return weights_of(model)
+
+    assert_matches_reference("2x1", scenario, seconds=60)
+
+
+@pytest.mark.one_engine_will_do
+@pytest.mark.parametrize("fault", ["fewer batches", "stops alone"])
+def test_rank_that_ends_a_steady_run_early_is_an_error(fault):
+    class Stops(Language):
+        def training_step(self, batch, batch_idx):
+            self.trainer.should_stop = fault == "stops alone" and (self.global_rank, batch_idx) == (
+                1,
+                6,
+            )
+            return self.loss(batch)
+
+    def scenario(run):
+        count = 7 if fault == "fewer batches" and run.rank == 1 else 10
+        batches = (batch for batch in tokens(2 * count).split(2))
+        run.trainer().fit(Stops(), batches)
+
+    assert_refused("2x1", scenario, "out of step", seconds=30)
+
+
+@pytest.mark.one_engine_will_do
+@pytest.mark.simulated
+def test_collective_that_one_peer_queues_alone_is_an_error():
+    """NCCL does not block the host in it. The simulated group does, so this goes past that."""
+
+    class Alone(Language):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            if self.global_rank == 0:
+                self.device_mesh.get_group("tensor_parallel").links.allreduce([torch.ones(1)])
+            return loss
+
+    def scenario(run):
+        run.fit(Alone(), tokens())
+
+    phrase = "have not computed the same split layers"
+    assert_refused("1x2", scenario, phrase, seconds=30)

@@ -114,6 +114,15 @@ def test_torchrun(start):
         assert_finished(node, 4)
 
 
+def test_check_measures_the_link_between_nodes(start):
+    options = ["--nnodes=2", "--nproc-per-node=1", f"--master-addr={ADDRESSES[0]}"]
+    command = ["-m", "lightning_sharded.cli", "check", "--accelerator=cpu"]
+    nodes = [start(n, TORCHRUN, *options, f"--node-rank={n}", *command) for n in range(2)]
+    report, _ = [node.communicate(timeout=300)[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], report
+    assert "2 ranks on 2 node(s)" in report and "Between nodes" in report and "Passed" in report
+
+
 def test_slurm_variables(start):
     job = {"SLURM_NTASKS": 4, "SLURM_NTASKS_PER_NODE": 2, "SLURM_NNODES": 2, "SLURM_JOB_ID": 12}
     job |= {"SLURM_JOB_NAME": "train", "SLURM_NODELIST": ADDRESSES[0]}

@@ -1,0 +1,1 @@
+"""`check`: a tiny model on each layout and engine, compared with one device."""

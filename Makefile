@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test bench
+.PHONY: train test test-torch bench
 
 # `make train TEXT=book.txt` trains on that file. The name reaches the command as text alone.
 train: export DEMO_TEXT := $(value TEXT)
@@ -18,7 +18,13 @@ test: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tests.simulated.build
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# The tests of private names, and `check`, on other releases of torch. Each is 6 GB while it runs.
+TORCH ?= 2.11 2.12 2.14 2.15 2.16
+test-torch: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.other_torch $(TORCH)
 
 bench: $(VENV)/.installed
 	$(INSTALL) -e ".[bench]"

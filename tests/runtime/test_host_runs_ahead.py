@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import signal
 import sys
 from collections import Counter
 
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_sharded.comm import agreement
@@ -164,6 +166,36 @@ def test_rank_may_leave_a_steady_run_at_any_step(where):
         return weights_of(model), seen
 
     assert_matches_reference("2x1", scenario, 1e-4, seconds=60)
+
+
+def test_steady_run_with_no_hook_matches_one_device():
+    """Most tests record through a callback, and so hold every meeting."""
+
+    def scenario(run):
+        model, saver = Language(adamw), ModelCheckpoint(str(run.layout), every_n_train_steps=4)
+        options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.2, "val_check_interval": 9}
+        trainer = run.trainer(callbacks=[saver], enable_checkpointing=True, max_epochs=2, **options)
+        trainer.fit(model, run.loader(tokens(12 * 11)), run.loader(tokens(12), shuffle=False))
+        return weights_of(model)
+
+    assert_matches_reference("2x2", scenario)
+
+
+@pytest.mark.one_engine_will_do
+def test_sigterm_in_a_steady_run_stops_all_ranks_at_one_step():
+    class Signalled(Language):
+        def training_step(self, batch, batch_idx):
+            if (self.global_rank, batch_idx) == (3, 6):
+                signal.raise_signal(signal.SIGTERM)
+            return self.loss(batch)
+
+    def scenario(run):
+        trainer = run.trainer()
+        with pytest.raises(SystemExit):
+            trainer.fit(Signalled(), run.loader(tokens(120)))
+        return trainer.global_step
+
+    assert launch("2x2", scenario) == [7] * 4
 
 
 @pytest.mark.one_engine_will_do

@@ -115,9 +115,11 @@ def test_experts_of_one_layer_that_only_some_ranks_use():
 @pytest.mark.parametrize("sized", [True, False])
 @pytest.mark.one_engine_will_do
 def test_rank_that_runs_out_of_training_data(sized):
+    """With no length and no hook, ranks find out after the last step that all have a batch for."""
+
     class Guarded(Language):
         def training_step(self, batch, batch_idx):
-            assert batch_idx < 1, "a step that only some ranks can finish"
+            assert batch_idx < (1 if sized else 2), "a step that only some ranks can finish"
             return self.loss(batch)
 
     def scenario(run):
@@ -125,7 +127,8 @@ def test_rank_that_runs_out_of_training_data(sized):
         trainer = run.trainer(use_distributed_sampler=False, max_epochs=2)
         trainer.fit(Guarded(), DataLoader(samples if sized else Listed(samples), 1))
 
-    assert_refused("2x2", scenario, "out of step", "the last training batch of epoch 0", "rank ")
+    place = "the last training batch of epoch 0" if sized else "the next training batch"
+    assert_refused("2x2", scenario, "out of step", place, "rank ")
 
 
 @pytest.mark.one_engine_will_do

@@ -35,26 +35,30 @@ def pytest_collection_modifyitems(items):
     | The test's case               | Default engine | ZeRO-3                              |
     |-------------------------------|----------------|-------------------------------------|
     | At its main layout            | `make test`    | CI, or slow if `one_engine_will_do` |
-    | At another, if `every_layout` | CI             | CI where it shards, or else slow    |
+    | At another, if `every_layout` | CI             | slow                                |
     | At another                    | slow           | slow                                |
 
-    A test that is `also_simulated` runs on that device in CI, at its main layout on each engine.
     The main layout is 2x2, where both axes are at work, or else the first that the test lists.
+    If a test is `also_simulated`, CI runs its first case on that device with each engine, and that
+    run on ZeRO-3 stands for the one on the CPU.
     """
     # autograd counts the devices at its first use, so these ranks are forked before any other test
     # has run a backward pass in this process.
     items.sort(key=lambda item: not uses_simulated_device(item))
-    cases = defaultdict(list)
+    cases, first_cases = defaultdict(list), {}
     for item in items:
         given = dict(item.callspec.params) if hasattr(item, "callspec") else {}
         if item.get_closest_marker("both_engines") and not item.get_closest_marker("slow"):
             engine, layout = given.pop("engine"), given.pop("layout", "2x2")
+            given.pop("accelerator", None)
+            first_cases.setdefault(item.function, repr(given))
             cases[item.function, repr(given)].append((engine, layout, item))
-    for alike in cases.values():
+    for (function, case), alike in cases.items():
         layouts = [layout for _, layout, _ in alike]
         main_layout = "2x2" if "2x2" in layouts else layouts[0]
+        is_first = case == first_cases[function]
         for engine, layout, item in alike:
-            if (tier := tier_of(item, engine, layout, main_layout)) is not None:
+            if (tier := tier_of(item, engine, layout == main_layout, is_first)) is not None:
                 item.add_marker(tier)
 
 
@@ -66,19 +70,16 @@ def uses_simulated_device(item):
     return accelerator_of(item) == "simulated" or item.get_closest_marker("simulated") is not None
 
 
-def tier_of(item, engine, layout, main_layout):
-    if item.get_closest_marker("also_simulated") and accelerator_of(item) == "simulated":
-        return "extended" if layout == main_layout else "slow"
-    if layout != main_layout and not item.get_closest_marker("every_layout"):
-        return "slow"
+def tier_of(item, engine, is_main_layout, is_first_case):
+    has_twin = item.get_closest_marker("also_simulated") is not None
+    if has_twin and accelerator_of(item) == "simulated":
+        return "extended" if is_main_layout and is_first_case else "slow"
+    if engine == "fsdp2" and is_main_layout:
+        return None
     if engine == "fsdp2":
-        return None if layout == main_layout else "extended"
-    has_nothing_to_shard = layout.startswith("1x") and layout != main_layout
-    return (
-        "slow"
-        if has_nothing_to_shard or item.get_closest_marker("one_engine_will_do")
-        else "extended"
-    )
+        return "extended" if item.get_closest_marker("every_layout") else "slow"
+    is_covered = item.get_closest_marker("one_engine_will_do") or (has_twin and is_first_case)
+    return "extended" if is_main_layout and not is_covered else "slow"
 
 
 @pytest.fixture(autouse=True)

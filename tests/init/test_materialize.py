@@ -78,6 +78,7 @@ def test_deferred_weights_act_as_plain_ones():
     )
 
 
+@pytest.mark.both_engines
 @pytest.mark.also_simulated
 def test_meta_model_is_random_and_the_same_at_every_layout():
     config = tiny_config("llama", tie_word_embeddings=True, **WIDE)

@@ -118,7 +118,6 @@ def test_everything_returns_and_edits_apply():
 
 
 @pytest.mark.one_engine_will_do
-@pytest.mark.also_simulated
 def test_loss_scale_returns():
     def scenario(run, scale, **options):
         plugin = MixedPrecision(

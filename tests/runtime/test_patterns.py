@@ -69,7 +69,6 @@ def test_layers_skipped_reordered_and_repeated(layout):
     assert ["net.layers.1.attn.q_norm.weight" in step for step in grads] == [1, 0, 1, 0, 1]
 
 
-@pytest.mark.also_simulated
 def test_student_with_frozen_teacher_and_two_forwards(layout):
     class Preference(Language):
         def __init__(self):

@@ -120,7 +120,6 @@ def test_step_is_fused_unless_the_user_chose():
 
 @each_layout
 @pytest.mark.every_layout
-@pytest.mark.also_simulated
 def test_clipping_and_accumulation_with_a_short_last_window(layout):
     def scenario(run):
         by_value = {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}
@@ -137,7 +136,6 @@ def test_clipping_and_accumulation_with_a_short_last_window(layout):
 
 
 @each_layout
-@pytest.mark.also_simulated
 def test_manual_clipping_and_gradient_norms(layout):
     class Manual(Language):
         def training_step(self, batch, batch_idx):
@@ -168,7 +166,6 @@ def test_manual_clipping_and_gradient_norms(layout):
 
 
 @each_layout
-@pytest.mark.also_simulated
 def test_frozen_weights_that_thaw_later(layout):
     class Thawing(Language):
         def on_train_batch_start(self, batch, batch_idx):

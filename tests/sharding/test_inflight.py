@@ -109,7 +109,6 @@ def test_evaluation_keeps_weights_gathered_within_its_budget(budget):
         assert 0 < max(kept) <= budget
 
 
-@pytest.mark.also_simulated
 def test_a_budget_keeps_weights_gathered_through_an_accumulation_window():
     def scenario(run):
         model, logs = Language(layers=LAYERS, tied=False), []

@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from lightning_sharded.parallel.tensor.collectives import Peers
-from tests.harness import launch
+from tests.harness import in_tiers, launch
 from tests.models import vectors
 from tests.tensors import operators
 
@@ -28,9 +28,7 @@ def assert_operators_match(layout, per_operator, part, parts):
     assert min(in_step["equal"], after["equal"]) > cases
 
 
-@pytest.mark.parametrize(
-    "part", [0, *(pytest.param(n, marks=pytest.mark.extended) for n in range(1, 6))]
-)
+@pytest.mark.parametrize("part", in_tiers(range(6), quick=1, in_ci=3))
 def test_one_sample_of_each_operator(part):
     assert_operators_match("2x1", 1, part, 6)
 

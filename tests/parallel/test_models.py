@@ -94,7 +94,6 @@ def test_families(part, shape, engine):
 @pytest.mark.slow
 @pytest.mark.both_engines
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.also_simulated
 def test_family_on_each_engine(name):
     assert_all_split({name: MODELS[name]})
 

@@ -8,6 +8,7 @@ require_private_names("lightning")
 
 from lightning_sharded.checkpoint.export.plain import load_full_checkpoint
 from lightning_sharded.init.pretrained import load_safetensors
+from lightning_sharded.integrations.registration import register_everywhere
 from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
 from lightning_sharded.integrations.trainer.loading import load_from_checkpoint
 from lightning_sharded.integrations.trainer.strategy import Sharded2DStrategy
@@ -25,4 +26,4 @@ __all__ = [
     "unmark_shared",
 ]
 
-Sharded2DStrategy.register_strategies()
+register_everywhere()

@@ -50,18 +50,27 @@ def locate(location: Location) -> Location:
 
 
 def open_checkpoint(
-    location: Location, weights_only: bool, group: dist.ProcessGroup | None = None
+    location: Location,
+    weights_only: bool,
+    group: dist.ProcessGroup | None = None,
+    needs_weights: bool = True,
 ) -> dict[str, Any]:
     """Return a checkpoint of any kind as a dict. Weights and optimizer state stay on disk.
 
     It is a collective over `group`, whose ranks all get the same save. With None it needs no group.
-    `weights_only=False` lets the file run code.
+    `weights_only=False` lets the file run code. Without `needs_weights`, any saved dict will do.
     """
     for _ in range(LOAD_ATTEMPTS):
         opened = share_errors(lambda: _open_unless_replaced(location, weights_only), group)
         saves = gather_objects(opened.save if opened else None, group)
         if opened and len(set(saves)) == 1:
             checkpoint: dict[str, Any] = opened.checkpoint
+            if not isinstance(checkpoint, dict) or (
+                needs_weights and "state_dict" not in checkpoint
+            ):
+                raise CheckpointError(
+                    f'{location} is not a Lightning checkpoint: it has no "state_dict".'
+                )
             return checkpoint
         del opened  # Its descriptors are needed for the next attempt.
     raise CheckpointError(
@@ -94,14 +103,10 @@ def _revision(location: Location) -> object:
 
 def _open(location: Location, weights_only: bool) -> Opened:
     if location.is_file():
-        opened = _read_file(location, weights_only)
-    elif (importer := importer_for(location)) is not None:
-        opened = Opened(importer.name, importer.read(location, weights_only))
-    else:
-        opened = _read_folder(location, weights_only)
-    if not isinstance(opened.checkpoint, dict) or "state_dict" not in opened.checkpoint:
-        raise CheckpointError(f'{location} is not a Lightning checkpoint: it has no "state_dict".')
-    return opened
+        return _read_file(location, weights_only)
+    if (importer := importer_for(location)) is not None:
+        return Opened(importer.name, importer.read(location, weights_only))
+    return _read_folder(location, weights_only)
 
 
 def _read_file(file: Location, weights_only: bool) -> Opened:

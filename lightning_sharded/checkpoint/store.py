@@ -25,6 +25,26 @@ from lightning_sharded.tensors.shards import gather_whole, is_sharded
 PathLike = str | os.PathLike[str]
 
 
+def with_whole_tensors(state: dict[str, Any], keeps: bool) -> dict[str, Any]:
+    """Return a copy with whole tensors on the CPU if this rank `keeps` them, or else empty ones.
+
+    All ranks must call it. The device holds one whole tensor at a time.
+    """
+    copies: dict[int, Tensor] = {}
+
+    def whole(_: Path, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in copies:
+            gathered = gather_whole(value) if is_sharded(value) else value
+            kept = gathered if keeps else gathered.new_empty(0)
+            copies[id(value)] = kept.detach().to("cpu", copy=True)
+        return copies[id(value)]
+
+    plain: dict[str, Any] = map_leaves(whole, state)
+    return plain
+
+
 class CheckpointStore:
     """Writes and reads checkpoint dicts that hold sharded tensors.
 
@@ -51,13 +71,18 @@ class CheckpointStore:
         self._staging = Staging()
         self._staged: Snapshot | None = None
         self._must_block = False
+        self._needs_weights = True
         self._unwanted: list[Location] = []
 
-    def connect(self, mesh: Mesh, links_checkpoints: bool = False) -> None:
+    def connect(
+        self, mesh: Mesh, links_checkpoints: bool = False, needs_weights: bool = True
+    ) -> None:
         """Work over this mesh from now on. Without one, this process saves alone.
 
-        With `links_checkpoints`, every save is on disk when it returns.
+        With `links_checkpoints`, every save is on disk when it returns. Without `needs_weights`, a
+        load takes a dict that has no "state_dict".
         """
+        self._needs_weights = needs_weights
         if self.async_save and mesh is not self._mesh:
             self._background_group = mesh.new_control_group()
         self._mesh = mesh
@@ -131,18 +156,7 @@ class CheckpointStore:
 
     def _save_single_file(self, checkpoint: dict[str, Any], target: Location) -> None:
         self._background.wait()
-        copies: dict[int, Tensor] = {}
-
-        def whole(_: Path, value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            if id(value) not in copies:
-                gathered = gather_whole(value) if is_sharded(value) else value
-                kept = gathered if self._is_first_rank else gathered.new_empty(0)
-                copies[id(value)] = kept.detach().to("cpu", copy=True)
-            return copies[id(value)]
-
-        plain = with_ids(map_leaves(whole, checkpoint))
+        plain = with_ids(with_whole_tensors(checkpoint, keeps=self._is_first_rank))
         write = partial(write_plain, plain, target) if self._is_first_rank else lambda: None
         if self._in_background:
             self._save_in_background(partial(share_errors, write))
@@ -163,7 +177,7 @@ class CheckpointStore:
                 path, weights_only=safely, storage_options=self.storage_options
             )
         location = share_errors(lambda: self.location_of(path), self._group)
-        return open_checkpoint(location, safely, self._group)
+        return open_checkpoint(location, safely, self._group, self._needs_weights)
 
     def remove_checkpoint(self, path: PathLike) -> None:
         """Delete the checkpoint, once earlier saves are done and no link leads to it."""

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from lightning_sharded.tensors.quantized_state import PARTS, is_quantized_state, with_parts
+
 Path = tuple[Any, ...]
 PLACEHOLDER = "__lightning_sharded_tensor__"
 OWN_KEY = "sharded2d"  # the layout, and where the run stands in its data
@@ -19,4 +21,7 @@ def map_leaves(function: Callable[[Path, Any], Any], value: Any, path: Path = ()
         return mapped
     if type(value) in (list, tuple):
         return type(value)(map_leaves(function, v, (*path, i)) for i, v in enumerate(value))
+    if is_quantized_state(value):  # Its codes may be sharded.
+        parts = {name: map_leaves(function, getattr(value, name), (*path, name)) for name in PARTS}
+        return with_parts(value, **parts)
     return function(path, value)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_sharded.checkpoint.export.hugging_face import SHARD_BYTES, write_hugging_face
 from lightning_sharded.checkpoint.export.plain import load_full_checkpoint, write_plain
 from lightning_sharded.checkpoint.export.safetensors import write_safetensors
 from lightning_sharded.checkpoint.manifest import DTYPES, MANIFEST
@@ -15,6 +16,7 @@ from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.stored import StoredTensor
 from lightning_sharded.checkpoint.tree import map_leaves
 from lightning_sharded.init.errors import CheckpointError
+from lightning_sharded.runtime.options.quantities import parse_bytes
 
 
 def run(command: str, arguments: list[str]) -> None:
@@ -23,7 +25,12 @@ def run(command: str, arguments: list[str]) -> None:
     parser.add_argument("checkpoint", help="a path or an fsspec URL")
     parser.add_argument("--trust", action="store_true", help="let the file run code as it loads")
     if command == "export":
-        parser.add_argument("out", help="OUT.ckpt for everything, OUT.safetensors for the weights")
+        parser.add_argument("out", help="OUT.ckpt, OUT.safetensors, or a folder for --format hf")
+        parser.add_argument(
+            "--format", type=str.lower, choices=("hf",), help="a folder for from_pretrained"
+        )
+        parser.add_argument("--merge", action="store_true", help="merge PEFT's adapters in")
+        parser.add_argument("--shard-size", "--shard_size", help="of the folder's files (5GB)")
         parser.add_argument(
             "--prefix", default="", help="only the weights under it, named without it"
         )
@@ -31,7 +38,7 @@ def run(command: str, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     try:
         (_export if command == "export" else _inspect)(options)
-    except (CheckpointError, OSError) as error:
+    except (CheckpointError, OSError, ValueError, ModuleNotFoundError) as error:
         sys.exit(f"error: {error}")
 
 
@@ -39,11 +46,18 @@ def _export(options: argparse.Namespace) -> None:
     source, target = Location.of(options.checkpoint), Location.of(options.out)
     if f"{os.path.realpath(target.path)}/".startswith(f"{os.path.realpath(source.path)}/"):
         raise CheckpointError(f"{target} is the checkpoint itself, or inside it. Use another name.")
-    if target.name.lower().endswith(".safetensors"):
+    if options.format == "hf":
+        size = parse_bytes("--shard-size", options.shard_size or SHARD_BYTES)
+        checkpoint = open_checkpoint(source, weights_only=not options.trust)
+        dtype = DTYPES.get(options.dtype)
+        write_hugging_face(checkpoint, target, options.prefix, dtype, options.merge, size)
+    elif options.merge or options.shard_size:
+        raise CheckpointError("--merge and --shard-size are for --format hf.")
+    elif target.name.lower().endswith(".safetensors"):
         checkpoint = open_checkpoint(source, weights_only=not options.trust)
         write_safetensors(checkpoint, target, options.prefix, DTYPES.get(options.dtype))
     elif options.prefix or options.dtype:
-        raise CheckpointError("--prefix and --dtype are for an OUT that ends in .safetensors.")
+        raise CheckpointError("--prefix and --dtype are for OUT.safetensors, or --format hf.")
     else:
         write_plain(
             load_full_checkpoint(options.checkpoint, weights_only=not options.trust), target

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from types import ModuleType
 
 from lightning_sharded.cli import checkpoints, plan, train
 from lightning_sharded.cli.check.command import run as run_check
@@ -12,7 +13,7 @@ USAGE = """usage: lightning-sharded COMMAND [options]
   plan                              show what `fit` would split, and each layout's memory
   check                             test each layout and engine on this machine or cluster
   inspect CKPT                      show a checkpoint's step, layout and sizes, and check it
-  export CKPT OUT                   write a plain .ckpt, or the weights as .safetensors
+  export CKPT OUT                   write a plain .ckpt, .safetensors, or a Hugging Face folder
 
 Each command has its own --help."""
 
@@ -26,10 +27,18 @@ def main() -> None:
     elif command == "check":
         run_check(arguments)
     elif command == "plan":
-        plan.run(arguments)
+        _for_models_package(plan, arguments).run(arguments)
     elif command in ("fit", "validate", "test", "predict"):
-        train.run(command, arguments)
+        _for_models_package(train, arguments).run(command, arguments)
     elif command in ("-h", "--help"):
         print(USAGE)
     else:
         sys.exit(f"{command!r} is not a command.\n{USAGE}")
+
+
+def _for_models_package(module: ModuleType, arguments: list[str]) -> ModuleType:
+    if not train.is_for_pytorch_lightning(arguments):
+        return module
+    from lightning_sharded.integrations.twin.loader import twin_of
+
+    return twin_of(module.__name__)

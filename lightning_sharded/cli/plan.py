@@ -148,7 +148,9 @@ def _moments(cli: LightningCLI) -> tuple[dict[nn.Parameter, int], str]:
 def _as_config(plan: Plan, given: dict[str, Any]) -> str:
     styles = {pattern: style.value for pattern, style in given.items()} | plan.styles
     arguments = {"tensor_parallel_size": plan.tensor_parallel_size, "tp_plan": styles}
-    strategy = {"class_path": "lightning_sharded.Sharded2DStrategy", "init_args": arguments}
+    is_twin = Trainer.__module__.startswith("pytorch_lightning")
+    package = "lightning_sharded.pytorch_lightning" if is_twin else "lightning_sharded"
+    strategy = {"class_path": f"{package}.Sharded2DStrategy", "init_args": arguments}
     return yaml.safe_dump({"trainer": {"strategy": strategy}}, sort_keys=False)
 
 

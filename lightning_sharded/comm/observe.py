@@ -43,6 +43,12 @@ class Observed:
             own, others = self._ranks()
             awaited = f"Rank {own} was waiting for {others} to {self._action} {self._subject}."
             error.args = (f"{awaited} {error}",)
+            if self._action == "reach":
+                error.add_note(
+                    "If the others have ended, this code ran on some ranks alone. Saving a "
+                    "checkpoint, calling a split model and writing to weights, as merging an "
+                    "adapter does, must run on all ranks."
+                )
             vars(error)["awaited"] = awaited  # The innermost context knows most.
 
     def _ranks(self) -> tuple[int, str]:

@@ -15,7 +15,7 @@ from lightning_sharded.compatibility.names import NEWEST_TESTED, PRIVATE_NAMES
 
 @functools.cache
 def require_private_names(library: str) -> None:
-    """Raise an ImportError if "torch", "lightning" or "deepspeed" lacks a name that we use.
+    """Raise an ImportError if a library of `PRIVATE_NAMES` lacks a name that we use.
 
     It warns of a release that is newer than any tested one, since a name may change its meaning.
     """

@@ -16,13 +16,17 @@ _TORCH = {
         "_backward_hooks _base _grad _make_wrapper_subclass _post_accumulate_grad_hooks _version"
     ),
     "torch._dynamo": "lookup_backend",
+    "torch._dynamo.eval_frame": "_dynamic _torchdynamo_orig_backend callback dynamo_ctx",
     "torch._functorch.pyfunctorch": "temporarily_clear_interpreter_stack",
     "torch._ops": "_schema",
     "torch._subclasses.fake_tensor": "FakeTensor",
     "torch._subclasses.functional_tensor": "FunctionalTensor",
     "torch:UntypedStorage": "_cdata",
     "torch:ops._c10d_functional": "all_gather_into_tensor all_reduce wait_tensor",
-    "torch:ops.aten": "_fused_adam _fused_adamw _fused_sgd _has_compatible_shallow_copy_type",
+    "torch:ops.aten": (
+        "_fused_adam _fused_adamw _fused_sgd _has_compatible_shallow_copy_type _to_copy "
+        "_unsafe_view"
+    ),
     "torch.amp:GradScaler": "_unscale_grads_",
     "torch.autograd:Variable": "_execution_engine",
     "torch.autograd.forward_ad": "_current_level",
@@ -61,16 +65,23 @@ _TORCH = {
 
 _CONNECTORS = "lightning.pytorch.trainer.connectors"
 _LIGHTNING = {
+    "lightning.fabric.fabric": "_move_model_to_device",
+    "lightning.fabric.strategies.ddp": "_backward_sync_control _configure_launcher _start_method",
+    "lightning.fabric.strategies.strategy": "_BackwardSyncControl _checkpoint_io",
+    "lightning.fabric.utilities.imports": "_IS_INTERACTIVE",
     "lightning.pytorch.callbacks:ModelCheckpoint": "_ModelCheckpoint__resolve_ckpt_dir",
-    "lightning.pytorch.core.module": "_device_mesh",
+    "lightning.pytorch.core.module": "_compiler_ctx _device_mesh",
     "lightning.pytorch.core.optimizer": "_init_optimizers_and_lr_schedulers",
     "lightning.pytorch.loops.evaluation_loop": "_is_sequential _results _store_dataloader_outputs",
-    "lightning.pytorch.loops.fit_loop": "_combined_loader",
+    "lightning.pytorch.loops.fit_loop": "_combined_loader _data_fetcher",
     "lightning.pytorch.loops.training_epoch_loop": (
-        "_batches_that_stepped _broadcast_sigterm_tensor"
+        "_batches_that_stepped _broadcast_sigterm_tensor _on_before_fetch"
     ),
     "lightning.pytorch.overrides.distributed": "_batch_sampler",
-    "lightning.pytorch.strategies.ddp": "_configure_launcher _layer_sync",
+    "lightning.pytorch.strategies.ddp": "_configure_launcher _layer_sync _start_method",
+    "lightning.pytorch.strategies.launchers.multiprocessing": (
+        "_WorkerOutput _collect_rank_zero_results _recover_results_in_main_process"
+    ),
     "lightning.pytorch.strategies.strategy": "_checkpoint_io",
     "lightning.pytorch.trainer.trainer": (
         "_accelerator_connector _checkpoint_connector _logger_connector _signal_connector"
@@ -98,5 +109,24 @@ _DEEPSPEED = {
     ),
 }
 
-PRIVATE_NAMES = {"torch": _TORCH, "lightning": _LIGHTNING, "deepspeed": _DEEPSPEED}
-NEWEST_TESTED = {"torch": "2.16", "lightning": "2.6", "deepspeed": "0.20"}
+
+def in_pytorch_lightning(module: str) -> str:
+    """Return the name that a module of `lightning` has in the separate packages."""
+    for package, separate in (("pytorch", "pytorch_lightning"), ("fabric", "lightning_fabric")):
+        if module.startswith(f"lightning.{package}"):
+            return separate + module.removeprefix(f"lightning.{package}")
+    return module
+
+
+PRIVATE_NAMES = {
+    "torch": _TORCH,
+    "lightning": _LIGHTNING,
+    "pytorch_lightning": {in_pytorch_lightning(path): names for path, names in _LIGHTNING.items()},
+    "deepspeed": _DEEPSPEED,
+}
+NEWEST_TESTED = {
+    "torch": "2.16",
+    "lightning": "2.6",
+    "pytorch_lightning": "2.6",
+    "deepspeed": "0.20",
+}

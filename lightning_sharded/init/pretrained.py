@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from lightning_sharded.init.deferred import read_later
 from lightning_sharded.init.errors import CheckpointError
+from lightning_sharded.init.hugging_face import is_pretrained_model
 from lightning_sharded.init.meta import initialize_meta
+from lightning_sharded.init.unread import Unread, converted
+from lightning_sharded.init.upstream import groups_for_loading
 from lightning_sharded.tensors.shards import is_sharded
 
 
@@ -24,6 +27,7 @@ def load_safetensors(
 
     Args:
         module: Its names must be those of the files, with or without a `base_model_prefix`.
+            A Hugging Face model also takes the names that its `save_pretrained` writes.
         path: A file, or a folder of them.
         strict: False leaves the weights that the files lack with their initial values.
     """
@@ -32,35 +36,47 @@ def load_safetensors(
         raise RuntimeError("The model is already sharded. Load it in __init__ or configure_model.")
     stored = _list_tensors(Path(path).expanduser().absolute())
     prefix = getattr(module, "base_model_prefix", "")
-    keys = {name: key for name in state if (key := _key_of(name, prefix, stored))}
-    for name, key in keys.items():
-        if (shape := tuple(state[name].shape)) != stored[key][1]:
-            raise CheckpointError(f"{name} has the shape {shape}, and {stored[key][1]} in {path}.")
+    keys = {name: stored[key] for name in state if (key := _key_of(name, prefix, stored))}
+    if is_pretrained_model(module) and len(keys) < len(state):
+        keys |= _under_names_in_memory(module, stored)
+    for name, source in keys.items():
+        if (shape := tuple(state[name].shape)) != source.like.shape:
+            raise CheckpointError(
+                f"{name} has the shape {shape}, and {tuple(source.like.shape)} in {path}."
+            )
     found = {id(state[name]) for name in keys}
     missing = [name for name, tensor in state.items() if id(tensor) not in found]
     if missing and (strict or not keys):
         raise CheckpointError(
             f"{path} lacks {missing[0]} and {len(missing) - 1} more of the module's weights. Pass "
-            "strict=False if they are new. If the files use other names, load the model with "
-            "from_pretrained, which renames them."
+            "strict=False if they are new. If the files are those of a part of it, pass that part."
         )
     initialize_meta(module, loaded=keys)
     state = module.state_dict(keep_vars=True)
-    for name, key in keys.items():
-        target, read = state[name], partial(_read, stored[key][0], key)
+    for name, (_, read) in keys.items():
+        target = state[name]
         if isinstance(target, nn.Parameter) and target.is_cpu and target.is_floating_point():
             read_later(target, read)
         else:
             target.detach().copy_(read())
 
 
-def _list_tensors(path: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
+def _under_names_in_memory(model: nn.Module, stored: dict[str, Unread]) -> dict[str, Unread]:
+    """As `from_pretrained` renames, stacks and joins the weights of a file."""
+    found: dict[str, Unread] = {}
+    for keys, convert in groups_for_loading(model, stored):
+        found |= converted({key: stored[key] for key in keys}, convert)
+    return {name: found[name] for name in model.state_dict() if name in found}
+
+
+def _list_tensors(path: Path) -> dict[str, Unread]:
     files = [path]
     if path.is_dir():
         files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".safetensors")
     if not files or not files[0].exists():
         raise FileNotFoundError(f"There is no .safetensors file at {path}.")
-    stored: dict[str, tuple[Path, tuple[int, ...]]] = {}
+    stored: dict[str, Unread] = {}
+    holders: dict[str, Path] = {}
     for file in files:
         try:
             with safe_open(file, "pt", backend="pread") as content:
@@ -69,10 +85,12 @@ def _list_tensors(path: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
             raise CheckpointError(f"{file} is damaged, or is not safetensors: {error}.") from None
         if twice := shapes.keys() & stored.keys():
             raise CheckpointError(
-                f"{file} and {stored[min(twice)][0]} both hold {min(twice)}. Name one file, or a "
+                f"{file} and {holders[min(twice)]} both hold {min(twice)}. Name one file, or a "
                 "folder with one copy of the model."
             )
-        stored |= {key: (file, tuple(shape)) for key, shape in shapes.items()}
+        for key, shape in shapes.items():
+            stored[key] = Unread(torch.empty(shape, device="meta"), partial(_read, file, key))
+            holders[key] = file
     return stored
 
 

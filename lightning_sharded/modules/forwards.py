@@ -1,11 +1,14 @@
 """Putting code around one module's `forward`, and finding the tensors that come out of it."""
 
+import contextlib
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import MethodType
-from typing import Any, NoReturn
+from types import MethodType, SimpleNamespace
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_sharded.modules.upstream import BOOKKEEPING, child_slots, is_call_machinery
@@ -17,14 +20,43 @@ _LONGEST_SEARCHED = 256
 
 @dataclass
 class _Wrapping:
+    """A copy of the module gets its own forward back, which computes with the proxies."""
+
     inner: Callable[..., Any]
     around: Callable[..., Any]
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "A sharded model cannot be copied or pickled, since each rank holds only a part. Make "
-            "the copy in __init__ or configure_model, or use trainer.save_checkpoint."
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A method is pickled as the attribute of its object that has its name.
+        return SimpleNamespace, (), {"forward": self.inner}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Wrapping":
+        return _Wrapping(copy.deepcopy(self.inner, memo), _call)
+
+
+def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+class _Compiled:
+    is_running = False
+
+
+@contextlib.contextmanager
+def letting_the_compiler_in() -> Iterator[None]:
+    """Surround a compiled call whose weights are in place. Any other runs our wrappers eagerly."""
+    before, _Compiled.is_running = _Compiled.is_running, True
+    try:
+        yield
+    finally:
+        _Compiled.is_running = before
+
+
+@torch.compiler.disable(
+    reason="A sharded layer gathers its weights as it is called. Compile the module before it is "
+    "sharded, or use the strategy's compile=True, or set fullgraph=False."
+)
+def _run_eagerly(wrapping: _Wrapping, args: Any, kwargs: Any) -> Any:
+    return wrapping.around(wrapping.inner, *args, **kwargs)
 
 
 def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
@@ -34,6 +66,8 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     """
 
     def forward(wrapping: _Wrapping, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and not _Compiled.is_running:
+            return _run_eagerly(wrapping, args, kwargs)
         return wrapping.around(wrapping.inner, *args, **kwargs)
 
     # Callers inspect the signature, as Hugging Face's generate does.
@@ -44,6 +78,16 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     )
     # A method, since torch.compile tells other callables apart and would compile each block anew.
     module.forward = MethodType(forward, _Wrapping(module.forward, around))
+
+
+def copy_with(module: nn.Module, attributes: Mapping[str, Any]) -> None:
+    """Make a copy or a pickle of the module have these attributes in place of its present ones."""
+
+    def state() -> dict[str, Any]:
+        own: dict[str, Any] = type(module).__getstate__(module)
+        return {name: value for name, value in own.items() if value is not state} | dict(attributes)
+
+    vars(module)["__getstate__"] = state
 
 
 def stored_callables(module: nn.Module) -> dict[str, Any]:

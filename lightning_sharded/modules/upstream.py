@@ -1,9 +1,11 @@
 """The private names of `nn.Module` that we use. Each has a test."""
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -82,14 +84,39 @@ def skip_global_hooks(module: nn.Module) -> None:
     module._compiled_call_impl = call
 
 
-def undo_compile(module: nn.Module) -> bool:
-    """Make a module that torch.compile wrapped run eagerly. Returns whether it was one."""
-    wrapped, in_place = "_orig_mod" in module._modules, module._compiled_call_impl is not None
-    if wrapped:
-        vars(module)["forward"] = module.get_submodule("_orig_mod").__call__
-    if in_place:
+class Compiler(NamedTuple):
+    """What a call of `torch.compile` asked for. The backend holds its mode and options."""
+
+    backend: Any
+    dynamic: bool | None
+
+
+def compiler_of(module: nn.Module) -> Compiler | None:
+    """Return how `torch.compile(...)` or `module.compile()` compiled this module, if one did."""
+    if "_orig_mod" in module._modules:
+        return compiler_in(module.dynamo_ctx)
+    if module._compiled_call_impl is None:
+        return None
+    return compiler_in(inspect.getclosurevars(module._compiled_call_impl).nonlocals.get("self"))
+
+
+def compiler_in(context: Any) -> Compiler | None:
+    """Return the settings of dynamo's context, or None if it is one that turns dynamo off."""
+    backend = getattr(context, "callback", None)
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend  # type: ignore[union-attr]
+    return Compiler(backend, context._dynamic) if backend else None
+
+
+def undo_compile(module: nn.Module) -> nn.Module:
+    """Make a compiled module run eagerly, and return the module that does its work."""
+    if "_orig_mod" not in module._modules:
         module._compiled_call_impl = None
-    return wrapped or in_place
+        return module
+    inner = module.get_submodule("_orig_mod")
+    vars(module)["forward"] = inner.__call__
+    vars(module)["dynamo_ctx"] = torch.compiler.disable(inner).dynamo_ctx  # for its copies
+    return inner
 
 
 def is_call_machinery(attribute: str) -> bool:

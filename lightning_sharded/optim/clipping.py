@@ -30,15 +30,33 @@ def gradient_norms(engine: Engine, shards: Sequence[GradientShard], norm_type: f
 
 
 @torch.no_grad()
-def clip_by_norm(engine: Engine, parameters: Iterable[Tensor], limit: float) -> None:
-    """Scale the gradients, so that their joint 2-norm is at most `limit`. A collective."""
+def clip_by_norm(
+    engine: Engine,
+    parameters: Iterable[Tensor],
+    limit: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """Scale the gradients so that their joint norm is at most `limit`, and return what it was.
+
+    A collective. With `error_if_nonfinite` it waits for the device, and may raise a RuntimeError.
+    """
     with engine.writing("the clipping of gradients"):
-        if shards := engine.gradient_shards(parameters):
-            total = torch.linalg.vector_norm(gradient_norms(engine, shards, 2.0))
-            factor = (limit / (total + 1e-6)).clamp(max=1.0)  # as torch's clip_grad_norm_
-            for device in {shard.values.device for shard in shards}:
-                there = [shard.values for shard in shards if shard.values.device == device]
-                foreach_scale(there, factor.to(device))
+        if not (shards := engine.gradient_shards(parameters)):
+            return torch.tensor(0.0)
+        total: Tensor = torch.linalg.vector_norm(
+            gradient_norms(engine, shards, norm_type), norm_type
+        )
+        if error_if_nonfinite and not total.isfinite():
+            raise RuntimeError(
+                "The norm of the gradients is non-finite, so it cannot be clipped. To scale them "
+                "by it all the same, set error_if_nonfinite=False."
+            )
+        factor = (limit / (total + 1e-6)).clamp(max=1.0)  # as torch's clip_grad_norm_
+        for device in {shard.values.device for shard in shards}:
+            there = [shard.values for shard in shards if shard.values.device == device]
+            foreach_scale(there, factor.to(device))
+    return total
 
 
 @torch.no_grad()

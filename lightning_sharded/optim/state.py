@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_sharded.tensors.quantized_state import is_quantized_state
 from lightning_sharded.tensors.shards import take_share
 from lightning_sharded.tensors.upstream import tree_leaves
 from lightning_sharded.tensors.whole.proxies import LogicalTensor
@@ -46,6 +47,8 @@ def state_tensors(optimizer: Optimizer) -> Iterator[object]:
     for parameter in parameters_of(optimizer):
         state = optimizer.state.get(parameter)
         for value in state.values() if isinstance(state, dict) else ():
+            if is_quantized_state(value):
+                value = value.codes
             yield from [value] if isinstance(value, Tensor) else tree_leaves(value)
 
 

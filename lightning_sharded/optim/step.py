@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.observe import Observed
 from lightning_sharded.optim.local_step import can_step_on_shards, on_shards
+from lightning_sharded.optim.muon import dealing_matrices
+from lightning_sharded.optim.quantized_step import can_step_on_blocks, on_blocks
 from lightning_sharded.optim.state import parameters_of, shard_whole_state, state_tensors
 from lightning_sharded.optim.upstream import around_update
 from lightning_sharded.sharding.engine import Engine
@@ -43,6 +45,7 @@ class _Step:
         self._update = contextlib.ExitStack()
         self._depth = 0  # A subclass that calls super().step() runs the hooks again.
 
+    @torch.compiler.disable
     def run(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._update, around_update(self._optimizer, self._enter, self._exit) as has_hooks:
             if not has_hooks:  # as a wrapper that never calls Optimizer.__init__
@@ -56,7 +59,7 @@ class _Step:
             return args, kwargs
         is_positional = len(args) > 1 and callable(args[1])
         closure = args[1] if is_positional else kwargs.get("closure")
-        if can_step_on_shards(optimizer):
+        if can_step_on_shards(optimizer) or can_step_on_blocks(optimizer):
             closure = closure and _already_run(closure)
             self._start_update()
         elif closure is None:
@@ -78,10 +81,13 @@ class _Step:
         for group in optimizer.param_groups:  # A callback may add what it took before sharding.
             group["params"][:] = map(current_parameter, group["params"])
         self._engine.before_update(parameters_of(optimizer))
-        is_local = may_use_shards and can_step_on_shards(optimizer)
-        self._update.enter_context(_updating(self._engine, optimizer, is_local))
-        if is_local:
-            self._update.enter_context(on_shards(optimizer))
+        swap = None
+        if may_use_shards and can_step_on_shards(optimizer):
+            swap = on_shards
+        elif may_use_shards and can_step_on_blocks(optimizer):
+            swap = on_blocks
+        self._update.enter_context(_updating(self._engine, optimizer, is_local=swap is not None))
+        self._update.enter_context((swap or _on_whole_tensors)(optimizer))
 
     def _between_updates(self, closure: Closure, *args: Any, **kwargs: Any) -> Any:
         """The optimizer may move the weights first, and may ask for the loss many times."""
@@ -89,6 +95,16 @@ class _Step:
         loss = closure(*args, **kwargs)
         self._start_update(may_use_shards=False)
         return _global_loss(loss, self._engine.mesh)
+
+
+@contextlib.contextmanager
+def _on_whole_tensors(optimizer: Optimizer) -> Iterator[None]:
+    has_proxies = any(values_of(parameter) is not None for parameter in parameters_of(optimizer))
+    with contextlib.ExitStack() as stack:
+        if has_proxies:  # The compiler cannot trace those.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(dealing_matrices(optimizer))
+        yield
 
 
 def _already_run(closure: Closure) -> Closure:

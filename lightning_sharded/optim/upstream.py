@@ -55,3 +55,9 @@ def inner_scheduler_states(state: Mapping[str, Any]) -> list[Any]:
 def is_hook_dict(attribute: str) -> bool:
     """Whether an optimizer's attribute of this name holds hooks."""
     return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
+
+
+def new_torchao_moment(optimizer: Any, parameter: Tensor, signed: bool) -> Tensor:
+    """Return the zeros with which torchao's Adam starts a moment. It quantizes only some shapes."""
+    moment: Tensor = optimizer._new_buffer(parameter, signed)
+    return moment

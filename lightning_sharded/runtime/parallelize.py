@@ -14,6 +14,7 @@ from lightning_sharded.init.materialize import (
     materialize_in_place,
     prepare_values,
 )
+from lightning_sharded.modules.upstream import Compiler
 from lightning_sharded.parallel.tensor.activations.compiled import compile_block
 from lightning_sharded.parallel.tensor.apply import apply_plan
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
@@ -25,12 +26,12 @@ from lightning_sharded.runtime.checks.model import (
     prepare_batch_norm,
     require_same_model,
     require_shardable,
-    run_eagerly,
+    shape_lazy_modules,
 )
-from lightning_sharded.runtime.compiling import blocks_to_compile
-from lightning_sharded.runtime.precision import Dtypes
-from lightning_sharded.runtime.recompute import modules_to_recompute, recompute_in_backward
-from lightning_sharded.runtime.settings import Settings
+from lightning_sharded.runtime.options.compiling import modules_to_compile, take_over_compilation
+from lightning_sharded.runtime.options.precision import Dtypes
+from lightning_sharded.runtime.options.recompute import modules_to_recompute, recompute_in_backward
+from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.sharding.backends.choice import ENGINES, needs_sharding, parallelizes_itself
 from lightning_sharded.sharding.engine import Engine
@@ -49,6 +50,7 @@ def parallelize(
     dtypes: Dtypes = NO_CAST,
     sync_batchnorm: bool = False,
     loaded: Collection[str] = (),
+    compiler: Compiler | None = None,
 ) -> ShardedModel:
     """Split and shard a model in place. All ranks must call it, with equal models.
 
@@ -56,51 +58,68 @@ def parallelize(
         model: Its parameters are replaced, and rank 0's values win.
         sync_batchnorm: Whether BatchNorm takes its statistics from the global batch.
         loaded: The names that a checkpoint is about to fill, which need no initial values.
+        compiler: The user's settings, if a front end has undone their `torch.compile(model)`.
 
     Raises:
         ValueError: If the model or the settings cannot work on this mesh.
     """
     options = settings.engine_options(dtypes.autocast)
+    prepare_model(model, mesh, dtypes, sync_batchnorm, loaded)
+    shared = SharedParameters(model, mesh.tensor_parallel.group, mesh.device)
+    groups = mesh.gradient_average, mesh.tensor_parallel
+    engine: Engine
+    if needs_sharding(model, settings.engine, mesh, options):
+        sharder = ENGINES[settings.engine](mesh, options)
+        engine = ShardedEngine(model, sharder, Lockstep(*groups, sharder.server), shared.reduce)
+        plan = split_and_shard(model, engine, settings, compiler)
+    else:
+        plan = leave_unsharded(model, mesh, settings)
+        engine = UnmanagedEngine(model, mesh, Lockstep(*groups), shared.reduce)
+    return ShardedModel(engine, plan, settings, shared, options)
+
+
+def split_and_shard(
+    model: nn.Module, engine: ShardedEngine, settings: Settings, compiler: Compiler | None
+) -> Plan:
+    """Run the stages on the engine's model or on a new part of it, and return the plan."""
+    mesh = engine.mesh
+    peers = Peers(
+        mesh.tensor_parallel.group,
+        settings.sequence_parallel,
+        settings.split_logits,
+        engine.lockstep.meet_peers,
+    )
+    recomputed = modules_to_recompute(model, settings.activation_checkpointing)
+    by_user = ({model: compiler} if compiler else {}) | take_over_compilation(model)
+    broadcast_from_first(model.buffers(), mesh.world.group, mesh.device)
+    # 1. Plan what to split, and prove it on copies.
+    plan = resolve_plan(model, settings.tp_plan, mesh)
+    # 2. Give the layers their split forwards.
+    cuts, layers = apply_plan(model, plan, peers, CheckGroup(mesh.tensor_parallel, mesh.device))
+    # 3. Choose the blocks to compile, which happens inside their gathers.
+    compiled = modules_to_compile(model, plan, settings, recomputed, by_user)
+    compilers = {module: partial(compile_block, compiler=own) for module, own in compiled.items()}
+    # 4. Cut and shard the weights, one unit at a time.
+    engine.shard(model, ShardingInput(partial(first_ranks_values, mesh), cuts, layers, compilers))
+    # 5. Recompute around the gathers, so that a recomputation gathers too.
+    for module in recomputed:
+        recompute_in_backward(module, mesh.device)
+    return plan
+
+
+def prepare_model(
+    model: nn.Module,
+    mesh: Mesh,
+    dtypes: Dtypes,
+    sync_batchnorm: bool = False,
+    loaded: Collection[str] = (),
+) -> None:
+    """Do all that comes before the stages, and refuse what cannot be sharded. A collective."""
+    shape_lazy_modules(model, mesh)
     require_shardable(model, mesh)
     prepare_batch_norm(model, mesh, sync_batchnorm)
     initialize_model(model, mesh.device, dtypes, loaded)
     require_same_model(model, mesh)
-    recomputed = modules_to_recompute(model, settings.activation_checkpointing)
-    shared = SharedParameters(model, mesh.tensor_parallel.group, mesh.device)
-
-    if needs_sharding(model, settings.engine, mesh, options):
-        sharder = ENGINES[settings.engine](mesh, options)
-        lockstep = Lockstep(mesh.gradient_average, mesh.tensor_parallel, sharder.server)
-        peers = Peers(
-            mesh.tensor_parallel.group,
-            settings.sequence_parallel,
-            settings.split_logits,
-            lockstep.meet_peers,
-        )
-        run_eagerly(model, mesh)
-        broadcast_from_first(model.buffers(), mesh.world.group, mesh.device)
-        # 1. Plan what to split, and prove it on copies.
-        plan = resolve_plan(model, settings.tp_plan, mesh)
-        # 2. Give the layers their split forwards.
-        cuts, split_layers = apply_plan(
-            model, plan, peers, CheckGroup(mesh.tensor_parallel, mesh.device)
-        )
-        # 3. Choose the blocks to compile, which happens inside their gathers.
-        blocks = blocks_to_compile(model, plan, recomputed) if settings.compile else set()
-        compilers = dict.fromkeys(blocks, compile_block)
-        # 4. Cut and shard the weights, one unit at a time.
-        source = ShardingInput(partial(first_ranks_values, mesh), cuts, split_layers, compilers)
-        engine: Engine = ShardedEngine(model, source, sharder, lockstep, shared.reduce)
-    else:
-        plan = _leave_unsharded(model, mesh, settings, recomputed)
-        engine = UnmanagedEngine(
-            model, mesh, Lockstep(mesh.gradient_average, mesh.tensor_parallel), shared.reduce
-        )
-
-    # 5. Recompute around the gathers, so that a recomputation gathers too.
-    for module in recomputed:
-        recompute_in_backward(module, mesh.device)
-    return ShardedModel(engine, plan, settings, shared, options)
 
 
 def initialize_model(
@@ -117,16 +136,17 @@ def initialize_model(
         model.to(dtypes.parameters)
 
 
-def _leave_unsharded(
-    model: nn.Module, mesh: Mesh, settings: Settings, recomputed: list[nn.Module]
-) -> Plan:
+def leave_unsharded(model: nn.Module, mesh: Mesh, settings: Settings) -> Plan:
+    """As `split_and_shard`, for one rank or for a model that parallelizes itself."""
+    recomputed = modules_to_recompute(model, settings.activation_checkpointing)
     for parameter in model.parameters():
         realize(parameter)
     if parallelizes_itself(model):
         settings.require_own_parallelism_allowed()
         return Plan(mesh.layout.tp, note="The module parallelizes itself in configure_model.")
     plan = resolve_plan(model, settings.tp_plan, mesh)
-    if settings.compile:
-        for block in blocks_to_compile(model, plan, recomputed):
-            block.forward = torch.compile(block.forward)
+    for block in modules_to_compile(model, plan, settings, recomputed, by_user={}):
+        block.forward = torch.compile(block.forward)
+    for module in recomputed:
+        recompute_in_backward(module, mesh.device)
     return plan

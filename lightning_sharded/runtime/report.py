@@ -2,6 +2,8 @@
 
 import textwrap
 
+from torch import nn
+
 from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.messages import warn_on_first_rank
@@ -12,9 +14,9 @@ from lightning_sharded.tensors.shards import cut_of, has_own_format
 LITTLE_TO_SPLIT = 0.25
 
 
-def describe_model(sharded: ShardedModel) -> str:
+def describe_model(sharded: ShardedModel, model: nn.Module) -> str:
     """Return the layout, the share that each rank holds, and the plan. A collective."""
-    held, total = sharded.engine.held_elements()
+    held, total = sharded.engine.held_elements(model)
     shares = [own / max(total, 1) for own in gather_objects(held, sharded.mesh.world.control)]
     least, most = f"{min(shares):.1%}", f"{max(shares):.1%}"
     share = least if least == most else f"{least} to {most}"
@@ -25,9 +27,9 @@ def describe_model(sharded: ShardedModel) -> str:
     )
 
 
-def warn_of_whole_weights(sharded: ShardedModel) -> None:
+def warn_of_whole_weights(sharded: ShardedModel, model: nn.Module) -> None:
     """Warn if parameters could not be sharded, or if tensor parallelism splits little."""
-    layout, named = sharded.mesh.layout, dict(sharded.model.named_parameters())
+    layout, named = sharded.mesh.layout, dict(model.named_parameters())
     kept = [name for name, parameter in named.items() if has_own_format(parameter)]
     if kept and layout.world_size > 1:
         warn_on_first_rank(
@@ -56,3 +58,13 @@ def describe_global_batch(loaders: list[object], layout: Layout, accumulate: int
     else:
         batch = f"{ranks * accumulate} of the loader's batches ({factors})"
     return f"sharded2d: global batch of {batch}."
+
+
+def describe_loading(path: object, class_name: str) -> str:
+    """Return how to load a checkpoint that is a folder, which `torch.load` cannot open."""
+    return (
+        f"sharded2d: {path} is a folder. Pass it as ckpt_path, or to lightning_sharded."
+        f"load_from_checkpoint({class_name}, path), in place of {class_name}.load_from_checkpoint. "
+        "For plain files, use `lightning-sharded export`, or "
+        "plugins=[ShardedCheckpointIO(single_file=True)]."
+    )

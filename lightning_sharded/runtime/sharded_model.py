@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_sharded.checkpoint.store import CheckpointStore, PathLike
 from lightning_sharded.checkpoint.tree import STATE_KEYS
+from lightning_sharded.comm.agreement import values_agree
 from lightning_sharded.data.peers import share_rng
 from lightning_sharded.modules.upstream import child_slots
 from lightning_sharded.optim.clipping import clip_by_norm, clip_by_value
@@ -23,7 +25,7 @@ from lightning_sharded.runtime.checks.model import BATCH_NORMS
 from lightning_sharded.runtime.checks.peers import PeerCheck
 from lightning_sharded.runtime.checks.world_group import WorldGroupWatch
 from lightning_sharded.runtime.forecast import Forecast, Shortcuts, forward_pass
-from lightning_sharded.runtime.settings import Settings
+from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.state import canonical
 from lightning_sharded.runtime.state.checkpoints import load_checkpoint, save_checkpoint
 from lightning_sharded.runtime.state.restore import Restore
@@ -31,8 +33,10 @@ from lightning_sharded.runtime.syncs import Syncs
 from lightning_sharded.sharding.engine import Engine
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.tensors.replicas import broadcast_from_first
+from lightning_sharded.tensors.upstream import current_backward
 
 _ATTRIBUTE = "_sharded2d"
+MOST_ROUTES = 16  # Later calls of a step share one order of prefetches.
 
 
 class ShardedModel:
@@ -62,14 +66,21 @@ class ShardedModel:
         self.engine, self.plan, self.settings = engine, plan, settings
         self.model, self.mesh, self.lockstep = engine.model, engine.mesh, engine.lockstep
         self._shared = shared
-        self._peer_hooks = PeerHooks(self.model, self.mesh)
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._calls_since_backward = 0
+        self.take_up_modules(options)
+
+    def take_up_modules(self, options: EngineOptions) -> None:
+        """Get ready to run, once the model or a new part of it has been sharded."""
+        self._peer_hooks = PeerHooks(self.model, self.mesh)
         for module in self.model.modules():
             vars(module)[_ATTRIBUTE] = self
+        for optimizer in self._optimizers:
+            self.engine.replace_stale_parameters(optimizer)
         self.begin_run(options)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        return type(None), ()  # A module that can be copied at all is whole, and so is its copy.
+        return type(None), ()  # A copy of a module is not driven by this object.
 
     def begin_run(self, options: EngineOptions, training: bool = True) -> None:
         """Get ready for another fit or evaluation. `parallelize` has done so for the first."""
@@ -124,6 +135,33 @@ class ShardedModel:
             self.lockstep.in_step = False
             self.syncs.evaluation_step = None
 
+    @contextlib.contextmanager
+    def call(self, inputs: Any, model: int) -> Iterator[None]:
+        """Surround one forward call, in a loop that does not say where its steps begin.
+
+        Calls with gradients, and all that follow them, are one step until `end_training_step`.
+        Only tensor-parallel peers must make the same calls.
+
+        Args:
+            inputs: They must be equal on those peers.
+            model: The number of the model that is called, if there are several.
+        """
+        if self.lockstep.in_step or current_backward() != -1:
+            yield
+            return
+        is_training = torch.is_grad_enabled() or self._calls_since_backward > 0
+        if is_training:
+            self._calls_since_backward = min(self._calls_since_backward + 1, MOST_ROUTES)
+        loop, route = "fit" if is_training else "validate", (model, self._calls_since_backward)
+        self._world_group.check()
+        self._peer_check.before_step(inputs, (loop, route))
+        self.lockstep.in_step = True
+        try:
+            with self.recovering(), self.engine.call(loop, route):
+                yield
+        finally:
+            self.lockstep.in_step = False
+
     def _meet_after_step(self, is_training: bool) -> None:
         if is_training:  # Gradients may be cleared next, so none may be on their way.
             self.lockstep.meet("the end of training_step", with_peers=False)
@@ -156,6 +194,7 @@ class ShardedModel:
 
     def end_training_step(self) -> None:
         """Release what the step still holds, after its last backward pass."""
+        self._calls_since_backward = 0
         self.engine.end_training_step()
 
     def begin_evaluation(self, has_all_data: bool = False) -> None:
@@ -192,6 +231,21 @@ class ShardedModel:
             self.shortcuts.forget()
             self.engine.recover(error)
             raise
+
+    # Collectives of the whole world.
+
+    @contextlib.contextmanager
+    def world_collective(self, place: str) -> Iterator[None]:
+        """Surround a front end's barrier or broadcast. A rank that is early serves the others."""
+        self.lockstep.meet(place)
+        with self.mesh.own_world_collectives():
+            yield
+
+    def decide(self, decision: bool, needs_all: bool) -> bool:
+        """Return whether all ranks have decided so, or without `needs_all` whether any has."""
+        self.lockstep.meet("a decision of all ranks")
+        agreed = values_agree(int(decision), self.mesh.world.control)
+        return decision if agreed else not needs_all
 
     # The optimizer.
 

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.comm.lockstep.protocol import Request
-from lightning_sharded.modules.forwards import CodeWatch, call_features, stored_values, tensors_in
+from lightning_sharded.modules.forwards import (
+    CodeWatch,
+    call_features,
+    letting_the_compiler_in,
+    stored_values,
+    tensors_in,
+)
 from lightning_sharded.modules.hooks import is_any_watched, is_watched_by_user
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.sharding.units.unit import Unit
@@ -197,7 +203,8 @@ class CompiledCallSite(CallSite):
         if self._first_steps.setdefault(kind, self._scheduler.steps) < self._scheduler.steps:
             self._compiled = self._compiled or self._compile(forward)
             args, kwargs = tree_map_only(LazyTensor, materialized, (args, kwargs))
-            return self._run_with(self._all_slots, self._compiled, args, kwargs)
+            with letting_the_compiler_in():
+                return self._run_with(self._all_slots, self._compiled, args, kwargs)
         reads = self._access.reads
         output = super()._run(forward, args, kwargs)
         if self._access.reads != reads:

@@ -61,6 +61,11 @@ class Engine(ABC):
         """Surround a step's forward calls. Each route of a loop has its own order of units."""
         yield
 
+    @contextlib.contextmanager
+    def call(self, loop: str, route: Hashable) -> Iterator[None]:
+        """As `step`, for one forward call, which ranks with other batches need not make."""
+        yield
+
     def begin_evaluation(self) -> None:
         """Get ready for an evaluation loop. Call it once all ranks have met."""
 
@@ -135,9 +140,9 @@ class Engine(ABC):
         with self.writing(place):
             yield
 
-    def held_elements(self) -> tuple[int, int]:
+    def held_elements(self, model: nn.Module) -> tuple[int, int]:
         """Return how many of the model's parameter elements this rank holds, and their total."""
-        parameters = list(self.model.parameters())
+        parameters = list(model.parameters())
         return sum(local_of(p).numel() for p in parameters), sum(p.numel() for p in parameters)
 
     def gradient_shards(self, parameters: Iterable[Tensor]) -> list[GradientShard]:
@@ -149,6 +154,15 @@ class Engine(ABC):
                 for p in parameters
                 if p.grad is not None
             ]
+
+    @contextlib.contextmanager
+    def naming(self, model: nn.Module) -> Iterator["Engine"]:
+        """Return a context in which state is that of this module, under its own names."""
+        whole, self.model = self.model, model
+        try:
+            yield self
+        finally:
+            self.model = whole
 
     def model_state(self) -> dict[str, Any]:
         """Return the model's `state_dict`, with this rank's pieces of each whole tensor."""

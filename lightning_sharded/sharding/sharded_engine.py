@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.ending import wait_for_readers_at_exit
 from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
 from lightning_sharded.comm.lockstep.side_channel import SideChannel
 from lightning_sharded.comm.lockstep.watchdog import Watchdog
@@ -38,12 +39,11 @@ BACKWARD = "the start of a backward pass"
 
 
 class ShardedEngine(Engine):
-    """Shards the model as it is constructed, which all ranks must do together."""
+    """All ranks must construct it together, and then call `shard`."""
 
     def __init__(
         self,
         model: nn.Module,
-        source: ShardingInput,
         sharder: Sharder,
         lockstep: Lockstep,
         after_backward: Callable[[bool], None],
@@ -62,17 +62,26 @@ class ShardedEngine(Engine):
         self._backward_passes = 0  # in this step
         self._pass: GradientPass | None = None
         self._forecast: Callable[[], object] | None = None  # None in a direct `loss.backward()`
-
-        callers = choose_units(model)
-        place_parameters(model, source, sharder, self._weights)
         # With those that come later, in an order that is the same on all ranks.
-        self._parameters: dict[Tensor, None] = {w.at_rest: None for w in self._weights.all}
-        self._replicated = {w.at_rest: None for w in self._weights.all if w.unit is None}
-        for module in model.modules():
+        self._parameters: dict[Tensor, None] = {}
+        wait_for_readers_at_exit(mesh)
+
+    def shard(self, model: nn.Module, source: ShardingInput) -> None:
+        """Shard the engine's model, or a module that was added to it since. A collective."""
+        # The root gathers nothing, since its methods are called past its forward.
+        root = model if model is self.model else nn.ModuleDict({"model": model})
+        for adopted in model.parameters():  # with an optimizer that came first
+            self._parameters.pop(adopted, None)
+            self._replicated.pop(adopted, None)
+        callers = choose_units(root)
+        weights = place_parameters(root, source, self.sharder, self._weights)
+        self._parameters |= {weight.at_rest: None for weight in weights}
+        self._replicated |= {weight.at_rest: None for weight in weights if weight.unit is None}
+        for module in root.modules():
             # Each layer also gathers for itself, for code that calls it past its block.
-            members = callers.get(module, [module])
-            if module is not model and is_callable(module):
-                self._gather_around(module, members, source)
+            members = list(module.modules()) if module in source.compiled else [module]
+            if module is not root and is_callable(module):
+                self._gather_around(module, max(members, callers.get(module, []), key=len), source)
 
     def _gather_around(
         self, module: nn.Module, members: list[nn.Module], source: ShardingInput
@@ -245,6 +254,18 @@ class ShardedEngine(Engine):
             self._scheduler.end_step()
 
     @override
+    @contextlib.contextmanager
+    def call(self, loop: str, route: Hashable) -> Iterator[None]:
+        meet = partial(self.lockstep.ask, Request.BEGIN_STEP, 0, place="a call of the model")
+        self._scheduler.begin_step(loop, route)
+        self.lockstep.begin_pass((loop, route), meet)
+        yield
+        self.lockstep.end_pass()
+        self._access.forget_latest()
+        if loop != "fit":
+            self._scheduler.end_step()
+
+    @override
     def begin_evaluation(self) -> None:
         self._scheduler.measure_free_memory()
 
@@ -252,6 +273,7 @@ class ShardedEngine(Engine):
     def end_training_step(self) -> None:
         self._backward.reset()
         self._scheduler.end_step()
+        self._backward_passes = 0
 
     @override
     def backward(self, forecast: Callable[[], object]) -> contextlib.AbstractContextManager[None]:

@@ -1,11 +1,8 @@
 """Lightning's callbacks, profilers and Tuner. docs/lightning.md lists them."""
 
-import runpy
-import sys
 from pathlib import Path
 
 import lightning.pytorch.callbacks as built_in
-import pytest
 import torch
 from lightning.pytorch import profilers
 from lightning.pytorch.loggers import CSVLogger
@@ -17,7 +14,6 @@ from tests.harness import (
     assert_identical,
     assert_matches_reference,
     assert_refused,
-    command,
     launch,
     weights_of,
 )
@@ -112,29 +108,3 @@ def test_batch_size_finder_is_refused():
         run.fit(Language(), tokens(), callbacks=[built_in.BatchSizeFinder()])
 
     assert_refused("2x1", scenario, "lightning-sharded plan")
-
-
-OLD_IMPORTS = """
-import pytorch_lightning as pl
-import lightning_sharded
-
-class Old(pl.LightningModule):
-    pass
-
-if __name__ == "__main__":
-    pl.Trainer(strategy="sharded2d")
-"""
-
-
-def test_pytorch_lightning_is_told_what_to_change(capfd):
-    Path("old.py").write_text(OLD_IMPORTS)
-
-    def script(_):
-        with pytest.raises(ImportError, match=r'by "lightning\.pytorch"'):
-            sys.modules.pop("lightning_sharded")
-            runpy.run_path("old.py", run_name="__main__")
-        with pytest.raises(SystemExit):
-            command("fit", "--model=old.Old")
-
-    launch(None, script)
-    assert 'Replace "pytorch_lightning" by "lightning.pytorch"' in capfd.readouterr().err

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.plugins import AsyncCheckpointIO, Precision, TorchCheckpointIO
+from lightning.pytorch.plugins import Precision
 from torch import nn
 
 from benchmarks.launch import Failure
@@ -48,10 +48,11 @@ def test_layout(devices, nodes, options, dp):
         ({"engine": "megatron"}, "engine='megatron' is unknown.*fsdp2"),
         ({"tp_plan": "llama"}, "not a plan"),
         ({"resident_bytes": -1}, "resident_bytes=-1"),
-        ({"timeout": 60}, r"timedelta\(seconds=60\)"),
-        ({"start_method": "spawn"}, "'spawn' is not supported.*torchrun"),
-        ({"plugins": [TorchCheckpointIO()]}, "TorchCheckpointIO.*single_file=True"),
-        ({"plugins": [AsyncCheckpointIO()]}, "AsyncCheckpointIO.*async_save=True"),
+        ({"resident_bytes": "2 gigs"}, "not a number of bytes"),
+        ({"timeout": "soon"}, "not a duration"),
+        ({"timeout": 0}, "not a duration"),
+        ({"timeout": True}, "not a duration"),
+        ({"start_method": "thread"}, "'thread' is unknown.*forkserver"),
     ],
 )
 def test_bad_setting_is_refused_before_any_process_starts(options, message):
@@ -101,9 +102,12 @@ def test_what_start_up_prints():
         lines = []
         handler = logging.Handler()
         handler.emit = lambda record: lines.append(record.getMessage())
-        logging.getLogger("lightning.pytorch").addHandler(handler)
+        for package in ("lightning.pytorch", "pytorch_lightning"):  # The last import has its say.
+            logging.getLogger(package).addHandler(handler)
         model = Language()
         run.fit(model, tokens(), accumulate_grad_batches=2)
+        for name in ("first.ckpt", "second.ckpt"):
+            run.last_trainer.save_checkpoint(name)
         held = sum(p.to_local().numel() for p in model.parameters())
         meshes = {parameter.device_mesh for parameter in model.parameters()}
         assert meshes == {model.device_mesh} == {run.last_trainer.strategy.device_mesh}
@@ -118,6 +122,7 @@ def test_what_start_up_prints():
     assert max(shares) < 0.32
     assert "layout 2x2" in text
     assert f"holds {min(shares):.1%} to {max(shares):.1%} of {total:,} parameters" in text
+    assert text.count("load_from_checkpoint(Language, path)") == 1
     assert "global batch of 24 samples" in text
     assert any("splits only 0% of this model" in message for message in messages)
 

@@ -13,9 +13,17 @@ def test_modules():
     layer, x = nn.Linear(1, 4), torch.ones(4)
     upstream.parameter_slots(layer)["bias"] = x
     assert layer.bias is x
-    compiled = torch.compile(nn.Tanh(), backend=lambda *_: 1 / 0)
-    assert (upstream.undo_compile(compiled), upstream.undo_compile(layer)) == (True, False)
-    assert torch.equal(compiled(x), x.tanh())
+    inner, in_place = nn.Tanh(), nn.Tanh()
+    compiled = torch.compile(inner, backend=lambda *_: "own", dynamic=True)
+    in_place.compile(backend=lambda *_: "own", dynamic=True)
+    for module, working in ((compiled, inner), (in_place, in_place)):
+        compiler = upstream.compiler_of(module)
+        assert (compiler.backend(None, []), compiler.dynamic) == ("own", True)
+        assert upstream.undo_compile(module) is working
+        assert torch.equal(module(x), x.tanh())
+    assert (
+        upstream.compiler_of(layer) is upstream.compiler_of(torch.compiler.disable(inner)) is None
+    )
     assert not upstream.customizes_loading(layer)
     layer.register_load_state_dict_pre_hook(lambda *_: None)
     assert upstream.customizes_loading(layer)

@@ -11,7 +11,8 @@ PRIVATE = re.compile(r"_[A-Za-z]\w*")
 
 
 def test_no_loose_module_and_no_crowded_folder():
-    assert [path.name for path in PACKAGE.glob("*.py")] == ["__init__.py"]
+    on_top = {path.stem for path in PACKAGE.glob("*.py")}
+    assert on_top == {"__init__", "fabric", "pytorch_lightning"}  # They only name what is public.
     for marker in PACKAGE.rglob("__init__.py"):
         assert len(list(marker.parent.glob("*.py"))) - 1 <= MOST_FILES, marker.parent
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from lightning_sharded.comm.layout import Layout
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.init.errors import CheckpointError
+from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.parallelize import parallelize
-from lightning_sharded.runtime.settings import Settings
 from tests.harness import assert_close, assert_identical, launch, reference, weights_of
 from tests.models import Language, tokens
 

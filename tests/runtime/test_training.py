@@ -336,18 +336,6 @@ def test_callbacks_that_hold_prune_and_average_weights():
     assert_matches_reference("2x2", scenario)
 
 
-@pytest.mark.one_engine_will_do
-def test_compiled_modules_run_eagerly():
-    def scenario(run):
-        model = Language()
-        if run.layout:
-            model.net.layers[0].compile(backend="aot_eager")
-            model.net = torch.compile(model.net, backend="aot_eager")
-        return run.fit(model, tokens())["losses"]
-
-    assert_matches_reference("2x2", scenario)
-
-
 def test_layers_of_many_kinds():
     class Table(nn.Module):
         def __init__(self):

@@ -3,6 +3,7 @@
 import torch
 from deepspeed.accelerator import set_accelerator
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+from lightning.fabric.accelerators import CPUAccelerator as FabricCPUAccelerator
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.plugins import MixedPrecision
 
@@ -16,6 +17,11 @@ class LightningAccelerator(CPUAccelerator):
     @staticmethod
     def get_parallel_devices(devices):
         return [DEVICE] * devices
+
+
+class FabricAccelerator(FabricCPUAccelerator):
+    setup_device = LightningAccelerator.setup_device
+    get_parallel_devices = staticmethod(LightningAccelerator.get_parallel_devices)
 
 
 def trainer_options(options):

@@ -199,6 +199,11 @@ class Lockstep:
         """Serve what is left of the cached schedule, which this rank will not ask for."""
         self._replay(_END_OF_PASS)
 
+    def end_pass(self) -> None:
+        """As `finish_schedule`, where other requests may follow before the next meeting."""
+        self.finish_schedule()
+        self._schedule = None
+
     def abandon_schedule(self) -> None:
         """Drop the cached schedule, as after an exception. It starts no collective."""
         if self._schedule is not None:

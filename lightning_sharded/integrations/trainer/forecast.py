@@ -19,7 +19,7 @@ BEFORE_NEXT_STEP = (
     *("lr_scheduler_step", "on_train_batch_end", "on_train_batch_start"),
     *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
 )
-_LIBRARIES = ("lightning.pytorch.", "lightning_sharded.integrations.")
+_LIBRARIES = ("lightning.pytorch.", "pytorch_lightning.", "lightning_sharded.integrations.")
 
 
 def forecast_of(trainer: Trainer, stepping: Optimizer | None, has_signal: bool) -> Forecast:

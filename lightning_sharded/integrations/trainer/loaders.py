@@ -33,7 +33,7 @@ def prepare_loader(
     evaluating = trainer.evaluating or trainer.sanity_checking
     in_fit = trainer.state.fn == TrainerFn.FITTING
     loader = with_shared_randomness(loader, mesh, interrupts_training=evaluating and in_fit)
-    loader = with_detached_workers(_with_workers_seeded_by_batch(loader, mesh))
+    loader = with_detached_workers(with_workers_seeded_by_batch(loader, mesh))
     if evaluating:
         return without_padding(loader, mesh)
     if trainer.predicting:
@@ -41,8 +41,8 @@ def prepare_loader(
     return progress.prepare(loader) if progress else loader
 
 
-def _with_workers_seeded_by_batch(loader: DataLoader[Any], mesh: Mesh) -> DataLoader[Any]:
-    """Lightning would seed them by global rank, and peers would then augment differently."""
+def with_workers_seeded_by_batch(loader: DataLoader[Any], mesh: Mesh) -> DataLoader[Any]:
+    """Return a loader whose workers augment alike on peers. Lightning seeds them by global rank."""
     by_default = loader.worker_init_fn is None and os.environ.get("PL_SEED_WORKERS") == "1"
     given = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
     if not (by_default or given is pl_worker_init_function):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import tempfile
 from typing import Any, TypeVar
 
 import torch
@@ -12,13 +13,14 @@ from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.stored import with_all_loaded
 
 M = TypeVar("M", bound=LightningModule | LightningDataModule)
+LIGHTNINGS = ("lightning.pytorch.", "pytorch_lightning.")
 
 
 def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], **kwargs: Any) -> M:
     """Build a module from a checkpoint of any kind that we read. It needs no process group.
 
     Args:
-        cls: A LightningModule or LightningDataModule class.
+        cls: A LightningModule or LightningDataModule class, of either package.
         path: A path or an fsspec URL.
         **kwargs: As for `cls.load_from_checkpoint`. `weights_only=False` lets the file run code.
 
@@ -26,11 +28,26 @@ def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], **kwargs: A
         An instance of `cls` with whole weights, as `cls.load_from_checkpoint` gives it.
     """
     weights_only = kwargs.pop("weights_only", None) is not False
-    buffer = io.BytesIO()
     checkpoint = open_checkpoint(Location.of(path), weights_only)
     checkpoint.pop("optimizer_states", None)
-    torch.save(with_all_loaded(checkpoint), buffer)
-    del checkpoint
-    buffer.seek(0)
-    module: Any = cls.load_from_checkpoint(buffer, weights_only=weights_only, **kwargs)
+    is_overridden = not cls.load_from_checkpoint.__module__.startswith(LIGHTNINGS)
+    with tempfile.TemporaryDirectory() as folder:
+        # An override may open its argument twice, or take it for a path.
+        file: Any = os.path.join(folder, "plain.ckpt") if is_overridden else io.BytesIO()
+        torch.save(with_all_loaded(checkpoint), file)
+        del checkpoint
+        if is_overridden:
+            return _call_override(cls, file, weights_only, kwargs)
+        file.seek(0)
+        module: Any = cls.load_from_checkpoint(file, weights_only=weights_only, **kwargs)
     return module
+
+
+def _call_override(cls: Any, file: str, weights_only: bool, kwargs: dict[str, Any]) -> Any:
+    """It may take no `weights_only`, or pass on one of its own."""
+    try:
+        return cls.load_from_checkpoint(file, weights_only=weights_only, **kwargs)
+    except TypeError as error:
+        if "weights_only" not in str(error):
+            raise
+    return cls.load_from_checkpoint(file, **kwargs)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
+from lightning_sharded.checkpoint.export.description import describe_hugging_face_models
+from lightning_sharded.checkpoint.plugin_store import store_for
+from lightning_sharded.checkpoint.store import CheckpointStore
 from lightning_sharded.comm.agreement import values_agree
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.lockstep.protocol import Lockstep
@@ -30,8 +33,10 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.data.loaders import iterable_even_if_empty, runs_on_every_rank
 from lightning_sharded.data.peers import share_rng
 from lightning_sharded.init.deferred import Draws, deferring
+from lightning_sharded.integrations.names import register_names
 from lightning_sharded.integrations.trainer import (
     guards,
+    parent,
     precision,
     predictions,
     upstream,
@@ -52,9 +57,9 @@ from lightning_sharded.parallel.tensor.activations.split_tensor import made_whol
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime import report
 from lightning_sharded.runtime.forecast import Forecast
+from lightning_sharded.runtime.options.precision import require_converted
+from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.parallelize import parallelize
-from lightning_sharded.runtime.precision import require_converted
-from lightning_sharded.runtime.settings import Settings
 from lightning_sharded.runtime.sharded_model import ShardedModel, sharded_model_of
 from lightning_sharded.runtime.state import checkpoints
 from lightning_sharded.runtime.state.restore import Restore
@@ -79,10 +84,12 @@ class Sharded2DStrategy(DDPStrategy):
         compile: Run `torch.compile` on each block.
         cpu_offload: Keep shards, their gradients and the optimizer on the CPU.
         split_logits: Leave the logits split by vocabulary, for `F.cross_entropy`.
-        resident_bytes: A rank's budget for weights kept gathered between their uses. "auto" keeps
-            them through evaluation loops alone.
+        resident_bytes: A rank's budget for weights kept gathered between their uses, such as 2e9
+            or "2GB". "auto" keeps them through evaluation loops alone.
         deepspeed_config: An existing DeepSpeed config, or the path of its JSON file. For "zero3".
-        timeout: For every process group.
+        timeout: For every process group: a timedelta, seconds, or a string such as "10min".
+        start_method: "popen" runs the script again for each rank. With "spawn", "forkserver" and
+            "fork", which a notebook needs, `fit` gives this process's model the trained weights.
     """
 
     strategy_name = "sharded2d"
@@ -98,24 +105,25 @@ class Sharded2DStrategy(DDPStrategy):
     _progress: Progress | None = None  # of the latest fit
     _restore: Restore | None = None
     _stepping: Optimizer | None = None  # in its step
-    _is_set_up = _deals_batches = False
+    _current_store: CheckpointStore | None = None
+    _is_set_up = _deals_batches = _has_said_how_to_load = False
 
     def __init__(
         self,
         *,
-        tensor_parallel_size: int | Literal["auto"] = "auto",
-        data_parallel_size: int | Literal["auto"] = "auto",
+        tensor_parallel_size: int | str = "auto",
+        data_parallel_size: int | str = "auto",
         replicate_size: int = 1,
         engine: str = "fsdp2",
-        tp_plan: dict[str, str] | Literal["auto"] = "auto",
+        tp_plan: dict[str, str] | str = "auto",
         sequence_parallel: bool = False,
-        activation_checkpointing: bool | list[str] = False,
+        activation_checkpointing: bool | list[str] | str = False,
         compile: bool = False,
         cpu_offload: bool = False,
         split_logits: bool = False,
-        resident_bytes: int | Literal["auto"] = "auto",
+        resident_bytes: int | float | str = "auto",
         deepspeed_config: dict[str, Any] | str | Path | None = None,
-        timeout: timedelta | None = default_pg_timeout,
+        timeout: timedelta | int | float | str | None = default_pg_timeout,
         process_group_backend: str | None = None,
         start_method: str = "popen",
         accelerator: Accelerator | None = None,
@@ -124,17 +132,6 @@ class Sharded2DStrategy(DDPStrategy):
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
     ) -> None:
-        guards.require_launcher(start_method)
-        guards.warn_of_old_package()
-        super().__init__(
-            accelerator=accelerator,
-            parallel_devices=parallel_devices,
-            cluster_environment=cluster_environment,
-            checkpoint_io=checkpoint_io,
-            precision_plugin=precision_plugin,
-            process_group_backend=process_group_backend,
-            timeout=timeout,
-        )
         self.settings = Settings.checked(
             dp=data_parallel_size,
             tp=tensor_parallel_size,
@@ -149,6 +146,16 @@ class Sharded2DStrategy(DDPStrategy):
             resident_bytes=resident_bytes,
             deepspeed_config=deepspeed_config,
             timeout=timeout,
+        )
+        super().__init__(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=self.settings.timeout,
+            start_method=guards.checked_start_method(start_method),
         )
 
     @property
@@ -200,22 +207,33 @@ class Sharded2DStrategy(DDPStrategy):
     @classmethod
     @override
     def register_strategies(cls, strategy_registry: Any = StrategyRegistry) -> None:
-        engines = {cls.strategy_name: "fsdp2", f"{cls.strategy_name}_zero3": "zero3"}
-        guards.explain_to_old_package(list(engines))
-        for name, engine in engines.items():
-            description = f"Tensor parallelism on a DTensor mesh, sharded with {engine}"
-            strategy_registry.register(name, cls, description, override=True, engine=engine)
+        register_names(strategy_registry, cls)
 
     def before_launch(self) -> None:
         """Check the Trainer's settings. Its constructor calls this, before any process starts."""
         guards.require_accelerator(self.accelerator)
         precision.require_supported(self.precision_plugin)
-        _ = self.checkpoint_io  # refuses any but ours
+        guards.require_fork_in_notebook(upstream.start_method_of(self))
         self._layout = self.settings.layout(self.num_nodes * self.num_processes, self.num_processes)
 
-    def before_run(self, trainer: Trainer) -> None:
-        """Prepare a fit or an evaluation, before the Trainer has chosen its checkpoint."""
-        find_remote_checkpoints(trainer, self.checkpoint_io)
+    def run_in_rank(self, trainer: Trainer, run: Callable[[], Any]) -> Any:
+        """Run a fit or an evaluation. The launcher calls this in each rank."""
+        parent.prepare_rank(upstream.start_method_of(self))
+        find_remote_checkpoints(trainer, self.store)
+        return run()
+
+    def weights_for_parent(self) -> str | None:
+        """After a run in spawned or forked ranks, return a file with the trained weights."""
+        if self._current_model is None:
+            return None
+        if not self._is_fitting:
+            self._meet("the end of a run")  # Another rank may still be reading weights.
+            return None
+        return parent.save_for_parent(self._sharded, is_first_of_node=self.local_rank == 0)
+
+    def load_weights_of_ranks(self, path: str) -> None:
+        """In the parent of the ranks, load what `weights_for_parent` has written."""
+        parent.load_from_ranks(self._module, path)
 
     @override
     @contextlib.contextmanager
@@ -240,7 +258,7 @@ class Sharded2DStrategy(DDPStrategy):
         guards.require_safe_callbacks(trainer)
         upstream.set_device_mesh(model, self.device_mesh)
         links = any(getattr(c, "save_last", None) == "link" for c in trainer.checkpoint_callbacks)
-        self.checkpoint_io.connect(self._mesh, links_checkpoints=links)
+        self.store.connect(self._mesh, links_checkpoints=links)
         share_rng(self._mesh)  # before the data is split or shuffled in `setup`
         self._syncs = Syncs(
             self._mesh, Lockstep(self._mesh.distinct_batches)
@@ -281,13 +299,13 @@ class Sharded2DStrategy(DDPStrategy):
         require_trainer_agrees(settings.deepspeed_config, trainer, mesh.layout, self._is_fitting)
         dtypes = precision.dtypes_of(self.precision_plugin)
         if self._current_model is None:
-            guards.undo_compile_of_module(model, mesh)
+            compiler = guards.take_over_compilation(model, mesh, settings.cpu_offload)
             loaded = self._restore.names if self._restore else ()
             self._current_model = parallelize(
-                model, mesh, settings, dtypes, upstream.syncs_batchnorm(self), loaded
+                model, mesh, settings, dtypes, upstream.syncs_batchnorm(self), loaded, compiler
             )
-            rank_zero_info(report.describe_model(self._sharded))
-            report.warn_of_whole_weights(self._sharded)
+            rank_zero_info(report.describe_model(self._sharded, model))
+            report.warn_of_whole_weights(self._sharded, model)
         else:
             require_converted(model, dtypes, self.precision_plugin.precision)
             self._sharded.begin_run(settings.engine_options(dtypes.autocast), self._is_fitting)
@@ -332,7 +350,7 @@ class Sharded2DStrategy(DDPStrategy):
         self.cluster_environment.teardown()
         self.precision_plugin.teardown()
         self.accelerator.teardown()
-        self.checkpoint_io.teardown()
+        self.store.teardown()
 
     # Data.
 
@@ -507,18 +525,25 @@ class Sharded2DStrategy(DDPStrategy):
 
     @property
     @override
-    def checkpoint_io(self) -> ShardedCheckpointIO:
-        io = upstream.given_checkpoint_io(self)
-        if io is None:
-            io = self.checkpoint_io = ShardedCheckpointIO()
-        return guards.require_our_checkpoint_io(io)
+    def checkpoint_io(self) -> CheckpointIO:
+        if upstream.given_checkpoint_io(self) is None:
+            self.checkpoint_io = ShardedCheckpointIO()
+        return super().checkpoint_io
 
     @checkpoint_io.setter
     def checkpoint_io(self, io: CheckpointIO) -> None:
         upstream.set_checkpoint_io(self, io)
 
+    @property
+    def store(self) -> CheckpointStore:
+        """What saves and loads: the checkpoint plugin, or a wrapper around one that is not ours."""
+        self._current_store = store_for(self.checkpoint_io, self._current_store)
+        return self._current_store
+
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._current_mesh is None:  # in the parent of the ranks
+            return super().lightning_module_state_dict()
         return self._sharded.state_dict()
 
     @override
@@ -529,25 +554,32 @@ class Sharded2DStrategy(DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any | None = None
     ) -> None:
-        progress = None
+        if self._current_mesh is None:  # in the parent of the ranks
+            self.store.save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        notes = {}
         if self._progress is not None and "optimizer_states" in checkpoint:
-            progress = self._progress.state(checkpoint)
+            notes = self._progress.state(checkpoint)
+        if self.is_global_zero:
+            datamodule = self._module.trainer.datamodule  # type: ignore[attr-defined]
+            notes |= describe_hugging_face_models(self._module, [datamodule])
         engine = self._current_model.engine if self._current_model else None
         checkpoints.save_checkpoint(
-            checkpoint, filepath, self.checkpoint_io, self._mesh, engine, progress, storage_options
+            checkpoint, filepath, self.store, self._mesh, engine, notes, storage_options
         )
+        if not (self.store.single_file or self._has_said_how_to_load):
+            self._has_said_how_to_load = True
+            rank_zero_info(report.describe_loading(filepath, type(self._module).__name__))
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
-        self.checkpoint_io.remove_checkpoint(filepath)
+        self.store.remove_checkpoint(filepath)
 
     @override
     def load_checkpoint(
         self, checkpoint_path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        return checkpoints.load_checkpoint(
-            checkpoint_path, self.checkpoint_io, self._mesh, weights_only
-        )
+        return checkpoints.load_checkpoint(checkpoint_path, self.store, self._mesh, weights_only)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

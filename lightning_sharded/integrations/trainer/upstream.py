@@ -5,11 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies.launchers.multiprocessing import _WorkerOutput
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric, _Sync
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
@@ -146,10 +148,40 @@ def set_checkpoint_io(strategy: DDPStrategy, io: CheckpointIO) -> None:
     strategy._checkpoint_io = io
 
 
-def with_launch_hook(cls: type[S]) -> type[S]:
-    """Decorate a strategy class, so that the Trainer calls two more of its methods.
+def compiler_context(module: LightningModule) -> Any:
+    """Return dynamo's context if the Trainer was given `torch.compile(module)`, or else None."""
+    return module._compiler_ctx["dynamo_ctx"] if module._compiler_ctx else None
 
-    Its constructor calls `before_launch()`. Each run calls `before_run(trainer)` first of all.
+
+def is_interactive() -> bool:
+    """Whether this is a notebook or Python's prompt."""
+    return _IS_INTERACTIVE
+
+
+def before_each_fetch(trainer: Trainer, action: Callable[[], None]) -> None:
+    """Call `action` before a training batch is taken from the loaders, but for a fit's first."""
+    loop = trainer.fit_loop.epoch_loop
+    vars(loop)["_on_before_fetch"] = partial(_in_turn, action, _unpatched(loop, "_on_before_fetch"))
+
+
+def has_fetched_ahead(trainer: Trainer) -> bool:
+    """Whether the Trainer holds a batch for later, as it does for a loader with no length."""
+    return bool(getattr(trainer.fit_loop._data_fetcher, "batches", None))
+
+
+def fetches_ahead(trainer: Trainer) -> bool:
+    """Whether the Trainer takes each training batch from its loaders one step early."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    return hasattr(fetcher, "batches") and fetcher.length is None
+
+
+def with_launch_hook(cls: type[S]) -> type[S]:
+    """Decorate a strategy class, so that the Trainer calls more of its methods.
+
+    Its constructor calls `before_launch()`. Each rank of each run calls
+    `run_in_rank(trainer, run)`, which must return what `run()` does.
+    Where a parent starts all ranks, each calls `weights_for_parent()` last, and the parent calls
+    `load_weights_of_ranks(path)` with what its first rank returned, unless that is None.
     """
 
     def configure_launcher(strategy: Any) -> None:
@@ -157,14 +189,40 @@ def with_launch_hook(cls: type[S]) -> type[S]:
         DDPStrategy._configure_launcher(strategy)
         launcher = strategy.launcher
         launcher.launch = partial(_launch, _unpatched(launcher, "launch"))
+        if strategy._start_method != "popen":
+            vars(launcher)["_collect_rank_zero_results"] = partial(_collect, launcher)
+            vars(launcher)["_recover_results_in_main_process"] = partial(_recover, launcher)
 
     cls._configure_launcher = configure_launcher  # type: ignore[assignment, method-assign]
     return cls
 
 
-def _launch(launch: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
-    trainer.strategy.before_run(trainer)  # type: ignore[attr-defined]
-    return launch(*args, trainer=trainer, **kwargs)
+def _launch(
+    launch: Callable[..., Any], function: Any, *args: Any, trainer: Trainer, **kwargs: Any
+) -> Any:
+    return launch(partial(_run_in_rank, trainer, function), *args, trainer=trainer, **kwargs)
+
+
+def _run_in_rank(trainer: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return trainer.strategy.run_in_rank(trainer, partial(function, *args, **kwargs))
+
+
+def _collect(launcher: Any, trainer: Any, results: Any) -> Any:
+    best = getattr(trainer.checkpoint_callback, "best_model_path", None)
+    path = trainer.strategy.weights_for_parent()
+    return _WorkerOutput(best, path, trainer.state, results, launcher.get_extra_results(trainer))
+
+
+def _recover(launcher: Any, output: Any, trainer: Any) -> None:
+    if output.weights_path is not None:
+        trainer.strategy.load_weights_of_ranks(output.weights_path)
+    recover: Callable[..., None] = _unpatched(launcher, "_recover_results_in_main_process")
+    recover(output._replace(weights_path=None), trainer)
+
+
+def start_method_of(strategy: DDPStrategy) -> str:
+    """Return the `start_method` that the strategy was given."""
+    return strategy._start_method
 
 
 def around_choice_of_checkpoint(trainer: Trainer, around: Callable[[Any, Any], Any]) -> None:

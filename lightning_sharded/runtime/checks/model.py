@@ -9,7 +9,8 @@ from torch.nn.parameter import is_lazy
 from lightning_sharded.comm.agreement import gather_objects, values_agree
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.messages import warn_on_first_rank
-from lightning_sharded.modules.upstream import undo_compile
+from lightning_sharded.parallel.tensor.checking.probe import given_inputs
+from lightning_sharded.tensors.upstream import tree_map_only
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -30,6 +31,21 @@ def require_same_model(model: nn.Module, mesh: Mesh) -> None:
     )
 
 
+def shape_lazy_modules(model: nn.Module, mesh: Mesh) -> None:
+    """Run the model once on its example input, if it has one and a lazy module."""
+    if mesh.layout.world_size == 1 or not any(map(is_lazy, model.parameters())):
+        return
+    if (call := next(given_inputs(model), None)) is None:
+        return
+    device = next(model.parameters()).device
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(device), (call.args, call.kwargs))
+    modes = {module: module.training for module in model.modules()}
+    with torch.no_grad():
+        model.eval()(*args, **kwargs)
+    for module, was_training in modes.items():
+        module.training = was_training
+
+
 def require_shardable(model: nn.Module, mesh: Mesh) -> None:
     """Raise a ValueError that names the first layer that cannot be sharded."""
     if mesh.layout.world_size == 1:
@@ -37,7 +53,10 @@ def require_shardable(model: nn.Module, mesh: Mesh) -> None:
     for name, module in model.named_modules():
         problem = None
         if any(map(is_lazy, module.parameters(recurse=False))):
-            problem = "is a lazy module with no shape yet. Give it its sizes, or run it once"
+            problem = (
+                "is a lazy module with no shape yet. Give the model an example_input_array that "
+                "reaches it, or run it once"
+            )
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
             if module.sparse:
                 problem = "has sparse gradients, which cannot be sharded. Set sparse=False"
@@ -63,18 +82,3 @@ def prepare_batch_norm(model: nn.Module, mesh: Mesh, synchronize: bool) -> None:
         raise ValueError("torch synchronizes BatchNorm on GPUs alone. Set sync_batchnorm=False.")
     else:
         nn.SyncBatchNorm.convert_sync_batchnorm(model, mesh.distinct_batches.group)
-
-
-def run_eagerly(model: nn.Module, mesh: Mesh) -> None:
-    """Undo the user's torch.compile, which would capture weights that exist only during a call."""
-    if mesh.layout.world_size > 1:
-        if compiled := [name for name, module in model.named_modules() if undo_compile(module)]:
-            warn_of_undone_compile(compiled[0])
-
-
-def warn_of_undone_compile(name: str) -> None:
-    """Tell the user that the module of this name runs eagerly."""
-    warn_on_first_rank(
-        f"Your own torch.compile does not apply to a sharded model, so it is undone for "
-        f"{name}. The strategy's compile=True compiles each block."
-    )

@@ -23,6 +23,7 @@ from lightning_sharded.checkpoint.tree import map_leaves
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.modules.upstream import customizes_loading, is_extra_state
 from lightning_sharded.optim.local_step import ELEMENTWISE
+from lightning_sharded.optim.state import state_tensors
 from lightning_sharded.sharding.engine import Engine
 from lightning_sharded.tensors.shards import is_sharded, pieces_of
 
@@ -159,7 +160,8 @@ def load_optimizer_state(engine: Engine, optimizer: Optimizer, named: OptimizerS
     """Load what `read_optimizer_state` returned."""
     live, _ = _describe(engine, optimizer)
     settings = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
-    optimizer.load_state_dict(fit_to_groups(named, live.groups, settings))
+    with engine.updating("a load", lambda: state_tensors(optimizer)):  # Copies then stay sharded.
+        optimizer.load_state_dict(fit_to_groups(named, live.groups, settings))
 
 
 def group_names(engine: Engine, optimizer: Optimizer) -> Sequence[Sequence[str]]:

@@ -19,7 +19,7 @@ def save_checkpoint(
     store: CheckpointStore,
     mesh: Mesh,
     engine: Engine | None,
-    progress: Mapping[str, Any] | None = None,
+    notes: Mapping[str, Any] | None = None,
     storage_options: Any | None = None,
 ) -> None:
     """Add our own entry to the dict, and write it. All ranks must call it.
@@ -27,12 +27,12 @@ def save_checkpoint(
     Args:
         path: Rank 0's counts, since a name may hold a metric that was not synced.
         engine: That of the tensors in the dict, or None if no model is sharded yet.
-        progress: Where the run stands in its data.
+        notes: More for our entry, such as where the run stands in its data.
     """
     for value in tree_leaves(checkpoint):  # A buffer may have been set to a split activation.
         if isinstance(value, SplitTensor):
             value.expose()
-    checkpoint[OWN_KEY] = {"layout": str(mesh.layout), **(progress or {})}
+    checkpoint[OWN_KEY] = {"layout": str(mesh.layout), **(notes or {})}
     path = gather_objects(path, mesh.world.control)[0]
     # Hooks may have added copies of weights, even on one rank alone.
     with engine.writing("a save") if engine else contextlib.nullcontext():

@@ -23,10 +23,12 @@ LARGEST_SEARCHED = 1024
 
 def place_parameters(
     model: nn.Module, source: ShardingInput, sharder: Sharder, weights: Weights
-) -> None:
-    """Replace each parameter by a sharded one, and add it to `weights`. A collective.
+) -> list[Weight]:
+    """Replace each parameter by a sharded one, and return what that adds to `weights`.
 
-    Only one unit is ever whole, and each old parameter lets go of its values as it is read.
+
+    A collective. Only one unit is ever whole, and each old parameter lets go of its values as it
+    is read.
     """
     prepare_dispatch()
     mesh = sharder.mesh
@@ -45,6 +47,7 @@ def place_parameters(
     sharder.start()
 
     replacements: dict[int, Tensor] = {}
+    earlier = len(weights.all)
     for group, holder in placed:
         unit = holder if isinstance(holder, Unit) else None
         shards = holder.shards if isinstance(holder, Unit) else holder
@@ -63,6 +66,7 @@ def place_parameters(
     weights.access.publish(weight.values for weight in weights.all)
     for module in model.modules():
         replace_parameters(vars(module), replacements, depth=4)
+    return weights.all[earlier:]
 
 
 def _common_name(names: list[str]) -> str:

@@ -56,7 +56,7 @@ class Sharder(ABC):
         """Make the unit whose index is `len(self.units)`."""
 
     def start(self) -> None:
-        """Finish the set-up, once all units are made. Each then has its `shards` and `at_work`."""
+        """Finish the set-up of the units made since the last call: their `shards` and `at_work`."""
 
     def wait_for_reductions(self) -> None:
         """Wait for the reductions of this backward pass."""

@@ -15,6 +15,7 @@ import weakref
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -33,6 +34,19 @@ WRITING = "a write to a sharded tensor"
 _POSITION_BITS = 20
 
 
+class Interceptor(Protocol):
+    """Takes some operations on proxies, in an optimizer's step. See `optim/dealing/`."""
+
+    def takes(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether `dispatch` is to run the operation."""
+
+    def dispatch(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return the result of an operation that it takes."""
+
+    def after_cast(self, source: Tensor, result: Any) -> Tensor:
+        """Return what stands for `result`, a new sharded copy of `source`."""
+
+
 class ShardAccess:
     """What the proxies of one model share. Its methods say which of them all ranks must call."""
 
@@ -47,6 +61,7 @@ class ShardAccess:
         self.needs_no_meeting = False
         # After `autograd.grad` of a weight, which gives each rank the gradient of its own batch.
         self.has_local_gradients = False
+        self.interceptor: Interceptor | None = None
         self._rounds = Reads(mesh, lockstep, channel)
         self._by_key: weakref.WeakValueDictionary[int, Values] = weakref.WeakValueDictionary()
         self._new: list[weakref.ref[Values]] = []

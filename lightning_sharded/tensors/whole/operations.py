@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_sharded.tensors.upstream import tree_leaves, tree_map_only
-from lightning_sharded.tensors.whole import upstream
+from lightning_sharded.tensors.whole import quantized, upstream
 from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.proxies import DISPATCH, LogicalTensor, LogicalView, Proxy
 from lightning_sharded.tensors.whole.values import Recipe, Values, caller
@@ -49,7 +49,11 @@ def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
         return _change_shape(operation, args, kwargs)
     proxy = next(t for t in tree_leaves((args, kwargs)) if isinstance(t, Proxy))
     access = proxy._sharded_values.access
-    base = name.removeprefix("aten::").removesuffix("_")
+    if access.interceptor is not None and access.interceptor.takes(operation, args, kwargs):
+        return access.interceptor.dispatch(operation, args, kwargs)
+    if name in quantized.STEPS and quantized.step_on_shards(operation, args, kwargs):
+        return None
+    base = upstream.base_name(operation)
     if upstream.is_fused_optimizer(base) or upstream.foreach_base(base) in ELEMENTWISE:
         return _for_each(access, operation, args, kwargs)
     written = tree_leaves(upstream.written_arguments(operation, args, kwargs))
@@ -112,7 +116,11 @@ def _local_model(
     # Elsewhere a new result is a plain tensor, which code on one rank can use at no further cost.
     candidates = written or (tensors if access.is_together else [])
     model = next((t for t in candidates if isinstance(t, LogicalTensor)), None)
-    if model is None or model._sharded_values.is_whole:
+    if model is None:
+        return None
+    # A matrix that every rank holds stays a proxy, so that work on it can be dealt too.
+    is_dealt = access.interceptor is not None and model.ndim > 1 and not written
+    if model._sharded_values.is_whole and not is_dealt:
         return None
     for tensor in tensors:
         sizes = zip(reversed(tensor.shape), reversed(model.shape), strict=False)

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_sharded.comm.agreement import minimum
+from lightning_sharded.comm.ending import has_ended
 from lightning_sharded.comm.layout import Role
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
@@ -219,7 +220,8 @@ class Reads:
             counts = self.progress, self._own_reads, lockstep.rounds, peers.rounds, started
             # Where the main thread has not moved since the last read, it is not waited for again.
             has_not_moved = (*counts, is_waiting) == self._gave_up_at
-            if not (has_passed or has_not_moved or time.monotonic() > deadline):
+            is_overdue = has_ended.is_set() or time.monotonic() > deadline
+            if not (has_passed or has_not_moved or is_overdue):
                 return
             self._gave_up_at = (*counts, is_waiting)
             state = _State.PAUSED if is_waiting else _State.ELSEWHERE

@@ -44,6 +44,13 @@ def new_proxy(cls: type[T], like: Tensor, device: torch.device) -> T:
     return proxy
 
 
+def tensor_like(cls: type[T], like: Tensor, device: torch.device) -> T:
+    """Return a tensor of a class with no storage, and the shape, strides and dtype of `like`."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
 def copy_lazy_flags(source: Tensor, target: Tensor) -> None:
     """Copy the flags that `conj()` and `imag` set on a view in place of changing its values."""
     if source.is_conj():
@@ -116,10 +123,27 @@ def name_of(operation: Any) -> str:
     return name
 
 
+def base_name(operation: Any) -> str:
+    """Return the name that an ATen operation shares with its form in place, such as "add"."""
+    return name_of(operation).removeprefix("aten::").removesuffix("_")
+
+
+COPIES = frozenset(("_to_copy", "_unsafe_view"))
+"""The operations behind `to`, and behind a `reshape` that copies."""
+
+
+def named_arguments(
+    operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the arguments of a call of the operation by name."""
+    names = (argument.name for argument in operation._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
 def written_arguments(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Return the arguments that the operation writes to."""
     schema = operation._schema
-    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    given = named_arguments(operation, args, kwargs)
     # The schemas of collectives and of batch norm do not declare their writes.
     if operation.namespace == "c10d":
         return [value for name, value in given.items() if not name.startswith("input")]

@@ -1,5 +1,6 @@
 """Saving a fit's position in its data and its random state, and resuming from those."""
 
+import copy
 from dataclasses import asdict
 from typing import Any
 
@@ -16,6 +17,7 @@ from lightning_sharded.data.position import Position
 from lightning_sharded.data.samplers import ResumedBatches, batch_size_of, strided_batch_sampler
 from lightning_sharded.data.upstream import loader_with
 from lightning_sharded.integrations.trainer.resume import loop_state
+from lightning_sharded.integrations.trainer.resume.loader_states import LoaderStates
 
 LOADER_STATES = "combined_loader"
 
@@ -26,7 +28,7 @@ class Progress:
     def __init__(self, trainer: Trainer, mesh: Mesh) -> None:
         self._trainer, self._mesh = trainer, mesh
         self._loaders: list[Any] = []
-        self._final_loader_states: list[Any] = []
+        self._loader_states = LoaderStates(trainer)
         self._epoch: int | None = None  # of the latest batch
         # The batch at which this run took up the epoch, and the samples seen by then, if known.
         self._origin: tuple[int, int] | None = (0, 0)
@@ -48,6 +50,7 @@ class Progress:
             hook_state[LOADER_STATES] = loader_states[ranks.rank]
         elif own or ranks.size > 1:  # Stock Lightning saves rank 0's state alone.
             hook_state.pop(LOADER_STATES, None)
+        self._loader_states.before_fetch = copy.deepcopy(hook_state.get(LOADER_STATES, []))
         if saved is not None and saved.finished:
             loop_state.close_epoch(loop, saved.epoch)
         elif saved is not None:
@@ -130,14 +133,13 @@ class Progress:
 
     def end(self) -> None:
         """Keep the loaders' states, since Lightning resets them and a save may still follow."""
-        stateful = (loader for loader in self._loaders if hasattr(loader, "load_state_dict"))
-        self._final_loader_states = [loader.state_dict() for loader in stateful]
+        self._loader_states.end()
 
     def state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Return what to save under our own key, and tidy the loaders' states. A collective."""
         hook_state = checkpoint["loops"]["fit_loop"]["state_dict"]
         found = hook_state.pop(LOADER_STATES, [])
-        if states := [state for state in self._final_loader_states or found if state]:
+        if states := [state for state in self._loader_states.to_save(found) if state]:
             hook_state[LOADER_STATES] = states
         by_rank = gather_objects(
             (rng_state(self._mesh.device), states), self._mesh.distinct_batches.control

@@ -84,7 +84,7 @@ class Signals:
             raise AllRanksStop
         if request == _Request.REQUEUE and self._requeue and can_save:
             self._requests.discard(_Request.REQUEUE)
-            with trainer.strategy.checkpoint_io.blocking():  # type: ignore[attr-defined]
+            with trainer.strategy.store.blocking():  # type: ignore[attr-defined]
                 self._requeue()
 
 

@@ -5,11 +5,13 @@ rank takes its part. As it stands that graph gathers, and is right. Our backend 
 SplitTensors flow through it as it is lowered, so the rules run once and leave local operations.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from lightning_sharded.modules.upstream import Compiler
 from lightning_sharded.parallel.tensor.activations.split_tensor import (
     SplitTensor,
     made_whole,
@@ -67,19 +69,33 @@ def _cut(dim: int, sections: tuple[int, ...]) -> Cut:
     return Cut(int(dim), tuple(map(int, sections)))
 
 
-def compile_block(forward: Any) -> Any:
-    """Return the compiled form of a block's forward, in which activations stay split."""
-    return torch.compile(forward, backend=_backend)
+def compile_block(forward: Any, compiler: Compiler | None = None) -> Any:
+    """Return the compiled form of a block's forward, in which activations stay split.
+
+    `compiler` has the settings of the user's own `torch.compile`. None is torch's defaults.
+    """
+    backend, dynamic = compiler or (default_compiler, None)
+    return torch.compile(forward, backend=_Backend(backend), dynamic=dynamic)
 
 
-def _backend(module: fx.GraphModule, inputs: list[Tensor]) -> Any:
-    """torch's default compiler, on a graph whose activations stay split."""
+@dataclass
+class _Backend:
+    """Blocks share their compiled code where their backends compare equal."""
+
+    compiler: Any
+
+    def __call__(self, module: fx.GraphModule, inputs: list[Tensor]) -> Any:
+        _keep_activations_split(module)
+        return self.compiler(module, inputs)
+
+
+def _keep_activations_split(module: fx.GraphModule) -> None:
     graph = module.graph
     markers = [node for node in graph.nodes if node.target is _gathered]
     for node in markers:
         node.target = _left_split
     if not markers:
-        return default_compiler(module, inputs)
+        return
     for node in list(graph.nodes):
         # A result, or the operand of a subgraph, must be a real tensor.
         if node.op == "output" or getattr(node.target, "namespace", None) == "higher_order":
@@ -89,4 +105,3 @@ def _backend(module: fx.GraphModule, inputs: list[Tensor]) -> Any:
                 whole.meta.update(source.meta)
                 node.replace_input_with(source, whole)
     module.recompile()
-    return default_compiler(module, inputs)

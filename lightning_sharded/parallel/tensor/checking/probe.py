@@ -70,19 +70,19 @@ def given_inputs(module: nn.Module) -> Iterator[Call]:
 
 
 def made_inputs(module: nn.Module) -> Iterator[Call]:
-    """Yield random inputs that suit the module's first layer."""
+    """Yield random inputs that suit the module's first layer, or its first embedding."""
     if type(module).forward is nn.Module.forward:
         return
     seeds = torch.Generator().manual_seed(0)
-    first = next((m for m in module.modules() if isinstance(m, nn.Embedding) or is_linear(m)), None)
-    if first is None:
-        return
-    if isinstance(first, nn.Embedding):
-        mains = [torch.randint(first.num_embeddings, (BATCH, TOKENS), generator=seeds)]
-        mains[0][0, :2] = torch.tensor([0, first.num_embeddings - 1])
-    else:
+    layers = [m for m in module.modules() if isinstance(m, nn.Embedding) or is_linear(m)]
+    mains = []
+    if layers and is_linear(layers[0]):
         shapes = ((BATCH, TOKENS), (TOKENS,))
-        mains = [torch.randn(*shape, widths_of(first)[0], generator=seeds) for shape in shapes]
+        mains += [torch.randn(*shape, widths_of(layers[0])[0], generator=seeds) for shape in shapes]
+    # A language model may define its output layer first.
+    for table in [layer for layer in layers if isinstance(layer, nn.Embedding)][:1]:
+        mains.append(torch.randint(table.num_embeddings, (BATCH, TOKENS), generator=seeds))
+        mains[-1][0, :2] = torch.tensor([0, table.num_embeddings - 1])
     parameters = inspect.signature(module.forward).parameters.values()
     required = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
     for main in mains:

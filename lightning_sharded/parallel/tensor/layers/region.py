@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.modules.forwards import CodeWatch
+from lightning_sharded.modules.forwards import CodeWatch, copy_with
 from lightning_sharded.modules.hooks import is_any_watched
 from lightning_sharded.modules.upstream import PRUNED_SUFFIX, parameter_slots
 from lightning_sharded.parallel.tensor.activations.compiled import split_activation
@@ -95,6 +95,8 @@ class Region:
             owner, _, name = path.rpartition(".")
             holder = module.get_submodule(owner)
             self._sizes.append((holder, name, getattr(holder, name), own))
+        for holder in {holder for holder, *_ in self._sizes}:
+            copy_with(holder, {name: whole for h, name, whole, _ in self._sizes if h is holder})
         self._in_block = self._is_split = False
         self._copied_input: tuple[Tensor, bool, Tensor] | None = None
         self._narrowed: tuple[Tensor, Tensor] | None = None

@@ -20,18 +20,23 @@ from lightning_sharded.tensors.upstream import tree_leaves
 
 MOST_FEEDERS = 6
 NARROWEST = 1 / 4  # of its input. A tighter bottleneck costs more to send than it saves.
+NOT_REACHED = "no input was found that reaches it; give the model an example_input_array"
+NO_PARTNER = "data flow pairs it with no other layer"
 
 Feeders = frozenset[str] | None  # None where data also comes from something that stays whole
 
 
-def dataflow_entries(model: nn.Module, taken: Collection[str]) -> dict[str, Entry]:
-    """Return entries for the linear layers that are not `taken`.
+def dataflow_entries(
+    model: nn.Module, taken: Collection[str]
+) -> tuple[dict[str, Entry], dict[str, str]]:
+    """Return entries for the linear layers that are not `taken`, and for the rest the reasons.
 
     A layer is rowwise if it reads only from layers that feed it alone. Those are colwise.
     """
     free = {path: layer for path, layer in _linears(model, "") if path not in taken}
     pairs: dict[str, frozenset[str]] = {}
-    _trace_under(model, "", set(free), pairs)
+    unseen = set(free)
+    _trace_under(model, "", unseen, pairs)
     entries: dict[str, Entry] = {}
     for last in sorted(filter(free.__contains__, pairs), key=lambda p: -widths_of(free[p])[0]):
         firsts = sorted(pairs[last])
@@ -40,7 +45,11 @@ def dataflow_entries(model: nn.Module, taken: Collection[str]) -> dict[str, Entr
         if widths_of(free[last])[0] > NARROWEST * min(widths_of(free[p])[0] for p in firsts):
             entries |= dict.fromkeys(firsts, Entry(Style.COLWISE, Source.DATAFLOW))
             entries[last] = Entry(Style.ROWWISE, Source.DATAFLOW)
-    return {path: entries[path] for path in free if path in entries}
+    reasons = {
+        path: NOT_REACHED if path in unseen and len(free) > 1 else NO_PARTNER
+        for path in free.keys() - entries.keys()
+    }
+    return {path: entries[path] for path in free if path in entries}, reasons
 
 
 def _linears(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:

@@ -57,7 +57,8 @@ def resolve_with(
     if tp == 1:
         return Plan(tp, note="Nothing is split at tensor_parallel_size=1.")
     with check_conditions(device), undoing_side_effects(model):
-        blocks = group_into_blocks(model, all_entries(model, given))
+        entries, reasons = all_entries(model, given)
+        blocks = group_into_blocks(model, entries)
     for block in blocks:
         module = model.get_submodule(block.path)
         block.refusal = block.refusal or obstacle(module, block, tp)
@@ -79,7 +80,7 @@ def resolve_with(
         for inner in model.get_submodule(block.full_path(layer)).modules()
     } | {model.get_submodule(block.path) for block in blocks}
     whole = {
-        path: "tp_plan says so" if path in given else "no plan names it"
+        path: "tp_plan says so" if path in given else reasons.get(path, "no plan names it")
         for path, module in model.named_modules()
         if module not in planned and any(p.ndim > 1 for p in module.parameters(recurse=False))
     }

@@ -73,7 +73,7 @@ def user_entries(model: nn.Module, user_plan: Mapping[str, Style]) -> dict[str, 
 
 def matching_or_error(pattern: str, paths: list[str], subject: str) -> list[str]:
     """Return the paths that match, or raise a PlanError that calls the pattern `subject`."""
-    if matched := _matching(pattern, paths):
+    if matched := matching(pattern, paths):
         return matched
     raise PlanError(
         f'The {subject} "{pattern}" matches no module.'
@@ -82,8 +82,13 @@ def matching_or_error(pattern: str, paths: list[str], subject: str) -> list[str]
     )
 
 
-def all_entries(model: nn.Module, given: Mapping[str, Entry]) -> dict[str, Entry]:
-    """Return the entries of all sources. Each fills what those before it left open."""
+def all_entries(
+    model: nn.Module, given: Mapping[str, Entry]
+) -> tuple[dict[str, Entry], dict[str, str]]:
+    """Return the entries of all sources, and why the other linear layers have none.
+
+    Each source fills what those before it left open.
+    """
     entries: dict[str, Entry] = {}
     _collect(model, "", entries)
     entries |= given
@@ -95,11 +100,12 @@ def all_entries(model: nn.Module, given: Mapping[str, Entry]) -> dict[str, Entry
     tied = {table.weight for table in tables.values()}
     # Another layer may be as wide as the vocabulary by chance, so data flow goes first for those.
     sure = {path for path, head in heads.items() if base_of(head).weight in tied}
-    entries |= dataflow_entries(model, {*entries, *sure})
+    found, reasons = dataflow_entries(model, {*entries, *sure})
+    entries |= found
     for paths, style in ((tables, Style.EMBEDDING_ROWWISE), (heads, Style.COLWISE_GATHER_OUTPUT)):
         for path in paths:
             entries.setdefault(path, Entry(style, Source.KIND))
-    return entries
+    return entries, reasons
 
 
 def vocabulary_layers(
@@ -144,7 +150,7 @@ def _declared_entries(module: nn.Module, path: str) -> dict[str, Entry]:
     return {
         join(path, name): Entry(STYLES.get(style, str(style)), Source.DECLARED)
         for pattern, style in declared.items()
-        for name in _matching(pattern, names)
+        for name in matching(pattern, names)
     }
 
 
@@ -161,7 +167,8 @@ def _entries_by_name(module: nn.Module, path: str) -> dict[str, Entry]:
     return {join(path, name): Entry(style, Source.NAMES) for name, style in styles.items()}
 
 
-def _matching(pattern: str, paths: Iterable[str]) -> list[str]:
+def matching(pattern: str, paths: Iterable[str]) -> list[str]:
+    """Return the paths that match a pattern, in which * is any one part."""
     expression = re.compile(re.escape(pattern).replace(r"\*", "[^.]*"))
     return [path for path in paths if path and expression.fullmatch(path)]
 

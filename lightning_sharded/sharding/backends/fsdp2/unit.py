@@ -123,33 +123,34 @@ class FSDP2Sharder(Sharder):
     def __init__(self, mesh: Mesh, options: EngineOptions) -> None:
         super().__init__(mesh, options)
         self.over_gloo = DirectReduceScatter()
-        self._units: list[FSDP2Unit] = []
-        self._root: FSDPModule | None = None
+        self._new_units: list[FSDP2Unit] = []
+        self._roots: list[FSDPModule] = []
 
     @override
     def _make_unit(self, name: str, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
-        self._units.append(FSDP2Unit(name, parts, sent_as, self))
-        return self._units[-1]
+        self._new_units.append(FSDP2Unit(name, parts, sent_as, self))
+        return self._new_units[-1]
 
     @override
     def start(self) -> None:
-        """A root with no parameters makes all units share FSDP2's streams."""
-        if not self._units:
+        """A root with no parameters makes these units share FSDP2's streams."""
+        units, self._new_units = self._new_units, []
+        if not units:
             return
         holder = PlaceholderModule()
-        for unit in self._units:
+        for unit in units:
             holder.add_module(str(unit.index), unit.holder)  # type: ignore[arg-type]
-        self._root = fully_shard(holder, mesh=self.mesh.weight_mesh[DATA_PARALLEL])
-        upstream.initialize(self._root)
-        for unit in self._units:
+        self._roots.append(fully_shard(holder, mesh=self.mesh.weight_mesh[DATA_PARALLEL]))
+        upstream.initialize(self._roots[-1])
+        for unit in units:
             unit.create_gathered_parameters()
 
     @override
     def wait_for_reductions(self) -> None:
         self.over_gloo.wait()
-        if self._root is not None:
-            with as_plain_tensors():
-                upstream.wait_for_reductions(self._root)
+        with as_plain_tensors():
+            for root in self._roots:
+                upstream.wait_for_reductions(root)
 
     @override
     def abandon_reductions(self) -> None:

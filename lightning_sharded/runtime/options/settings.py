@@ -9,6 +9,7 @@ import torch
 from lightning_sharded.comm.layout import Layout, Size, check_size, resolve_layout
 from lightning_sharded.parallel.tensor.plan import Style
 from lightning_sharded.parallel.tensor.planning.sources import parse_user_plan
+from lightning_sharded.runtime.options.quantities import parse_bytes, parse_timeout, spelled
 from lightning_sharded.sharding.backends.choice import ENGINES
 from lightning_sharded.sharding.backends.zero3.config import DeepSpeedConfig, parse_config
 from lightning_sharded.sharding.options import EngineOptions
@@ -40,37 +41,22 @@ class Settings:
     def checked(cls, **given: Any) -> "Settings":
         """Return the settings with these fields given, or raise an error that names the bad one."""
         given = vars(cls()) | {"deepspeed_config": None} | given
+        for name in ("dp", "tp", "replicate_size", "resident_bytes", "tp_plan"):
+            given[name] = spelled(given[name])
         check_size("data_parallel_size", given["dp"])
         check_size("tensor_parallel_size", given["tp"])
-        replicas, budget, timeout = (
-            given["replicate_size"],
-            given["resident_bytes"],
-            given["timeout"],
-        )
-        if type(replicas) is not int or replicas < 1:
+        if type(replicas := given["replicate_size"]) is not int or replicas < 1:
             raise ValueError(
                 f"replicate_size={replicas!r} is not a size. Use a whole number from 1 up."
             )
-        if budget != "auto" and (type(budget) is not int or budget < 0):
-            raise ValueError(
-                f'resident_bytes={budget!r} is no budget. Use bytes from 0 up, or "auto".'
-            )
-        if not isinstance(timeout, timedelta | None):
-            raise TypeError(f"timeout={timeout!r} has no unit. Use timedelta(seconds={timeout}).")
+        if given["resident_bytes"] != "auto":
+            given["resident_bytes"] = parse_bytes("resident_bytes", given["resident_bytes"])
+        given["timeout"] = parse_timeout(given["timeout"])
         for name in SWITCHES:
             if not isinstance(given[name], bool):
                 raise TypeError(f"{name}={given[name]!r} is not a switch. Use True or False.")
-        if given["sequence_parallel"] and given["compile"]:
-            raise ValueError(
-                "sequence_parallel=True and compile=True cannot work together: the compiler cannot "
-                "trace activations that are split by token. Choose one."
-            )
-        if given["compile"] and torch.__version__ < "2.12":  # compares as a version
-            raise ValueError(
-                f"compile=True cannot work on torch {torch.__version__}: its compiler gives a zero "
-                "gradient to an autograd.Function that writes its result in place. Install torch "
-                "2.12 or later, or leave the option out."
-            )
+        if given["compile"] and (obstacle := obstacle_to_compiling(given["sequence_parallel"])):
+            raise ValueError(obstacle)
         given["activation_checkpointing"] = _checked_patterns(given["activation_checkpointing"])
         given["engine"] = _checked_engine(given["engine"])
         given["tp_plan"] = parse_user_plan(given["tp_plan"])
@@ -117,6 +103,22 @@ class Settings:
                     f"This model is already sharded, with {name} {then} and not {now}. Build the "
                     "model again and pass a checkpoint as ckpt_path."
                 )
+
+
+def obstacle_to_compiling(sequence_parallel: bool) -> str | None:
+    """Return why no block of a sharded model can be compiled, with the fix, or None."""
+    if sequence_parallel:
+        return (
+            "sequence_parallel=True and compiling cannot work together: the compiler cannot trace "
+            "activations that are split by token. Choose one."
+        )
+    if torch.__version__ < "2.12":  # compares as a version
+        return (
+            f"Compiling cannot work on torch {torch.__version__}: its compiler gives a zero "
+            "gradient to an autograd.Function that writes its result in place. Install torch 2.12 "
+            "or later, or do not compile."
+        )
+    return None
 
 
 def _checked_patterns(setting: Any) -> bool | tuple[str, ...]:

@@ -1,0 +1,164 @@
+"""What a checkpoint notes of its Hugging Face models, so that `export` needs no code of the user's.
+
+docs/checkpoint-format.md lists the fields.
+"""
+
+import contextlib
+import copy
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_sharded.checkpoint.names import canonical
+from lightning_sharded.init.hugging_face import inherits_from, is_pretrained_model
+from lightning_sharded.init.upstream import names_left_out, used_conversions
+
+NOTE = "hugging_face"
+ADAPTER_CONFIG = "adapter_config.json"
+_PREPROCESSORS = (
+    *(
+        "PreTrainedTokenizerBase",
+        "ProcessorMixin",
+        "ImageProcessingMixin",
+        "FeatureExtractionMixin",
+    ),
+)
+# A large tokenizer takes a second to write. Each is kept with what it was like at the time.
+_written: weakref.WeakKeyDictionary[Any, tuple[str, dict[str, Tensor]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def describe_hugging_face_models(root: nn.Module, others: Sequence[object] = ()) -> dict[str, Any]:
+    """Return the notes for a checkpoint of `root`, or none. It reads no weights, and never raises.
+
+    A tokenizer is looked for among the attributes of the modules, and then of the `others`.
+    """
+    if "transformers" not in sys.modules or not (models := dict(_outermost_models(root, ""))):
+        return {}
+    try:
+        return {
+            NOTE: {
+                "models": {canonical(path): _describe(model) for path, model in models.items()},
+                "files": _preprocessor_files([*root.modules(), *others]),
+            }
+        }
+    except Exception as error:  # A training run must not lose its checkpoint over this.
+        return {NOTE: {"error": f"{type(error).__name__}: {error}"}}
+
+
+def _is_peft_model(module: nn.Module) -> bool:
+    return inherits_from(module, "peft", "PeftModel")
+
+
+def _outermost_models(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    if _is_peft_model(module) or is_pretrained_model(module):
+        yield path, module
+        return
+    for name, child in module.named_children():
+        yield from _outermost_models(child, f"{path}.{name}".lstrip("."))
+
+
+def _describe(model: Any) -> dict[str, Any]:
+    base = model.get_base_model() if _is_peft_model(model) else model
+    if not is_pretrained_model(base):
+        raise TypeError(f"{type(base).__name__} has adapters, but is no model of transformers")
+    ancestors = (k for k in type(base).__mro__ if k.__module__.startswith("transformers.models."))
+    library_class = next((k.__name__ for k in ancestors if "PreTrained" not in k.__name__), None)
+    config = copy.deepcopy(base.config)
+    config.architectures = [type(base).__name__]
+    return {
+        "library_class": library_class,
+        "config": config.to_json_string(),
+        "generation_config": _generation_config(base),
+        "conversions": used_conversions(base),
+        "left_out": names_left_out(base),
+        "tied": _tied_names(base),
+        "adapters": _describe_adapters(model, base)
+        if getattr(model, "peft_config", None)
+        else None,
+    }
+
+
+def _generation_config(model: Any) -> str | None:
+    if not model.can_generate():
+        return None
+    return str(model.generation_config.to_json_string(keys_to_pop=["compile_config"]))
+
+
+def _tied_names(model: Any) -> dict[str, str]:
+    """Each weight that `from_pretrained` will tie again, with the one that it is tied to."""
+    parameters = {
+        canonical(name).replace(".base_layer.", ".").replace(".original_module.", "."): parameter
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+    }
+    return {
+        name: source
+        for name, source in model.get_expanded_tied_weights_keys(all_submodels=True).items()
+        if name in parameters and parameters[name] is parameters.get(source)
+    }
+
+
+def _describe_adapters(model: Any, base: Any) -> dict[str, Any]:
+    configs = {}
+    for name, config in model.peft_config.items():
+        config = copy.copy(config)
+        config.inference_mode = True
+        config.base_model_name_or_path = config.base_model_name_or_path or base.name_or_path or None
+        # With no task, PEFT's Auto classes find the base model by this.
+        names = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else names)
+            configs[name] = Path(folder, ADAPTER_CONFIG).read_text(encoding="utf-8")
+    active = model.active_adapters
+    return {
+        "configs": configs,
+        "active": list(active() if callable(active) else active),
+        "is_wrapped": model is not base,  # False after transformers' own add_adapter
+        "with_embeddings": _adapter_needs_embeddings(base),
+    }
+
+
+def _adapter_needs_embeddings(base: Any) -> bool:
+    """As PEFT decides it, but without asking the hub."""
+    with contextlib.suppress(NotImplementedError):
+        layers = base.get_input_embeddings(), base.get_output_embeddings()
+        if any(inherits_from(layer, "peft", "LoraLayer") for layer in layers):
+            return True
+    if not base.name_or_path:
+        return False
+    with contextlib.suppress(OSError, AttributeError):
+        original = type(base.config).from_pretrained(base.name_or_path, local_files_only=True)
+        return bool(original.vocab_size != base.config.vocab_size)
+    return False
+
+
+def _preprocessor_files(owners: Sequence[object]) -> dict[str, Tensor]:
+    """By name, as tensors of bytes. The first owner's files win."""
+    files: dict[str, Tensor] = {}
+    for owner in owners:
+        for value in getattr(owner, "__dict__", {}).values():
+            if inherits_from(value, "transformers", *_PREPROCESSORS):
+                files = _files_of(value) | files
+    return files
+
+
+def _files_of(preprocessor: Any) -> dict[str, Tensor]:
+    state = repr((preprocessor, getattr(preprocessor, "chat_template", None)))
+    if preprocessor not in _written or _written[preprocessor][0] != state:
+        with tempfile.TemporaryDirectory() as folder:
+            preprocessor.save_pretrained(folder)
+            paths = [path for path in Path(folder).rglob("*") if path.is_file()]
+            files = {
+                path.relative_to(folder).as_posix(): torch.from_numpy(np.fromfile(path, np.uint8))
+                for path in paths
+            }
+        _written[preprocessor] = state, files
+    return _written[preprocessor][1]

@@ -1,0 +1,89 @@
+"""Writing a folder of safetensors shards, one shard at a time."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from lightning_sharded.checkpoint.storage.location import Location
+from lightning_sharded.init.errors import CheckpointError
+from lightning_sharded.init.unread import Unread
+
+
+@contextlib.contextmanager
+def new_folder(target: Location) -> Iterator[Path]:
+    """Give a local folder to fill, which then becomes `target`. An error leaves nothing behind."""
+    if target.is_file() or target.names():
+        raise CheckpointError(f"{target} is there already. Delete it, or use another name.")
+    if target.is_local:
+        os.makedirs(target.parent.path, exist_ok=True)
+    beside = target.parent.path if target.is_local else None  # for a rename in place of a copy
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=beside) as scratch:
+        draft = Path(scratch, "folder")
+        draft.mkdir()
+        yield draft
+        if target.is_local and not target.exists():
+            draft.rename(target.path)
+            return
+        # The configs come last, since they make it a model.
+        for file in sorted(draft.rglob("*"), key=lambda file: file.name.endswith("config.json")):
+            place = target / file.relative_to(draft).as_posix()
+            if file.is_file() and target.is_local:
+                os.makedirs(place.parent.path, exist_ok=True)
+                shutil.move(file, place.path)
+            elif file.is_file():
+                place.fs.put_file(str(file), place.path)
+
+
+def write_file(folder: Path, name: str, content: bytes) -> None:
+    """Write a file whose name comes from a checkpoint, and must stay inside the folder."""
+    path = (folder / name).resolve()
+    if not path.is_relative_to(folder.resolve()):
+        raise CheckpointError(f"The checkpoint names the file {name!r}, outside the folder.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+
+
+def write_weights(file: Path, weights: Mapping[str, Unread], dtype: torch.dtype | None) -> None:
+    """Read the weights, and write them as one safetensors file. `dtype` is for those of floats."""
+    tensors = {
+        name: weight.read().to(
+            _dtype_of(weight, dtype), memory_format=torch.contiguous_format, copy=True
+        )
+        for name, weight in weights.items()
+    }
+    save_file(tensors, file, metadata={"format": "pt"})
+
+
+def write_shards(
+    folder: Path, weights: Mapping[str, Unread], dtype: torch.dtype | None, shard_bytes: int
+) -> None:
+    """Write shards of at most `shard_bytes`, or of one tensor, and their index."""
+    sizes = {name: w.like.numel() * _dtype_of(w, dtype).itemsize for name, w in weights.items()}
+    shards: list[list[str]] = []
+    room = 0
+    for name, size in sizes.items():
+        if not shards or size > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(name)
+        room -= size
+    files: dict[str, str] = {}
+    for number, names in enumerate(shards, start=1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_weights(folder / file, {name: weights[name] for name in names}, dtype)
+        files |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps(index, indent=2, sort_keys=True)
+    )
+
+
+def _dtype_of(weight: Unread, wanted: torch.dtype | None) -> torch.dtype:
+    return wanted if wanted is not None and weight.like.is_floating_point() else weight.like.dtype

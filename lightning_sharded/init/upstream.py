@@ -1,0 +1,94 @@
+"""What we use of transformers' inner workings: how it renames weights. Each name has a test.
+
+Some models have other names and shapes on disk than in memory. Mixtral's experts are one tensor in
+memory, and one for each expert in a file.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+Convert = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+
+
+def _identity_of(conversion: Any) -> str:
+    return repr((conversion.scope_prefix, conversion.source_patterns))
+
+
+def used_conversions(model: Any) -> list[str] | None:
+    """Name the conversions that `from_pretrained` applied, or return None if it did not load it."""
+    used = getattr(model, "_weight_conversions", None)
+    return None if used is None else [_identity_of(conversion) for conversion in used]
+
+
+def use_conversions(model: Any, used: list[str] | None) -> None:
+    """Make a new model save as the one for which `used_conversions` returned this."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange
+
+    known = get_model_conversion_mapping(model, add_legacy=used is not None)
+    if used is None:
+        model._weight_conversions = [each for each in known if not isinstance(each, PrefixChange)]
+    else:
+        model._weight_conversions = [each for each in known if _identity_of(each) in used]
+
+
+def as_saved(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the weights as `save_pretrained` writes them. One that is renamed stays one object."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    saved: dict[str, Tensor] = revert_weight_conversion(model, dict(weights))
+    return saved
+
+
+def groups_for_saving(model: Any, names: Iterable[str]) -> list[list[str]]:
+    """Group the names that `as_saved` must get together. Call `use_conversions` first."""
+    from transformers.core_model_loading import WeightConverter, apply_converters
+
+    reverses = [each.reverse_transform() for each in reversed(model._weight_conversions)]
+    converters = [each for each in reverses if isinstance(each, WeightConverter)]
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(apply_converters(name, converters)[0], []).append(name)
+    return list(groups.values())
+
+
+def groups_for_loading(model: Any, keys: Iterable[str]) -> list[tuple[list[str], Convert]]:
+    """Group a file's keys, each group with the function that gives it the model's names."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    known, state = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [each for each in known if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in known if isinstance(each, loading.WeightConverter)]
+    groups: dict[str, dict[str, str | None]] = {}  # each key with the pattern that it matches
+    for key in sorted(keys, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(
+            key, renamings, converters, model.base_model_prefix, state
+        )
+        if name in state:
+            groups.setdefault(name, {})[key] = pattern
+
+    def converting(name: str, patterns: dict[str, str | None]) -> Convert:
+        def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            key, pattern = next(iter(patterns.items()))
+            if pattern is None:
+                return {name: tensors[key]}
+            converter = copy.deepcopy(next(c for c in converters if pattern in c.source_patterns))
+            for key, pattern in patterns.items():
+                converter.add_tensor(name, key, pattern, tensors[key])
+            results = converter.convert(name, model=model, config=model.config)
+            return {
+                n: value[0] if isinstance(value, list) else value for n, value in results.items()
+            }
+
+        return convert
+
+    return [(list(patterns), converting(name, patterns)) for name, patterns in groups.items()]
+
+
+def names_left_out(model: Any) -> list[str]:
+    """Return the names that `save_pretrained` leaves out, other than those of tied weights."""
+    return sorted(model._keys_to_ignore_on_save or ())

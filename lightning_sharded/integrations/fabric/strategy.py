@@ -1,0 +1,344 @@
+"""The strategy, which translates Fabric's calls into those of the runtime."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
+from lightning.fabric.plugins import (
+    CheckpointIO,
+    ClusterEnvironment,
+    DoublePrecision,
+    HalfPrecision,
+    MixedPrecision,
+    Precision,
+)
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy
+from lightning.fabric.utilities import rank_zero_info
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from typing_extensions import override
+
+from lightning_sharded.checkpoint.export.description import describe_hugging_face_models
+from lightning_sharded.checkpoint.plugin_store import store_for
+from lightning_sharded.checkpoint.store import CheckpointStore
+from lightning_sharded.checkpoint.stored import with_all_loaded
+from lightning_sharded.comm.ending import wait_for_readers
+from lightning_sharded.comm.layout import Layout, Role
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.data.loaders import with_shared_randomness
+from lightning_sharded.data.peers import share_rng
+from lightning_sharded.init.deferred import Draws, deferring
+from lightning_sharded.integrations.fabric import upstream
+from lightning_sharded.integrations.fabric.state import (
+    Saved,
+    load_raw,
+    named_together,
+    to_checkpoint,
+)
+from lightning_sharded.integrations.names import register_names
+from lightning_sharded.integrations.trainer import guards, parent
+from lightning_sharded.integrations.trainer import precision as precisions
+from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
+from lightning_sharded.integrations.trainer.loaders import with_workers_seeded_by_batch
+from lightning_sharded.modules.upstream import compiler_of
+from lightning_sharded.optim.clipping import clip_by_norm
+from lightning_sharded.optim.loss_scaling import share_overflow
+from lightning_sharded.optim.state import parameters_of
+from lightning_sharded.parallel.tensor.plan import Plan
+from lightning_sharded.runtime import report
+from lightning_sharded.runtime.options.settings import Settings
+from lightning_sharded.runtime.several_models import SeveralModels
+from lightning_sharded.runtime.sharded_model import ShardedModel
+from lightning_sharded.runtime.state import checkpoints
+from lightning_sharded.sharding.inflight.registry import InflightStats
+
+
+@upstream.with_launch_hook
+class Sharded2DStrategy(DDPStrategy):
+    """Splits and shards each model that Fabric sets up, on data- by tensor-parallel ranks.
+
+    The arguments are those of `lightning_sharded.Sharded2DStrategy`, with Fabric's `precision` in
+    place of `precision_plugin`.
+    """
+
+    _layout: Layout
+    _store: CheckpointStore
+    _launched: SeveralModels | None = None
+
+    def __init__(
+        self,
+        *,
+        tensor_parallel_size: int | str = "auto",
+        data_parallel_size: int | str = "auto",
+        replicate_size: int = 1,
+        engine: str = "fsdp2",
+        tp_plan: dict[str, str] | str = "auto",
+        sequence_parallel: bool = False,
+        activation_checkpointing: bool | list[str] | str = False,
+        compile: bool = False,
+        cpu_offload: bool = False,
+        split_logits: bool = False,
+        resident_bytes: int | float | str = "auto",
+        deepspeed_config: dict[str, Any] | str | Path | None = None,
+        timeout: timedelta | int | float | str | None = default_pg_timeout,
+        process_group_backend: str | None = None,
+        start_method: str = "popen",
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision: Precision | None = None,
+    ) -> None:
+        self.settings = Settings.checked(
+            dp=data_parallel_size,
+            tp=tensor_parallel_size,
+            replicate_size=replicate_size,
+            engine=engine,
+            tp_plan=tp_plan,
+            sequence_parallel=sequence_parallel,
+            activation_checkpointing=activation_checkpointing,
+            compile=compile,
+            cpu_offload=cpu_offload,
+            split_logits=split_logits,
+            resident_bytes=resident_bytes,
+            deepspeed_config=deepspeed_config,
+            timeout=timeout,
+        )
+        super().__init__(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision=precision,
+            process_group_backend=process_group_backend,
+            timeout=self.settings.timeout,
+            start_method=guards.checked_start_method(start_method),
+        )
+        upstream.allow_no_backward_sync(self)
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """The mesh, with the dimensions "data_parallel" and "tensor_parallel"."""
+        return self._sharded.mesh.device_mesh
+
+    @property
+    def plan(self) -> Plan:
+        """That of the model that was set up last. Print it to see what was split."""
+        return self._sharded.plan
+
+    def inflight_stats(self) -> dict[str, InflightStats]:
+        """Return the counts of weight gathers. Calls with no gradients count as "validate"."""
+        return self._sharded.engine.inflight_stats()
+
+    @property
+    def _models(self) -> SeveralModels:
+        if self._launched is None:
+            raise RuntimeError("There is no mesh yet. Call fabric.launch() first.")
+        return self._launched
+
+    @property
+    def _sharded(self) -> ShardedModel:
+        return self._models.sharded
+
+    # Start-up.
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any = STRATEGY_REGISTRY) -> None:
+        register_names(strategy_registry, cls)
+
+    def before_launch(self) -> None:
+        """Check Fabric's settings. Its constructor calls this, before any process starts."""
+        guards.require_accelerator(self.accelerator, (CPUAccelerator, CUDAAccelerator))
+        guards.require_fork_in_notebook(upstream.start_method_of(self))
+        precisions.require_supported(
+            self.precision, (MixedPrecision, HalfPrecision, DoublePrecision)
+        )
+        self._layout = self.settings.layout(self.num_nodes * self.num_processes, self.num_processes)
+        if not upstream.has_checkpoint_io(self):
+            self.checkpoint_io = ShardedCheckpointIO()
+
+    def run_in_rank(self, run: Callable[[], Any]) -> Any:
+        """Run the function that `fabric.launch` was given. The launcher calls this in each rank."""
+        start_method = upstream.start_method_of(self)
+        parent.prepare_rank(start_method)
+        result = run()
+        if start_method == "popen":
+            return result
+        path = parent.to_file(result) if self.local_rank == 0 else None
+        # Such a rank ends without running Python's exit handlers.
+        self._store.teardown()
+        wait_for_readers()
+        return path
+
+    def result_of_launch(self, returned: Any) -> Any:
+        """Turn what `run_in_rank` returned into what `fabric.launch` does."""
+        is_parent = upstream.start_method_of(self) != "popen"
+        return parent.from_file(returned) if is_parent else returned
+
+    @override
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self._launched is not None:
+            return
+        mesh = Mesh(self._layout, self.root_device, self.settings.timeout)
+        self._launched = SeveralModels(mesh, self.settings, precisions.dtypes_of(self.precision))
+        self._store = store_for(self.checkpoint_io, None)
+        self._store.connect(mesh, needs_weights=False)
+        if (scaler := getattr(self.precision, "scaler", None)) is not None:
+            share_overflow(scaler, self._sharded.engine)
+        share_rng(mesh)
+
+    @override
+    @contextlib.contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Large weights get their values as they are sharded, and not on the accelerator."""
+        draws = Draws.ONE_SEED if empty_init else Draws.AS_USUAL
+        with deferring(draws), self.precision.module_init_context():
+            yield
+
+    @override
+    def module_to_device(self, module: nn.Module) -> None:
+        if not upstream.is_moving_for_setup():  # The engine moves each parameter as it shards it.
+            super().module_to_device(module)
+
+    @override
+    def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
+        arguments = upstream.compile_arguments()
+        compiled: Any = None if arguments is None else torch.compile(module, **arguments)
+        self._models.add(module, None if compiled is None else compiler_of(compiled))
+        rank_zero_info(report.describe_model(self._sharded, module))
+        report.warn_of_whole_weights(self._sharded, module)
+        return module
+
+    @override
+    def setup_module_and_optimizers(
+        self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
+    ) -> tuple[nn.Module, list[Optimizer], Any]:
+        on_meta = {id(p): name for name, p in module.named_parameters() if p.is_meta}
+        self.setup_module(module)
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            group["params"][:] = [
+                module.get_parameter(on_meta[id(p)]) if id(p) in on_meta else p
+                for p in group["params"]
+            ]
+        return module, [self.setup_optimizer(optimizer) for optimizer in optimizers], scheduler
+
+    @override
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._sharded.adopt_optimizer(optimizer)
+        return optimizer
+
+    # Data.
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        role, layout = Role.DISTINCT_BATCHES, self._layout
+        return {"num_replicas": layout.size(role), "rank": layout.index(role, self.global_rank)}
+
+    @override
+    def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
+        mesh = self._sharded.mesh
+        loader = with_shared_randomness(dataloader, mesh, interrupts_training=False)
+        return with_workers_seeded_by_batch(loader, mesh)
+
+    # Training.
+
+    @override
+    def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        with self._sharded.backward_pass():
+            super().backward(tensor, module, *args, **kwargs)
+        self._sharded.end_training_step()
+
+    @override
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        with self._sharded.update():
+            return super().optimizer_step(optimizer, **kwargs)
+
+    @override
+    def clip_gradients_norm(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        self.precision.unscale_gradients(optimizer)
+        engine, parameters = self._sharded.engine, parameters_of(optimizer)
+        return clip_by_norm(engine, parameters, max_norm, float(norm_type), error_if_nonfinite)
+
+    @override
+    def clip_gradients_value(
+        self, module: nn.Module, optimizer: Optimizer, clip_val: float
+    ) -> None:
+        self.precision.unscale_gradients(optimizer)
+        self._sharded.clip_by_value(optimizer, clip_val)
+
+    # The collectives that the user's code calls.
+
+    @override
+    def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if isinstance(tensor, Tensor) and group in (None, dist.group.WORLD):
+            return self._sharded.syncs.reduce(tensor, reduce_op)
+        return super().all_reduce(tensor, group, reduce_op)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if group in (None, dist.group.WORLD):  # Fabric passes the world where the user names none.
+            return self._sharded.syncs.all_gather(tensor, sync_grads)
+        return super().all_gather(tensor, group, sync_grads)
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return self._sharded.decide(decision, all)
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        with self._sharded.world_collective("a barrier"):
+            super().barrier(*args, **kwargs)
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        with self._sharded.world_collective("a broadcast"):
+            return super().broadcast(obj, src)
+
+    # Checkpoints.
+
+    @override
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
+        sharded = self._sharded
+        checkpoint, notes = to_checkpoint(state, filter or {}, sharded)
+        if self.is_global_zero:
+            modules = {key: state[key] for key in notes["fabric"]["modules"]}
+            notes |= describe_hugging_face_models(named_together(modules, len(modules) != 1))
+        checkpoints.save_checkpoint(
+            checkpoint, path, self._store, sharded.mesh, sharded.engine, notes, storage_options
+        )
+
+    @override
+    def load_checkpoint(
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        sharded = self._sharded
+        sharded.lockstep.meet("a load")
+        checkpoint = checkpoints.load_checkpoint(path, self._store, sharded.mesh, weights_only)
+        if isinstance(state, nn.Module | Optimizer):
+            load_raw(checkpoint, state, strict, sharded)
+            return {}
+        saved = Saved(checkpoint, state or {})
+        if not state:
+            return dict(with_all_loaded(saved.remainder()))
+        saved.load_into(state, strict, sharded)
+        return saved.remainder()

@@ -1,0 +1,80 @@
+"""The private names of Fabric that we use. Each has a test."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from lightning.fabric import Fabric
+from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.strategies.strategy import _BackwardSyncControl
+from torch import nn
+
+S = TypeVar("S", bound=DDPStrategy)
+
+
+class _AlwaysSyncs(_BackwardSyncControl):
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> Any:
+        return contextlib.nullcontext()
+
+
+def allow_no_backward_sync(strategy: DDPStrategy) -> None:
+    """Make `fabric.no_backward_sync` a context that does nothing, and that does not warn."""
+    strategy._backward_sync_control = _AlwaysSyncs()
+
+
+def has_checkpoint_io(strategy: DDPStrategy) -> bool:
+    """Whether the user gave a plugin. The public property makes one up if there is none."""
+    return strategy._checkpoint_io is not None
+
+
+def start_method_of(strategy: DDPStrategy) -> str:
+    """Return the `start_method` that the strategy was given."""
+    return strategy._start_method
+
+
+def _locals_of_caller(*methods: Any) -> dict[str, Any] | None:
+    codes = [method.__code__ for method in methods]
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((frame.f_locals for frame in frames if frame.f_code in codes), None)
+
+
+def is_moving_for_setup() -> bool:
+    """Whether `fabric.setup` is moving a module, and not the user's own `fabric.to_device`."""
+    return _locals_of_caller(Fabric._move_model_to_device) is not None
+
+
+def compile_arguments() -> dict[str, Any] | None:
+    """Inside `fabric.setup`, return those of the `torch.compile` that it took off the module.
+
+    Fabric does not tell the strategy, and compiles what the strategy returns.
+    """
+    return (_locals_of_caller(Fabric.setup, Fabric.setup_module) or {}).get("compile_kwargs")
+
+
+def with_launch_hook(cls: type[S]) -> type[S]:
+    """Decorate a strategy class, so that Fabric calls more of its methods.
+
+    Its constructor calls `before_launch()`. In each rank, `fabric.launch` calls `run_in_rank(run)`.
+    It returns what `result_of_launch` makes of that result.
+    """
+
+    def configure_launcher(strategy: Any) -> None:
+        strategy.before_launch()
+        DDPStrategy._configure_launcher(strategy)
+        launcher = strategy.launcher
+        launcher.launch = partial(_launch, strategy, partial(type(launcher).launch, launcher))
+
+    cls._configure_launcher = configure_launcher  # type: ignore[assignment, method-assign]
+    return cls
+
+
+def _launch(strategy: Any, launch: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    returned = launch(partial(_run_in_rank, strategy, function), *args, **kwargs)
+    return strategy.result_of_launch(returned)
+
+
+def _run_in_rank(strategy: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return strategy.run_in_rank(partial(function, *args, **kwargs))

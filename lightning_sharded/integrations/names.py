@@ -1,0 +1,18 @@
+"""The names by which a Trainer or Fabric can ask for the strategy."""
+
+from collections.abc import Callable
+from typing import Any
+
+ARGUMENTS_BY_NAME = {
+    "sharded2d": {"engine": "fsdp2"},
+    "sharded2d_zero3": {"engine": "zero3"},
+    "sharded2d_spawn": {"start_method": "spawn"},
+    "sharded2d_notebook": {"start_method": "fork"},
+}
+
+
+def register_names(registry: Any, make_strategy: Callable[..., Any]) -> None:
+    """Add all the names to one of Lightning's strategy registries."""
+    for name, arguments in ARGUMENTS_BY_NAME.items():
+        description = f"Tensor parallelism on a DTensor mesh, with sharding and {arguments}"
+        registry.register(name, make_strategy, description, override=True, **arguments)

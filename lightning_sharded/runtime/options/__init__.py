@@ -1,0 +1,1 @@
+"""The strategy's arguments, and those that change how a model runs."""

@@ -1,0 +1,112 @@
+"""Which modules are compiled: for `compile=True`, and in place of the user's `torch.compile`.
+
+A graph of the whole model would need all weights at once. So each block is compiled by itself,
+inside its gather.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.modules.upstream import Compiler, compiler_of, undo_compile
+from lightning_sharded.parallel.tensor.plan import Plan
+from lightning_sharded.runtime.options.recompute import require_blocks
+from lightning_sharded.runtime.options.settings import Settings, obstacle_to_compiling
+from lightning_sharded.sharding.units.grouping import is_callable, stacked_layers
+
+Compilers = Mapping[nn.Module, Compiler | None]  # None stands for torch's defaults.
+
+
+def take_over_compilation(model: nn.Module) -> dict[nn.Module, Compiler | None]:
+    """Undo the user's `torch.compile` on modules with weights, and return how each was compiled."""
+    return {
+        undo_compile(module): compiler
+        for module in model.modules()
+        if list(module.parameters()) and (compiler := compiler_of(module)) is not None
+    }
+
+
+def modules_to_compile(
+    model: nn.Module,
+    plan: Plan,
+    settings: Settings,
+    recomputed: list[nn.Module],
+    by_user: Compilers,
+) -> Compilers:
+    """Return the modules to compile, of which none holds another. Warn of those that stay eager.
+
+    Raises:
+        ValueError: For `compile=True`, if the model has no blocks or a part of one is `recomputed`.
+    """
+    wanted: dict[nn.Module, Compiler | None] = {}
+    if settings.compile:
+        wanted = dict.fromkeys(require_blocks(model, "compile", "Leave the option out"))
+        if any(_is_partly_recomputed(block, recomputed) for block in wanted):
+            raise ValueError(
+                "compile=True cannot recompute a part of a compiled block. Use "
+                "activation_checkpointing=True, or patterns that name whole blocks."
+            )
+    if by_user and (obstacle := obstacle_to_compiling(settings.sequence_parallel)):
+        warn_on_first_rank(f"The model runs eagerly, though you compiled it. {obstacle}")
+        return {}
+    blocks = set(stacked_layers(model)) if by_user else set()
+    for module, compiler in by_user.items():
+        for part in _parts_to_compile(module, blocks, model):
+            wanted[_outside_split_blocks(part, model, plan)] = compiler
+    inner = {child for module in wanted for child in module.modules() if child is not module}
+    outermost = [module for module in wanted if module not in inner]
+    eager = _left_eager(outermost, model, plan, recomputed)
+    return {module: wanted[module] for module in outermost if module not in eager}
+
+
+def _parts_to_compile(
+    module: nn.Module, blocks: set[nn.Module], model: nn.Module
+) -> Iterator[nn.Module]:
+    """Its blocks, or else the largest modules that can be called."""
+    if own := [inner for inner in module.modules() if inner in blocks]:
+        yield from own
+    elif module is not model and is_callable(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _parts_to_compile(child, blocks, model)
+
+
+def _outside_split_blocks(module: nn.Module, model: nn.Module, plan: Plan) -> nn.Module:
+    """A graph gives whole results, so it cannot end between a block's split layers."""
+    for block in plan.blocks:
+        holder = model.get_submodule(block.path)
+        if block.refusal is None and module in holder.modules():
+            return holder
+    return module
+
+
+def _is_partly_recomputed(module: nn.Module, recomputed: list[nn.Module]) -> bool:
+    return bool(set(recomputed) & set(module.modules()) - {module})
+
+
+def _left_eager(
+    modules: list[nn.Module], model: nn.Module, plan: Plan, recomputed: list[nn.Module]
+) -> set[nn.Module]:
+    unsafe = {
+        model.get_submodule(block.path): block.path
+        for block in plan.blocks
+        if block.refusal is None and (block.draws or not block.proved)
+    }
+    reasons = {
+        module: f"{unsafe[inner]} has dropout on split activations, whose masks compiled code "
+        "would repeat on each rank, or its plan could not be checked at start-up"
+        for module in modules
+        for inner in module.modules()
+        if inner in unsafe
+    }
+    for module in modules:
+        if _is_partly_recomputed(module, recomputed):
+            reasons[module] = "activation_checkpointing names a part of a block. Name whole blocks"
+    if reasons:
+        warn_on_first_rank(
+            f"Compiling leaves {len(reasons)} of {len(modules)} blocks eager: "
+            f"{next(iter(reasons.values()))}."
+        )
+    return set(reasons)

@@ -1,0 +1,119 @@
+"""Models that are set up one after another, as under Fabric.
+
+One engine drives them all, so that a backward pass through several keeps the ranks in step.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.modules.forwards import wrap_forward
+from lightning_sharded.modules.upstream import Compiler
+from lightning_sharded.parallel.tensor.plan import PlanError
+from lightning_sharded.parallel.tensor.planning.sources import matching, vocabulary_layers
+from lightning_sharded.runtime.options.precision import Dtypes
+from lightning_sharded.runtime.options.settings import Settings
+from lightning_sharded.runtime.parallelize import (
+    leave_unsharded,
+    parallelize,
+    prepare_model,
+    split_and_shard,
+)
+from lightning_sharded.runtime.syncs import sync_metrics_over_data
+from lightning_sharded.sharding.backends.choice import parallelizes_itself
+from lightning_sharded.sharding.sharded_engine import ShardedEngine
+from lightning_sharded.sharding.units.grouping import is_callable, stacked_layers
+from lightning_sharded.tensors.whole.proxies import Proxy
+
+_FOR_SOME_MODELS = ("tp_plan", "activation_checkpointing", "compile", "split_logits")
+
+
+class SeveralModels:
+    """All ranks must construct it, and add the same models in the same order."""
+
+    def __init__(self, mesh: Mesh, settings: Settings, dtypes: Dtypes) -> None:
+        self.models = nn.ModuleList()
+        self._settings, self._dtypes = settings, dtypes
+        self._unapplied = _wishes(settings)
+        self.sharded = parallelize(self.models, mesh, _for_model(settings, self.models), dtypes)
+        self.sharded.settings = settings
+
+    def add(self, model: nn.Module, compiler: Compiler | None) -> None:
+        """Split and shard one more model in place. Afterwards `sharded.plan` is its plan."""
+        sharded, engine = self.sharded, self.sharded.engine
+        with engine.writing("the set-up of a model"):
+            engine.drain()
+        if any(isinstance(parameter, Proxy) for parameter in model.parameters()):
+            warn_on_first_rank(
+                f"This {type(model).__name__} has weights that are sharded already, so it is left "
+                "as it is. That is right, but it is faster to make each model from fresh layers."
+            )
+        elif parallelizes_itself(model):
+            raise ValueError(
+                "Under Fabric, sharded2d splits and shards the model itself. Remove your calls of "
+                "fully_shard and parallelize_module, and use tp_plan."
+            )
+        else:
+            settings = _for_model(self._settings, model)
+            self._unapplied -= _wishes(settings)
+            prepare_model(model, sharded.mesh, self._dtypes)
+            if isinstance(engine, ShardedEngine):
+                sharded.plan = split_and_shard(model, engine, settings, compiler)
+            else:
+                sharded.plan = leave_unsharded(model, sharded.mesh, settings)
+        if isinstance(engine, ShardedEngine) and is_callable(model):
+            wrap_forward(model, partial(self._call, len(self.models)))
+        self.models.append(model)
+        sharded.take_up_modules(self._settings.engine_options(self._dtypes.autocast))
+        sync_metrics_over_data([self.models], sharded.syncs)
+
+    def _call(self, number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._require_settings_applied()
+        with self.sharded.call((args, kwargs), number):
+            return forward(*args, **kwargs)
+
+    def _require_settings_applied(self) -> None:
+        """At the first call, since a setting may be meant for a model that is set up later."""
+        if self._unapplied:
+            raise PlanError(
+                f"{min(self._unapplied)} fits none of the models that were set up. Patterns take "
+                "names as a model's named_modules() gives them, with * for any one part. "
+                "True needs a ModuleList of blocks, and split_logits a layer that gives logits."
+            )
+
+
+def _for_model(settings: Settings, model: nn.Module) -> Settings:
+    """Without the options and patterns that must be meant for another model."""
+    paths = [path for path, _ in model.named_modules()]
+    has_blocks = bool(stacked_layers(model))
+    plan = {
+        pattern: style for pattern, style in settings.tp_plan.items() if matching(pattern, paths)
+    }
+    recomputed = settings.activation_checkpointing
+    if isinstance(recomputed, tuple):
+        recomputed = tuple(pattern for pattern in recomputed if matching(pattern, paths))
+    else:
+        recomputed = recomputed and has_blocks
+    return replace(
+        settings,
+        tp_plan=plan,
+        activation_checkpointing=recomputed,
+        compile=settings.compile and has_blocks,
+        split_logits=settings.split_logits and bool(vocabulary_layers(model)[1] or plan),
+    )
+
+
+def _wishes(settings: Settings) -> set[str]:
+    wishes = set()
+    for name in _FOR_SOME_MODELS:
+        value = getattr(settings, name)
+        if value is True:
+            wishes.add(f"{name}=True")
+        elif value:
+            wishes.update(f'The {name} pattern "{pattern}"' for pattern in value)
+    return wishes

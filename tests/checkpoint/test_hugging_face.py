@@ -1,0 +1,170 @@
+"""`export --format hf` writes what `save_pretrained` writes, and `load_safetensors` reads it."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from peft import IA3Config, PeftModel, PrefixTuningConfig, get_peft_model
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.memory import PeakMemory
+from lightning_sharded import load_full_checkpoint, load_safetensors
+from tests.families import CausalLM, masked_lm, tiny, tiny_config, vit, with_lora
+from tests.harness import assert_close, assert_identical, command, in_tiers, launch, reference
+from tests.models import Language, tokens
+
+
+def saved_after_a_step(make, layout="2x1"):
+    """A plain model with the weights of "last.ckpt"."""
+
+    def scenario(run):
+        run.fit(make(), tokens(12))
+        run.last_trainer.save_checkpoint("last.ckpt")
+
+    launch(layout, scenario)
+    model = make()
+    model.load_state_dict(load_full_checkpoint("last.ckpt")["state_dict"])
+    return model.eval()
+
+
+def export(*options, out="out"):
+    command("export", "last.ckpt", out, "--format", "HF", *options)
+
+
+def tensors_in(folder):
+    return {k: v for file in Path(folder).glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def with_tokenizer():
+    model = tiny("gpt2")
+    words = Tokenizer(models.WordLevel({"?": 0, "héllo": 1}, unk_token="?"))
+    model.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    model.net.generation_config.max_new_tokens = 7
+    return model
+
+
+MODELS = {
+    "mixtral": lambda: tiny("mixtral", num_local_experts=12),
+    "gpt2": with_tokenizer,
+    "vit": vit,
+    "qwen3_moe": lambda: tiny(
+        "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8
+    ),
+    "bert": lambda: masked_lm("bert"),
+    "gpt_neox": lambda: tiny("gpt_neox"),
+}
+
+
+@pytest.mark.parametrize("family", in_tiers(MODELS, quick=2, in_ci=3))
+def test_folder_is_that_of_save_pretrained(family):
+    net = saved_after_a_step(MODELS[family]).net
+    net.save_pretrained("theirs")
+    export("--shard-size", "20kB")
+    assert_identical(tensors_in("out"), tensors_in("theirs"))
+    files = json.loads(Path("out/model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(files.values())) > 1
+    for config in Path("theirs").glob("*config.json"):
+        assert json.loads(Path("out", config.name).read_text()) == json.loads(config.read_text())
+    assert_identical(type(net).from_pretrained("out").state_dict(), net.state_dict())
+    with torch.device("meta"):
+        empty = type(net)(net.config)
+    load_safetensors(empty, "out")
+    assert_identical({k: v.clone() for k, v in empty.state_dict().items()}, net.state_dict())
+    if family == "gpt2":
+        assert AutoTokenizer.from_pretrained("out").encode("héllo") == [1]
+
+
+def test_model_from_a_folder_keeps_its_names_and_takes_another_dtype():
+    tiny("mixtral").net.save_pretrained("source", save_original_format=False)
+    saved_after_a_step(lambda: CausalLM(net=AutoModelForCausalLM.from_pretrained("source")))
+    Path("out").mkdir()
+    export("--dtype", "bfloat16")
+    assert tensors_in("out").keys() == tensors_in("source").keys()
+    assert AutoModelForCausalLM.from_pretrained("out").dtype == torch.bfloat16
+
+
+def with_peft(config):
+    return CausalLM(net=get_peft_model(tiny("llama").net, config))
+
+
+ADAPTED = {
+    "lora": lambda: with_lora(tiny("gpt2"), target_modules=["c_attn"], modules_to_save=["ln_f"]),
+    "tied head": lambda: with_lora(tiny("gpt2"), target_modules=["lm_head"]),
+    "dora": lambda: with_lora(tiny("llama"), use_dora=True, use_rslora=True),
+    "ia3": lambda: with_peft(IA3Config(init_ia3_weights=False)),
+}
+
+
+@pytest.mark.parametrize("method", in_tiers(ADAPTED, quick=1, in_ci=2))
+def test_adapter_alone_and_merged(method):
+    net = saved_after_a_step(ADAPTED[method]).net
+    net.save_pretrained("theirs")
+    export()
+    assert_identical(tensors_in("out"), tensors_in("theirs"))
+    export("--merge", out="merged")
+    with torch.no_grad():
+        expected = net(tokens(2)).logits
+        assert_close(AutoModelForCausalLM.from_pretrained("merged")(tokens(2)).logits, expected)
+        assert_close(PeftModel.from_pretrained(net.unload(), "out")(tokens(2)).logits, expected)
+
+
+@pytest.mark.extended
+def test_learned_prefix():
+    config = PrefixTuningConfig(
+        num_virtual_tokens=3, task_type="CAUSAL_LM", prefix_projection=True, encoder_hidden_size=8
+    )
+    saved_after_a_step(lambda: with_peft(config), "1x1").net.save_pretrained("theirs")
+    export()
+    assert_close(tensors_in("out"), tensors_in("theirs"))
+
+
+def test_what_cannot_be_exported_is_named_and_leaves_nothing():
+    def two_models():
+        model = tiny("llama")
+        model.teacher = tiny("gpt2").net
+        return model
+
+    saved_after_a_step(two_models, "1x1")
+    Path("full").mkdir()
+    Path("full/notes.txt").touch()
+    for options, out, message in (
+        ((), "out", "--prefix: net or teacher"),
+        (("--prefix", "net", "--merge"), "out", "no adapters"),
+        (("--prefix", "net", "--shard-size", "big"), "out", "not a number of bytes"),
+        (("--prefix", "net"), "full", "there already"),
+    ):
+        with pytest.raises(SystemExit, match=message):
+            export(*options, out=out)
+    export("--prefix", "teacher", out="teacher")
+    assert json.loads(Path("teacher/config.json").read_text())["model_type"] == "gpt2"
+    saved_after_a_step(Language, "1x1")
+    with pytest.raises(SystemExit, match="has no such model"):
+        export()
+    assert {path.name for path in Path().iterdir()} == {"last.ckpt", "full", "teacher"}
+
+
+@pytest.mark.extended
+def test_export_holds_about_one_shard():
+    def save(run):
+        config = tiny_config("llama", hidden_size=512, intermediate_size=2048, num_hidden_layers=24)
+        trainer = run.trainer(limit_val_batches=1)
+        trainer.validate(
+            CausalLM(net=AutoModelForCausalLM.from_config(config)), run.loader(tokens(12))
+        )
+        trainer.save_checkpoint("last.ckpt")
+
+    def measure(_):
+        export("--shard-size", "20MB", out="warm-up")
+        memory = PeakMemory("cpu")
+        memory.reset()
+        export("--shard-size", "20MB")
+        return memory.read()
+
+    launch("1x1", save)
+    peak = reference(measure)
+    assert sum(file.stat().st_size for file in Path("out").iterdir()) > 300e6
+    assert peak < 50e6

@@ -1,0 +1,1 @@
+"""Other projects' own models, each through fit, its own way of saving, and loading."""

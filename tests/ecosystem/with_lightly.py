@@ -1,0 +1,53 @@
+import copy
+
+import pytorch_lightning as pl
+import torch
+import torchvision
+from lightly.loss import NegativeCosineSimilarity
+from lightly.models.modules import BYOLPredictionHead, BYOLProjectionHead
+from lightly.models.utils import deactivate_requires_grad, update_momentum
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.ecosystem.job import QUIET
+
+MODEL, LAYOUTS = "BYOL on a ResNet-18", ("2x2",)
+SAVING = "`torch.save(backbone.state_dict())`"
+
+
+def new_backbone():
+    return nn.Sequential(*list(torchvision.models.resnet18().children())[:-1], nn.Flatten())
+
+
+class BYOL(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.online = nn.Sequential(new_backbone(), BYOLProjectionHead(512, 256, 64))
+        self.predictor = BYOLPredictionHead(64, 256, 64)
+        self.target = copy.deepcopy(self.online)
+        deactivate_requires_grad(self.target)
+
+    def training_step(self, views, batch_idx):
+        update_momentum(self.online, self.target, m=0.9)
+        first, second = views.unbind(1)
+        return NegativeCosineSimilarity()(self.predictor(self.online(first)), self.target(second))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+def scenario(job):
+    torch.manual_seed(0)
+    model, images = BYOL(), torch.randn(8, 2, 3, 32, 32, dtype=torch.float64)
+    # Every rank gets the whole batch, so that its BatchNorm sees what one device's does.
+    options = {"max_epochs": 2, "use_distributed_sampler": False, "enable_checkpointing": False}
+    trainer = pl.Trainer(
+        precision="64-true", **options, **QUIET, **job.devices("pytorch_lightning")
+    )
+    trainer.fit(model, DataLoader(images, len(images)))
+    if trainer.is_global_zero:
+        torch.save(model.online[0].state_dict(), "backbone.pt")
+    trainer.strategy.barrier()
+    loaded = new_backbone().double().eval()
+    loaded.load_state_dict(torch.load("backbone.pt"))
+    return job.weights(model), loaded(images[:, 0]).detach()

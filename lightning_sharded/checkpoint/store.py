@@ -64,6 +64,16 @@ class CheckpointStore:
         self.single_file = single_file
         self.weights_only = weights_only
         self.storage_options = storage_options
+        self._start_unconnected()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the options, and none of the process groups, threads or buffers."""
+        unused = object.__new__(type(self))
+        vars(unused).update(vars(self))
+        unused._start_unconnected()
+        return vars(unused)
+
+    def _start_unconnected(self) -> None:
         # Under another strategy there is no mesh, and rank 0 alone saves whole tensors.
         self._mesh: Mesh | None = None
         self._background_group: dist.ProcessGroup | None = None

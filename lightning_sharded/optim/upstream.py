@@ -1,6 +1,7 @@
 """The private names of torch that optimizers and clipping need. Each has a test."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -61,3 +62,10 @@ def new_torchao_moment(optimizer: Any, parameter: Tensor, signed: bool) -> Tenso
     """Return the zeros with which torchao's Adam starts a moment. It quantizes only some shapes."""
     moment: Tensor = optimizer._new_buffer(parameter, signed)
     return moment
+
+
+def without_overflow_check(scaler: Any) -> Any:
+    """Return a copy of the scaler as it was before `check_overflow_with`."""
+    plain = copy.copy(scaler)
+    vars(plain).pop("_unscale_grads_", None)
+    return plain

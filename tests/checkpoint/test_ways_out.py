@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision, TorchCheckpointIO
 from safetensors.torch import load_file, save_file
+from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM
 
-from lightning_sharded import load_from_checkpoint
+from lightning_sharded import Sharded2DStrategy, ShardedCheckpointIO, load_from_checkpoint
 from tests.families import tiny, with_lora
 from tests.harness import (
     ROOT,
@@ -27,6 +28,7 @@ from tests.harness import (
     weights_of,
 )
 from tests.models import Language, cross_entropy, tokens
+from tests.saving import QUIET
 
 
 def saved_model(folder):
@@ -226,3 +228,27 @@ def test_load_from_checkpoint_serves_an_override():
     module = load_from_checkpoint(ReadsTwice, "folder.ckpt", weights_only=False)
     assert module.step == 2
     assert_identical(weights_of(module), weights)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_copy_of_a_used_strategy_trains_another_model(precision):
+    """darts and neuralforecast copy and save their Trainer's arguments after a fit."""
+
+    def scenario(run):
+        def plugins():
+            scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+            return [MixedPrecision(precision, "cpu", scaler)] if precision == "16-mixed" else []
+
+        first, options = Language(), {"gradient_clip_val": 0.1}
+        strategy = Sharded2DStrategy(checkpoint_io=ShardedCheckpointIO(async_save=True))
+        options |= QUIET | {"devices": 2, "max_epochs": 1}
+        trainer = Trainer(strategy=strategy, accelerator="cpu", plugins=plugins(), **options)
+        trainer.fit(first, DataLoader(tokens(12), 3))
+        trainer.save_checkpoint("first.ckpt")
+        for unused in (copy.deepcopy(strategy), pickle.loads(pickle.dumps(strategy))):
+            assert unused.lightning_module is None
+            second = Language()
+            Trainer(strategy=unused, **options).fit(second, DataLoader(tokens(12), 3))
+            assert_identical(weights_of(second), weights_of(first))
+
+    launch("2x1", scenario)

@@ -33,8 +33,8 @@ def scenario(job):
     forecaster = NeuralForecast([model], freq=1)
     forecaster.fit(pd.DataFrame(rows))
     weights = job.weights(forecaster.models[0])
-    forecaster.save(folder := f"saved-{job.run.rank}")
-    loaded = NeuralForecast.load(folder)
+    forecaster.save("saved")  # It writes on rank 0 alone.
     job.wait()
+    loaded = NeuralForecast.load("saved")
     loaded.models[0].trainer_kwargs = {"accelerator": "cpu", "devices": 1, **QUIET}
     return weights, torch.tensor(loaded.predict()["NHITS"].to_numpy())

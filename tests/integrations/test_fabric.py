@@ -8,6 +8,7 @@ import torch
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.strategies import SingleDeviceStrategy
+from lightning.fabric.utilities.load import _lazy_load
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.data import DataLoader
@@ -274,3 +275,17 @@ def test_launch_of_a_function_by_name(monkeypatch):
     expected = reference(lambda _: trained_in_forked_ranks(Fabric(accelerator="cpu")))
     assert_close(reference(scenario), expected)
     assert_close(torch.load(Path("2.pt")), expected)
+
+
+def test_copy_of_a_wrapped_model_and_lazily_loaded_weights():
+    def scenario(run):
+        fabric, model = launched(run), Net()
+        torch.save(model.state_dict(), file := f"{run.layout}-{run.rank}.pt")
+        model, optimizer = fabric.setup(model, sgd(model))
+        train(fabric, run, model, optimizer, tokens(24))
+        trained = copy.deepcopy(model)
+        model.load_state_dict(_lazy_load(file))  # as litgpt does
+        with torch.no_grad():
+            return trained(tokens(2)), model(tokens(2))
+
+    assert_matches_reference("2x2", scenario)

@@ -1,6 +1,7 @@
 """The strategy, which translates Fabric's calls into those of the runtime."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -165,6 +166,14 @@ class Sharded2DStrategy(DDPStrategy):
         self._layout = self.settings.layout(self.num_nodes * self.num_processes, self.num_processes)
         if not upstream.has_checkpoint_io(self):
             self.checkpoint_io = ShardedCheckpointIO()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Sharded2DStrategy":
+        """A copy of a model that Fabric has wrapped shares the strategy, which has the ranks."""
+        if self._launched is not None:
+            return self
+        unused = memo[id(self)] = copy.copy(self)
+        vars(unused).update(copy.deepcopy(vars(self), memo))
+        return unused
 
     def run_in_rank(self, run: Callable[[], Any]) -> Any:
         """Run the function that `fabric.launch` was given. The launcher calls this in each rank."""

@@ -67,6 +67,11 @@ from lightning_sharded.runtime.syncs import Syncs
 from lightning_sharded.sharding.inflight.registry import LOOPS, InflightStats
 from lightning_sharded.tensors.upstream import tree_leaves
 
+_STATE_OF_A_RUN = frozenset(
+    "_current_mesh _current_model _current_store _syncs _signals _metrics _progress _restore "
+    "_stepping _is_set_up".split()
+)
+
 
 @upstream.with_launch_hook
 class Sharded2DStrategy(DDPStrategy):
@@ -157,6 +162,18 @@ class Sharded2DStrategy(DDPStrategy):
             timeout=self.settings.timeout,
             start_method=guards.checked_start_method(start_method),
         )
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a used strategy is an unused one. Libraries save it with their Trainer's."""
+        if self._current_mesh is None:
+            return super().__getstate__()
+        unused = object.__new__(type(self))
+        vars(unused).update({k: v for k, v in vars(self).items() if k not in _STATE_OF_A_RUN})
+        unused.connect(None)  # type: ignore[arg-type]
+        unused.optimizers, unused.lr_scheduler_configs = [], []
+        unused.precision_plugin = precision.unadapted(self.precision_plugin)
+        return unused.__getstate__()
 
     @property
     def device_mesh(self) -> DeviceMesh:

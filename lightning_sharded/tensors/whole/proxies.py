@@ -177,8 +177,9 @@ class Proxy(LazyTensor):
 
 
 def _goes_first(kind: type) -> bool:
-    """Our other tensor classes stand for something else, which they put in their own place."""
-    return kind.__module__.startswith("lightning_sharded.") and not issubclass(kind, Proxy)
+    """Whether it stands for something else, as our other classes and a lazily loaded tensor do."""
+    is_ours = kind.__module__.startswith("lightning_sharded.")
+    return not issubclass(kind, Tensor) or (is_ours and not issubclass(kind, Proxy))
 
 
 class LogicalView(Proxy):

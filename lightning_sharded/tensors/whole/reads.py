@@ -71,7 +71,7 @@ class Reads:
         self._peer_groups = mesh.layout.groups(Role.TENSOR_PARALLEL)
         self._tag = mesh.new_tag()
         self._lock = lockstep.pause  # Its holder takes part in a round.
-        self._rounds = self._own_reads = 0
+        self._rounds = self._own_reads = self._collectives_of_thread = 0
         self._gave_up_at: tuple[int, ...] = ()
         self._device_module: Any = torch.get_device_module(mesh.device)
         self._written: Any = None  # the device's event for the latest write
@@ -216,17 +216,23 @@ class Reads:
             is_peer = reader in mesh.tensor_parallel.global_ranks
             has_passed = lockstep.rounds > meetings or (is_peer and peers.rounds > peer_meetings)
             is_waiting = lockstep.is_waiting or peers.is_waiting
-            started = sum(collectives_started(axis.group) for axis in mesh.axes)
-            counts = self.progress, self._own_reads, lockstep.rounds, peers.rounds, started
+            position = (self.progress, self._own_reads, lockstep.rounds, peers.rounds, is_waiting)
             # Where the main thread has not moved since the last read, it is not waited for again.
-            has_not_moved = (*counts, is_waiting) == self._gave_up_at
+            has_not_moved = (*position, self._collectives_of_main_thread()) == self._gave_up_at
             is_overdue = has_ended.is_set() or time.monotonic() > deadline
             if not (has_passed or has_not_moved or is_overdue):
                 return
-            self._gave_up_at = (*counts, is_waiting)
+            self._gave_up_at = (*position, self._collectives_of_main_thread())
             state = _State.PAUSED if is_waiting else _State.ELSEWHERE
         self._device_module.set_device(mesh.device)
+        before = self._collectives_of_main_thread()
         self._serve(self._exchange(state, _UNKNOWN))
+        if state is _State.PAUSED:
+            self._collectives_of_thread += self._collectives_of_main_thread() - before
+
+    def _collectives_of_main_thread(self) -> int:
+        started = sum(collectives_started(axis.group) for axis in self._mesh.axes)
+        return started - self._collectives_of_thread
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-torch bench
+.PHONY: train test test-torch test-ecosystem bench
 
 # `make train TEXT=book.txt` trains on that file. The name reaches the command as text alone.
 train: export DEMO_TEXT := $(value TEXT)
@@ -25,6 +25,14 @@ test: $(VENV)/.installed-dev
 TORCH ?= 2.11 2.12 2.14 2.15 2.16
 test-torch: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.other_torch $(TORCH)
+
+# Other libraries' tutorial models, in an environment of their own. See docs/ecosystem.md.
+ECOSYSTEM := .venv-ecosystem
+test-ecosystem:
+	$(PYTHON) -m venv $(ECOSYSTEM)
+	$(ECOSYSTEM)/bin/pip install --quiet --no-compile -e ".[deepspeed]" -r tests/ecosystem/requirements.txt
+	$(ECOSYSTEM)/bin/pip install --quiet --no-deps litgpt==0.5.13
+	$(ECOSYSTEM)/bin/python -m tests.ecosystem $(ARGS)
 
 bench: $(VENV)/.installed
 	$(INSTALL) -e ".[bench]"

@@ -50,7 +50,7 @@ def measure(options: argparse.Namespace) -> list[tuple[float, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=int, default=256)
+    parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--engine", default="fsdp2")

@@ -230,24 +230,26 @@ def test_load_from_checkpoint_serves_an_override():
     assert_identical(weights_of(module), weights)
 
 
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("precision", [None, "16-mixed"])
 def test_copy_of_a_used_strategy_trains_another_model(precision):
     """darts and neuralforecast copy and save their Trainer's arguments after a fit."""
 
     def scenario(run):
-        def plugins():
-            scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
-            return [MixedPrecision(precision, "cpu", scaler)] if precision == "16-mixed" else []
-
-        first, options = Language(), {"gradient_clip_val": 0.1}
-        strategy = Sharded2DStrategy(checkpoint_io=ShardedCheckpointIO(async_save=True))
-        options |= QUIET | {"devices": 2, "max_epochs": 1}
-        trainer = Trainer(strategy=strategy, accelerator="cpu", plugins=plugins(), **options)
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+        strategy = Sharded2DStrategy(
+            checkpoint_io=ShardedCheckpointIO(async_save=True),
+            precision_plugin=MixedPrecision(precision, "cpu", scaler) if precision else None,
+        )
+        first = Language()
+        untrained = copy.deepcopy(first)
+        options = QUIET | {"accelerator": "cpu", "devices": 2, "max_epochs": 1}
+        options["gradient_clip_val"] = 0.1
+        trainer = Trainer(strategy=strategy, **options)
         trainer.fit(first, DataLoader(tokens(12), 3))
         trainer.save_checkpoint("first.ckpt")
         for unused in (copy.deepcopy(strategy), pickle.loads(pickle.dumps(strategy))):
             assert unused.lightning_module is None
-            second = Language()
+            second = copy.deepcopy(untrained)
             Trainer(strategy=unused, **options).fit(second, DataLoader(tokens(12), 3))
             assert_identical(weights_of(second), weights_of(first))
 

@@ -22,6 +22,7 @@ from tests.harness import (
 )
 from tests.models import (
     MLP,
+    VOCABULARY,
     WIDTH,
     Attention,
     Language,
@@ -379,3 +380,39 @@ def test_module_written_for_model_parallel_strategy(layout, on_meta):
         )
 
     assert len(assert_matches_reference(layout, scenario)["losses"]) == 4
+
+
+class GroupedInOneLayer(nn.Module):
+    """One layer makes all queries, then the keys and values of fewer heads, as in litgpt."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.proj = nn.Linear(WIDTH, (4 + 2 + 2) * 6), nn.Linear(24, WIDTH)
+
+    def forward(self, hidden, scale):
+        batch, length, _ = hidden.shape
+        parts = self.qkv(hidden).split((24, 12, 12), dim=-1)
+        query, key, value = (part.view(batch, length, -1, 6).transpose(1, 2) for part in parts)
+        key, value = key.repeat_interleave(2, dim=1), value.repeat_interleave(2, dim=1)
+        mixed = F.scaled_dot_product_attention(query * scale, key, value, is_causal=True)
+        return self.proj(mixed.transpose(1, 2).reshape(batch, length, 24))
+
+
+class HeadFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lm_head = nn.Linear(WIDTH, VOCABULARY)
+        self.embed, self.attn = nn.Embedding(VOCABULARY, WIDTH), GroupedInOneLayer()
+
+    def forward(self, ids):
+        return self.lm_head(self.attn(self.embed(ids), 0.5))
+
+
+def test_fused_grouped_query_attention_of_a_model_that_defines_its_head_first():
+    def make():
+        model = Language()
+        model.net = HeadFirst()
+        return model
+
+    styles, text = plan_of_matching_run(make, tokens(12))
+    assert (styles["net.attn.qkv"], styles["net.attn.proj"]) == ("colwise", "rowwise"), text

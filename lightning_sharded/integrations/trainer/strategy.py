@@ -152,12 +152,15 @@ class Sharded2DStrategy(DDPStrategy):
             deepspeed_config=deepspeed_config,
             timeout=timeout,
         )
+        self._given: dict[str, Any] = {  # The Trainer fills in those that are None.
+            "accelerator": accelerator,
+            "parallel_devices": parallel_devices,
+            "cluster_environment": cluster_environment,
+            "checkpoint_io": checkpoint_io,
+            "precision_plugin": precision_plugin,
+        }
         super().__init__(
-            accelerator=accelerator,
-            parallel_devices=parallel_devices,
-            cluster_environment=cluster_environment,
-            checkpoint_io=checkpoint_io,
-            precision_plugin=precision_plugin,
+            **self._given,
             process_group_backend=process_group_backend,
             timeout=self.settings.timeout,
             start_method=guards.checked_start_method(start_method),
@@ -172,7 +175,10 @@ class Sharded2DStrategy(DDPStrategy):
         vars(unused).update({k: v for k, v in vars(self).items() if k not in _STATE_OF_A_RUN})
         unused.connect(None)  # type: ignore[arg-type]
         unused.optimizers, unused.lr_scheduler_configs = [], []
-        unused.precision_plugin = precision.unadapted(self.precision_plugin)
+        plugin = self._given["precision_plugin"]
+        unused._given = self._given | {"precision_plugin": plugin and precision.unadapted(plugin)}
+        for name, value in unused._given.items():
+            setattr(unused, name, value)
         return unused.__getstate__()
 
     @property

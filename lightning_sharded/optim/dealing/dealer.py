@@ -11,6 +11,13 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.comm.agreement import extremes, gather_objects
+from lightning_sharded.optim.dealing.arguments import (
+    Arguments,
+    Options,
+    replacing,
+    result_on_meta,
+    tensors_in,
+)
 from lightning_sharded.optim.dealing.exchange import collect, distribute
 from lightning_sharded.optim.dealing.jobs import Input, Job, Noted, Pending
 from lightning_sharded.optim.dealing.writes import Awaiting, Write
@@ -19,9 +26,6 @@ from lightning_sharded.tensors.whole import upstream
 from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.operations import ELEMENTWISE
 from lightning_sharded.tensors.whole.proxies import LogicalTensor, LogicalView, Proxy, values_of
-
-Arguments = tuple[Any, ...]
-Options = dict[str, Any]
 
 PRODUCTS = frozenset("mm bmm addmm baddbmm".split())
 # None of these draws random numbers, or has a shape or an error that depends on values.
@@ -70,13 +74,13 @@ class Dealer:
 
     def takes(self, operation: Any, args: Arguments, kwargs: Options) -> bool:
         """Whether an operation on proxies is one for `dispatch`."""
-        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        tensors = tensors_in(args, kwargs)
         if any(isinstance(tensor, Pending) for tensor in tensors):
             return True
         name = upstream.base_name(operation)
         if self.has_shared or operation.is_view or name not in NOTED:
             return False
-        if tree_leaves(upstream.written_arguments(operation, args, kwargs)):
+        if upstream.written_arguments(operation, args, kwargs):
             return self._can_wait(operation, args, kwargs) and type(values_of(args[0])) is Awaiting
         # A view, such as a transposed matrix, would be gathered. A norm of one is cheap enough.
         has_view = any(isinstance(t, LogicalView) and t.ndim > 1 for t in tensors)
@@ -92,7 +96,7 @@ class Dealer:
     def dispatch(self, operation: Any, args: Arguments, kwargs: Options) -> Any:
         """Note the operation if that is possible, and otherwise run it on all ranks."""
         if not self.has_shared:
-            if self._can_wait(operation, args, kwargs):
+            if isinstance(args[0], LogicalTensor) and self._can_wait(operation, args, kwargs):
                 return self._note_write(operation, args, kwargs)
             if (shapes := self._result_shapes(operation, args, kwargs)) is not None:
                 return self._note(operation, args, kwargs, shapes)
@@ -116,7 +120,7 @@ class Dealer:
         written = upstream.written_arguments(operation, args, kwargs)
         if not (len(written) == 1 and written[0] is target and isinstance(target, LogicalTensor)):
             return False
-        others = [t for t in tree_leaves((args[1:], kwargs)) if isinstance(t, Tensor)]
+        others = tensors_in(args[1:], kwargs)
         return (
             upstream.base_name(operation) in ELEMENTWISE
             and not self._access.mirrors.applies_to(target._sharded_values)
@@ -142,10 +146,10 @@ class Dealer:
         """The result on the meta device, or None if the operation cannot be noted."""
         if not (operation.is_view or upstream.base_name(operation) in NOTED):
             return None
-        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        tensors = tensors_in(args, kwargs)
         for proxy in (t for t in tensors if isinstance(t, Proxy)):
             _ = proxy._sharded_values.local  # A write that waits comes first, and ends all jobs.
-        written = tree_leaves(upstream.written_arguments(operation, args, kwargs))
+        written = tensors_in(tuple(upstream.written_arguments(operation, args, kwargs)), {})
         is_known = all(
             self._is_open(t) or isinstance(t, Proxy) or type(t) is Tensor for t in tensors
         )
@@ -153,11 +157,10 @@ class Dealer:
         is_elsewhere = kwargs.get("device") not in (None, self.device)
         if not is_known or changes_shape or is_elsewhere or not all(map(self._is_open, written)):
             return None
-        likes, options = tree_map_only(Tensor, _on_meta, (args, kwargs))
-        return operation(*likes, **options | ({"device": "meta"} if "device" in kwargs else {}))
+        return result_on_meta(operation, args, kwargs)
 
     def _note(self, operation: Any, args: Arguments, kwargs: Options, shapes: Any) -> Any:
-        job = self._job_of([t for t in tree_leaves((args, kwargs)) if isinstance(t, Pending)])
+        job = self._job_of([t for t in tensors_in(args, kwargs) if isinstance(t, Pending)])
         inputs: dict[int, Tensor] = {}
 
         def noted(tensor: Tensor) -> Tensor:
@@ -168,15 +171,15 @@ class Dealer:
                 inputs[id(tensor)] = self._input(tensor, job) if is_proxy else tensor.clone()
             return inputs[id(tensor)]
 
-        own_args, own_kwargs = tree_map_only(Tensor, noted, (args, kwargs))
+        own_args, own_kwargs = replacing(Tensor, noted, args, kwargs)
         if upstream.base_name(operation) in PRODUCTS:
             job.cost += shapes.numel() * args[-1].shape[-2]
         if upstream.written_arguments(operation, args, kwargs):
             job.noted.append(Noted(operation, own_args, own_kwargs, []))
             return args[0]
-        result = tree_map_only(Tensor, lambda like: Pending.of(like, job, self), shapes)
-        job.noted.append(Noted(operation, own_args, own_kwargs, tree_leaves(result)))
-        return result
+        results = [Pending.of(like, job, self) for like in tensors_in((shapes,), {})]
+        job.noted.append(Noted(operation, own_args, own_kwargs, results))
+        return results[0] if isinstance(shapes, Tensor) else type(shapes)(results)
 
     def _job_of(self, tensors: list[Pending]) -> Job:
         """The one job of these tensors, or a new one if there are none."""
@@ -278,12 +281,6 @@ class _SameView:
 
     def __call__(self, whole: Tensor) -> Tensor:
         return self._proxy.view_of(whole)
-
-
-def _on_meta(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, Pending):
-        return tensor.like
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _deal(jobs: list[Job], ranks: int) -> None:

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_sharded.optim.dealing.arguments import replacing, tensors_in
 from lightning_sharded.tensors.lazy import LazyTensor
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.upstream import (
     as_plain_tensors,
     called_name,
-    tree_leaves,
-    tree_map_only,
 )
 from lightning_sharded.tensors.whole.upstream import tensor_like
 
@@ -51,7 +50,7 @@ class Pending(LazyTensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        first = next(t for t in tree_leaves((args, kwargs)) if isinstance(t, Pending))
+        first = next(t for t in tensors_in(args, kwargs or {}) if isinstance(t, Pending))
         with as_plain_tensors():
             return first.dealer.dispatch(func, args, kwargs or {})
 
@@ -89,8 +88,8 @@ class Noted(NamedTuple):
 
     def compute(self) -> None:
         """Give the results their values, from those of the arguments."""
-        args, kwargs = tree_map_only(Pending, lambda p: p.value, (self.args, self.kwargs))
-        values = tree_leaves(self.operation(*args, **kwargs))
+        args, kwargs = replacing(Pending, lambda p: p.value, self.args, self.kwargs)
+        values = tensors_in((self.operation(*args, **kwargs),), {})
         for result, value in zip(self.results, values, strict=False):
             if not self.operation.is_view and value.stride() != result.like.stride():
                 # Views that were noted since count on the strides that the meta device gave.

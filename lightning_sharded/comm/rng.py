@@ -56,11 +56,16 @@ def replayed_rng(state: dict[str, Any], device: torch.device) -> Iterator[None]:
 def isolated_rng(device: torch.device, seed: int) -> Iterator[None]:
     """Return a context in which all generators start from `seed`, and are then restored."""
     with replayed_rng(rng_state(device), device):
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        default_generator(device).manual_seed(seed)
+        seed_all(device, seed)
         yield
+
+
+def seed_all(device: torch.device, seed: int) -> None:
+    """Start all the generators from `seed`."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    default_generator(device).manual_seed(seed)
 
 
 def rng_fingerprint(device: torch.device) -> int:

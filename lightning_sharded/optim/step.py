@@ -25,7 +25,9 @@ from lightning_sharded.tensors.whole.proxies import values_of
 Closure = Callable[[], Any]
 
 
-def wrap_step(optimizer: Optimizer, engine: Engine) -> None:
+def wrap_step(
+    optimizer: Optimizer, engine: Engine, after_step: Callable[[Optimizer], None]
+) -> None:
     """Make the optimizer's `step` right for the engine's parameters. Call it once.
 
     Step hooks and closures see the real parameters. Outside its step, nothing changes.
@@ -34,7 +36,9 @@ def wrap_step(optimizer: Optimizer, engine: Engine) -> None:
 
     @functools.wraps(own_step)  # A scheduler looks for its own mark on it.
     def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        return _Step(optimizer, engine).run(own_step, args, kwargs)
+        result = _Step(optimizer, engine).run(own_step, args, kwargs)
+        after_step(optimizer)
+        return result
 
     optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
 

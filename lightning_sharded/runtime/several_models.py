@@ -8,10 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.data.streams import separate_streams
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.modules.upstream import Compiler
 from lightning_sharded.parallel.tensor.plan import PlanError
@@ -28,6 +30,7 @@ from lightning_sharded.runtime.syncs import sync_metrics_over_data
 from lightning_sharded.sharding.backends.choice import parallelizes_itself
 from lightning_sharded.sharding.sharded_engine import ShardedEngine
 from lightning_sharded.sharding.units.grouping import is_callable, stacked_layers
+from lightning_sharded.tensors.upstream import current_backward
 from lightning_sharded.tensors.whole.proxies import Proxy
 
 _FOR_SOME_MODELS = ("tp_plan", "activation_checkpointing", "compile", "split_logits")
@@ -40,6 +43,7 @@ class SeveralModels:
         self.models = nn.ModuleList()
         self._settings, self._dtypes = settings, dtypes
         self._unapplied = _wishes(settings)
+        self._inputs: list[Any] = []  # of the latest calls with gradients since a backward pass
         self.sharded = parallelize(self.models, mesh, _for_model(settings, self.models), dtypes)
         self.sharded.settings = settings
 
@@ -66,7 +70,7 @@ class SeveralModels:
                 sharded.plan = split_and_shard(model, engine, settings, compiler)
             else:
                 sharded.plan = leave_unsharded(model, sharded.mesh, settings)
-        if isinstance(engine, ShardedEngine) and is_callable(model):
+        if is_callable(model):
             wrap_forward(model, partial(self._call, len(self.models)))
         self.models.append(model)
         sharded.take_up_modules(self._settings.engine_options(self._dtypes.autocast))
@@ -74,8 +78,26 @@ class SeveralModels:
 
     def _call(self, number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._require_settings_applied()
-        with self.sharded.call((args, kwargs), number):
+        sharded = self.sharded
+        if self._settings.seed_per_rank:
+            separate_streams(sharded.mesh)
+        if torch.is_grad_enabled() and not sharded.lockstep.in_step and current_backward() == -1:
+            given = kwargs or (args[0] if len(args) == 1 else args)
+            self._inputs = [*self._inputs[-1:], given]
+        with sharded.call((args, kwargs), number):
             return forward(*args, **kwargs)
+
+    def weighted(self, loss: Tensor, batch: Any) -> Tensor:
+        """Return what to call `backward` on. The default `batch` is what the model was given."""
+        inputs, self._inputs = self._inputs, []
+        if batch is None and len(inputs) > 1 and self._settings.loss_weight is not None:
+            raise ValueError(
+                "loss_weight cannot tell which of several calls has this loss's batch. Call "
+                "fabric.backward(loss, batch=batch)."
+            )
+        if batch is not None or inputs:
+            self.sharded.windows.begin_batch(inputs[-1] if batch is None else batch)
+        return self.sharded.windows.weighted(loss)
 
     def _require_settings_applied(self) -> None:
         """At the first call, since a setting may be meant for a model that is set up later."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from lightning_sharded.checkpoint.store import CheckpointStore, PathLike
 from lightning_sharded.checkpoint.tree import STATE_KEYS
 from lightning_sharded.comm.agreement import values_agree
 from lightning_sharded.data.peers import share_rng
+from lightning_sharded.data.streams import SharedStreamWatch, stream_of_step
 from lightning_sharded.modules.upstream import child_slots
 from lightning_sharded.optim.clipping import clip_by_norm, clip_by_value
 from lightning_sharded.optim.state import parameters_of
@@ -30,6 +31,7 @@ from lightning_sharded.runtime.state import canonical
 from lightning_sharded.runtime.state.checkpoints import load_checkpoint, save_checkpoint
 from lightning_sharded.runtime.state.restore import Restore
 from lightning_sharded.runtime.syncs import Syncs
+from lightning_sharded.runtime.windows import Windows
 from lightning_sharded.sharding.engine import Engine
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.tensors.replicas import broadcast_from_first
@@ -67,7 +69,7 @@ class ShardedModel:
         self.model, self.mesh, self.lockstep = engine.model, engine.mesh, engine.lockstep
         self._shared = shared
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._calls_since_backward = 0
+        self._calls_since_backward = self._runs = 0
         self.take_up_modules(options)
 
     def take_up_modules(self, options: EngineOptions) -> None:
@@ -77,19 +79,27 @@ class ShardedModel:
             vars(module)[_ATTRIBUTE] = self
         for optimizer in self._optimizers:
             self.engine.replace_stale_parameters(optimizer)
-        self.begin_run(options)
+        self.begin_run(options, self.settings)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()  # A copy of a module is not driven by this object.
 
-    def begin_run(self, options: EngineOptions, training: bool = True) -> None:
-        """Get ready for another fit or evaluation. `parallelize` has done so for the first."""
+    def begin_run(self, options: EngineOptions, settings: Settings, training: bool = True) -> None:
+        """Get ready for another fit or evaluation. `parallelize` has done so for the first.
+
+        Of the `settings`, it takes those that may change from run to run.
+        """
         self.engine.attach(options, training)
         self._shared.collect()
         self.syncs = Syncs(self.mesh, self.lockstep)
         self._peer_check = PeerCheck(self.mesh, self.lockstep, self._peer_hooks)
         self._world_group = WorldGroupWatch(self.mesh)
         self.shortcuts = Shortcuts(self.engine, self._peer_check)
+        self.windows = Windows(self.engine, self._optimizers, settings.loss_weight)
+        self._runs += 1
+        self._shared_stream = None
+        if not settings.seed_per_rank:
+            self._shared_stream = SharedStreamWatch(self.model, self.mesh)
 
     # Training and evaluation.
 
@@ -111,7 +121,9 @@ class ShardedModel:
             self.lockstep.begin_pass(forward_pass(opens_window), meet)
 
     @contextlib.contextmanager
-    def step(self, batch: Any, loop: str = "fit", route: int = 0) -> Iterator[None]:
+    def step(
+        self, batch: Any, loop: str = "fit", route: int = 0, position: Hashable = None
+    ) -> Iterator[None]:
         """Surround the forward calls of one batch. In evaluation, a rank may have fewer steps.
 
         Args:
@@ -119,6 +131,8 @@ class ShardedModel:
             loop: "fit", "validate", "test" or "predict". A step of "fit" lasts until `backward`
                 or `end_training_step`.
             route: The index of the loader. Each has its own order of prefetches.
+            position: For `seed_per_rank`: what tells this step from the loop's others, as it
+                would also after a resume.
         """
         self._world_group.check()
         is_training = loop == "fit"
@@ -128,12 +142,24 @@ class ShardedModel:
         self.lockstep.in_step = True
         try:
             with self.recovering(), self.engine.step(loop, route):
-                yield
+                if is_training:
+                    self.windows.begin_batch(batch)
+                with self._random_stream(loop, route, position):
+                    yield
                 if not (is_training and self.shortcuts.skips_end_of_step):
                     self._meet_after_step(is_training)
         finally:
             self.lockstep.in_step = False
             self.syncs.evaluation_step = None
+
+    def _random_stream(
+        self, loop: str, route: int, position: Hashable
+    ) -> contextlib.AbstractContextManager[None]:
+        if self._shared_stream is not None:
+            return self._shared_stream.step(loop)
+        # A second call of predict must give new samples.
+        run = self._runs if loop in ("test", "predict") else 0
+        return stream_of_step((loop, route, position, run), self.mesh)
 
     @contextlib.contextmanager
     def call(self, inputs: Any, model: int) -> Iterator[None]:
@@ -170,6 +196,7 @@ class ShardedModel:
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradients of the global batch's mean loss, and end the training step."""
+        loss = self.windows.weighted(loss)
         with self.backward_pass():
             loss.backward()
         self.end_training_step()
@@ -182,6 +209,7 @@ class ShardedModel:
             forecast: Called at the end. Only inside `update` may it promise a plain update.
         """
         with self.recovering(), self.engine.backward(lambda: self.shortcuts.propose(forecast())):
+            self.windows.begin_backward()
             yield
         self.shortcuts.settle()
 
@@ -191,6 +219,7 @@ class ShardedModel:
         with self.recovering():
             yield
         self.engine.skip_meetings(False)
+        self.windows.end_window()
 
     def end_training_step(self) -> None:
         """Release what the step still holds, after its last backward pass."""
@@ -256,7 +285,7 @@ class ShardedModel:
         if parameters and optimizer not in self._optimizers:
             self.engine.adopt_parameters(parameters)
             self._optimizers.add(optimizer)
-            wrap_step(optimizer, self.engine)
+            wrap_step(optimizer, self.engine, lambda stepped: self.windows.end_window(stepped))
 
     def clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         """Scale the optimizer's gradients, so that their joint 2-norm is at most `clip_val`."""

@@ -31,9 +31,12 @@ from lightning_sharded.checkpoint.export.description import describe_hugging_fac
 from lightning_sharded.checkpoint.plugin_store import store_for
 from lightning_sharded.checkpoint.store import CheckpointStore
 from lightning_sharded.checkpoint.stored import with_all_loaded
+from lightning_sharded.checkpoint.tree import OWN_KEY
+from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.ending import wait_for_readers
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.rng import rng_state, set_rng_state
 from lightning_sharded.data.loaders import with_shared_randomness
 from lightning_sharded.data.peers import share_rng
 from lightning_sharded.init.deferred import Draws, deferring
@@ -89,6 +92,8 @@ class Sharded2DStrategy(DDPStrategy):
         split_logits: bool = False,
         resident_bytes: int | float | str = "auto",
         deepspeed_config: dict[str, Any] | str | Path | None = None,
+        loss_weight: str | Callable[[Any], Any] | None = None,
+        seed_per_rank: bool = False,
         timeout: timedelta | int | float | str | None = default_pg_timeout,
         process_group_backend: str | None = None,
         start_method: str = "popen",
@@ -112,6 +117,8 @@ class Sharded2DStrategy(DDPStrategy):
             resident_bytes=resident_bytes,
             deepspeed_config=deepspeed_config,
             timeout=timeout,
+            loss_weight=loss_weight,
+            seed_per_rank=seed_per_rank,
         )
         super().__init__(
             accelerator=accelerator,
@@ -264,6 +271,7 @@ class Sharded2DStrategy(DDPStrategy):
 
     @override
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        tensor = self._models.weighted(tensor, kwargs.pop("batch", None))
         with self._sharded.backward_pass():
             super().backward(tensor, module, *args, **kwargs)
         self._sharded.end_training_step()
@@ -329,6 +337,10 @@ class Sharded2DStrategy(DDPStrategy):
     ) -> None:
         sharded = self._sharded
         checkpoint, notes = to_checkpoint(state, filter or {}, sharded)
+        if self.settings.seed_per_rank:
+            notes["rng"] = gather_objects(
+                rng_state(self.root_device), sharded.mesh.distinct_batches.control
+            )
         if self.is_global_zero:
             modules = {key: state[key] for key in notes["fabric"]["modules"]}
             notes |= describe_hugging_face_models(named_together(modules, len(modules) != 1))
@@ -346,8 +358,11 @@ class Sharded2DStrategy(DDPStrategy):
         if isinstance(state, nn.Module | Optimizer):
             load_raw(checkpoint, state, strict, sharded)
             return {}
+        states, ranks = checkpoint.get(OWN_KEY, {}).get("rng", []), sharded.mesh.distinct_batches
         saved = Saved(checkpoint, state or {})
         if not state:
             return dict(with_all_loaded(saved.remainder()))
         saved.load_into(state, strict, sharded)
+        if self.settings.seed_per_rank and len(states) == ranks.size:
+            set_rng_state(states[ranks.rank], self.root_device)
         return saved.remainder()

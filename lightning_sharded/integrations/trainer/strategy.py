@@ -92,6 +92,9 @@ class Sharded2DStrategy(DDPStrategy):
         resident_bytes: A rank's budget for weights kept gathered between their uses, such as 2e9
             or "2GB". "auto" keeps them through evaluation loops alone.
         deepspeed_config: An existing DeepSpeed config, or the path of its JSON file. For "zero3".
+        loss_weight: "causal_lm", or a function of the batch that gives the number of items that its
+            loss averages. Each update is then that of its whole window as one batch.
+        seed_per_rank: In steps, ranks with distinct batches draw distinct random numbers.
         timeout: For every process group: a timedelta, seconds, or a string such as "10min".
         start_method: "popen" runs the script again for each rank. With "spawn", "forkserver" and
             "fork", which a notebook needs, `fit` gives this process's model the trained weights.
@@ -111,6 +114,7 @@ class Sharded2DStrategy(DDPStrategy):
     _restore: Restore | None = None
     _stepping: Optimizer | None = None  # in its step
     _current_store: CheckpointStore | None = None
+    _evaluation_steps = 0  # in the current loop
     _is_set_up = _deals_batches = _has_said_how_to_load = False
 
     def __init__(
@@ -128,6 +132,8 @@ class Sharded2DStrategy(DDPStrategy):
         split_logits: bool = False,
         resident_bytes: int | float | str = "auto",
         deepspeed_config: dict[str, Any] | str | Path | None = None,
+        loss_weight: str | Callable[[Any], Any] | None = None,
+        seed_per_rank: bool = False,
         timeout: timedelta | int | float | str | None = default_pg_timeout,
         process_group_backend: str | None = None,
         start_method: str = "popen",
@@ -151,6 +157,8 @@ class Sharded2DStrategy(DDPStrategy):
             resident_bytes=resident_bytes,
             deepspeed_config=deepspeed_config,
             timeout=timeout,
+            loss_weight=loss_weight,
+            seed_per_rank=seed_per_rank,
         )
         self._given: dict[str, Any] = {  # The Trainer fills in those that are None.
             "accelerator": accelerator,
@@ -331,7 +339,8 @@ class Sharded2DStrategy(DDPStrategy):
             report.warn_of_whole_weights(self._sharded, model)
         else:
             require_converted(model, dtypes, self.precision_plugin.precision)
-            self._sharded.begin_run(settings.engine_options(dtypes.autocast), self._is_fitting)
+            options = settings.engine_options(dtypes.autocast)
+            self._sharded.begin_run(options, settings, self._is_fitting)
         precision.adapt_precision(self.precision_plugin, self._sharded)
         self._is_set_up = True
 
@@ -425,11 +434,16 @@ class Sharded2DStrategy(DDPStrategy):
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        with self._metrics.step(), self._sharded.step(args[0]):
+        position = self._position(self._module.trainer.fit_loop.epoch_loop.batch_idx)
+        with self._metrics.step(), self._sharded.step(args[0], position=position):
             output = super().training_step(*args, **kwargs)
         if output is None or not self._module.automatic_optimization:
             self._sharded.end_training_step()
         return output
+
+    def _position(self, batch_idx: int) -> tuple[int, int, int]:
+        trainer = self._module.trainer
+        return trainer.current_epoch, trainer.global_step, batch_idx
 
     @override
     def backward(
@@ -437,8 +451,10 @@ class Sharded2DStrategy(DDPStrategy):
     ) -> Tensor:
         model, plugin = self._module, self.precision_plugin
         loss = plugin.pre_backward(closure_loss, model)
+        window = model.trainer.accumulate_grad_batches if model.automatic_optimization else None
+        weighted = self._sharded.windows.weighted(loss, window)
         with self._sharded.backward_pass(self._forecast):
-            plugin.backward(loss, model, optimizer, *args, **kwargs)
+            plugin.backward(weighted, model, optimizer, *args, **kwargs)
         if model.automatic_optimization:
             self._sharded.end_training_step()
         return plugin.post_backward(loss, model)
@@ -470,6 +486,7 @@ class Sharded2DStrategy(DDPStrategy):
         loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
         has_all_data = not trainer.predicting and runs_on_every_rank(tree_leaves(loaders))
         self._sharded.begin_evaluation(has_all_data)
+        self._evaluation_steps = 0
 
     def _end_evaluation(self) -> None:
         self._sharded.end_evaluation()
@@ -491,7 +508,9 @@ class Sharded2DStrategy(DDPStrategy):
 
     def _evaluate(self, loop: str, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         loader_index = args[2] if len(args) > 2 else 0
-        with self._metrics.step(), self._sharded.step(args[0], loop, loader_index):
+        self._evaluation_steps += 1
+        position = self._position(self._evaluation_steps)
+        with self._metrics.step(), self._sharded.step(args[0], loop, loader_index, position):
             return made_whole(step(*args, **kwargs))
 
     # The collectives that Lightning and the user's code call.

@@ -1,0 +1,142 @@
+"""Weighting each backward pass by the number of items that its loss averages.
+
+After each pass the gradients are those of the window so far as one batch. So hooks, clipping and
+the loss scaler see values of the usual size, and nothing needs to know where the window ends.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_sharded.optim.upstream import foreach_scale
+from lightning_sharded.sharding.engine import Engine
+
+Count = Callable[[Any], Any]
+IGNORED_LABEL = -100
+_ARITHMETIC = ("Add", "Sub", "Neg", "Mul", "Div", "ToCopy")  # how autograd's nodes are named
+_MOST_NODES = 64
+
+
+def labels_of(batch: Any, name: str = "labels") -> Tensor | None:
+    """Return the batch's entry or attribute of that name, if it is a tensor."""
+    labels = batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)
+    return labels if isinstance(labels, Tensor) else None
+
+
+def predicted_tokens(batch: Any) -> Tensor:
+    """Return how many labels a causal language model's loss averages. No first token is one."""
+    if (shifted := labels_of(batch, "shift_labels")) is not None:
+        return (shifted != IGNORED_LABEL).sum()
+    if (labels := labels_of(batch)) is None:
+        raise ValueError(
+            f'loss_weight="causal_lm" needs "labels", which this {type(batch).__name__} lacks. '
+            "Give a function of the batch in its place. Under Fabric, the batch is what the model "
+            "was called with, unless you call fabric.backward(loss, batch=batch)."
+        )
+    return (labels[..., 1:] != IGNORED_LABEL).sum()
+
+
+def checked_count(setting: object) -> Count | None:
+    """Return the function that the `loss_weight` argument means, or raise a ValueError."""
+    if setting is None or callable(setting):
+        return setting
+    if str(setting).strip().lower().replace("-", "_") == "causal_lm":
+        return predicted_tokens
+    raise ValueError(
+        f'loss_weight={setting!r} is unknown. Use "causal_lm", or a function of the batch that '
+        "returns the number of items that its loss averages."
+    )
+
+
+class LossWeights:
+    """Follows the accumulation windows of one run. All ranks must call each method."""
+
+    def __init__(self, engine: Engine, count: Count) -> None:
+        self._engine, self._count_of = engine, count
+        self._has_weighted = False
+        self._own: Tensor | None = None  # this rank's count in the current batch
+        self._is_counted = False  # whether the window has that batch
+        self._batches = 0
+        self._items = self._per_item = torch.zeros((), dtype=torch.float64)
+
+    def begin_batch(self, batch: Any) -> None:
+        """Count the batch whose backward passes follow. It waits for no rank and no device."""
+        count = self._count_of(batch)
+        is_number = isinstance(count, int | float) and count >= 0
+        if not (is_number or getattr(count, "shape", None) in ((), (1,))):
+            raise ValueError(f"loss_weight returned {count!r}. It must return a number from 0 up.")
+        own = torch.as_tensor(count, dtype=torch.float64).detach().reshape(())
+        self._own = own.to(self._engine.mesh.device, non_blocking=own.is_cpu)
+        self._is_counted = False
+
+    def weighted(self, loss: Tensor, parameters: Iterable[Tensor], window: int | None) -> Tensor:
+        """Return what to call `backward` on, and rescale the gradients so far to match it.
+
+        Args:
+            window: By how much the loop has divided the loss. None is for a loop that does not
+                say: there, the weights of a window's batches have the mean 1.
+        """
+        if self._own is None:
+            raise RuntimeError(
+                "loss_weight needs a batch. Call fabric.backward(loss, batch=batch)."
+            )
+        if not self._is_counted:
+            with self._engine.writing("the weighting of a loss"), torch.no_grad():
+                self._add_to_window(self._own, parameters, window)
+        self._has_weighted = True
+        _keep_division_by_zero_out(loss, self._own > 0)
+        ranks = self._engine.mesh.distinct_batches.size  # The engine takes a mean over them.
+        return loss * (self._own * self._per_item * ranks).to(loss.device, loss.dtype)
+
+    def _add_to_window(self, own: Tensor, parameters: Iterable[Tensor], window: int | None) -> None:
+        ranks, items = self._engine.mesh.distinct_batches, own.clone()
+        if ranks.size > 1:
+            dist.all_reduce(items, group=ranks.group)
+        shards = [shard.values for shard in self._engine.gradient_shards(parameters)]
+        if not shards:  # The loop has dropped the gradients.
+            self._batches = 0
+        if self._batches:
+            items += self._items
+        per_item = torch.where(items > 0, (window or self._batches + 1) / items, 0.0)
+        if self._batches:
+            factor = torch.where(self._per_item > 0, per_item / self._per_item, 1.0)
+            for device, dtype in {(shard.device, shard.dtype) for shard in shards}:
+                alike = [s for s in shards if (s.device, s.dtype) == (device, dtype)]
+                foreach_scale(alike, factor.to(device, torch.promote_types(dtype, torch.float32)))
+        self._items, self._per_item = items, per_item
+        self._batches += 1
+        self._is_counted = True
+
+    def end_window(self, parameters: Iterable[Tensor]) -> None:
+        """Note that the optimizer of these parameters has stepped."""
+        self._batches, self._is_counted = 0, False
+        if not self._has_weighted and self._engine.gradient_shards(parameters):
+            raise RuntimeError(
+                "loss_weight cannot weight a direct call of loss.backward(). Call "
+                "self.manual_backward(loss), or fabric.backward(loss)."
+            )
+
+
+def _keep_division_by_zero_out(loss: Tensor, has_items: Tensor) -> None:
+    """`total / count` gives NaN gradients where the count is 0, even with a weight of 0."""
+    nodes = [loss.grad_fn]
+    for node in nodes:
+        if node is None or not node.name().startswith(_ARITHMETIC):
+            continue
+        if node.name().startswith("Div"):
+            node.register_hook(partial(_zero_unless, has_items))
+        if len(nodes) < _MOST_NODES:
+            nodes += [following for following, _ in node.next_functions if following not in nodes]
+
+
+def _zero_unless(
+    condition: Tensor, gradients: tuple[Tensor | None, ...], _: Any
+) -> tuple[Any, ...]:
+    return tuple(
+        None if gradient is None else torch.where(condition.to(gradient.device), gradient, 0)
+        for gradient in gradients
+    )

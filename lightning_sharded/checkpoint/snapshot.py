@@ -96,7 +96,9 @@ def take_snapshot(checkpoint: dict[str, Any], is_first_rank: bool) -> Snapshot:
     rest, buffer = map_leaves(extract, checkpoint), io.BytesIO()
     if is_first_rank:
         torch.save(rest, buffer)
-    summary = {key: checkpoint.get(key) for key in ("global_step", "epoch")}
+    counters = {key: checkpoint.get(key) for key in ("global_step", "epoch")}
+    # Under Fabric these keys are the user's, and may hold what JSON cannot.
+    summary: dict[str, Any] = {k: v if isinstance(v, int) else None for k, v in counters.items()}
     summary["layout"] = checkpoint.get(OWN_KEY, {}).get("layout")
     return Snapshot(tensors, buffer.getvalue(), summary)
 

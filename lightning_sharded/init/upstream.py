@@ -92,3 +92,12 @@ def groups_for_loading(model: Any, keys: Iterable[str]) -> list[tuple[list[str],
 def names_left_out(model: Any) -> list[str]:
     """Return the names that `save_pretrained` leaves out, other than those of tied weights."""
     return sorted(model._keys_to_ignore_on_save or ())
+
+
+def save_custom_code(model: Any, config: Any, folder: str) -> None:
+    """Write the code of a `trust_remote_code` model, and name its classes in `config`."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    for owner in (config, model):
+        if owner._auto_class is not None:
+            custom_object_save(owner, folder, config=config)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.modules.upstream import BOOKKEEPING, child_slots, is_call_machinery
 from lightning_sharded.tensors.lazy import LazyTensor
 from lightning_sharded.tensors.shards import is_sharded
@@ -56,6 +57,10 @@ def letting_the_compiler_in() -> Iterator[None]:
     "sharded, or use the strategy's compile=True, or set fullgraph=False."
 )
 def _run_eagerly(wrapping: _Wrapping, args: Any, kwargs: Any) -> Any:
+    warn_on_first_rank(
+        "Compiled code calls a sharded layer, which then runs eagerly. To compile its blocks, "
+        "compile the module before it is sharded, or use the strategy's compile=True."
+    )
     return wrapping.around(wrapping.inner, *args, **kwargs)
 
 

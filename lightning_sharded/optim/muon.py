@@ -1,6 +1,7 @@
 """Telling an optimizer that orthogonalizes its updates, and dealing that work among the ranks."""
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Iterator
 
@@ -27,6 +28,10 @@ def is_muon(optimizer: Optimizer) -> bool:
     return any(mark in str(name).lower() for name in names for mark in MARKS)
 
 
+def _knows_dtensors(optimizer: Optimizer) -> bool:
+    return hasattr(sys.modules.get(type(optimizer).__module__), "DTensor")
+
+
 @contextlib.contextmanager
 def dealing_matrices(optimizer: Optimizer) -> Iterator[None]:
     """Surround a stretch of any optimizer's own code. For Muon, its matrix work is dealt."""
@@ -36,7 +41,7 @@ def dealing_matrices(optimizer: Optimizer) -> Iterator[None]:
     if first is None or not is_shared or optimizer in _not_dealt or not is_muon(optimizer):
         yield
         return
-    dealer = Dealer(first.access)
+    dealer = Dealer(first.access, starts_at_casts=not _knows_dtensors(optimizer))
     with dealer.dealing():
         yield
     if not dealer.has_shared:

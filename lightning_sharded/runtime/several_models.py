@@ -3,7 +3,7 @@
 One engine drives them all, so that a backward pass through several keeps the ranks in step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ from lightning_sharded.runtime.parallelize import (
     prepare_model,
     split_and_shard,
 )
-from lightning_sharded.runtime.syncs import sync_metrics_over_data
+from lightning_sharded.runtime.syncs import all_unsynced_metrics, sync_metrics_over_data
 from lightning_sharded.sharding.backends.choice import parallelizes_itself
 from lightning_sharded.sharding.sharded_engine import ShardedEngine
 from lightning_sharded.sharding.units.grouping import is_callable, stacked_layers
@@ -43,6 +43,7 @@ class SeveralModels:
         self.models = nn.ModuleList()
         self._settings, self._dtypes = settings, dtypes
         self._unapplied = _wishes(settings)
+        self._scanned_with: set[bool] = set()  # the grad modes in which metrics were looked for
         self._inputs: list[Any] = []  # of the latest calls with gradients since a backward pass
         self.sharded = parallelize(self.models, mesh, _for_model(settings, self.models), dtypes)
         self.sharded.settings = settings
@@ -52,6 +53,8 @@ class SeveralModels:
         sharded, engine = self.sharded, self.sharded.engine
         with engine.writing("the set-up of a model"):
             engine.drain()
+        for module in model.modules():  # It may share a weight with an earlier model.
+            engine.replace_stale_parameters(module)
         if any(isinstance(parameter, Proxy) for parameter in model.parameters()):
             warn_on_first_rank(
                 f"This {type(model).__name__} has weights that are sharded already, so it is left "
@@ -71,20 +74,45 @@ class SeveralModels:
             else:
                 sharded.plan = leave_unsharded(model, sharded.mesh, settings)
         if is_callable(model):
-            wrap_forward(model, partial(self._call, len(self.models)))
+            wrap_forward(model, partial(self._call_model, len(self.models)))
+        # Methods such as training_step call these past the model's own forward.
+        for number, part in enumerate(_outermost_callable_parts(model)):
+            wrap_forward(part, partial(self._call_part, (len(self.models), number)))
         self.models.append(model)
         sharded.take_up_modules(self._settings.engine_options(self._dtypes.autocast))
         sync_metrics_over_data([self.models], sharded.syncs)
 
-    def _call(self, number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._require_settings_applied()
-        sharded = self.sharded
-        if self._settings.seed_per_rank:
-            separate_streams(sharded.mesh)
-        if torch.is_grad_enabled() and not sharded.lockstep.in_step and current_backward() == -1:
+    def _is_outermost_call(self) -> bool:
+        return not self.sharded.lockstep.in_step and current_backward() == -1
+
+    def _call_model(
+        self, key: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._is_outermost_call() and torch.is_grad_enabled():
             given = kwargs or (args[0] if len(args) == 1 else args)
             self._inputs = [*self._inputs[-1:], given]
-        with sharded.call((args, kwargs), number):
+        return self._call(key, forward, args, kwargs)
+
+    def _call_part(
+        self, key: Hashable, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._is_outermost_call() and torch.is_grad_enabled():
+            self._inputs = [None, None]  # as after several calls: neither is known to be the batch
+        return self._call(key, forward, args, kwargs)
+
+    def _call(self, key: Hashable, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self._is_outermost_call():
+            return forward(*args, **kwargs)
+        sharded = self.sharded
+        self._require_settings_applied()
+        if self._settings.seed_per_rank:
+            separate_streams(sharded.mesh)
+        if sharded.mesh.world.size > 1 and torch.is_grad_enabled() not in self._scanned_with:
+            self._scanned_with.add(torch.is_grad_enabled())
+            sync_metrics_over_data(all_unsynced_metrics(), sharded.syncs)
+        # In a cache of keys and values, each peer has its own heads.
+        inputs = [x for x in (*args, *kwargs.values()) if "Cache" not in type(x).__name__]
+        with sharded.call(inputs, key):
             return forward(*args, **kwargs)
 
     def weighted(self, loss: Tensor, batch: Any) -> Tensor:
@@ -92,7 +120,7 @@ class SeveralModels:
         inputs, self._inputs = self._inputs, []
         if batch is None and len(inputs) > 1 and self._settings.loss_weight is not None:
             raise ValueError(
-                "loss_weight cannot tell which of several calls has this loss's batch. Call "
+                "loss_weight cannot tell this loss's batch from the calls of the model. Call "
                 "fabric.backward(loss, batch=batch)."
             )
         if batch is not None or inputs:
@@ -107,6 +135,15 @@ class SeveralModels:
                 "names as a model's named_modules() gives them, with * for any one part. "
                 "True needs a ModuleList of blocks, and split_logits a layer that gives logits."
             )
+
+
+def _outermost_callable_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """Those with weights. A container such as a ModuleList stands for its items."""
+    for child in module.children():
+        if not is_callable(child):
+            yield from _outermost_callable_parts(child)
+        elif next(child.parameters(), None) is not None:
+            yield child
 
 
 def _for_model(settings: Settings, model: nn.Module) -> Settings:

@@ -35,7 +35,6 @@ from lightning_sharded.runtime.windows import Windows
 from lightning_sharded.sharding.engine import Engine
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.tensors.replicas import broadcast_from_first
-from lightning_sharded.tensors.upstream import current_backward
 
 _ATTRIBUTE = "_sharded2d"
 MOST_ROUTES = 16  # Later calls of a step share one order of prefetches.
@@ -162,19 +161,16 @@ class ShardedModel:
         return stream_of_step((loop, route, position, run), self.mesh)
 
     @contextlib.contextmanager
-    def call(self, inputs: Any, model: int) -> Iterator[None]:
-        """Surround one forward call, in a loop that does not say where its steps begin.
+    def call(self, inputs: Any, model: Hashable) -> Iterator[None]:
+        """Surround one outermost forward call, in a loop that does not say where its steps begin.
 
         Calls with gradients, and all that follow them, are one step until `end_training_step`.
         Only tensor-parallel peers must make the same calls.
 
         Args:
             inputs: They must be equal on those peers.
-            model: The number of the model that is called, if there are several.
+            model: Tells the module that is called from the others.
         """
-        if self.lockstep.in_step or current_backward() != -1:
-            yield
-            return
         is_training = torch.is_grad_enabled() or self._calls_since_backward > 0
         if is_training:
             self._calls_since_backward = min(self._calls_since_backward + 1, MOST_ROUTES)

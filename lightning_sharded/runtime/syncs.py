@@ -1,5 +1,6 @@
 """`sync_dist`, `all_gather` and torchmetrics, over the ranks that have distinct batches."""
 
+import gc
 import zlib
 from typing import Any
 
@@ -108,6 +109,12 @@ class _MetricSync:
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()
+
+
+def all_unsynced_metrics() -> list[Any]:
+    """Return the process's metrics that have no `dist_sync_fn`. It looks at every object."""
+    metrics = (each for each in gc.get_objects() if issubclass(type(each), Metric))
+    return [metric for metric in metrics if vars(metric).get("dist_sync_fn", False) is None]
 
 
 def sync_metrics_over_data(owners: list[Any], syncs: Syncs) -> None:

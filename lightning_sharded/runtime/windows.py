@@ -30,7 +30,7 @@ class Windows:
         """Return what to call `backward` on. `LossWeights.weighted` has the arguments."""
         if self._weights is None:
             return loss
-        parameters = {id(p): p for p in self._engine.model.parameters()}
+        parameters: dict[int, Tensor] = {id(p): p for p in self._engine.model.parameters()}
         parameters |= {id(p): p for each in self._optimizers for p in parameters_of(each)}
         return self._weights.weighted(loss, parameters.values(), window)
 

@@ -1,14 +1,16 @@
 """`export --format hf` writes what `save_pretrained` writes, and `load_safetensors` reads it."""
 
+import importlib
 import json
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from peft import IA3Config, PeftModel, PrefixTuningConfig, get_peft_model
+from peft import IA3Config, LoraConfig, PeftModel, PrefixTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
+from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.memory import PeakMemory
@@ -168,3 +170,57 @@ def test_export_holds_about_one_shard():
     peak = reference(measure)
     assert sum(file.stat().st_size for file in Path("out").iterdir()) > 300e6
     assert peak < 50e6
+
+
+class WithValueHead(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.value = nn.Linear(config.hidden_size, 1)
+
+
+def test_export_of_lora_with_a_head_that_a_subclass_adds_is_refused():
+    def make():
+        config = LoraConfig(
+            r=3, target_modules=["q_proj"], modules_to_save=["value"], init_lora_weights=False
+        )
+        return CausalLM(net=get_peft_model(WithValueHead(tiny_config("llama")), config))
+
+    saved_after_a_step(make, "1x1")
+    for options in ((), ("--merge",)):
+        with pytest.raises(SystemExit, match="your own class adds"):
+            export(*options)
+
+
+CUSTOM = """
+import transformers
+from torch import nn
+
+class ToyConfig(transformers.PretrainedConfig):
+    model_type = "toy"
+
+class Toy(transformers.PreTrainedModel):
+    config_class = ToyConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.embed, self.head = nn.Embedding(37, 8), nn.Linear(8, 37)
+        self.post_init()
+
+    def forward(self, ids):
+        return self.head(self.embed(ids))
+
+ToyConfig.register_for_auto_class()
+Toy.register_for_auto_class("AutoModel")
+"""
+
+
+def test_export_of_a_model_with_custom_code(monkeypatch, tmp_path):
+    """`trust_remote_code=True` registers a model in this way. Its folder needs the code."""
+    Path("modeling_toy.py").write_text(CUSTOM)
+    monkeypatch.syspath_prepend(tmp_path)
+    toy = importlib.import_module("modeling_toy")
+    net = saved_after_a_step(lambda: Language(net=toy.Toy(toy.ToyConfig())), "1x1").net
+    net.save_pretrained("theirs")
+    export()
+    ours, theirs = (json.loads(Path(f, "config.json").read_text()) for f in ("out", "theirs"))
+    assert Path("out/modeling_toy.py").exists() and ours["auto_map"] == theirs["auto_map"]

@@ -21,7 +21,8 @@ OPTIONAL = {
         "_orig",
     ),
     *("_extra_state", "_reset_parameters", "_schedulers", "_get_layout", "_StorageInfo"),
-    *("_keys_to_ignore_on_save", "_weight_conversions", "_new_buffer"),  # transformers, torchao
+    *("_keys_to_ignore_on_save", "_weight_conversions", "_auto_class"),  # transformers
+    "_new_buffer",  # torchao
 }
 # Parts of names, Python's own, and those of our subclasses.
 NOT_UPSTREAM = {"_foreach_", "_hooks", "_optimizer_", "_getframe", "_replace", "_shard"}

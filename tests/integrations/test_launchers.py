@@ -12,6 +12,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_sharded import Sharded2DStrategy, load_full_checkpoint
+from tests.checkpoint.test_hugging_face import export
+from tests.families import CausalLM, tiny
 from tests.harness import (
     ROOT,
     assert_close,
@@ -143,3 +145,29 @@ def test_twice_in_a_row_in_a_jupyter_kernel(tmp_path):
         return run.fit(model, tokens())["weights"]
 
     assert_close(torch.load(Path("weights.pt")), reference(twice))
+
+
+IN_NOTEBOOK = {"strategy": "sharded2d_notebook", "accelerator": "cpu", "devices": 2, "max_steps": 1}
+
+
+def test_parent_of_a_meta_model_keeps_ties_and_has_buffers():
+    def parent(_):
+        with torch.device("meta"):
+            net = tiny("llama", tie_word_embeddings=True).net
+        assert net.lm_head.weight is net.model.embed_tokens.weight
+        Trainer(**IN_NOTEBOOK, **QUIET).fit(CausalLM(net=net), DataLoader(tokens(12), 6))
+        is_tied = net.lm_head.weight is net.model.embed_tokens.weight
+        return is_tied, [name for name, buffer in net.named_buffers() if buffer.is_meta]
+
+    assert in_a_parent(parent) == (True, [])
+
+
+def test_checkpoint_saved_after_fit_exports_as_hf():
+    def parent(_):
+        trainer = Trainer(**IN_NOTEBOOK, **QUIET)
+        trainer.fit(tiny("llama"), DataLoader(tokens(12), 6))
+        trainer.save_checkpoint("last.ckpt")
+
+    in_a_parent(parent)
+    export()
+    assert Path("out/config.json").exists()

@@ -106,3 +106,10 @@ pytorch_lightning.Trainer(strategy="sharded2d", accelerator="cpu")
 @pytest.mark.parametrize("first", in_tiers(["lightning_sharded", "pytorch_lightning"], quick=1))
 def test_either_order_of_imports(first):
     subprocess.run([sys.executable, "-c", IMPORTS.format(first=first)], check=True)
+
+
+def test_class_of_the_other_package_names_the_right_one():
+    with pytest.raises(
+        ValueError, match=r"for lightning.pytorch.*lightning_sharded.pytorch_lightning"
+    ):
+        pl.Trainer(strategy=lightning_sharded.Sharded2DStrategy(), accelerator="cpu")

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.harness import (
@@ -12,7 +14,7 @@ from tests.harness import (
     reference,
     warnings_of,
 )
-from tests.models import Language, tokens
+from tests.models import WIDTH, Language, tokens
 from tests.optim import muons
 
 
@@ -101,7 +103,63 @@ def test_resumes_on_another_layout_with_offloaded_state_in_several_batches(monke
     assert_close(launch("2x1", second)[0], expected, 1e-9)
 
 
-def test_optimizer_that_divides_its_work_by_rank_is_refused():
-    assert_refused(
-        "2x1", lambda run: train(run, muons.DividesByRank), "version for a single device"
-    )
+class AwareOfDTensors(muons.MuonWithAdamW):
+    """As written for FSDP2, with the cast first so that the gather is half as large."""
+
+    def muon(self, p, state, lr):
+        direction = self.direction(p, state)
+        if isinstance(direction, DTensor):
+            update = muons.orthogonalized(direction.bfloat16().full_tensor())
+            update = distribute_tensor(update.contiguous(), p.device_mesh, p.placements)
+        else:
+            update = muons.orthogonalized(direction)
+        p.add_(update, alpha=-lr)
+
+
+def test_muon_that_is_written_for_dtensors():
+    def scenario(run):
+        return train(run, AwareOfDTensors)[0]
+
+    assert_close(launch("2x1", scenario)[0], reference(scenario), 1e-9)
+
+
+class GathersWeights(muons.MuonWithAdamW):
+    """Each rank updates its own matrices, and all then gather the weights."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        with torch.enable_grad():
+            loss = closure and closure()
+        size, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
+        matrices, rest = (group["params"] for group in self.param_groups)
+        matrices = [p for p in matrices if p.shape == (WIDTH, WIDTH)]  # four of them
+        for base in range(0, len(matrices), size):
+            p = matrices[base + rank]
+            update = muons.orthogonalized(self.direction(p, self.state[p]))
+            p.add_(update.reshape(p.shape), alpha=-0.01)
+            if size > 1:
+                dist.all_gather(matrices[base : base + size], p)
+        for p in rest:
+            self.adamw(p, self.state[p], 0.01)
+        return loss
+
+
+class SendsWeights(torch.optim.SGD):
+    """No Muon: each rank updates every other weight, and sends it to the others."""
+
+    @torch.no_grad()
+    def step(self, closure):
+        with torch.enable_grad():
+            closure()
+        weights = self.param_groups[0]["params"]
+        for weight in weights[dist.get_rank() :: 2]:
+            weight.sub_(weight.grad)
+        for number, weight in enumerate(weights):
+            dist.broadcast(weight, number % 2)
+
+
+@pytest.mark.parametrize(
+    "optimizer", [muons.DividesByRank, GathersWeights, lambda m: SendsWeights(m.net.parameters())]
+)
+def test_optimizer_that_divides_its_work_by_rank_is_refused(optimizer):
+    assert_refused("2x1", lambda run: train(run, optimizer), "version for a single device")

@@ -41,6 +41,12 @@ class Adapters:
             for name, other in others:
                 self._model.add_adapter(name, other)
         self._is_prompt = config.is_prompt_learning
+        for name in sorted(self._weights.keys() - self._model.state_dict().keys()):
+            if notes["configs"].keys() & name.split("."):
+                raise CheckpointError(
+                    f"{name} belongs to a layer that your own class adds, which export cannot "
+                    "build. Load the model with load_from_checkpoint, and call its save_pretrained."
+                )
 
     def write(self, folder: Path, dtype: torch.dtype | None) -> None:
         """Write each adapter as `save_pretrained` does: "default" on top, others in subfolders."""

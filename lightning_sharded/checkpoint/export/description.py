@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from lightning_sharded.checkpoint.names import canonical
 from lightning_sharded.init.hugging_face import inherits_from, is_pretrained_model
-from lightning_sharded.init.upstream import names_left_out, used_conversions
+from lightning_sharded.init.upstream import names_left_out, save_custom_code, used_conversions
 
 NOTE = "hugging_face"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -74,8 +74,12 @@ def _describe(model: Any) -> dict[str, Any]:
     library_class = next((k.__name__ for k in ancestors if "PreTrained" not in k.__name__), None)
     config = copy.deepcopy(base.config)
     config.architectures = [type(base).__name__]
+    with tempfile.TemporaryDirectory() as folder:
+        save_custom_code(base, config, folder)
+        code = {file.name: file.read_text(encoding="utf-8") for file in Path(folder).glob("*.py")}
     return {
         "library_class": library_class,
+        "code": code,
         "config": config.to_json_string(),
         "generation_config": _generation_config(base),
         "conversions": used_conversions(base),

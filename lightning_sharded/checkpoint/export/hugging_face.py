@@ -132,6 +132,8 @@ def _write_model(
     config["dtype"] = str(dtype or next(floats)).removeprefix("torch.")
     write_shards(folder, weights, dtype, shard_bytes)
     write_file(folder, "config.json", json.dumps(config, indent=2, sort_keys=True).encode())
+    for name, text in description["code"].items():
+        write_file(folder, name, text.encode())
     if description["generation_config"] is not None:
         write_file(folder, "generation_config.json", description["generation_config"].encode())
 

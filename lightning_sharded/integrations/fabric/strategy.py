@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -47,7 +48,7 @@ from lightning_sharded.integrations.fabric.state import (
     named_together,
     to_checkpoint,
 )
-from lightning_sharded.integrations.names import register_names
+from lightning_sharded.integrations.names import describe_class, register_names
 from lightning_sharded.integrations.trainer import guards, parent
 from lightning_sharded.integrations.trainer import precision as precisions
 from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
@@ -63,6 +64,7 @@ from lightning_sharded.runtime.several_models import SeveralModels
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.runtime.state import checkpoints
 from lightning_sharded.sharding.inflight.registry import InflightStats
+from lightning_sharded.sharding.sharded_engine import ShardedEngine
 
 
 @upstream.with_launch_hook
@@ -174,6 +176,9 @@ class Sharded2DStrategy(DDPStrategy):
         if not upstream.has_checkpoint_io(self):
             self.checkpoint_io = ShardedCheckpointIO()
 
+    def __repr__(self) -> str:
+        return describe_class(self, "Fabric")
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Sharded2DStrategy":
         """A copy of a model that Fabric has wrapped shares the strategy, which has the ranks."""
         if self._launched is not None:
@@ -231,6 +236,8 @@ class Sharded2DStrategy(DDPStrategy):
         arguments = upstream.compile_arguments()
         compiled: Any = None if arguments is None else torch.compile(module, **arguments)
         self._models.add(module, None if compiled is None else compiler_of(compiled))
+        if arguments is not None and isinstance(self._sharded.engine, ShardedEngine):
+            arguments["disable"] = True  # Its blocks are compiled, so Fabric must not compile it.
         rank_zero_info(report.describe_model(self._sharded, module))
         report.warn_of_whole_weights(self._sharded, module)
         return module
@@ -265,12 +272,20 @@ class Sharded2DStrategy(DDPStrategy):
     def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
         mesh = self._sharded.mesh
         loader = with_shared_randomness(dataloader, mesh, interrupts_training=False)
-        return with_workers_seeded_by_batch(loader, mesh)
+        loader = with_workers_seeded_by_batch(loader, mesh)
+        if not hasattr(dataloader, "state_dict"):
+            return loader
+        # People save the loader that they made, since Fabric's wrapper has no state_dict.
+        changed = ("generator", "batch_sampler", "worker_init_fn")
+        vars(dataloader).update({name: getattr(loader, name) for name in changed})
+        return dataloader
 
     # Training.
 
-    @override
+    # So Fabric takes it for its own. For another, it would forbid autograd.grad through a model.
+    @functools.wraps(DDPStrategy.backward, assigned=())
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        """Run the backward pass. `batch=` names the batch that `loss_weight` counts."""
         tensor = self._models.weighted(tensor, kwargs.pop("batch", None))
         with self._sharded.backward_pass():
             super().backward(tensor, module, *args, **kwargs)
@@ -279,7 +294,9 @@ class Sharded2DStrategy(DDPStrategy):
     @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         with self._sharded.update():
-            return super().optimizer_step(optimizer, **kwargs)
+            result = super().optimizer_step(optimizer, **kwargs)
+        self._sharded.end_training_step()  # The loop may have called loss.backward() directly.
+        return result
 
     @override
     def clip_gradients_norm(

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_sharded.checkpoint.store import with_whole_tensors
 from lightning_sharded.comm.agreement import share_errors
-from lightning_sharded.init.meta import has_meta_tensors
+from lightning_sharded.init.meta import initialize_meta
 from lightning_sharded.runtime.sharded_model import ShardedModel
 
 
@@ -45,7 +45,9 @@ def from_file(path: str) -> Any:
 
 def load_from_ranks(module: LightningModule, path: str) -> None:
     """Load the file that `save_for_parent` wrote, and delete it."""
-    keys = module.load_state_dict(from_file(path), strict=False, assign=has_meta_tensors(module))
+    weights = from_file(path)
+    initialize_meta(module, loaded=weights)
+    keys = module.load_state_dict(weights, strict=False)
     if keys.unexpected_keys:
         rank_zero_warn(
             f"{keys.unexpected_keys[0]} was made in the ranks, as by configure_model or setup, so "

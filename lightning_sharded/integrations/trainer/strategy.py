@@ -26,6 +26,7 @@ from typing_extensions import override
 from lightning_sharded.checkpoint.export.description import describe_hugging_face_models
 from lightning_sharded.checkpoint.plugin_store import store_for
 from lightning_sharded.checkpoint.store import CheckpointStore
+from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.comm.agreement import values_agree
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.lockstep.protocol import Lockstep
@@ -33,7 +34,7 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.data.loaders import iterable_even_if_empty, runs_on_every_rank
 from lightning_sharded.data.peers import share_rng
 from lightning_sharded.init.deferred import Draws, deferring
-from lightning_sharded.integrations.names import register_names
+from lightning_sharded.integrations.names import describe_class, register_names
 from lightning_sharded.integrations.trainer import (
     guards,
     parent,
@@ -173,6 +174,9 @@ class Sharded2DStrategy(DDPStrategy):
             timeout=self.settings.timeout,
             start_method=guards.checked_start_method(start_method),
         )
+
+    def __repr__(self) -> str:
+        return describe_class(self, DDPStrategy.__module__.partition(".strategies")[0])
 
     @override
     def __getstate__(self) -> dict[str, Any]:
@@ -597,6 +601,8 @@ class Sharded2DStrategy(DDPStrategy):
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any | None = None
     ) -> None:
         if self._current_mesh is None:  # in the parent of the ranks
+            if notes := describe_hugging_face_models(self._module):
+                checkpoint[OWN_KEY] = notes
             self.store.save_checkpoint(checkpoint, filepath, storage_options)
             return
         notes = {}

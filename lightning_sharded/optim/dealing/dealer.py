@@ -23,7 +23,7 @@ from lightning_sharded.optim.dealing.jobs import Input, Job, Noted, Pending
 from lightning_sharded.optim.dealing.writes import Awaiting, Write
 from lightning_sharded.tensors.upstream import as_plain_tensors, tree_leaves, tree_map_only
 from lightning_sharded.tensors.whole import upstream
-from lightning_sharded.tensors.whole.access import ShardAccess
+from lightning_sharded.tensors.whole.access import DIVIDED_BY_RANK, ShardAccess
 from lightning_sharded.tensors.whole.operations import ELEMENTWISE
 from lightning_sharded.tensors.whole.proxies import LogicalTensor, LogicalView, Proxy, values_of
 
@@ -43,9 +43,14 @@ BYTES_PER_RANK = 2**28  # of inputs, after which the jobs so far are finished
 
 
 class Dealer:
-    """For one stretch of an optimizer's step, in which all ranks run the same code."""
+    """For one stretch of an optimizer's step, in which all ranks run the same code.
 
-    def __init__(self, access: ShardAccess) -> None:
+    Args:
+        starts_at_casts: Whether a cast to 16 bits starts a job. Its result is then no DTensor.
+    """
+
+    def __init__(self, access: ShardAccess, starts_at_casts: bool) -> None:
+        self._starts_at_casts = starts_at_casts
         self._access, self._mesh = access, access.mesh
         self.device = torch.empty(0, device=access.mesh.device).device
         self.numbers = itertools.count()
@@ -74,6 +79,8 @@ class Dealer:
 
     def takes(self, operation: Any, args: Arguments, kwargs: Options) -> bool:
         """Whether an operation on proxies is one for `dispatch`."""
+        if operation.namespace == "c10d":  # The ranks may be about to exchange what each updated.
+            self._require_same_jobs(list(self._open), self._writes)
         tensors = tensors_in(args, kwargs)
         if any(isinstance(tensor, Pending) for tensor in tensors):
             return True
@@ -89,6 +96,7 @@ class Dealer:
     def after_cast(self, source: Tensor, result: LogicalTensor) -> Tensor:
         """Return what stands for a new sharded copy. Orthogonalizing mostly starts with a cast."""
         is_start = result.ndim > 1 and result.dtype in HALF and source.dtype not in HALF
+        is_start &= self._starts_at_casts
         if self.has_shared or not is_start or result.device != self.device:
             return result
         return self._input(result, self._job_of([]), is_own_copy=True)
@@ -249,11 +257,7 @@ class Dealer:
         shapes = [[tuple(each.sharding.shape) for each in job.inputs] for job in jobs]
         fingerprint = zlib.crc32(repr((shapes, [write.values.key for write in writes])).encode())
         if not self._access.lockstep.meet_all("the optimizer's matrix products", fingerprint):
-            raise RuntimeError(
-                "The ranks update different weights in the optimizer's step, as an optimizer does "
-                "that divides its work by rank. Use its version for a single device: sharded2d "
-                "deals the matrices among the ranks by itself."
-            )
+            raise RuntimeError(DIVIDED_BY_RANK)
 
     def share_all(self) -> None:
         """Give all ranks the values of all jobs, and note nothing more. A collective."""

@@ -60,6 +60,10 @@ class Pending(LazyTensor):
         assert self.value is not None
         return self.value
 
+    def full_tensor(self) -> Tensor:
+        """Return the values, for code that takes this tensor for a DTensor."""
+        return self.materialize()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.materialize().__reduce_ex__(protocol)
 

@@ -47,6 +47,13 @@ class Interceptor(Protocol):
         """Return what stands for `result`, a new sharded copy of `source`."""
 
 
+DIVIDED_BY_RANK = (
+    "The ranks work on different weights in the optimizer's step, as an optimizer does that "
+    "divides its work by rank. Use its version for a single device: sharded2d divides the work "
+    "by itself."
+)
+
+
 class ShardAccess:
     """What the proxies of one model share. Its methods say which of them all ranks must call."""
 
@@ -65,6 +72,7 @@ class ShardAccess:
         self._rounds = Reads(mesh, lockstep, channel)
         self._by_key: weakref.WeakValueDictionary[int, Values] = weakref.WeakValueDictionary()
         self._new: list[weakref.ref[Values]] = []
+        self._written = 0  # a checksum of the keys that were written since `together` began
         self._latest: tuple[int, Tensor] | None = None  # with the number of its values
         weakref.finalize(self, self._rounds.published.clear)
 
@@ -101,8 +109,12 @@ class ShardAccess:
                 return whole
             if values.recipe is not None and values.recipe.is_valid and not values.is_exposed:
                 return values.recipe.make()
-        self.lockstep.meet_all(READING)
-        return values.sharding.gather(values.local, self.mesh)
+        local = values.local  # A write that waits comes first, and has a meeting of its own.
+        if not self.is_together:
+            self.lockstep.meet_all(READING)
+        elif not self.lockstep.meet_all(READING, hash((values.key or 0, self._written)) % 2**31):
+            raise RuntimeError(DIVIDED_BY_RANK)
+        return values.sharding.gather(local, self.mesh)
 
     def remember(self, values: Values, whole: Tensor) -> None:
         """Keep the whole tensor for the next read alone, as in a loop over a weight's rows."""
@@ -236,6 +248,7 @@ class ShardAccess:
             self.meet(place)
         else:
             self.mirrors.absorb(targets)
+            self._written += sum(v.key**2 for v in targets if v.key and not v.is_whole)
         for owner in owners:
             owner.before_write()
         try:
@@ -254,7 +267,7 @@ class ShardAccess:
         self.meet(place)
         self.needs_no_meeting = False  # The user may have wrapped the optimizer's step.
         with self.mirrors.suspended():
-            self.is_together = True
+            self.is_together, self._written = True, 0
             try:
                 yield
                 self.mirrors.absorb()

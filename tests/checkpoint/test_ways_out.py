@@ -136,6 +136,7 @@ def test_deep_copy_is_a_working_sharded_model():
             assert held < 0.35 * sum(p.numel() for p in net.parameters())
         unpickled = pickle.loads(pickle.dumps(model.net))
         assert {type(p) for p in unpickled.parameters()} == {torch.nn.Parameter}
+        unpickled.to(run.device)  # One device's Trainer has moved the model back to the CPU.
         logits = [model.logits(net, batch).detach().cpu() for net in (average.net, unpickled)]
         return record["weights"], logits
 

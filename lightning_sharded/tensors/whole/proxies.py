@@ -121,13 +121,15 @@ class Proxy(LazyTensor):
         return self._addressable().untyped_storage()
 
     def data_ptr(self) -> int:
-        """A real address in a custom Function, or after a look at the storage, as safetensors has.
+        """A real address in a custom Function, of a copy on the host, or after a look at storage.
 
-        Elsewhere it only tells tensors apart, so that a loop over all of them gathers nothing.
+        safetensors needs the last two. Elsewhere it only tells tensors apart, so that a loop over
+        all of them gathers nothing.
         """
         values = self._sharded_values
         is_in_memory = values.is_at_hand or values.access.mirrors.is_pinned(values)
-        if is_in_memory or is_in_function_forward() or current_backward() != -1:
+        is_host_copy = values.device.type != values.access.mesh.device.type
+        if is_in_memory or is_host_copy or is_in_function_forward() or current_backward() != -1:
             return self._addressable().data_ptr()
         start = _UNMAPPED + values.number % 2**21 * _ADDRESS_BITS
         return start + int(self.storage_offset()) * self.element_size()

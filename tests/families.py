@@ -63,6 +63,7 @@ def masked_lm(family):
 
 def vit():
     config = tiny_config("vit", num_key_value_heads=4, image_size=8, patch_size=4, num_labels=5)
+    config.problem_type = "single_label_classification"  # A forward pass would set it.
     net = transformers.ViTForImageClassification(config)
     return Supervised(net, lambda b: {"pixel_values": waves(b, 3, 8, 8), "labels": b[:, 1] % 5})
 

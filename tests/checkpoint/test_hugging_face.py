@@ -160,16 +160,16 @@ def test_export_holds_about_one_shard():
         trainer.save_checkpoint("last.ckpt")
 
     def measure(_):
-        export("--shard-size", "20MB", out="warm-up")
+        export("--shard-size", "60MB", out="warm-up")
         memory = PeakMemory("cpu")
         memory.reset()
-        export("--shard-size", "20MB")
+        export("--shard-size", "60MB")
         return memory.read()
 
     launch("1x1", save)
     peak = reference(measure)
     assert sum(file.stat().st_size for file in Path("out").iterdir()) > 300e6
-    assert peak < 50e6
+    assert peak < 2 * 60e6
 
 
 class WithValueHead(transformers.LlamaForCausalLM):

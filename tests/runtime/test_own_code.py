@@ -56,7 +56,7 @@ def a_blocks_forward(model, backend):
 
 # The linear layers in the graphs of blocks, and how often those run in the three later steps.
 EXPECTED = {the_net: ([7], 6), a_function: None, the_module: ([7], 6), each_block: ([7], 6)}
-EXPECTED |= {one_split_layer: ([3], 3), a_blocks_forward: None}
+EXPECTED |= {one_split_layer: ([7], 3), a_blocks_forward: None}
 
 
 @compiles
@@ -67,7 +67,11 @@ def test_own_compile_is_honoured(compile_it):
     def scenario(run):
         model, backend, trainer = Language(), Backend(), run.trainer()
         given = compile_it(model, backend) if run.layout else None
-        trainer.fit(given or model, run.loader(tokens()), run.loader(tokens(12), shuffle=False))
+        trainer.fit(
+            model if given is None else given,
+            run.loader(tokens()),
+            run.loader(tokens(12), shuffle=False),
+        )
         if run.layout and EXPECTED[compile_it]:
             assert (backend.graphs, backend.runs) == EXPECTED[compile_it]
         elif run.layout and compile_it is a_function:

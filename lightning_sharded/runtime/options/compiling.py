@@ -13,7 +13,7 @@ from lightning_sharded.modules.upstream import Compiler, compiler_of, undo_compi
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime.options.recompute import require_blocks
 from lightning_sharded.runtime.options.settings import Settings, obstacle_to_compiling
-from lightning_sharded.sharding.units.grouping import is_callable, stacked_layers
+from lightning_sharded.sharding.units.grouping import choose_units, is_callable, stacked_layers
 
 Compilers = Mapping[nn.Module, Compiler | None]  # None stands for torch's defaults.
 
@@ -53,7 +53,7 @@ def modules_to_compile(
     blocks = set(stacked_layers(model)) if by_user else set()
     for module, compiler in by_user.items():
         for part in _parts_to_compile(module, blocks, model):
-            wanted[_outside_split_blocks(part, model, plan)] = compiler
+            wanted[_with_its_unit(_outside_split_blocks(part, model, plan), model)] = compiler
     inner = {child for module in wanted for child in module.modules() if child is not module}
     outermost = [module for module in wanted if module not in inner]
     eager = _left_eager(outermost, model, plan, recomputed)
@@ -80,6 +80,12 @@ def _outside_split_blocks(module: nn.Module, model: nn.Module, plan: Plan) -> nn
         if block.refusal is None and module in holder.modules():
             return holder
     return module
+
+
+def _with_its_unit(module: nn.Module, model: nn.Module) -> nn.Module:
+    """The compiler comes in where weights are gathered, which an outer module may do."""
+    callers = (caller for caller, members in choose_units(model).items() if module in members)
+    return next(callers, module)
 
 
 def _is_partly_recomputed(module: nn.Module, recomputed: list[nn.Module]) -> bool:

@@ -169,7 +169,7 @@ def test_export_holds_about_one_shard():
     launch("1x1", save)
     peak = reference(measure)
     assert sum(file.stat().st_size for file in Path("out").iterdir()) > 300e6
-    assert peak < 2 * 60e6
+    assert peak < 1.75 * 60e6
 
 
 class WithValueHead(transformers.LlamaForCausalLM):

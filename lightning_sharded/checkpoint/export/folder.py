@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.init.errors import CheckpointError
@@ -52,12 +53,15 @@ def write_file(folder: Path, name: str, content: bytes) -> None:
 
 def write_weights(file: Path, weights: Mapping[str, Unread], dtype: torch.dtype | None) -> None:
     """Read the weights, and write them as one safetensors file. `dtype` is for those of floats."""
-    tensors = {
-        name: weight.read().to(
-            _dtype_of(weight, dtype), memory_format=torch.contiguous_format, copy=True
-        )
-        for name, weight in weights.items()
-    }
+    tensors: dict[str, Tensor] = {}
+    addresses = set()
+    for name, weight in weights.items():
+        tensor = weight.read().to(_dtype_of(weight, dtype)).contiguous()
+        storage = tensor.untyped_storage()
+        # safetensors refuses tensors that share memory, as the parts of a fused weight do.
+        is_shared = storage.nbytes() != tensor.nbytes or storage.data_ptr() in addresses
+        addresses.add(storage.data_ptr())
+        tensors[name] = tensor.clone() if is_shared else tensor
     save_file(tensors, file, metadata={"format": "pt"})
 
 

@@ -160,6 +160,7 @@ def test_export_holds_about_one_shard():
         trainer.save_checkpoint("last.ckpt")
 
     def measure(_):
+        PeakMemory("cpu")  # From now on, freed tensors leave no holes in the heap to be reused.
         export("--shard-size", "60MB", out="warm-up")
         memory = PeakMemory("cpu")
         memory.reset()

@@ -1,0 +1,31 @@
+# Group relative policy optimization.
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  devices: 4
+  strategy:
+    class_path: lightning_sharded.Sharded2DStrategy
+    init_args:
+      data_parallel_size: auto
+      tensor_parallel_size: auto
+      seed_per_rank: true # Ranks sample different answers.
+  max_steps: 4
+  gradient_clip_val: 1.0
+  log_every_n_steps: 1
+  callbacks:
+    - class_path: lightning.pytorch.callbacks.ModelCheckpoint
+      init_args:
+        dirpath: grpo-checkpoints
+        filename: last
+        every_n_train_steps: 4
+        enable_version_counter: false
+model:
+  class_path: grpo.GRPO
+  init_args:
+    name: HuggingFaceTB/SmolLM2-135M-Instruct # or a folder
+    group_size: 4
+data:
+  class_path: grpo.Prompts
+  init_args:
+    path: chats.jsonl
+    global_batch_size: 2

@@ -1,0 +1,40 @@
+"""Supervised tuning on chats, in full or with LoRA: lightning-sharded fit --config sft.yaml"""
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+class ChatModel(LightningModule):
+    """Learns what the assistant says.
+
+    Args:
+        name: A model on the Hugging Face hub, or a local folder. It needs a chat template.
+        lora_rank: 0 tunes all weights. Any other needs the peft package.
+    """
+
+    def __init__(self, name: str, lora_rank: int = 8, learning_rate: float = 5e-4) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.tokenizer = AutoTokenizer.from_pretrained(name)  # `export` writes it with the model.
+        self.net = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+        if lora_rank:
+            from peft import LoraConfig, get_peft_model
+
+            config = LoraConfig(task_type="CAUSAL_LM", r=lora_rank, target_modules="all-linear")
+            self.net = get_peft_model(self.net, config)
+
+    def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
+        """Return the mean over this rank's tokens, and log that over all ranks'."""
+        loss: Tensor = self.net(**batch, use_cache=False).loss
+        count = (batch["labels"][:, 1:] != -100).sum()
+        own = torch.stack([loss.detach().nan_to_num() * count, count])
+        total, tokens = self.all_gather(own).view(-1, 2).sum(0)
+        self.log("loss", total / tokens, prog_bar=True)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Return AdamW for the weights that train."""
+        weights = [p for p in self.parameters() if p.requires_grad]
+        return torch.optim.AdamW(weights, self.hparams["learning_rate"], weight_decay=0.0)

@@ -1,0 +1,31 @@
+# Supervised tuning with LoRA. For all weights: --model.lora_rank=0 --model.learning_rate=2e-5
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  devices: 4
+  strategy:
+    class_path: lightning_sharded.Sharded2DStrategy
+    init_args:
+      data_parallel_size: auto
+      tensor_parallel_size: auto
+      loss_weight: causal_lm # Each token counts the same, on any layout.
+  max_steps: 12
+  gradient_clip_val: 1.0
+  log_every_n_steps: 1
+  callbacks:
+    - class_path: lightning.pytorch.callbacks.ModelCheckpoint
+      init_args:
+        dirpath: sft-checkpoints
+        filename: last
+        every_n_train_steps: 4
+        enable_version_counter: false
+model:
+  class_path: sft.ChatModel
+  init_args:
+    name: HuggingFaceTB/SmolLM2-135M-Instruct # or a folder
+    lora_rank: 8
+data:
+  class_path: chats.Chats
+  init_args:
+    path: chats.jsonl
+    global_batch_size: 4

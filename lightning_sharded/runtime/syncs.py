@@ -67,8 +67,9 @@ class Syncs:
         """
         tensor = _plain(tensor)
         if (parts := self._if_uneven("all_gather", tensor)) is None:
-            with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
+            if sync_grads:
                 return torch.stack(all_gather_with_gradient(tensor.contiguous(), self._ranks.group))
+            return torch.stack(self._gathered(tensor.detach()))
         if sync_grads and tensor.requires_grad:
             raise ValueError("all_gather(sync_grads=True) needs the same shape on all ranks.")
         if len({part.shape for part in parts}) == 1:
@@ -81,6 +82,9 @@ class Syncs:
             return gather_all_tensors(tensor, group)
         if (parts := self._if_uneven("a metric's sync", tensor)) is not None:
             return [part for part in parts if part.numel()] or parts
+        return self._gathered(tensor)
+
+    def _gathered(self, tensor: Tensor) -> list[Tensor]:
         parts = [
             torch.empty_like(tensor, memory_format=torch.contiguous_format)
             for _ in range(self._ranks.size)

@@ -68,7 +68,7 @@ def test_sft_resumes_on_another_layout_and_exports_what_one_device_does(lora_ran
 
     path = "sft-checkpoints/last.ckpt"
     # Adam's first steps would turn rounding in a tiny gradient into a whole step.
-    options = f"--model.lora_rank={lora_rank}", "--optimizer=SGD", "--optimizer.lr=0.3"
+    options = f"--model.lora_rank={lora_rank}", "--optimizer=torch.optim.SGD", "--optimizer.lr=0.3"
     expected, weights = fit(None, "sft", 8, *options)["loss"], reference(trained_alone)
     shutil.rmtree("sft-checkpoints")
     losses = fit("2x2", "sft", 4, *options)["loss"]
@@ -82,7 +82,7 @@ def test_sft_resumes_on_another_layout_and_exports_what_one_device_does(lora_ran
 
 
 def test_dpo():
-    options = "--optimizer=SGD", "--optimizer.lr=0.1"
+    options = "--optimizer=torch.optim.SGD", "--optimizer.lr=0.1"
     losses = fit("2x2", "dpo", 3, *options)["loss"]
     assert_close(losses, fit(None, "dpo", 3, *options)["loss"])
     assert losses[0] == pytest.approx(0.6931, abs=1e-4) and losses[-1] != losses[0]

@@ -12,12 +12,14 @@ from lightning_sharded.integrations.registration import register_everywhere
 from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
 from lightning_sharded.integrations.trainer.loading import load_from_checkpoint
 from lightning_sharded.integrations.trainer.strategy import Sharded2DStrategy
+from lightning_sharded.integrations.trainer.throughput import ShardedThroughputMonitor
 from lightning_sharded.parallel.tensor.shared import mark_shared, unmark_shared
 from lightning_sharded.runtime.grad_norm import grad_norm
 
 __all__ = [
     "Sharded2DStrategy",
     "ShardedCheckpointIO",
+    "ShardedThroughputMonitor",
     "grad_norm",
     "load_from_checkpoint",
     "load_full_checkpoint",

@@ -12,16 +12,18 @@ from lightning_sharded import (
 )
 
 if TYPE_CHECKING:  # The two copies have one source.
-    from lightning_sharded import Sharded2DStrategy, ShardedCheckpointIO
+    from lightning_sharded import Sharded2DStrategy, ShardedCheckpointIO, ShardedThroughputMonitor
 else:
     from lightning_sharded.integrations import twin
 
     Sharded2DStrategy = twin.strategy.Sharded2DStrategy
     ShardedCheckpointIO = twin.checkpoint_io.ShardedCheckpointIO
+    ShardedThroughputMonitor = twin.throughput.ShardedThroughputMonitor
 
 __all__ = [
     "Sharded2DStrategy",
     "ShardedCheckpointIO",
+    "ShardedThroughputMonitor",
     "grad_norm",
     "load_from_checkpoint",
     "load_full_checkpoint",

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from lightning_sharded.comm.agreement import is_lost_connection
 from lightning_sharded.comm.messages import name_ranks
 from lightning_sharded.comm.upstream import is_profiling
+from lightning_sharded.comm.waiting import WaitTimer
 
 logger = logging.getLogger("lightning_sharded")
 
@@ -22,9 +23,13 @@ class Observed:
         action: A verb, such as "gather".
         subject: What it acts on, such as "net.layers.0".
         group: The ranks that take part.
+        is_wait: Whether its time counts as communication.
     """
 
-    def __init__(self, action: str, subject: str, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, action: str, subject: str, group: dist.ProcessGroup, is_wait: bool = True
+    ) -> None:
+        self._timer = WaitTimer.running if is_wait else None
         self._action, self._subject, self._group = action, subject, group
         self._label: torch.profiler.record_function | None = None
 
@@ -35,8 +40,12 @@ class Observed:
         if is_profiling():
             label = f"sharded2d::{self._action} {self._subject}"
             self._label = torch.profiler.record_function(label).__enter__()
+        if self._timer is not None:
+            self._timer.begin()
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if self._timer is not None:
+            self._timer.end()
         if self._label is not None:
             self._label.__exit__(kind, error, trace)
         if error is not None and is_lost_connection(error) and not hasattr(error, "awaited"):

@@ -70,6 +70,7 @@ _LIGHTNING = {
     "lightning.fabric.strategies.strategy": "_BackwardSyncControl _checkpoint_io",
     "lightning.fabric.utilities.imports": "_IS_INTERACTIVE",
     "lightning.pytorch.callbacks:ModelCheckpoint": "_ModelCheckpoint__resolve_ckpt_dir",
+    "lightning.pytorch.callbacks.throughput_monitor": "_plugin_to_compute_dtype _throughputs",
     "lightning.pytorch.core.module": "_compiler_ctx _device_mesh",
     "lightning.pytorch.core.optimizer": "_init_optimizers_and_lr_schedulers",
     "lightning.pytorch.loops.evaluation_loop": "_is_sequential _results _store_dataloader_outputs",

@@ -4,8 +4,10 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +67,8 @@ class _Recipe:
 class Deferred(LazyTensor, nn.Parameter):
     """Any use but a usual initialization gives it its values, and makes it a plain Parameter."""
 
+    real_class: type[nn.Parameter] = nn.Parameter
+
     @override
     def materialize(self) -> Tensor:
         return realize(self)
@@ -76,6 +80,11 @@ class Deferred(LazyTensor, nn.Parameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         recipe = vars(self)[_RECIPE]
+        if self.real_class is not nn.Parameter:
+            duplicate = memo[id(self)] = values_of(self).as_subclass(self.real_class)
+            own = {name: value for name, value in vars(self).items() if name != _RECIPE}
+            vars(duplicate).update(deepcopy(own, memo))
+            return duplicate
         if recipe.start is not None:  # It may be memory that a later write changes.
             return memo.setdefault(id(self), nn.Parameter(values_of(self), self.requires_grad))
         copy = without_values(self.shape, self.dtype, self.requires_grad)
@@ -84,6 +93,19 @@ class Deferred(LazyTensor, nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return realize(self).__reduce_ex__(protocol)
+
+
+@cache
+def _deferred_class(real: type[nn.Parameter]) -> type[Deferred]:
+    """A library's own class keeps its name and its methods, since other code looks for them."""
+    if real is nn.Parameter:
+        return Deferred
+
+    def to(self: Any, *args: Any, **kwargs: Any) -> Any:
+        sample = torch.empty(0, dtype=self.dtype, device="cpu")
+        return self if sample.to(*args, **kwargs) is sample else realize(self).to(*args, **kwargs)
+
+    return type(real.__name__, (Deferred, real), {"real_class": real, "to": to})
 
 
 class _Alias(LazyTensor):
@@ -103,12 +125,12 @@ class _Alias(LazyTensor):
         return _dispatch(func, args, kwargs)
 
 
-class _NoLeaks(TorchFunctionMode):
+class NoLeaks(TorchFunctionMode):
     """`torch.tensor(w)` and `x.data = w` do not ask `w`, and would take its placeholder."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not {Deferred, _Alias}.intersection(types):
-            lazy = (Deferred, _Alias)
+        lazy = (Deferred, _Alias)
+        if not any(issubclass(kind, lazy) for kind in types):
             if any(isinstance(value, lazy) for value in tree_leaves((args, kwargs))):
                 args, kwargs = tree_map_only(lazy, materialized, (args, kwargs))
         return func(*args, **(kwargs or {}))
@@ -131,7 +153,7 @@ def deferring(draws: Draws) -> Iterator[None]:
     token = _draws.set(draws)
     try:
         hook = nn.modules.module.register_module_parameter_registration_hook(on_register)  # type: ignore[arg-type]
-        with hook, _NoLeaks():
+        with hook, NoLeaks():
             yield
     finally:
         _draws.reset(token)
@@ -158,6 +180,12 @@ def was_initialized(parameter: Tensor) -> bool:
 def read_later(parameter: nn.Parameter, read: Callable[[], Tensor]) -> None:
     """Defer the parameter. `read` gives its values when they are needed."""
     _set_recipe(parameter, _Recipe(parameter.dtype, read), parameter.dtype)
+
+
+def only_source_of(parameter: Tensor) -> Callable[[], Tensor] | None:
+    """Return the `read` that `read_later` was given, if nothing has written to the weight since."""
+    recipe = vars(parameter).get(_RECIPE)
+    return recipe.start if recipe is not None and not recipe.steps else None
 
 
 def cast_later(parameter: nn.Parameter, dtype: torch.dtype) -> None:
@@ -203,7 +231,7 @@ def forget(parameter: nn.Parameter) -> None:
     """Make a deferred parameter a plain one without its values, once those have been taken."""
     if isinstance(parameter, Deferred):
         del vars(parameter)[_RECIPE]
-        parameter.__class__ = nn.Parameter  # type: ignore[assignment]
+        parameter.__class__ = parameter.real_class  # type: ignore[assignment]
 
 
 @dataclass(eq=False)
@@ -223,11 +251,12 @@ def _keep_values_aside(parameter: nn.Parameter) -> None:
 def _set_recipe(parameter: nn.Parameter, recipe: _Recipe, dtype: torch.dtype) -> None:
     forget(parameter)
     parameter.data = _placeholder(parameter.shape, dtype)
-    vars(parameter)[_RECIPE], parameter.__class__ = recipe, Deferred
+    vars(parameter)[_RECIPE], parameter.__class__ = recipe, _deferred_class(type(parameter))
 
 
 def _placeholder(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    return torch.full((), math.nan, dtype=dtype, device="cpu").expand(shape)
+    value = math.nan if dtype.is_floating_point else 0
+    return torch.full((), value, dtype=dtype, device="cpu").expand(shape)
 
 
 def _indexed(tensor: Tensor, path: tuple[Any, ...]) -> Tensor:

@@ -1,14 +1,18 @@
 """Where the weights' first values come from."""
 
+import os
+import zlib
 from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.comm.agreement import share_errors
+from lightning_sharded.comm.agreement import share_errors, values_agree
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.init import deferred
+from lightning_sharded.init.mapped import FileTensor
 from lightning_sharded.init.meta import initialize_meta
+from lightning_sharded.tensors.cuts import Cut, gather_parts
 from lightning_sharded.tensors.replicas import broadcast_from_first
 
 
@@ -24,7 +28,16 @@ def prepare_values(model: nn.Module, dtype: torch.dtype | None, loaded: Collecti
 
 
 def first_ranks_values(mesh: Mesh, parameter: nn.Parameter) -> Tensor:
-    """Return rank 0's values of the parameter on all ranks. No other makes or reads its own."""
+    """Return rank 0's values of the parameter on all ranks.
+
+    If all have it from one file, each reads a share. Otherwise rank 0 alone makes or reads it.
+    """
+    source = deferred.only_source_of(parameter)
+    stored = source if isinstance(source, FileTensor) else None
+    identity = 0 if stored is None else 1 + zlib.crc32(os.fsencode(stored.identity))
+    if values_agree(identity, mesh.world.control) and stored is not None:
+        deferred.forget(parameter)
+        return _read_together(mesh, stored, parameter.dtype)
 
     def make() -> Tensor:
         if mesh.world.rank == 0:
@@ -35,6 +48,13 @@ def first_ranks_values(mesh: Mesh, parameter: nn.Parameter) -> Tensor:
     deferred.forget(parameter)
     broadcast_from_first([values], mesh.world.group, mesh.device)
     return values
+
+
+def _read_together(mesh: Mesh, stored: FileTensor, dtype: torch.dtype) -> Tensor:
+    cut = Cut(0, (stored.shape.numel(),))
+    (span,) = cut.spans(mesh.world.rank, mesh.world.size)
+    share = share_errors(lambda: stored.read(*span).to(mesh.device, dtype), mesh.world.control)
+    return gather_parts(share, cut, mesh.world.group).view(stored.shape)
 
 
 def materialize_in_place(model: nn.Module, device: torch.device) -> None:

@@ -1,16 +1,50 @@
-"""What we use of transformers' inner workings: how it renames weights. Each name has a test.
+"""What we use of transformers' inner workings: how it loads weights. Each name has a test.
 
 Some models have other names and shapes on disk than in memory. Mixtral's experts are one tensor in
 memory, and one for each expert in a file.
 """
 
 import copy
+import inspect
+import traceback
 from collections.abc import Callable, Iterable, Mapping
+from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor
 
 Convert = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+
+
+class Quantizer(Enum):
+    """What `from_pretrained` does to the weights that it reads, beside casting and joining them."""
+
+    NONE = auto()
+    PACKS = auto()  # bitsandbytes quantizes them to 4 bits.
+    PACKED = auto()  # The files hold such bytes.
+    UNKNOWN = auto()  # Another library has its way, or this is no call of `from_pretrained`.
+
+
+def quantizer_of_running_load() -> Quantizer:
+    """Return that of the `from_pretrained` for which the caller is reading a weight."""
+    frames = [
+        frame
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+        if frame.f_globals.get("__name__") == "transformers.core_model_loading"
+    ]
+    is_reading = frames and frames[0].f_code.co_name == "_materialize_copy"
+    if not (is_reading and "hf_quantizer" in frames[-1].f_locals):
+        return Quantizer.UNKNOWN
+    if (quantizer := frames[-1].f_locals["hf_quantizer"]) is None:
+        return Quantizer.NONE
+    if type(quantizer).__name__ != "Bnb4BitHfQuantizer":
+        return Quantizer.UNKNOWN
+    return Quantizer.PACKED if quantizer.pre_quantized else Quantizer.PACKS
+
+
+def mark_as_loaded(tensor: Tensor) -> None:
+    """Keep `from_pretrained` from giving the tensor random values."""
+    vars(tensor)["_is_hf_initialized"] = True
 
 
 def _identity_of(conversion: Any) -> str:

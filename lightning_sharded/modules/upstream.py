@@ -40,10 +40,13 @@ def customizes_loading(module: nn.Module) -> bool:
     for method in (type(module).load_state_dict, type(module)._load_from_state_dict):
         if not method.__module__.startswith(("torch.", "torchmetrics.")):
             return True
-    hooks = (getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values())
-    return any(
-        not getattr(hook, "__module__", "").startswith("torch.distributed") for hook in hooks
-    )
+    known = ("torch.distributed", "lightning_sharded.modules.")
+    return any(not getattr(hook, "__module__", "").startswith(known) for hook in load_hooks(module))
+
+
+def load_hooks(module: nn.Module) -> list[Any]:
+    """Return the functions that run before the module loads its part of a `state_dict`."""
+    return [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
 
 
 def call_hooks(module: nn.Module) -> list[Any]:

@@ -128,7 +128,7 @@ def _updating(engine: Engine, optimizer: Optimizer, is_local: bool) -> Iterator[
             for parameter in parameters_of(optimizer):
                 yield from (parameter, parameter.grad)
 
-    observed = Observed("step", "the optimizer", engine.mesh.world.group)
+    observed = Observed("step", "the optimizer", engine.mesh.world.group, is_wait=False)
     with engine.updating("an optimizer step", written), observed:
         yield
         if is_local:

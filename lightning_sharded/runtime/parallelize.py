@@ -32,6 +32,7 @@ from lightning_sharded.runtime.options.compiling import modules_to_compile, take
 from lightning_sharded.runtime.options.precision import Dtypes
 from lightning_sharded.runtime.options.recompute import modules_to_recompute, recompute_in_backward
 from lightning_sharded.runtime.options.settings import Settings
+from lightning_sharded.runtime.quantized import pack_weights, share_scales
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.sharding.backends.choice import ENGINES, needs_sharding, parallelizes_itself
 from lightning_sharded.sharding.engine import Engine
@@ -119,7 +120,9 @@ def prepare_model(
     require_shardable(model, mesh)
     prepare_batch_norm(model, mesh, sync_batchnorm)
     initialize_model(model, mesh.device, dtypes, loaded)
+    pack_weights(model, mesh)
     require_same_model(model, mesh)
+    share_scales(model, mesh)
 
 
 def initialize_model(

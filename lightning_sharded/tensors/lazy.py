@@ -32,6 +32,7 @@ class LazyTensor(Tensor):
     | `SplitTensor`  | in the parts of the peers         |
     | `StoredTensor` | on disk                           |
     | `Deferred`     | not made yet                      |
+    | `Pending`      | in a file that is being loaded    |
 
     A subclass implements `materialize`. It may override `compute` to do some operations without
     that, or `__torch_function__` itself where the cost of each call counts.

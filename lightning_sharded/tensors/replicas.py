@@ -24,7 +24,8 @@ def broadcast_from_first(
     for tensor in (inner for outer in tensors for inner in _stored_tensors(outer)):
         if tensor.numel():
             wire = tensor.detach().to(device).contiguous()
-            dist.broadcast(wire.view(-1).view(torch.uint8), group=group, group_src=0)
+            flat = wire.as_strided((wire.numel(),), (1,))  # One element may have any stride.
+            dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
             if wire.data_ptr() != tensor.data_ptr():
                 tensor.copy_(wire)
 

@@ -41,6 +41,8 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def has_own_format(tensor: Tensor) -> bool:
     """Whether it is another library's tensor class with operations of its own, as torchao's are."""
+    if type(tensor).__name__ == "Int8Params":  # bitsandbytes' layer keeps a second reference.
+        return True
     is_ours = isinstance(tensor, DTensor | LazyTensor)
     return not is_ours and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 

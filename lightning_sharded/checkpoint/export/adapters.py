@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from lightning_sharded.checkpoint.export.description import ADAPTER_CONFIG
 from lightning_sharded.checkpoint.export.folder import write_file, write_weights
+from lightning_sharded.checkpoint.export.four_bit import unpacked
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.init.unread import ComputedTogether, Unread
 
@@ -78,6 +79,7 @@ class Adapters:
         """Return the base model's weights with the active adapters merged, and which change."""
         if self._is_prompt:
             raise CheckpointError("A learned prompt has no weights to merge. Leave --merge out.")
+        self._weights = unpacked(self._weights, self._model)
         self._model.base_model.set_adapter(self._notes["active"])
         layers = dict(_adapted_layers(self._model.get_base_model(), ""))
         weights = {

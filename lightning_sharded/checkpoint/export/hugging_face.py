@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_sharded.checkpoint.export.description import NOTE
 from lightning_sharded.checkpoint.export.folder import new_folder, write_file, write_shards
+from lightning_sharded.checkpoint.export.four_bit import has_packed_weights
 from lightning_sharded.checkpoint.names import canonical
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.tree import OWN_KEY
@@ -53,6 +54,10 @@ def write_hugging_face(
             if not merge:
                 adapters.write(folder, dtype)
                 return
+            if has_packed_weights(weights):  # Packing the merged weights would lose the update.
+                config = json.loads(description["config"])
+                config.pop("quantization_config", None)
+                description = description | {"config": json.dumps(config)}
             weights, changed = adapters.merged()
         _write_model(folder, description, weights, changed, dtype, shard_bytes)
 

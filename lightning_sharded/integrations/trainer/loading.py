@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning_sharded.checkpoint.read import open_checkpoint
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.stored import with_all_loaded
+from lightning_sharded.modules.four_bit import new_layers_load_scales
 
 M = TypeVar("M", bound=LightningModule | LightningDataModule)
 LIGHTNINGS = ("lightning.pytorch.", "pytorch_lightning.")
@@ -31,7 +32,7 @@ def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], **kwargs: A
     checkpoint = open_checkpoint(Location.of(path), weights_only)
     checkpoint.pop("optimizer_states", None)
     is_overridden = not cls.load_from_checkpoint.__module__.startswith(LIGHTNINGS)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, new_layers_load_scales():
         # An override may open its argument twice, or take it for a path.
         file: Any = os.path.join(folder, "plain.ckpt") if is_overridden else io.BytesIO()
         torch.save(with_all_loaded(checkpoint), file)

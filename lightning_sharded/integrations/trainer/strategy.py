@@ -34,6 +34,7 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.data.loaders import iterable_even_if_empty, runs_on_every_rank
 from lightning_sharded.data.peers import share_rng
 from lightning_sharded.init.deferred import Draws, deferring
+from lightning_sharded.init.from_pretrained import loading_later
 from lightning_sharded.integrations.names import describe_class, register_names
 from lightning_sharded.integrations.trainer import (
     guards,
@@ -54,6 +55,7 @@ from lightning_sharded.integrations.trainer.resume.latest import find_remote_che
 from lightning_sharded.integrations.trainer.resume.progress import Progress
 from lightning_sharded.integrations.trainer.stopping import exception_saves
 from lightning_sharded.integrations.trainer.stopping.signals import Signals
+from lightning_sharded.integrations.trainer.throughput import count_peers_once
 from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime import report
@@ -275,7 +277,7 @@ class Sharded2DStrategy(DDPStrategy):
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """Not on the accelerator, which the whole model may not fit."""
         values = deferring(Draws.ONE_SEED) if empty_init else contextlib.nullcontext()
-        with values, self.precision_plugin.tensor_init_context():
+        with values, loading_later(), self.precision_plugin.tensor_init_context():
             yield
 
     @override
@@ -303,9 +305,11 @@ class Sharded2DStrategy(DDPStrategy):
             self._progress = Progress(trainer, self._mesh)
 
     @override
-    def model_sharded_context(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+    @contextlib.contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
         """In `configure_model`, large weights wait for their values until they are sharded."""
-        return deferring(Draws.AS_USUAL)
+        with deferring(Draws.AS_USUAL), loading_later():
+            yield
 
     @override
     @torch.inference_mode(False)
@@ -352,6 +356,7 @@ class Sharded2DStrategy(DDPStrategy):
         self._syncs = self._sharded.syncs
         self._signals = Signals(trainer, self._sharded)
         self._metrics = LoggedMetrics(trainer, self._sharded)
+        count_peers_once(trainer, self._layout.world_size // self._mesh.distinct_batches.size)
         share_rng(self._mesh)
         in_fit = trainer.fit_loop.epoch_loop.val_loop
         for loop in (in_fit, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):

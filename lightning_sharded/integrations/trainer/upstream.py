@@ -5,9 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
+from lightning.fabric.utilities.throughput import Throughput
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ThroughputMonitor
+from lightning.pytorch.callbacks.throughput_monitor import _plugin_to_compute_dtype
 from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
@@ -22,6 +25,16 @@ S = TypeVar("S", bound=DDPStrategy)
 def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
     """Set what `LightningModule.device_mesh` returns."""
     module._device_mesh = mesh
+
+
+def throughputs_of(monitor: ThroughputMonitor) -> dict[Any, Throughput]:
+    """Return the monitor's own dict of what computes the rates of each stage."""
+    return monitor._throughputs
+
+
+def compute_dtype(trainer: Trainer) -> torch.dtype:
+    """Return the dtype of the matrix products under the Trainer's precision."""
+    return _plugin_to_compute_dtype(trainer.precision_plugin)
 
 
 def optimizers_of(module: LightningModule) -> list[Optimizer]:

@@ -7,10 +7,13 @@ import torch
 from torch import nn
 
 from lightning_sharded.modules.forwards import wrap_forward
+from lightning_sharded.modules.four_bit import is_packed_linear
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.checking.late_check import LateCheck
 from lightning_sharded.parallel.tensor.collectives import Peers
+from lightning_sharded.parallel.tensor.layers.dora import unpack_for_dora
 from lightning_sharded.parallel.tensor.layers.install import install_split_layers
+from lightning_sharded.parallel.tensor.linears import base_of
 from lightning_sharded.parallel.tensor.plan import Block, Plan, PlanError, Source, Style
 from lightning_sharded.parallel.tensor.planning.blocks import kind_of
 from lightning_sharded.parallel.tensor.planning.sources import vocabulary_layers
@@ -72,6 +75,10 @@ def apply_plan(model: nn.Module, plan: Plan, peers: Peers, check_group: CheckGro
         if block.path in kinds:
             late_checks[kinds[block.path]].add(module, block, region)
         wrap_forward(module, partial(_with_peers, peers, f"a call of {block.path}"))
+    planned = {model.get_submodule(path) for path in plan.styles}
+    for layer in model.modules():
+        if layer not in planned and is_packed_linear(base_of(layer)):
+            unpack_for_dora(layer)
     return cuts, split_layers
 
 

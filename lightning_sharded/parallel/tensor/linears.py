@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from lightning_sharded.modules.four_bit import is_packed_linear
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.tensors.shards import has_own_format
 
@@ -43,10 +44,15 @@ def products_of(module: nn.Module, by_outputs: bool) -> list[nn.Module]:
     return [base_of(module), *module.get_submodule("lora_B" if by_outputs else "lora_A").children()]
 
 
+def dora_layers_of(module: nn.Module) -> list[nn.Module]:
+    """Return the modules with the magnitudes of a LoRA layer's DoRA adapters."""
+    return list(getattr(module, "lora_magnitude_vector", {}).values()) if is_adapted(module) else []
+
+
 def why_not_plain(module: nn.Module, wanted: type[nn.Module]) -> str | None:
     """Return why the module cannot be split as a `wanted`, or None if it can."""
     exact = type(module).forward is wanted.forward or (
-        wanted is nn.Linear and is_transposed(module)
+        wanted is nn.Linear and (is_transposed(module) or is_packed_linear(module))
     )
     if not exact or "forward" in vars(module):
         return f"is a {type(module).__name__}, not a plain nn.{wanted.__name__}"

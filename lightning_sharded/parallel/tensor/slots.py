@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_sharded.modules.four_bit import is_packed_linear, packed_cut
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.parallel.tensor.linears import is_transposed, products_of, widths_of
 from lightning_sharded.parallel.tensor.plan import Block, Style
@@ -30,6 +31,8 @@ def cut_slots(module: nn.Module, block: Block) -> dict[Slot, Cut]:
             for product in products_of(layer, style.splits_outputs):
                 dim = int(is_transposed(product) == style.splits_outputs)
                 slots[product, "weight"] = Cut(dim, sections)
+                if is_packed_linear(product):
+                    slots[product, "weight"] = packed_cut(product, None if dim else sections)
                 if style.splits_outputs:
                     slots[product, "bias"] = Cut(0, sections)
     return {slot: cut for slot, cut in slots.items() if parameter_at(slot) is not None}

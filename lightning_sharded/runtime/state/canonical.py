@@ -21,6 +21,7 @@ from lightning_sharded.checkpoint.optimizer_keys import (
 from lightning_sharded.checkpoint.stored import ReadBatch, StoredTensor
 from lightning_sharded.checkpoint.tree import map_leaves
 from lightning_sharded.init.errors import CheckpointError
+from lightning_sharded.modules.four_bit import DESCRIPTION
 from lightning_sharded.modules.upstream import customizes_loading, is_extra_state
 from lightning_sharded.optim.local_step import ELEMENTWISE
 from lightning_sharded.optim.state import state_tensors
@@ -106,7 +107,7 @@ def _require_fit(state: Mapping[str, Any], live: Mapping[str, Any], strict: bool
     """`load_state_dict` finds all this too, but only after it has changed the other weights."""
     for key in (key for key in state if key in live):
         saved, own = getattr(state[key], "shape", None), getattr(live[key], "shape", None)
-        if saved != own and not is_extra_state(key):
+        if saved != own and not (is_extra_state(key) or DESCRIPTION in key):
             raise CheckpointError(
                 f"{key} has the shape {tuple(own or ())}, and {tuple(saved or ())} in the "
                 "checkpoint."

@@ -15,6 +15,7 @@ from lightning_sharded.sharding.weights.weight import Weight, Weights
 from lightning_sharded.sharding.weights.working import CURRENT, StaleParameter
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.upstream import as_plain_tensors, share_gradient_hooks
+from lightning_sharded.tensors.whole.packed import Params4bit
 from lightning_sharded.tensors.whole.proxies import LogicalTensor, prepare_dispatch
 from lightning_sharded.tensors.whole.values import Values
 
@@ -91,6 +92,8 @@ def _replacement_for(old: nn.Parameter, values: Values) -> LogicalTensor:
     """The parameter that takes the place of `old`, with its attributes and its hooks."""
     new: Any = nn.Parameter(LogicalTensor.over(values), old.requires_grad)
     vars(new).update(vars(old))
+    if type(old).__name__ == Params4bit.__name__:
+        new.__class__ = Params4bit
     with as_plain_tensors():
         share_gradient_hooks(old, new)
         postpone_hooks(new)

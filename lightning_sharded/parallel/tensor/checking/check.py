@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.rng import default_generator
 from lightning_sharded.modules.forwards import stored_values, tensors_in
+from lightning_sharded.modules.four_bit import is_packed_linear
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, made_whole
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup, WithoutDropout
 from lightning_sharded.parallel.tensor.checking.copies import copy_module
-from lightning_sharded.parallel.tensor.checking.probe import Call
+from lightning_sharded.parallel.tensor.checking.probe import Call, constant_weight
 from lightning_sharded.parallel.tensor.collectives import (
     CopyOperand,
     CopyToTensorParallel,
@@ -60,6 +61,8 @@ def check_block(module: nn.Module, block: Block, call: Call, check_group: CheckG
 
     Only the structure of `module` counts: its weights may have no values.
     """
+    if any(map(is_packed_linear, module.modules())):
+        module = copy_module(module, constant_weight)  # Its cuts are those of plain layers.
     own_dtype = next(module.parameters()).dtype
     try:
         return _Comparison(module, block, call, check_group, torch.float32).prove()

@@ -4,10 +4,12 @@ import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_sharded.modules.four_bit import is_packed_linear, state_of
 from lightning_sharded.modules.hooks import computes_weight
 from lightning_sharded.modules.upstream import skip_global_hooks, state_without_hooks
 
@@ -17,11 +19,18 @@ M = TypeVar("M", bound=nn.Module)
 def copy_module(module: M, weights: Callable[[Tensor], Tensor]) -> M:
     """Return a copy with the module's buffers, caches and settings, but none of its hooks.
 
-    Each parameter of the copy holds `weights(parameter)`.
+    Each parameter of the copy holds `weights(parameter)`. A 4-bit layer becomes a plain one, since
+    packed bytes can take no other values and get no gradient.
     """
     memo: dict[int, Any] = {id(m): object.__new__(type(m)) for m in module.modules()}
+    unpacked: dict[int, Tensor] = {}
+    for layer in filter(is_packed_linear, module.modules()):
+        state = state_of(layer)
+        memo[id(layer)], memo[id(state)] = object.__new__(nn.Linear), None
+        zero = torch.zeros((), dtype=state.dtype, device=layer.weight.device)  # type: ignore[arg-type]
+        unpacked[id(layer.weight)] = zero.expand(state.shape)
     for parameter in module.parameters():
-        values = weights(parameter.detach())
+        values = weights(unpacked.get(id(parameter), parameter).detach())
         memo[id(parameter)] = nn.Parameter(values, requires_grad=values.is_floating_point())
     for original in module.modules():
         state = state_without_hooks(original, keeps=computes_weight)

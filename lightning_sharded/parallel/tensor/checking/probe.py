@@ -110,7 +110,7 @@ def _described_by_config(module: Any) -> dict[str, Tensor] | None:
     return None
 
 
-def _constant_weight(weight: Tensor) -> Tensor:
+def constant_weight(weight: Tensor) -> Tensor:
     """One value for all elements: it takes no memory, and a write cannot reach the real weight."""
     value = 1 / max(weight.shape[1:].numel(), 1)
     return torch.full((), value, dtype=weight.dtype, device=weight.device).expand(weight.shape)
@@ -122,7 +122,7 @@ def weightless_copy(
     """Return a copy whose linear layers give noise, so that it costs little however large it is.
     `on_product` gets the path, the input and that noise, which is a leaf of the graph.
     """
-    copied, seeds = copy_module(module, _constant_weight).eval(), torch.Generator().manual_seed(0)
+    copied, seeds = copy_module(module, constant_weight).eval(), torch.Generator().manual_seed(0)
 
     def product(path: str, layer: nn.Module, input: Tensor) -> Tensor:
         inputs, outputs = widths_of(layer)

@@ -18,6 +18,7 @@ from lightning_sharded.parallel.tensor.layers.attention import headwise
 from lightning_sharded.parallel.tensor.layers.embedding import embedding_rowwise
 from lightning_sharded.parallel.tensor.layers.linear import install_linear, split_by_inputs
 from lightning_sharded.parallel.tensor.layers.region import Region
+from lightning_sharded.parallel.tensor.layers.weights import INPUTS, SplitWeight
 from lightning_sharded.parallel.tensor.plan import Block
 from lightning_sharded.parallel.tensor.slots import cut_slots
 from lightning_sharded.tensors.cuts import Cut
@@ -38,7 +39,8 @@ def install_split_layers(
         if isinstance(layer, nn.MultiheadAttention):
             wrap_forward(layer, partial(headwise, layer, region))
             columns = Cut(-1, (layer.embed_dim,))
-            wrap_forward(layer.out_proj, partial(split_by_inputs, layer.out_proj, columns, peers))
+            weight = SplitWeight(layer.out_proj, INPUTS, columns, peers)
+            wrap_forward(layer.out_proj, partial(split_by_inputs, weight))
         elif isinstance(layer, nn.Embedding):
             wrap_forward(layer, partial(embedding_rowwise, layer, peers))
         else:

@@ -4,15 +4,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_sharded.modules.forwards import wrap_forward
-from lightning_sharded.parallel.tensor.activations.compiled import own_part, split_activation
+from lightning_sharded.parallel.tensor.activations.compiled import split_activation
 from lightning_sharded.parallel.tensor.collectives import GatherFromTensorParallel, Peers
+from lightning_sharded.parallel.tensor.layers.dora import install_split_dora
 from lightning_sharded.parallel.tensor.layers.region import Region, copy_to_peers, reduce_from_peers
-from lightning_sharded.parallel.tensor.linears import is_adapted, is_transposed, products_of
+from lightning_sharded.parallel.tensor.layers.weights import (
+    INPUTS,
+    OUTPUTS,
+    SplitWeight,
+    own,
+    times_rows,
+)
+from lightning_sharded.parallel.tensor.linears import (
+    dora_layers_of,
+    is_adapted,
+    products_of,
+)
 from lightning_sharded.parallel.tensor.plan import Block, Style
 from lightning_sharded.parallel.tensor.slots import makes_shared_heads, sections_of
 from lightning_sharded.tensors.cuts import Cut
@@ -23,17 +33,25 @@ def install_linear(
 ) -> None:
     """Give one linear layer of the block the forward that its style asks for."""
     style, cut = block.styles[name], Cut(-1, sections_of(layer, name, block))
+    peers, dim = region.peers, OUTPUTS if style.splits_outputs else INPUTS
+    shares_heads = makes_shared_heads(layer, name, block)
+    spans = _own_spans(cut, block, peers) if shares_heads else cut.spans(peers.rank, peers.size)
+    split_weights = {}
     for product in products_of(layer, style.splits_outputs):
+        if shares_heads:
+            wrap_forward(product, partial(_shared_heads, product, spans, region))
+            continue
+        weight = split_weights[product] = SplitWeight(product, dim, cut, peers)
         forward: Callable[..., Tensor]
-        if makes_shared_heads(layer, name, block):
-            forward = partial(_shared_heads, product, _own_spans(cut, block, region.peers), region)
-        elif style.needs_partner:
-            forward = partial(_colwise if style.splits_outputs else _rowwise, product, cut, region)
+        if style.needs_partner:
+            forward = partial(_colwise if style.splits_outputs else _rowwise, weight, region)
         elif style.splits_outputs:
-            forward = partial(_split_by_outputs, product, cut, region.peers, gives_logits)
+            forward = partial(_split_by_outputs, weight, gives_logits)
         else:
-            forward = partial(split_by_inputs, product, cut, region.peers)
+            forward = partial(split_by_inputs, weight)
         wrap_forward(product, forward)
+    if dora_layers_of(layer):
+        install_split_dora(layer, split_weights, spans, peers)
     if is_adapted(layer) and style.needs_partner:
         wrap_forward(layer, partial(_adapted, region))
         for dropout in layer.get_submodule("lora_dropout").children():
@@ -48,27 +66,17 @@ def _own_spans(cut: Cut, block: Block, peers: Peers) -> list[tuple[int, int]]:
     return [by_head[i] if size == width else evenly[i] for i, size in enumerate(cut.sections)]
 
 
-def _weight(layer: Any) -> Tensor:
-    weight: Tensor = layer.weight.T if is_transposed(layer) else layer.weight
-    return weight
+def _own_outputs(weight: SplitWeight, input: Tensor) -> Tensor:
+    return weight.times(input, own(weight.layer.bias, 0, weight.cut, weight.peers))
 
 
-def _own(tensor: Any, dim: int, cut: Cut, peers: Peers) -> Any:
-    """Pruning and functional_call put a whole tensor where this rank's part was."""
-    if tensor is None or tensor.shape[dim] != sum(cut.sections):
-        return tensor
-    return own_part(tensor, Cut(dim, cut.sections), peers)
-
-
-def _own_outputs(layer: Any, cut: Cut, peers: Peers, input: Tensor) -> Tensor:
-    return F.linear(input, _own(_weight(layer), 0, cut, peers), _own(layer.bias, 0, cut, peers))
-
-
-def _colwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Tensor:
+def _colwise(weight: SplitWeight, region: Region, _: Any, input: Tensor) -> Tensor:
     if not region.keeps_split():
-        return _split_by_outputs(layer, cut, region.peers, False, _, input)
-    part = _own_outputs(layer, cut, region.peers, region.enter(input, layer.training))
-    return split_activation(part, cut, region.peers) if region.adaptation.is_guarded else part
+        return _split_by_outputs(weight, False, _, input)
+    part = _own_outputs(weight, region.enter(input, weight.layer.training))
+    return (
+        split_activation(part, weight.cut, weight.peers) if region.adaptation.is_guarded else part
+    )
 
 
 def _shared_heads(
@@ -77,39 +85,32 @@ def _shared_heads(
     # In a guarded block, attention takes this rank's head from the whole result.
     if not region.keeps_split() or region.adaptation.is_guarded:
         return forward(input)
-
-    def own_rows(whole: Tensor) -> Tensor:
-        return torch.cat([whole.narrow(0, *span) for span in spans])
-
-    bias = None if layer.bias is None else own_rows(layer.bias)
-    return F.linear(region.enter(input, layer.training), own_rows(_weight(layer)), bias)
+    return times_rows(layer, spans, region.enter(input, layer.training))
 
 
-def _rowwise(layer: Any, cut: Cut, region: Region, _: Any, input: Tensor) -> Tensor:
+def _rowwise(weight: SplitWeight, region: Region, _: Any, input: Tensor) -> Tensor:
     if (
         region.keeps_split()
         and not region.adaptation.is_guarded
-        and input.shape[-1] == cut.sections[0]
+        and input.shape[-1] == weight.cut.sections[0]
     ):
         raise RuntimeError(f"A rowwise layer of {region.path} got an input that is not split.")
     region.leave()
-    return split_by_inputs(layer, cut, region.peers, _, input)
+    return split_by_inputs(weight, _, input)
 
 
-def _split_by_outputs(
-    layer: Any, cut: Cut, peers: Peers, is_logits: bool, _: Any, input: Tensor
-) -> Any:
-    part = _own_outputs(layer, cut, peers, copy_to_peers(input, peers))
+def _split_by_outputs(weight: SplitWeight, is_logits: bool, _: Any, input: Tensor) -> Any:
+    part = _own_outputs(weight, copy_to_peers(input, weight.peers))
     if is_logits:
-        return split_activation(part, cut, peers, is_logits=True)
-    return GatherFromTensorParallel.apply(part, cut, peers)
+        return split_activation(part, weight.cut, weight.peers, is_logits=True)
+    return GatherFromTensorParallel.apply(part, weight.cut, weight.peers)
 
 
-def split_by_inputs(layer: Any, cut: Cut, peers: Peers, _: Any, input: Tensor) -> Tensor:
+def split_by_inputs(weight: SplitWeight, _: Any, input: Tensor) -> Tensor:
     """Multiply this rank's columns of the weight by its part of the input, and sum over peers."""
-    partial_sum = F.linear(_own(input, -1, cut, peers), _own(_weight(layer), 1, cut, peers))
-    whole = reduce_from_peers(partial_sum, peers)
-    return whole if layer.bias is None else whole + layer.bias.to(whole.dtype)
+    peers, bias = weight.peers, weight.layer.bias
+    whole = reduce_from_peers(weight.times(own(input, -1, weight.cut, peers)), peers)
+    return whole if bias is None else whole + bias.to(whole.dtype)
 
 
 def _adapted(region: Region, forward: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,148 @@
+"""Throughput in which the batch that tensor-parallel peers share counts once."""
+
+import resource
+import sys
+import time
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.throughput import Throughput
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ThroughputMonitor
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sharded.comm.waiting import WaitTimer
+from lightning_sharded.integrations.trainer import upstream
+from lightning_sharded.runtime import work
+
+
+class ShardedThroughputMonitor(ThroughputMonitor):
+    """Logs the speed of training over all ranks, every `log_every_n_steps` optimizer steps.
+
+    The keys are "train/" and then `tokens_per_sec`, `samples_per_sec`, `flops_per_sec`, `mfu`,
+    `peak_memory_bytes`, `communication_wait_seconds` and `communication_wait_fraction`. They also
+    go to `trainer.callback_metrics`. The other loops get the keys of Lightning's monitor.
+
+    Args:
+        available_flops: The peak FLOPs a second of one device. By default it is Lightning's figure
+            for the GPU, or else the speed of a matrix product at start-up.
+    """
+
+    def __init__(self, available_flops: float | None = None) -> None:
+        super().__init__(batch_size_fn=work.count_samples, window_size=10)
+        self._given_flops = available_flops
+
+    @override
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        super().on_train_start(trainer)
+        device, dtype = trainer.strategy.root_device, upstream.compute_dtype(trainer)
+        self._peak_flops = (
+            self._given_flops or self.available_flops or work.measure_peak_flops(device, dtype)
+        )
+        self._flops = work.ModelFlops(trainer.lightning_module)
+        self._timer = WaitTimer.running = WaitTimer(device)
+        self._begin_interval(trainer)
+
+    def _begin_interval(self, trainer: Trainer) -> None:
+        self._first_step = trainer.global_step
+        self._counts: list[Tensor | float] = [0, 0, 0]  # samples, tokens and FLOPs
+        self._started, self._waited_before = _now(trainer), self._timer.seconds()
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
+    ) -> None:
+        ids, tokens = work.token_ids(batch), work.count_tokens(batch)
+        flops = getattr(pl_module, "flops_per_batch", None)
+        if flops is None:
+            flops = 0 if ids is None else tokens * self._flops.per_token(ids.shape[-1])
+        new = work.count_samples(batch), tokens, flops
+        self._counts = [total + count for total, count in zip(self._counts, new, strict=True)]
+        self._timer.seconds()  # This lets go of finished events.
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if every and trainer.global_step // every > self._first_step // every:
+            self._report(trainer)
+            self._begin_interval(trainer)
+
+    def _report(self, trainer: Trainer) -> None:
+        device = trainer.strategy.root_device
+        elapsed = _now(trainer) - self._started
+        waited = self._timer.seconds() - self._waited_before
+        own = [*map(float, self._counts), elapsed, waited, _peak_memory(device)]
+        # One row for each rank with a distinct batch.
+        rows = trainer.strategy.all_gather(torch.tensor(own, dtype=torch.float64, device=device))
+        rows = rows.cpu().view(-1, len(own))
+        samples, tokens, flops = rows[:, :3].sum(0).tolist()
+        elapsed, waited = rows[:, 3:5].mean(0).tolist()
+        metrics = {
+            "samples_per_sec": samples / elapsed,
+            "peak_memory_bytes": rows[:, 5].max().item(),
+            "communication_wait_seconds": waited / (trainer.global_step - self._first_step),
+            "communication_wait_fraction": waited / elapsed,
+        }
+        if tokens:
+            metrics["tokens_per_sec"] = tokens / elapsed
+        if flops:
+            metrics["flops_per_sec"] = flops / elapsed
+            metrics["mfu"] = flops / elapsed / (self._peak_flops * trainer.world_size)
+        metrics = {f"train/{name}": value for name, value in metrics.items()}
+        trainer.callback_metrics.update({k: torch.tensor(v) for k, v in metrics.items()})
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=trainer.global_step - 1)
+
+    @override
+    def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
+        super().on_validation_start(trainer)
+        WaitTimer.running, self._paused = None, _now(trainer)
+
+    @override
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            WaitTimer.running = self._timer
+            self._started += _now(trainer) - self._paused
+
+    @override
+    def on_train_end(self, *_: Any) -> None:
+        WaitTimer.running = None
+
+    @override
+    def on_exception(self, *_: Any) -> None:
+        WaitTimer.running = None
+
+
+def _now(trainer: Trainer) -> float:
+    """The time at which the device has done all that it was given."""
+    if (device := trainer.strategy.root_device).type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+class _CountingPeersOnce(Throughput):
+    """Lightning takes rank 0's rates for each rank's. Here `peers` ranks share that work."""
+
+    peers = 1
+
+    @override
+    def compute(self) -> dict[str, int | float]:
+        return {
+            name: value / self.peers if name.endswith(("_per_sec", "mfu")) else value
+            for name, value in super().compute().items()
+        }
+
+
+def count_peers_once(trainer: Trainer, peers: int) -> None:
+    """Correct the rates of the Trainer's throughput monitors. Call it after their `setup`."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, ThroughputMonitor):
+            throughputs = upstream.throughputs_of(callback)
+            for stage, stock in throughputs.items():
+                own = throughputs[stage] = _CountingPeersOnce()
+                vars(own).update(vars(stock), peers=peers)

@@ -1,0 +1,125 @@
+"""A rank's part of a linear layer's weight, and the product with it. The weight may be packed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sharded.modules.four_bit import dequantize, is_packed_linear, packed_cut, state_of
+from lightning_sharded.parallel.tensor.activations.compiled import own_part
+from lightning_sharded.parallel.tensor.collectives import GatherFromTensorParallel, Peers
+from lightning_sharded.parallel.tensor.linears import is_transposed
+from lightning_sharded.tensors.cuts import Cut
+
+OUTPUTS, INPUTS = 0, 1
+
+
+def own(tensor: Any, dim: int, cut: Cut, peers: Peers) -> Any:
+    """Return this rank's part, also where pruning or functional_call has put a whole tensor."""
+    if tensor is None or tensor.shape[dim] != sum(cut.sections):
+        return tensor
+    return own_part(tensor, Cut(dim, cut.sections), peers)
+
+
+def held_weight(layer: Any) -> Tensor:
+    """Return all of the weight that the layer holds now, as (outputs, inputs)."""
+    if is_packed_linear(layer):
+        return dequantize(layer.weight, state_of(layer))
+    weight: Tensor = layer.weight.T if is_transposed(layer) else layer.weight
+    return weight
+
+
+@dataclass
+class SplitWeight:
+    """The weight of a layer that is split by its `OUTPUTS` or its `INPUTS`. Use it in its call."""
+
+    layer: Any
+    dim: int
+    cut: Cut
+    peers: Peers
+
+    def __post_init__(self) -> None:
+        self._is_packed = is_packed_linear(self.layer)
+
+    def part(self) -> Tensor:
+        """Return this rank's part, as (outputs, inputs)."""
+        if self._is_packed:
+            return self._unpacked(self.layer.weight, None)
+        weight = self.layer.weight.T if is_transposed(self.layer) else self.layer.weight
+        part: Tensor = own(weight, self.dim, self.cut, self.peers)
+        return part
+
+    def times(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Return `F.linear` with this rank's part."""
+        if self._is_packed:
+            return _packed_product(self.layer, input, self._unpacked, bias)
+        return F.linear(input, self.part(), bias)
+
+    def _unpacked(self, packed: Tensor, dtype: torch.dtype | None) -> Tensor:
+        state, peers = state_of(self.layer), self.peers
+        stored = packed_cut(self.layer, self.cut.sections if self.dim == OUTPUTS else None)
+        if len(packed) != sum(stored.sections):
+            if self._holds_own_rows(state):
+                return dequantize(packed, state, dtype, self.cut.spans(peers.rank, peers.size))
+            # Columns do not lie side by side in the bytes, so the peers send each other theirs.
+            packed = GatherFromTensorParallel.apply(packed, stored, peers)
+        whole = dequantize(packed, state, dtype)
+        return Cut(self.dim, self.cut.sections).part(whole, peers.rank, peers.size)
+
+    def _holds_own_rows(self, state: Any) -> bool:
+        width, size = self.layer.in_features, self.peers.size
+        has_whole_elements = width % (2 * self.layer.weight.dtype.itemsize) == 0
+        has_whole_blocks = all(
+            rows % size == 0 and rows // size * width % state.blocksize == 0
+            for rows in self.cut.sections
+        )
+        return self.dim == OUTPUTS and has_whole_elements and has_whole_blocks
+
+
+def times_rows(layer: Any, spans: list[tuple[int, int]], input: Tensor) -> Tensor:
+    """Return some outputs of a layer that every rank holds whole."""
+
+    def rows(whole: Tensor) -> Tensor:
+        return torch.cat([whole.narrow(0, *span) for span in spans])
+
+    def unpacked(packed: Tensor, dtype: torch.dtype | None) -> Tensor:
+        return rows(dequantize(packed, state_of(layer), dtype))
+
+    bias = None if layer.bias is None else rows(layer.bias)
+    if is_packed_linear(layer):
+        return _packed_product(layer, input, unpacked, bias)
+    return F.linear(input, rows(held_weight(layer)), bias)
+
+
+Unpack = Callable[[Tensor, torch.dtype | None], Tensor]
+
+
+def _packed_product(layer: Any, input: Tensor, unpack: Unpack, bias: Tensor | None) -> Tensor:
+    """With the casts of `Linear4bit.forward`."""
+    if not layer.compute_type_is_set:
+        layer.set_compute_type(input)
+        layer.compute_type_is_set = True
+    cast = input.to(layer.compute_dtype or input.dtype)
+    output: Tensor = _PackedProduct.apply(cast, layer.weight, unpack)
+    return (output if bias is None else output + bias.to(output.dtype)).to(input.dtype)
+
+
+class _PackedProduct(torch.autograd.Function):
+    """It unpacks the weight again in backward, so that only the bytes are kept."""
+
+    @staticmethod
+    @override
+    def forward(ctx: Any, input: Tensor, packed: Tensor, unpack: Unpack) -> Tensor:
+        ctx.save_for_backward(packed)
+        ctx.unpack = unpack
+        return F.linear(input, unpack(packed, input.dtype))
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (packed,) = ctx.saved_tensors
+        return grad @ ctx.unpack(packed, None).to(grad.dtype), None, None

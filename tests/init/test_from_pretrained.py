@@ -1,0 +1,144 @@
+"""`from_pretrained` leaves large weights in their files until they are sharded."""
+
+import os
+import shutil
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from benchmarks.memory import PeakMemory, status_bytes
+from lightning_sharded.init.deferred import Deferred
+from lightning_sharded.init.from_pretrained import loading_later
+from tests.families import BuiltLate, CausalLM, tiny, tiny_config, with_lora
+from tests.harness import assert_identical, assert_matches_reference, in_tiers, launch
+from tests.models import tokens
+
+WIDE = {"hidden_size": 128, "intermediate_size": 192, "vocab_size": 131, "head_dim": 32}
+FOLDER = "my model"
+load = partial(AutoModelForCausalLM.from_pretrained, FOLDER, dtype=torch.float32)
+
+
+def in_four_bits():
+    return load(quantization_config=BitsAndBytesConfig(load_in_4bit=True), device_map="cpu")
+
+
+def in_eight_bits():
+    return load(quantization_config=BitsAndBytesConfig(load_in_8bit=True), device_map="cpu")
+
+
+def plain_state(net):
+    return {name: value.clone() for name, value in net.state_dict().items()}
+
+
+LOADS = {
+    "cast": ("llama", load),
+    "stacked": ("mixtral", load),
+    "new head": (
+        "llama",
+        partial(transformers.AutoModelForSequenceClassification.from_pretrained, FOLDER),
+    ),
+    "packed and transposed": ("gpt2", in_four_bits),
+}
+
+
+@pytest.mark.parametrize("case", LOADS)
+def test_weights_are_deferred_and_right_even_if_the_files_go(case):
+    family, build = LOADS[case]
+    net = tiny(family, tie_word_embeddings=True, **WIDE).net
+    net.bfloat16().save_pretrained(FOLDER, max_shard_size="300KB")
+    torch.manual_seed(0)
+    expected = plain_state(build())
+    environment = dict(os.environ)
+    torch.manual_seed(0)
+    with loading_later():
+        net = build()
+    assert dict(os.environ) == environment
+    shutil.rmtree(FOLDER)
+    large = [p for p in net.parameters() if p.numel() >= 2**14]
+    assert len(large) > 4
+    assert all(isinstance(parameter, Deferred) for parameter in large)
+    assert_identical(plain_state(net), expected)
+
+
+def test_what_is_not_deferred_is_loaded_as_usual():
+    net = tiny("llama", **WIDE).net
+    net.save_pretrained(FOLDER)
+    in_four_bits().save_pretrained("packed")
+
+    def edited():
+        state = load_file(f"{FOLDER}/model.safetensors")
+        state["lm_head.weight"].mul_(2)
+        return type(net).from_pretrained(None, config=net.config, state_dict=state)
+
+    packed = partial(AutoModelForCausalLM.from_pretrained, "packed", device_map="cpu")
+    for build in (edited, in_eight_bits, packed):
+        with loading_later():
+            found = build()
+        assert_identical(plain_state(found), plain_state(build()))
+
+
+@pytest.mark.both_engines
+@pytest.mark.also_simulated
+def test_init_module_and_later_writes():
+    tiny("llama", **WIDE).net.bfloat16().save_pretrained(FOLDER)
+
+    def scenario(run):
+        with run.trainer().init_module() if run.layout else torch.device("cpu"):
+            model = CausalLM(net=load())
+        model.net.lm_head.weight.data.mul_(2)
+        return run.fit(model, tokens(24))
+
+    assert_matches_reference("2x2", scenario)
+
+
+def test_rank_zeros_file_wins():
+    for rank in range(3):
+        tiny("llama", **WIDE).net.save_pretrained(str(rank))
+
+    def scenario(run):
+        build = partial(AutoModelForCausalLM.from_pretrained, str(run.rank))
+        return run.fit(BuiltLate(build), tokens(12))
+
+    assert_matches_reference("3x1", scenario)
+
+
+LARGE = {"hidden_size": 768, "intermediate_size": 2048, "head_dim": 192}
+BUILDS = {
+    "cast": (load, 24, 4),
+    "qlora": (lambda: with_lora(CausalLM(net=in_four_bits())).net, 160, 0.5),
+}
+
+
+@pytest.mark.parametrize("case", in_tiers(BUILDS, quick=0, in_ci=1))
+def test_no_rank_holds_half_of_the_model(case):
+    build, layers, bytes_per_weight = BUILDS[case]
+
+    def save(_):
+        config = tiny_config("llama", num_hidden_layers=layers, **LARGE)
+        net = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        net.save_pretrained(FOLDER)
+        return net.num_parameters()
+
+    total = launch(None, save, accelerator="cpu")[0] * bytes_per_weight
+
+    class Measured(BuiltLate):
+        def setup(self, stage):
+            self.memory = PeakMemory("cpu")
+            self.memory.reset()
+            self.before = status_bytes("VmRSS")
+
+        def on_fit_start(self):
+            self.peak = status_bytes("VmHWM") - self.before
+
+    def scenario(run):
+        model = Measured(build)
+        run.fit(model, tokens(4), limit_train_batches=0)
+        return model.peak
+
+    peaks = launch("2x2", scenario, accelerator="cpu")
+    print(f"weights {total / 1e6:.0f} MB, peaks {[round(peak / 1e6) for peak in peaks]} MB")
+    assert max(peaks) < total / 2

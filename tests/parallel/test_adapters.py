@@ -1,0 +1,222 @@
+"""QLoRA and DoRA train, split, resume and export with one device's numbers."""
+
+import copy
+from functools import partial
+from pathlib import Path
+
+import bitsandbytes
+import pytest
+import torch
+from peft import PeftModel
+from torch import nn
+from torchao.quantization import to_nf4
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from lightning_sharded import load_from_checkpoint
+from tests.families import BuiltLate, CausalLM, tiny, with_lora
+from tests.harness import (
+    assert_close,
+    assert_matches_reference,
+    command,
+    in_tiers,
+    launch,
+    reference,
+    whole,
+)
+from tests.models import tokens
+
+WIDE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
+
+
+def save_base(family="llama", **options):
+    def save(_):
+        net = tiny(family, **options).net
+        for name, parameter in net.named_parameters():
+            if name.endswith("bias"):
+                nn.init.normal_(parameter, std=0.1)
+        net.save_pretrained("base")
+
+    launch(None, save, accelerator="cpu")
+
+
+def four_bit(folder="base", **options):
+    options = {"quant_type": "nf4", "use_double_quant": True} | options
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, **{f"bnb_4bit_{name}": value for name, value in options.items()}
+    )
+    return AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, device_map="cpu"
+    )
+
+
+def qlora(lora=None, **options):
+    return with_lora(CausalLM(net=four_bit(**options)), **lora or {}).net.train()
+
+
+def assert_blocks_are_split(run):
+    if run.tp > 1:
+        styles = list(run.last_trainer.strategy.plan.styles.values())
+        assert styles.count("rowwise") == 4, str(run.last_trainer.strategy.plan)
+
+
+CASES = {
+    "llama": ("llama", WIDE, qlora),
+    "dora": ("qwen2", WIDE, partial(qlora, {"use_dora": True})),
+    "fused, with bytes stored as bf16": (
+        "gpt2",
+        {"hidden_size": 64},
+        partial(qlora, quant_storage=torch.bfloat16, use_double_quant=False),
+    ),
+    "rows that end inside a block": (
+        "llama",
+        {"hidden_size": 36, "intermediate_size": 50, "num_key_value_heads": 1},
+        partial(qlora, quant_type="fp4"),
+    ),
+}
+
+
+@pytest.mark.both_engines
+@pytest.mark.also_simulated
+@pytest.mark.parametrize("layout", ["2x2", "2x1"])
+@pytest.mark.parametrize("case", in_tiers(CASES, quick=2))
+def test_qlora_matches_one_device(case, layout):
+    family, sizes, build = CASES[case]
+    save_base(family, **sizes)
+
+    def scenario(run):
+        model = BuiltLate(build)
+        record = run.fit(model, tokens(24), tokens(12))
+        assert_blocks_are_split(run)
+        if run.layout and case == "llama":
+            packed = [p for p in model.parameters() if p.dtype == torch.uint8]
+            held = sum(p.to_local().numel() for p in packed)
+            assert held * run.world_size == sum(p.numel() for p in packed)
+        weights = record.pop("weights")
+        # As bytes, since those that are stored as floats may be NaN.
+        packed = {k: v.view(torch.uint8) for k, v in weights.items() if v.shape[1:] == (1,)}
+        return record, weights | packed
+
+    assert_matches_reference(layout, scenario)
+
+
+DORA = {
+    "biases": ("qwen2", {}, {}),
+    "fused": ("gpt2", {}, {}),
+    "one KV head": ("qwen2", {"num_key_value_heads": 1}, {"bias": "all"}),
+    "dropout of nothing": ("qwen2", {}, {"lora_dropout": 1e-12}),
+}
+
+
+@pytest.mark.both_engines
+@pytest.mark.one_engine_will_do
+@pytest.mark.parametrize("case", in_tiers(DORA, quick=1))
+def test_dora_blocks_are_split(case):
+    family, sizes, lora = DORA[case]
+    save_base(family, **sizes)
+
+    def scenario(run):
+        model = CausalLM(net=AutoModelForCausalLM.from_pretrained("base").train())
+        record = run.fit(with_lora(model, use_dora=True, **lora), tokens(24))
+        assert_blocks_are_split(run)
+        return record
+
+    assert_matches_reference("2x2", scenario)
+
+
+@pytest.mark.both_engines
+def test_qlora_resumes_on_any_layout_and_brings_its_scales():
+    save_base(**WIDE)
+    tiny("llama", **WIDE).net.save_pretrained("other")
+
+    def train(run, epochs, folder="base", **options):
+        model = BuiltLate(partial(qlora, folder=folder))
+        weights = run.fit(model, tokens(24), max_epochs=epochs, **options)["weights"]
+        if epochs == 1:
+            run.last_trainer.save_checkpoint("last.ckpt")
+        return weights
+
+    expected = reference(partial(train, epochs=2))
+    launch("2x2", partial(train, epochs=1))
+    for layout in ("3x1", "1x1"):
+        resumed = launch(layout, partial(train, epochs=2, folder="other", ckpt_path="last.ckpt"))
+        assert_close(resumed[-1], expected)
+
+
+class Tuned(CausalLM):
+    def __init__(self):
+        super().__init__(net=qlora())
+
+
+@pytest.mark.parametrize("family", in_tiers(["llama", "gpt2"], quick=1))
+def test_qlora_comes_out(family):
+    save_base(family, hidden_size=64)
+
+    def scenario(run):
+        model = Tuned()
+        run.fit(model, tokens(12))
+        run.last_trainer.save_checkpoint("last.ckpt")
+        with torch.no_grad():
+            logits = model.net(tokens(2)).logits
+            copied = copy.deepcopy(model.net)(tokens(2)).logits
+            return logits, copied, whole(model.net.merge_and_unload()(tokens(2)).logits)
+
+    logits, copied, merged = launch("2x2", scenario)[0]
+    assert_close(copied, logits)
+    command("export", "last.ckpt", "adapter", "--format", "hf")
+    command("export", "last.ckpt", "merged", "--format", "hf", "--merge")
+    assert "quantization_config" not in Path("merged/config.json").read_text()
+    loaded = load_from_checkpoint(Tuned, "last.ckpt").net
+    adapted = PeftModel.from_pretrained(four_bit(), "adapter").train()
+    for net in (AutoModelForCausalLM.from_pretrained("merged"), adapted, loaded):
+        assert_close(net(tokens(2)).logits, logits)
+    # Merging in memory packs the weights again, and so rounds them.
+    assert_close(merged, adapted.merge_and_unload().train()(tokens(2)).logits)
+
+
+def replace_linears(net, make):
+    for parent in list(net.modules()):
+        for name, layer in parent.named_children():
+            if type(layer) is nn.Linear and name != "lm_head":
+                setattr(parent, name, make(layer))
+
+
+def hand_built(kind, **options):
+    def make(layer):
+        new = kind(layer.in_features, layer.out_features, layer.bias is not None, **options)
+        new.load_state_dict(layer.state_dict())
+        return new
+
+    return make
+
+
+class NF4Linear(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.weight = nn.Parameter(to_nf4(layer.weight.detach()), requires_grad=False)
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight.get_original_weight())
+
+
+FORMATS = {
+    "NF4 that is packed on the way to the device": hand_built(bitsandbytes.nn.LinearNF4),
+    "torchao's NF4": NF4Linear,
+    "int8": hand_built(bitsandbytes.nn.Linear8bitLt, has_fp16_weights=False),
+}
+
+
+@pytest.mark.both_engines
+@pytest.mark.one_engine_will_do
+@pytest.mark.parametrize("kind", in_tiers(FORMATS, quick=1))
+def test_layers_that_the_user_quantizes_train_and_resume(kind):
+    def train(run, epochs, **options):
+        model = tiny("llama", hidden_size=128, intermediate_size=128, head_dim=64)
+        replace_linears(model.net, FORMATS[kind])
+        record = run.fit(model, tokens(24), max_epochs=epochs, **options)
+        if epochs == 1:
+            run.last_trainer.save_checkpoint("last.ckpt")
+        return record["losses"][-2:], record["grads"][-2:]
+
+    expected = reference(partial(train, epochs=2))
+    launch("2x2", partial(train, epochs=1))
+    assert_close(launch("2x1", partial(train, epochs=2, ckpt_path="last.ckpt"))[0], expected)

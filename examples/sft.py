@@ -1,9 +1,9 @@
-"""Supervised tuning on chats, in full or with LoRA: lightning-sharded fit --config sft.yaml"""
+"""Supervised tuning on chats, in full, by LoRA or QLoRA: lightning-sharded fit --config sft.yaml"""
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 
 class ChatModel(LightningModule):
@@ -12,18 +12,34 @@ class ChatModel(LightningModule):
     Args:
         name: A model on the Hugging Face hub, or a local folder. It needs a chat template.
         lora_rank: 0 tunes all weights. Any other needs the peft package.
+        four_bit: QLoRA: keep the frozen weights in 4 bits. It needs the bitsandbytes package.
     """
 
-    def __init__(self, name: str, lora_rank: int = 8, learning_rate: float = 5e-4) -> None:
+    def __init__(
+        self, name: str, lora_rank: int = 8, four_bit: bool = False, learning_rate: float = 5e-4
+    ) -> None:
         super().__init__()
+        if four_bit and not lora_rank:
+            raise ValueError("4-bit weights cannot train. Set lora_rank above 0.")
         self.save_hyperparameters()
         self.tokenizer = AutoTokenizer.from_pretrained(name)  # `export` writes it with the model.
-        self.net = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
-        if lora_rank:
+
+    def configure_model(self) -> None:
+        """Load the model here, and no rank holds all of it. Each Trainer call runs this."""
+        if hasattr(self, "net"):
+            return
+        name, rank, options = self.hparams["name"], self.hparams["lora_rank"], {}
+        if self.hparams["four_bit"]:
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+            )
+        net = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options).train()
+        if rank:
             from peft import LoraConfig, get_peft_model
 
-            config = LoraConfig(task_type="CAUSAL_LM", r=lora_rank, target_modules="all-linear")
-            self.net = get_peft_model(self.net, config)
+            config = LoraConfig(task_type="CAUSAL_LM", r=rank, target_modules="all-linear")
+            net = get_peft_model(net, config)
+        self.net = net
 
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
         """Return the mean over this rank's tokens, and log that over all ranks'."""

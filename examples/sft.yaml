@@ -24,6 +24,7 @@ model:
   init_args:
     name: HuggingFaceTB/SmolLM2-135M-Instruct # or a folder
     lora_rank: 8
+    four_bit: false # true is QLoRA
 data:
   class_path: chats.Chats
   init_args:

@@ -11,8 +11,8 @@ from lightning_sharded.init.pretrained import load_safetensors
 from lightning_sharded.integrations.registration import register_everywhere
 from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
 from lightning_sharded.integrations.trainer.loading import load_from_checkpoint
+from lightning_sharded.integrations.trainer.logs.throughput import ShardedThroughputMonitor
 from lightning_sharded.integrations.trainer.strategy import Sharded2DStrategy
-from lightning_sharded.integrations.trainer.throughput import ShardedThroughputMonitor
 from lightning_sharded.parallel.tensor.shared import mark_shared, unmark_shared
 from lightning_sharded.runtime.grad_norm import grad_norm
 

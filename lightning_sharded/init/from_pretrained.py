@@ -87,7 +87,7 @@ class _Loading(TorchFunctionMode):
     def __init__(self) -> None:
         self._files = MappedFiles()
         self._just_mapped: tuple[int, upstream.Quantizer] | None = None  # an address
-        self._being_packed: tuple[Tensor, Callable[[], Tensor], torch.device] | None = None
+        self._being_packed: tuple[Any, Callable[[], Tensor], torch.device] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = called_name(func), kwargs or {}

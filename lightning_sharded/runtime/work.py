@@ -91,11 +91,13 @@ def _share_of_each_expert(experts: nn.Module, config: Any) -> float:
 
 def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Return the FLOPs a second of a large matrix product, for a device with no known figure."""
-    size = 512 if device.type == "cpu" else 8192
-    matrix = torch.full((size, size), 1 / size, device=device, dtype=dtype)
-    times = []
-    for _ in range(5):
+    best = 0.0
+    for size in (256, 256, 512, 1024, 2048, 4096, 8192, 8192):  # The first also warms up.
+        matrix = torch.full((size, size), 1 / size, device=device, dtype=dtype)
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times)
+        seconds = time.perf_counter() - start
+        best = max(best, 2 * size**3 / seconds)
+        if seconds > 0.02 and size > 256:
+            break
+    return best

@@ -14,7 +14,7 @@ from benchmarks.memory import PeakMemory, status_bytes
 from lightning_sharded.init.deferred import Deferred
 from lightning_sharded.init.from_pretrained import loading_later
 from tests.families import BuiltLate, CausalLM, tiny, tiny_config, with_lora
-from tests.harness import assert_identical, assert_matches_reference, in_tiers, launch
+from tests.harness import assert_identical, assert_matches_reference, launch, reference
 from tests.models import tokens
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "vocab_size": 131, "head_dim": 32}
@@ -107,15 +107,10 @@ def test_rank_zeros_file_wins():
 
 
 LARGE = {"hidden_size": 768, "intermediate_size": 2048, "head_dim": 192}
-BUILDS = {
-    "cast": (load, 24, 4),
-    "qlora": (lambda: with_lora(CausalLM(net=in_four_bits())).net, 160, 0.5),
-}
 
 
-@pytest.mark.parametrize("case", in_tiers(BUILDS, quick=0, in_ci=1))
-def test_no_rank_holds_half_of_the_model(case):
-    build, layers, bytes_per_weight = BUILDS[case]
+def size_and_peak(build, layers):
+    """The model's number of weights, and the most that a rank's memory grows at 2x2."""
 
     def save(_):
         config = tiny_config("llama", num_hidden_layers=layers, **LARGE)
@@ -123,12 +118,9 @@ def test_no_rank_holds_half_of_the_model(case):
         net.save_pretrained(FOLDER)
         return net.num_parameters()
 
-    total = launch(None, save, accelerator="cpu")[0] * bytes_per_weight
-
     class Measured(BuiltLate):
         def setup(self, stage):
-            self.memory = PeakMemory("cpu")
-            self.memory.reset()
+            PeakMemory("cpu").reset()
             self.before = status_bytes("VmRSS")
 
         def on_fit_start(self):
@@ -139,6 +131,24 @@ def test_no_rank_holds_half_of_the_model(case):
         run.fit(model, tokens(4), limit_train_batches=0)
         return model.peak
 
-    peaks = launch("2x2", scenario, accelerator="cpu")
-    print(f"weights {total / 1e6:.0f} MB, peaks {[round(peak / 1e6) for peak in peaks]} MB")
-    assert max(peaks) < total / 2
+    weights = reference(save, accelerator="cpu")
+    peak = max(launch("2x2", scenario, accelerator="cpu"))
+    print(f"{weights / 1e6:.0f}M weights, peak {peak / 1e6:.0f} MB")
+    return weights, peak
+
+
+@pytest.mark.extended
+def test_no_rank_holds_half_of_the_model():
+    weights, peak = size_and_peak(load, layers=24)
+    assert peak < 4 * weights / 2
+
+
+@pytest.mark.slow
+def test_no_rank_holds_half_of_the_packed_weights():
+    """At this size the fixed costs are larger than the model, so two sizes are compared."""
+
+    def qlora():
+        return with_lora(CausalLM(net=in_four_bits())).net
+
+    (few, low), (many, high) = size_and_peak(qlora, layers=8), size_and_peak(qlora, layers=40)
+    assert high - low < 0.5 * (many - few) / 2

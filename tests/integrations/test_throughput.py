@@ -39,7 +39,7 @@ def padded_rows(count):
 
 @pytest.mark.both_engines
 @pytest.mark.also_simulated
-def test_tokens_count_once_and_padding_not_at_all():
+def test_tokens_count_once_and_padding_not_at_all(accelerator):
     data = padded_rows(4 * GLOBAL_BATCH)
 
     def scenario(run):
@@ -66,7 +66,8 @@ def test_tokens_count_once_and_padding_not_at_all():
     assert row["train/tokens_per_sec"] * seconds == pytest.approx(expected)
     assert row["train/flops_per_sec"] * seconds == pytest.approx(expected * per_token)
     assert 0 < row["train/mfu"] < 1
-    assert 0 < row["train/communication_wait_fraction"] < 1
+    if accelerator != "simulated":  # Its events keep no time.
+        assert 0 < row["train/communication_wait_fraction"] < 1
     assert row["train/peak_memory_bytes"] > 10**8
 
 

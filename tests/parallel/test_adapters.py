@@ -78,12 +78,13 @@ CASES = {
 @pytest.mark.both_engines
 @pytest.mark.also_simulated
 @pytest.mark.parametrize("layout", ["2x2", "2x1"])
-@pytest.mark.parametrize("case", in_tiers(CASES, quick=2))
+@pytest.mark.parametrize("case", in_tiers(CASES, quick=1, in_ci=3))
 def test_qlora_matches_one_device(case, layout):
     family, sizes, build = CASES[case]
     save_base(family, **sizes)
 
     def scenario(run):
+        torch.compiler.set_stance("force_eager")  # bitsandbytes compiles for unknown devices.
         model = BuiltLate(build)
         record = run.fit(model, tokens(24), tokens(12))
         assert_blocks_are_split(run)
@@ -109,7 +110,7 @@ DORA = {
 
 @pytest.mark.both_engines
 @pytest.mark.one_engine_will_do
-@pytest.mark.parametrize("case", in_tiers(DORA, quick=1))
+@pytest.mark.parametrize("case", in_tiers(DORA, quick=1, in_ci=3))
 def test_dora_blocks_are_split(case):
     family, sizes, lora = DORA[case]
     save_base(family, **sizes)

@@ -38,6 +38,15 @@ def _in_a_copy_with_a_tiny_model(_work_in_a_scratch_folder, monkeypatch):
     AutoModelForCausalLM.from_config(config).save_pretrained("tiny")
 
 
+@pytest.fixture
+def _sft_with_sgd(_in_a_copy_with_a_tiny_model, monkeypatch):
+    """Adam's first steps would turn rounding in a tiny gradient into a whole step."""
+    model = importlib.import_module("sft").ChatModel
+    monkeypatch.setattr(
+        model, "configure_optimizers", lambda self: torch.optim.SGD(self.parameters(), lr=0.3)
+    )
+
+
 def fit(layout, example, steps, *options):
     """Returns what the run logged, by name."""
 
@@ -61,14 +70,14 @@ def fit(layout, example, steps, *options):
 @pytest.mark.both_engines
 @pytest.mark.one_engine_will_do
 @pytest.mark.parametrize("lora_rank", [8, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("_sft_with_sgd")
 def test_sft_resumes_on_another_layout_and_exports_what_one_device_does(lora_rank):
     def trained_alone(_):
         net = importlib.import_module("sft").ChatModel.load_from_checkpoint(path).net
         return (net.merge_and_unload() if lora_rank else net).state_dict()
 
     path = "sft-checkpoints/last.ckpt"
-    # Adam's first steps would turn rounding in a tiny gradient into a whole step.
-    options = f"--model.lora_rank={lora_rank}", "--optimizer=torch.optim.SGD", "--optimizer.lr=0.3"
+    options = [f"--model.lora_rank={lora_rank}"]
     expected, weights = fit(None, "sft", 8, *options)["loss"], reference(trained_alone)
     shutil.rmtree("sft-checkpoints")
     losses = fit("2x2", "sft", 4, *options)["loss"]
@@ -79,6 +88,14 @@ def test_sft_resumes_on_another_layout_and_exports_what_one_device_does(lora_ran
     assert AutoTokenizer.from_pretrained("out").chat_template == TEMPLATE
     name = "model.layers.0.mlp.up_proj.weight"
     assert not torch.allclose(weights[name], load_file("tiny/model.safetensors")[name], atol=1e-4)
+
+
+@pytest.mark.extended
+@pytest.mark.usefixtures("_sft_with_sgd")
+def test_qlora():
+    options = ["--model.four_bit=true"]
+    losses = fit("2x2", "sft", 3, *options)["loss"]
+    assert_close(losses, fit(None, "sft", 3, *options)["loss"])
 
 
 def test_dpo():

@@ -50,12 +50,12 @@ from lightning_sharded.integrations.trainer.deepspeed_agreement import (
 )
 from lightning_sharded.integrations.trainer.forecast import forecast_of
 from lightning_sharded.integrations.trainer.loaders import prepare_loader
-from lightning_sharded.integrations.trainer.logged_metrics import LoggedMetrics
+from lightning_sharded.integrations.trainer.logs.logged_metrics import LoggedMetrics
+from lightning_sharded.integrations.trainer.logs.throughput import count_peers_once
 from lightning_sharded.integrations.trainer.resume.latest import find_remote_checkpoints
 from lightning_sharded.integrations.trainer.resume.progress import Progress
 from lightning_sharded.integrations.trainer.stopping import exception_saves
 from lightning_sharded.integrations.trainer.stopping.signals import Signals
-from lightning_sharded.integrations.trainer.throughput import count_peers_once
 from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime import report

@@ -10,4 +10,4 @@ require_private_names("pytorch_lightning")
 # At once, so that a spawned rank can unpickle their classes by name.
 strategy = twin_of("lightning_sharded.integrations.trainer.strategy")
 checkpoint_io = twin_of("lightning_sharded.integrations.trainer.checkpoint_io")
-throughput = twin_of("lightning_sharded.integrations.trainer.throughput")
+throughput = twin_of("lightning_sharded.integrations.trainer.logs.throughput")

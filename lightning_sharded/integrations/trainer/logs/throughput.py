@@ -133,7 +133,7 @@ class _CountingPeersOnce(Throughput):
     @override
     def compute(self) -> dict[str, int | float]:
         return {
-            name: value / self.peers if name.endswith(("_per_sec", "mfu")) else value
+            name: value / self.peers if name.endswith(("per_sec", "mfu")) else value
             for name, value in super().compute().items()
         }
 

@@ -1,0 +1,1 @@
+"""What a run logs: metrics over the ranks, and throughput."""

@@ -23,7 +23,8 @@ load = partial(AutoModelForCausalLM.from_pretrained, FOLDER, dtype=torch.float32
 
 
 def in_four_bits():
-    return load(quantization_config=BitsAndBytesConfig(load_in_4bit=True), device_map="cpu")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
+    return load(quantization_config=config, device_map="cpu")
 
 
 def in_eight_bits():
@@ -106,14 +107,12 @@ def test_rank_zeros_file_wins():
     assert_matches_reference("3x1", scenario)
 
 
-LARGE = {"hidden_size": 768, "intermediate_size": 2048, "head_dim": 192}
-
-
-def size_and_peak(build, layers):
+def size_and_peak(build, layers, width):
     """The model's number of weights, and the most that a rank's memory grows at 2x2."""
 
     def save(_):
-        config = tiny_config("llama", num_hidden_layers=layers, **LARGE)
+        sizes = {"hidden_size": width, "intermediate_size": width * 8 // 3, "head_dim": width // 4}
+        config = tiny_config("llama", num_hidden_layers=layers, **sizes)
         net = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         net.save_pretrained(FOLDER)
         return net.num_parameters()
@@ -139,7 +138,7 @@ def size_and_peak(build, layers):
 
 @pytest.mark.extended
 def test_no_rank_holds_half_of_the_model():
-    weights, peak = size_and_peak(load, layers=24)
+    weights, peak = size_and_peak(load, layers=24, width=768)
     assert peak < 4 * weights / 2
 
 
@@ -150,5 +149,5 @@ def test_no_rank_holds_half_of_the_packed_weights():
     def qlora():
         return with_lora(CausalLM(net=in_four_bits())).net
 
-    (few, low), (many, high) = size_and_peak(qlora, layers=8), size_and_peak(qlora, layers=40)
+    (few, low), (many, high) = (size_and_peak(qlora, n, width=1536) for n in (2, 8))
     assert high - low < 0.5 * (many - few) / 2

@@ -7,12 +7,14 @@ from pathlib import Path
 import bitsandbytes
 import pytest
 import torch
-from peft import PeftModel
+from lightning.fabric import Fabric
+from peft import PeftModel, prepare_model_for_kbit_training
 from torch import nn
 from torchao.quantization import to_nf4
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from lightning_sharded import load_from_checkpoint
+from lightning_sharded.fabric import Sharded2DStrategy
 from tests.families import BuiltLate, CausalLM, tiny, with_lora
 from tests.harness import (
     assert_close,
@@ -221,3 +223,85 @@ def test_layers_that_the_user_quantizes_train_and_resume(kind):
     expected = reference(partial(train, epochs=2))
     launch("2x2", partial(train, epochs=1))
     assert_close(launch("2x1", partial(train, epochs=2, ckpt_path="last.ckpt"))[0], expected)
+
+
+def prepared():
+    return with_lora(CausalLM(net=prepare_model_for_kbit_training(four_bit()))).net.train()
+
+
+def packed_on_disk():
+    net = AutoModelForCausalLM.from_pretrained("packed", device_map="cpu")
+    return with_lora(CausalLM(net=net)).net.train()
+
+
+class Generating(BuiltLate):
+    def on_train_end(self):
+        prompt = tokens(1).to(self.device)
+        self.text = self.net.generate(prompt, max_new_tokens=3, do_sample=False).cpu()
+
+
+OPTIONS = {
+    "PEFT's own preparation": (prepared, {}),
+    "packed on disk": (packed_on_disk, {}),
+    "recompute and split tokens": (
+        partial(qlora, {"use_dora": True}),
+        {"strategy": {"activation_checkpointing": True, "sequence_parallel": True}},
+    ),
+    "offload": (qlora, {"strategy": {"cpu_offload": True}}),
+}
+
+
+@pytest.mark.parametrize("case", in_tiers(OPTIONS, quick=0, in_ci=3))
+def test_qlora_with_other_options(case):
+    build, options = OPTIONS[case]
+    save_base(**WIDE)
+    launch(None, lambda _: four_bit().save_pretrained("packed"))
+
+    def scenario(run):
+        model = Generating(build)
+        record = run.fit(model, tokens(24), **options)
+        assert_blocks_are_split(run)
+        return record["losses"], record["grads"], model.text
+
+    assert_matches_reference("2x2", scenario)
+
+
+@pytest.mark.parametrize("precision", in_tiers(["bf16-mixed", "bf16-true"], quick=0, in_ci=1))
+def test_in_bf16_it_is_as_near_to_fp32_as_one_device_is(precision):
+    save_base(**WIDE)
+
+    def gradients(run, precision=precision):
+        model = BuiltLate(partial(qlora, {"use_dora": True}))
+        (grads,) = run.fit(model, tokens(12), precision=precision)["grads"]
+        assert_blocks_are_split(run)
+        return torch.cat([grad.float().flatten() for grad in grads.values()])
+
+    exact = reference(partial(gradients, precision="32-true"))
+    split, alone = launch("2x2", gradients)[0], reference(gradients)
+    assert (split - exact).norm() < 1.5 * (alone - exact).norm() < 0.1 * exact.norm()
+
+
+@pytest.mark.extended
+def test_qlora_under_fabric():
+    save_base(**WIDE)
+
+    def scenario(run):
+        strategy = Sharded2DStrategy(engine=run.engine) if run.layout else "auto"
+        fabric = Fabric(accelerator="cpu", devices=run.world_size, strategy=strategy)
+        fabric.launch()
+        with fabric.init_module():
+            net = qlora()
+        net, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), lr=0.1))
+        losses = []
+        for _ in range(3):
+            loss = net(input_ids=tokens(4), labels=tokens(4)).loss
+            fabric.backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+            if run.layout:
+                fabric.save("last.ckpt", {"net": net})
+                fabric.load("last.ckpt", {"net": net})
+        return losses
+
+    assert_matches_reference("2x2", scenario)

@@ -141,8 +141,6 @@ def deferring(draws: Draws) -> Iterator[None]:
     """Return a context in which the large parameters that modules register are deferred."""
 
     def on_register(module: nn.Module, name: str, parameter: Any) -> nn.Parameter | None:
-        if isinstance(parameter, _Alias):
-            return nn.Parameter(materialized(parameter), parameter.requires_grad)
         plain = (
             type(parameter) is nn.Parameter and parameter.is_cpu and parameter.is_floating_point()
         )
@@ -274,6 +272,8 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     rest = args[1:]
     options = {key: value for key, value in kwargs.items() if key != "tensor"}
     root, path = (first.root, first.path) if isinstance(first, _Alias) else (first, ())
+    if name == "detach" and isinstance(first, _Alias) and is_making_a_parameter():
+        return _as_parameter(first)
     if isinstance(root, Deferred):
         if func.__name__ == "__set__":
             if name == "data" and first is root and rest[0] is root:  # as in Module.to
@@ -284,6 +284,14 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 return result
     args, kwargs = tree_map_only((Deferred, _Alias), materialized, (args, kwargs))
     return func(*args, **kwargs)
+
+
+def _as_parameter(alias: _Alias) -> nn.Parameter:
+    """For `nn.Parameter(alias)`, which wants a result of its argument's class."""
+    values = alias.materialize().detach()
+    alias.__class__ = nn.Parameter  # type: ignore[assignment]
+    alias.data = values
+    return nn.Parameter(values, requires_grad=False)
 
 
 def _without_values(

@@ -122,6 +122,7 @@ class _Loading(TorchFunctionMode):
             (_, read, device), self._being_packed = self._being_packed, None
             if getattr(parameter, "bnb_quantized", False):
                 parameter.data = parameter.data.cpu()
+                parameter.quant_state.to("cpu")
                 how = parameter.blocksize, parameter.quant_type, parameter.quant_storage
                 read_later(parameter, partial(_packed, read, device, *how))
         if not isinstance(parameter, Pending):

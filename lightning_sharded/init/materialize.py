@@ -13,6 +13,7 @@ from lightning_sharded.init import deferred
 from lightning_sharded.init.mapped import FileTensor
 from lightning_sharded.init.meta import initialize_meta
 from lightning_sharded.tensors.cuts import Cut, gather_parts
+from lightning_sharded.tensors.lazy import LazyTensor
 from lightning_sharded.tensors.replicas import broadcast_from_first
 
 
@@ -22,6 +23,10 @@ def prepare_values(model: nn.Module, dtype: torch.dtype | None, loaded: Collecti
     `loaded` names what a checkpoint is about to fill, which needs no initializer.
     """
     initialize_meta(model, loaded)
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if isinstance(buffer, LazyTensor):  # as `weight.detach()` of a deferred weight
+                setattr(module, name, buffer.materialize())
     for parameter in model.parameters():
         if dtype and parameter.is_floating_point() and parameter.dtype != dtype:
             deferred.cast_later(parameter, dtype)

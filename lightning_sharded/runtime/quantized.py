@@ -17,6 +17,9 @@ def pack_weights(model: nn.Module, mesh: Mesh) -> None:
         if not layer.weight.bnb_quantized:
             layer.weight.to(mesh.device)
             layer.weight.data = layer.weight.data.cpu()
+        dtype, bias = getattr(layer, "compute_dtype", None), getattr(layer, "bias", None)
+        if dtype is not None and bias is not None:  # Its first call would do this.
+            bias.data = bias.data.to(dtype)
         # On some CPUs, evaluation would reorder the bytes and the scales for a kernel of its own.
         layer.support_avx512bf16_for_cpu = False
         load_scales_too(layer)

@@ -88,9 +88,13 @@ def test_init_module_and_later_writes():
     tiny("llama", **WIDE).net.bfloat16().save_pretrained(FOLDER)
 
     def scenario(run):
-        with run.trainer().init_module() if run.layout else torch.device("cpu"):
+        with run.trainer().init_module(empty_init=True) if run.layout else torch.device("cpu"):
             model = CausalLM(net=load())
-        model.net.lm_head.weight.data.mul_(2)
+        head, layer = model.net.lm_head, model.net.model.layers[0]
+        head.weight.data.mul_(2)
+        layer.mlp.up_proj.weight = torch.nn.Parameter(layer.mlp.up_proj.weight.data)
+        layer.register_buffer("first", layer.mlp.down_proj.weight.detach()[:2].clone())
+        layer.self_attn.load_state_dict(layer.self_attn.state_dict(), assign=True)
         return run.fit(model, tokens(24))
 
     assert_matches_reference("2x2", scenario)

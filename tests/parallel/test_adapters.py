@@ -271,7 +271,7 @@ def test_in_bf16_it_is_as_near_to_fp32_as_one_device_is(precision):
     save_base(**WIDE)
 
     def gradients(run, precision=precision):
-        model = BuiltLate(partial(qlora, {"use_dora": True}))
+        model = CausalLM(net=qlora({"use_dora": True}))  # so that the adapters are drawn in fp32
         (grads,) = run.fit(model, tokens(12), precision=precision)["grads"]
         assert_blocks_are_split(run)
         return torch.cat([grad.float().flatten() for grad in grads.values()])
@@ -279,6 +279,18 @@ def test_in_bf16_it_is_as_near_to_fp32_as_one_device_is(precision):
     exact = reference(partial(gradients, precision="32-true"))
     split, alone = launch("2x2", gradients)[0], reference(gradients)
     assert (split - exact).norm() < 1.5 * (alone - exact).norm() < 0.1 * exact.norm()
+
+
+@pytest.mark.extended
+def test_biases_take_the_compute_dtype_as_on_one_device():
+    save_base("qwen2", **WIDE)
+
+    def scenario(run):
+        model = BuiltLate(partial(qlora, compute_dtype=torch.bfloat16))
+        weights = run.fit(model, tokens(12))["weights"]
+        return {name: value for name, value in weights.items() if name.endswith("bias")}
+
+    assert_matches_reference("2x2", scenario, tolerance=0)
 
 
 @pytest.mark.extended

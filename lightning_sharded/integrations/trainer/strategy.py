@@ -276,9 +276,12 @@ class Sharded2DStrategy(DDPStrategy):
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """Not on the accelerator, which the whole model may not fit."""
-        values = deferring(Draws.ONE_SEED) if empty_init else contextlib.nullcontext()
-        with values, loading_later(), self.precision_plugin.tensor_init_context():
-            yield
+        with contextlib.ExitStack() as stack:
+            if empty_init:
+                stack.enter_context(deferring(Draws.ONE_SEED))
+                stack.enter_context(loading_later())
+            with self.precision_plugin.tensor_init_context():
+                yield
 
     @override
     def setup_environment(self) -> None:

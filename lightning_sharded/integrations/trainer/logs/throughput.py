@@ -40,6 +40,8 @@ class ShardedThroughputMonitor(ThroughputMonitor):
         self._peak_flops = (
             self._given_flops or self.available_flops or work.measure_peak_flops(device, dtype)
         )
+        if device.type == "cuda":  # Loading may have taken more than training does.
+            torch.cuda.reset_peak_memory_stats(device)
         self._flops = work.ModelFlops(trainer.lightning_module)
         self._timer = WaitTimer.running = WaitTimer(device)
         self._begin_interval(trainer)

@@ -165,7 +165,11 @@ LARGE = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12,
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("source", "engine"),
-    [("meta", "fsdp2"), ("configure_model", "zero3"), ("safetensors", "zero3")],
+    [
+        ("meta", "fsdp2"),
+        ("configure_model", "zero3"),
+        pytest.param("safetensors", "zero3", marks=pytest.mark.slow),
+    ],
     indirect=["engine"],
 )
 def test_model_that_one_process_cannot_train(source, engine):

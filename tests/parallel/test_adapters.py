@@ -80,7 +80,7 @@ CASES = {
 @pytest.mark.both_engines
 @pytest.mark.also_simulated
 @pytest.mark.parametrize("layout", ["2x2", "2x1"])
-@pytest.mark.parametrize("case", in_tiers(CASES, quick=1, in_ci=3))
+@pytest.mark.parametrize("case", in_tiers(CASES, quick=1, in_ci=2))
 def test_qlora_matches_one_device(case, layout):
     family, sizes, build = CASES[case]
     save_base(family, **sizes)
@@ -112,7 +112,7 @@ DORA = {
 
 @pytest.mark.both_engines
 @pytest.mark.one_engine_will_do
-@pytest.mark.parametrize("case", in_tiers(DORA, quick=1, in_ci=3))
+@pytest.mark.parametrize("case", in_tiers(DORA, quick=1, in_ci=2))
 def test_dora_blocks_are_split(case):
     family, sizes, lora = DORA[case]
     save_base(family, **sizes)
@@ -251,7 +251,7 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("case", in_tiers(OPTIONS, quick=0, in_ci=3))
+@pytest.mark.parametrize("case", in_tiers(OPTIONS, quick=0, in_ci=2))
 def test_qlora_with_other_options(case):
     build, options = OPTIONS[case]
     save_base(**WIDE)

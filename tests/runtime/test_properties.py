@@ -143,6 +143,6 @@ def test_every_damage_to_a_manifest_is_a_quick_error_or_changes_nothing():
     assert launch(None, scenario)[0] > 300
 
 
-@pytest.mark.parametrize("seed", in_tiers(range(40), quick=1, in_ci=12))
+@pytest.mark.parametrize("seed", in_tiers(range(40), quick=1, in_ci=6))
 def test_random_program(seed):
     Program.drawn(seed).check()

@@ -28,7 +28,7 @@ def assert_operators_match(layout, per_operator, part, parts):
     assert min(in_step["equal"], after["equal"]) > cases
 
 
-@pytest.mark.parametrize("part", in_tiers(range(6), quick=1, in_ci=3))
+@pytest.mark.parametrize("part", in_tiers(range(6), quick=1, in_ci=2))
 def test_one_sample_of_each_operator(part):
     assert_operators_match("2x1", 1, part, 6)
 

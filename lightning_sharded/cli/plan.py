@@ -16,8 +16,8 @@ from torch import nn
 
 from lightning_sharded.cli.train import with_demo_by_default
 from lightning_sharded.comm.layout import Layout, divisors
-from lightning_sharded.init.deferred import Draws, deferring
-from lightning_sharded.init.from_pretrained import loading_later
+from lightning_sharded.init.deferred import Draws
+from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from lightning_sharded.integrations.trainer.precision import dtypes_of
 from lightning_sharded.integrations.trainer.strategy import Sharded2DStrategy
 from lightning_sharded.integrations.trainer.upstream import optimizers_of
@@ -67,7 +67,7 @@ def run(arguments: list[str]) -> None:
 
 
 def _report(options: argparse.Namespace, arguments: list[str]) -> Iterator[str]:
-    with deferring(Draws.NONE), loading_later(), warnings.catch_warnings():
+    with deferring_with_pretrained(Draws.NONE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "LightningCLI's args parameter")
         cli = _WithoutHardware(
             args=with_demo_by_default(arguments),

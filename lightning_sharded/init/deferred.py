@@ -125,7 +125,7 @@ class _Alias(LazyTensor):
         return _dispatch(func, args, kwargs)
 
 
-class NoLeaks(TorchFunctionMode):
+class _NoLeaks(TorchFunctionMode):
     """`torch.tensor(w)` and `x.data = w` do not ask `w`, and would take its placeholder."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -151,7 +151,7 @@ def deferring(draws: Draws) -> Iterator[None]:
     token = _draws.set(draws)
     try:
         hook = nn.modules.module.register_module_parameter_registration_hook(on_register)  # type: ignore[arg-type]
-        with hook, NoLeaks():
+        with hook, _NoLeaks():
             yield
     finally:
         _draws.reset(token)

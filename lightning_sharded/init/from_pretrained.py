@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 from lightning_sharded.init import upstream
-from lightning_sharded.init.deferred import SMALLEST, NoLeaks, read_later, without_values
+from lightning_sharded.init.deferred import SMALLEST, Draws, deferring, read_later, without_values
 from lightning_sharded.init.mapped import MappedFiles
 from lightning_sharded.tensors.lazy import LazyTensor
 from lightning_sharded.tensors.upstream import (
@@ -151,14 +151,14 @@ def _packed(read: Callable[[], Tensor], device: torch.device, *how: Any) -> Tens
 
 
 @contextlib.contextmanager
-def loading_later() -> Iterator[None]:
-    """Return a context in which `from_pretrained` defers the large weights of safetensors files."""
+def deferring_with_pretrained(draws: Draws) -> Iterator[None]:
+    """As `deferring`, where `from_pretrained` also leaves large weights in their files."""
     loading, hooks = _Loading(), nn.modules.module
-    with contextlib.ExitStack() as stack:
+    with deferring(draws), contextlib.ExitStack() as stack:
         if ONE_THREAD not in os.environ:
             os.environ[ONE_THREAD] = "1"
             stack.callback(os.environ.pop, ONE_THREAD)
         stack.enter_context(hooks.register_module_parameter_registration_hook(loading.on_parameter))  # type: ignore[arg-type]
         stack.enter_context(hooks.register_module_buffer_registration_hook(loading.on_buffer))  # type: ignore[arg-type]
-        with NoLeaks(), loading:
+        with loading:
             yield

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.modules.upstream import load_hooks, parameter_slots
-from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.cuts import Cut, take_spans
 from lightning_sharded.tensors.lazy import materialized
 
 # In a state_dict, the key of the bytes that describe a weight has this after the weight's name.
@@ -78,7 +78,7 @@ def dequantize(
         spans = (
             (start * width // state.blocksize, n * width // state.blocksize) for start, n in rows
         )
-        own.absmax = torch.cat([scales.narrow(0, *span) for span in spans]).float()
+        own.absmax = take_spans(scales, 0, spans).float()
         own.shape, own.nested = torch.Size((sum(n for _, n in rows), width)), False
     weight: Tensor = functional.dequantize_4bit(materialized(packed), own)
     return weight

@@ -1,6 +1,7 @@
 """How the tensor-parallel ranks divide a tensor."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +19,12 @@ def chunk_span(length: int, rank: int, ranks: int) -> tuple[int, int]:
     full = math.ceil(length / ranks)
     start = min(full * rank, length)
     return start, min(full, length - start)
+
+
+def take_spans(whole: Tensor, dim: int, spans: Iterable[tuple[int, int]]) -> Tensor:
+    """Return these starts and lengths of `dim`, side by side. Of one span, that is a view."""
+    parts = [whole.narrow(dim, *span) for span in spans]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 @dataclass(frozen=True)
@@ -42,8 +49,7 @@ class Cut:
 
     def part(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
         """Return a rank's part of the whole tensor. With one section, that is a view."""
-        parts = [whole.narrow(self.dim, *span) for span in self.spans(rank, ranks)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
+        return take_spans(whole, self.dim, self.spans(rank, ranks))
 
     def joined(self, parts: list[Tensor]) -> Tensor:
         """Return the whole tensor, from the parts of all ranks."""

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from benchmarks.memory import PeakMemory, status_bytes
-from lightning_sharded.init.deferred import Deferred
-from lightning_sharded.init.from_pretrained import loading_later
+from lightning_sharded.init.deferred import Deferred, Draws
+from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from tests.families import BuiltLate, CausalLM, tiny, tiny_config, with_lora
 from tests.harness import assert_identical, assert_matches_reference, launch, reference
 from tests.models import tokens
@@ -55,7 +55,7 @@ def test_weights_are_deferred_and_right_even_if_the_files_go(case):
     expected = plain_state(build())
     environment = dict(os.environ)
     torch.manual_seed(0)
-    with loading_later():
+    with deferring_with_pretrained(Draws.AS_USUAL):
         net = build()
     assert dict(os.environ) == environment
     shutil.rmtree(FOLDER)
@@ -77,7 +77,7 @@ def test_what_is_not_deferred_is_loaded_as_usual():
 
     packed = partial(AutoModelForCausalLM.from_pretrained, "packed", device_map="cpu")
     for build in (edited, in_eight_bits, packed):
-        with loading_later():
+        with deferring_with_pretrained(Draws.AS_USUAL):
             found = build()
         assert_identical(plain_state(found), plain_state(build()))
 

@@ -33,8 +33,8 @@ from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.data.loaders import iterable_even_if_empty, runs_on_every_rank
 from lightning_sharded.data.peers import share_rng
-from lightning_sharded.init.deferred import Draws, deferring
-from lightning_sharded.init.from_pretrained import loading_later
+from lightning_sharded.init.deferred import Draws
+from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from lightning_sharded.integrations.names import describe_class, register_names
 from lightning_sharded.integrations.trainer import (
     guards,
@@ -276,12 +276,11 @@ class Sharded2DStrategy(DDPStrategy):
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """Not on the accelerator, which the whole model may not fit."""
-        with contextlib.ExitStack() as stack:
-            if empty_init:
-                stack.enter_context(deferring(Draws.ONE_SEED))
-                stack.enter_context(loading_later())
-            with self.precision_plugin.tensor_init_context():
-                yield
+        values = (
+            deferring_with_pretrained(Draws.ONE_SEED) if empty_init else contextlib.nullcontext()
+        )
+        with values, self.precision_plugin.tensor_init_context():
+            yield
 
     @override
     def setup_environment(self) -> None:
@@ -308,11 +307,9 @@ class Sharded2DStrategy(DDPStrategy):
             self._progress = Progress(trainer, self._mesh)
 
     @override
-    @contextlib.contextmanager
-    def model_sharded_context(self) -> Iterator[None]:
+    def model_sharded_context(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
         """In `configure_model`, large weights wait for their values until they are sharded."""
-        with deferring(Draws.AS_USUAL), loading_later():
-            yield
+        return deferring_with_pretrained(Draws.AS_USUAL)
 
     @override
     @torch.inference_mode(False)

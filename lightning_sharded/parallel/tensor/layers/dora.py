@@ -19,6 +19,7 @@ from lightning_sharded.parallel.tensor.collectives import (
 from lightning_sharded.parallel.tensor.layers.region import copy_to_peers
 from lightning_sharded.parallel.tensor.layers.weights import OUTPUTS, SplitWeight, held_weight
 from lightning_sharded.parallel.tensor.linears import base_of, dora_layers_of
+from lightning_sharded.tensors.cuts import take_spans
 from lightning_sharded.tensors.upstream import is_transforming
 
 # A layer holds its part only in its own call. Called with this, it returns that part.
@@ -63,8 +64,7 @@ def _split_dora(
     adapted = second(first(x))
     scale = dora.weight / norms
     if adapted.shape[-1] != len(scale):
-        scale = copy_to_peers(scale, peers)
-        scale = torch.cat([scale.narrow(0, *span) for span in own_rows])
+        scale = take_spans(copy_to_peers(scale, peers), 0, own_rows)
     product = given.get("base_result")
     if product is None:  # after the adapter's dropout
         product = base.forward(x.to(weight.dtype))

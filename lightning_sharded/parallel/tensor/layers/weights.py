@@ -13,7 +13,7 @@ from lightning_sharded.modules.four_bit import dequantize, is_packed_linear, pac
 from lightning_sharded.parallel.tensor.activations.compiled import own_part
 from lightning_sharded.parallel.tensor.collectives import GatherFromTensorParallel, Peers
 from lightning_sharded.parallel.tensor.linears import is_transposed
-from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.cuts import Cut, take_spans
 
 OUTPUTS, INPUTS = 0, 1
 
@@ -29,6 +29,10 @@ def held_weight(layer: Any) -> Tensor:
     """Return all of the weight that the layer holds now, as (outputs, inputs)."""
     if is_packed_linear(layer):
         return dequantize(layer.weight, state_of(layer))
+    return _plain_weight(layer)
+
+
+def _plain_weight(layer: Any) -> Tensor:
     weight: Tensor = layer.weight.T if is_transposed(layer) else layer.weight
     return weight
 
@@ -49,8 +53,7 @@ class SplitWeight:
         """Return this rank's part, as (outputs, inputs)."""
         if self._is_packed:
             return self._unpacked(self.layer.weight, None)
-        weight = self.layer.weight.T if is_transposed(self.layer) else self.layer.weight
-        part: Tensor = own(weight, self.dim, self.cut, self.peers)
+        part: Tensor = own(_plain_weight(self.layer), self.dim, self.cut, self.peers)
         return part
 
     def times(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -83,16 +86,13 @@ class SplitWeight:
 def times_rows(layer: Any, spans: list[tuple[int, int]], input: Tensor) -> Tensor:
     """Return some outputs of a layer that every rank holds whole."""
 
-    def rows(whole: Tensor) -> Tensor:
-        return torch.cat([whole.narrow(0, *span) for span in spans])
-
     def unpacked(packed: Tensor, dtype: torch.dtype | None) -> Tensor:
-        return rows(dequantize(packed, state_of(layer), dtype))
+        return take_spans(dequantize(packed, state_of(layer), dtype), 0, spans)
 
-    bias = None if layer.bias is None else rows(layer.bias)
+    bias = None if layer.bias is None else take_spans(layer.bias, 0, spans)
     if is_packed_linear(layer):
         return _packed_product(layer, input, unpacked, bias)
-    return F.linear(input, rows(held_weight(layer)), bias)
+    return F.linear(input, take_spans(_plain_weight(layer), 0, spans), bias)
 
 
 Unpack = Callable[[Tensor, torch.dtype | None], Tensor]

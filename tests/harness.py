@@ -41,8 +41,9 @@ class Run:
     default_accelerator = ACCELERATOR
 
     def __post_init__(self):
-        self.dp, self.tp = map(int, (self.layout or "1x1").split("x"))
-        self.world_size = self.dp * self.tp
+        sizes, _, context = (self.layout or "1x1").partition("c")  # "2x1c2" has cp=2
+        (self.dp, self.tp), self.cp = map(int, sizes.split("x")), int(context or 1)
+        self.world_size = self.dp * self.cp * self.tp
 
     @property
     def rank(self):
@@ -50,7 +51,7 @@ class Run:
 
     @property
     def dp_rank(self):
-        return self.rank // self.tp
+        return self.rank // (self.cp * self.tp)
 
     @property
     def devices(self):
@@ -75,6 +76,7 @@ class Run:
         strategy = Sharded2DStrategy(
             data_parallel_size=self.dp,
             tensor_parallel_size=self.tp,
+            context_parallel_size=self.cp,
             parallel_devices=self.devices,
             **{"engine": self.engine} | self.defaults | (strategy or {}),
         )

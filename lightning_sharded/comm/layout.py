@@ -19,17 +19,19 @@ class Role(Enum):
     WEIGHT_SHARDS = auto()  # Together they hold one copy of a weight, or of its split part.
     WEIGHT_REPLICAS = auto()  # They hold the same shard of a weight.
     TENSOR_PARALLEL = auto()  # They are peers, and each computes a part of a split layer.
+    CONTEXT_PARALLEL = auto()  # Each computes a share of the tokens of one batch.
 
 
 # The dimensions of the grid of ranks along which each role's group runs, outermost first.
 # A new axis gets a size in `Layout.dimensions`, and a place in the roles that it plays.
 DIMENSIONS_OF = {
     Role.DISTINCT_BATCHES: ("replica", "shard"),
-    Role.SAME_BATCH: ("tensor",),
-    Role.GRADIENT_AVERAGE: ("replica", "shard"),
-    Role.WEIGHT_SHARDS: ("shard",),
+    Role.SAME_BATCH: ("context", "tensor"),
+    Role.GRADIENT_AVERAGE: ("replica", "shard", "context"),
+    Role.WEIGHT_SHARDS: ("shard", "context"),
     Role.WEIGHT_REPLICAS: ("replica",),
     Role.TENSOR_PARALLEL: ("tensor",),
+    Role.CONTEXT_PARALLEL: ("context",),
 }
 
 
@@ -39,12 +41,14 @@ class Layout:
 
     dp: int
     tp: int
-    replicas: int = 1  # copies of the weights, each sharded over dp / replicas ranks
+    replicas: int = 1  # copies of the weights, each sharded over dp / replicas x cp ranks
+    cp: int = 1
 
     @cached_property
     def dimensions(self) -> dict[str, int]:
         """The grid of ranks. Those along the last dimension are consecutive."""
-        return {"replica": self.replicas, "shard": self.dp // self.replicas, "tensor": self.tp}
+        shards = self.dp // self.replicas
+        return {"replica": self.replicas, "shard": shards, "context": self.cp, "tensor": self.tp}
 
     @cached_property
     def world_size(self) -> int:
@@ -85,7 +89,8 @@ class Layout:
 
     def __str__(self) -> str:
         replicas = f" in {self.replicas} replicas" if self.replicas > 1 else ""
-        return f"{self.dp}x{self.tp}{replicas}"
+        context = f" with context {self.cp}" if self.cp > 1 else ""
+        return f"{self.dp}x{self.tp}{context}{replicas}"
 
 
 def divisors(number: int) -> list[int]:
@@ -99,22 +104,32 @@ def check_size(name: str, size: object) -> None:
         raise ValueError(f'{name}={size!r} is not a size. Use a whole number from 1 up, or "auto".')
 
 
-def resolve_layout(dp: Size, tp: Size, replicas: int, world_size: int, node_size: int) -> Layout:
+def resolve_layout(
+    dp: Size, tp: Size, replicas: int, world_size: int, node_size: int, cp: int = 1
+) -> Layout:
     """Return the layout with the "auto" sizes filled in, or raise a ValueError.
 
     The model has no say, so a plan never changes a global batch.
     """
-    if tp == "auto" and dp == "auto":
-        limit = min(LARGEST_AUTO_DEGREE, world_size**0.5)
-        layout_tp = max(d for d in divisors(node_size) if d <= limit)
-    else:
-        layout_tp = world_size // int(dp) if tp == "auto" else tp
-    layout_dp = world_size // layout_tp if dp == "auto" else dp
-    if layout_dp * layout_tp != world_size:
-        choices = ", ".join(f"{world_size // d}x{d}" for d in divisors(world_size))
+    if world_size % cp:
         raise ValueError(
-            f"data_parallel_size={dp} and tensor_parallel_size={tp} cannot multiply to the "
-            f"{world_size} processes of this run (devices x num_nodes). Change devices, or use "
+            f"context_parallel_size={cp} does not divide the {world_size} processes of this run "
+            "(devices x num_nodes). Change devices, or use one of: "
+            f"{', '.join(map(str, divisors(world_size)))}."
+        )
+    others = world_size // cp
+    if tp == "auto" and dp == "auto":
+        limit = min(LARGEST_AUTO_DEGREE, others**0.5)
+        layout_tp = max(d for d in divisors(math.gcd(node_size, others)) if d <= limit)
+    else:
+        layout_tp = others // int(dp) if tp == "auto" else tp
+    layout_dp = others // layout_tp if dp == "auto" else dp
+    if layout_dp * layout_tp != others:
+        choices = ", ".join(f"{others // d}x{d}" for d in divisors(others))
+        context = f", with context_parallel_size={cp}," if cp > 1 else ""
+        raise ValueError(
+            f"data_parallel_size={dp} and tensor_parallel_size={tp}{context} cannot multiply to "
+            f"the {world_size} processes of this run (devices x num_nodes). Change devices, or use "
             f"one of these dp x tp layouts: {choices}."
         )
     if layout_dp % replicas:
@@ -122,4 +137,4 @@ def resolve_layout(dp: Size, tp: Size, replicas: int, world_size: int, node_size
             f"replicate_size={replicas} does not divide the {layout_dp} data-parallel ranks. Use "
             f"one of: {', '.join(map(str, divisors(layout_dp)))}."
         )
-    return Layout(layout_dp, layout_tp, replicas)
+    return Layout(layout_dp, layout_tp, replicas, cp)

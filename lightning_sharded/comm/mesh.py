@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 
@@ -21,6 +21,7 @@ from lightning_sharded.comm.layout import DIMENSIONS_OF, Layout, Role
 from lightning_sharded.comm.upstream import collectives_started
 
 DATA_PARALLEL = "data_parallel"
+CONTEXT_PARALLEL = "context_parallel"
 TENSOR_PARALLEL = "tensor_parallel"
 FIRST_TAG = 0x2D2E
 
@@ -32,6 +33,11 @@ class Axis:
     group: dist.ProcessGroup
     # A gloo group of the same ranks: decisions cross it without waiting for the device's queue.
     control: dist.ProcessGroup
+    inner: tuple[dist.ProcessGroup, ...] = ()  # smaller groups, in which its ranks also run alike
+
+    def count_collectives(self) -> int:
+        """Return how many collectives this rank has started on the group and the inner ones."""
+        return sum(map(collectives_started, (self.group, *self.inner)))
 
     @property
     def size(self) -> int:
@@ -78,6 +84,10 @@ class Mesh:
         has_replicas = layout.size(Role.WEIGHT_REPLICAS) > 1
         self.weight_replicas = self._axis_for(Role.WEIGHT_REPLICAS) if has_replicas else None
         self.tensor_parallel = self._axis_for(Role.TENSOR_PARALLEL)
+        self.context_parallel = self._axis_for(Role.CONTEXT_PARALLEL) if layout.cp > 1 else None
+        if self.context_parallel is not None and layout.tp > 1:
+            inner = self.context_parallel.group, self.tensor_parallel.group
+            self.same_batch = replace(self.same_batch, inner=inner)
         assert dist.group.WORLD is not None
         self.world = Axis(dist.group.WORLD, self.new_control_group())
         self.axes = [*self._axes.values(), self.world]
@@ -85,21 +95,24 @@ class Mesh:
             _require_same_tuning(self.world)
 
         # The first is what the user's code sees. Parameters are DTensors on the second.
+        context = {CONTEXT_PARALLEL: self.context_parallel} if self.context_parallel else {}
+        tensor = {TENSOR_PARALLEL: self.tensor_parallel}
         self.device_mesh = self.weight_mesh = self._device_mesh(
-            {DATA_PARALLEL: self.distinct_batches, TENSOR_PARALLEL: self.tensor_parallel}
+            {DATA_PARALLEL: self.distinct_batches} | context | tensor
         )
         if self.weight_replicas is not None:
-            axes = {
-                "replica": self.weight_replicas,
-                DATA_PARALLEL: self.weight_shards,
-                TENSOR_PARALLEL: self.tensor_parallel,
-            }
+            axes = {"replica": self.weight_replicas, DATA_PARALLEL: self.weight_shards} | tensor
             self.weight_mesh = self._device_mesh(axes)[DATA_PARALLEL, TENSOR_PARALLEL]
+        elif context:
+            self.weight_mesh = self._device_mesh({DATA_PARALLEL: self.weight_shards} | tensor)
 
     def _axis_for(self, role: Role) -> Axis:
         """Roles that run along the same dimensions share their process groups."""
-        has_replicas = self.layout.replicas > 1
-        dimensions = tuple(d for d in DIMENSIONS_OF[role] if has_replicas or d != "replica")
+        sizes = self.layout.dimensions
+        unused = {name for name in ("replica", "context") if sizes[name] == 1}
+        if self.layout.cp > 1 and self.layout.tp == 1:
+            unused.add("tensor")
+        dimensions = tuple(name for name in DIMENSIONS_OF[role] if name not in unused)
         if dimensions not in self._axes:
             self._axes[dimensions] = self._new_axis(self.layout.groups(role))
         return self._axes[dimensions]

@@ -1,4 +1,4 @@
-"""Tensor-parallel peers need one batch and one random state."""
+"""Tensor- and context-parallel peers need one batch and one random state."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from lightning_sharded.comm.rng import rng_state, set_rng_state
 
 
 def share_rng(mesh: Mesh) -> None:
-    """Give all tensor-parallel peers the random state of the first."""
+    """Give all ranks that share a batch the random state of the first."""
     if mesh.same_batch.size > 1:
         set_rng_state(
             gather_objects(rng_state(mesh.device), mesh.same_batch.control)[0], mesh.device
@@ -25,7 +25,7 @@ def require_same_batch(batch: Any, mesh: Mesh) -> None:
     """Raise a RuntimeError on all ranks that share a batch, if theirs differ. A collective."""
     if not values_agree(_fingerprint(batch), mesh.same_batch.control):
         raise RuntimeError(
-            f"Ranks {mesh.same_batch.global_ranks} are tensor-parallel peers and got different "
+            f"Ranks {mesh.same_batch.global_ranks} are peers and got different "
             "batches. A sampler or an iterable dataset must divide the data by "
             "data-parallel rank, not global rank: take `rank` and `num_replicas` from "
             "`trainer.distributed_sampler_kwargs`. Augmentation must draw from the global "

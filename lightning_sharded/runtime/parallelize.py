@@ -15,12 +15,14 @@ from lightning_sharded.init.materialize import (
     prepare_values,
 )
 from lightning_sharded.modules.upstream import Compiler
+from lightning_sharded.parallel.context.apply import ContextParallel
+from lightning_sharded.parallel.context.planning import with_exchanges
 from lightning_sharded.parallel.tensor.activations.compiled import compile_block
 from lightning_sharded.parallel.tensor.apply import apply_plan
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.plan import Plan
-from lightning_sharded.parallel.tensor.planning.resolve import resolve_plan
+from lightning_sharded.parallel.tensor.planning.resolve import prover_among, resolve_plan
 from lightning_sharded.parallel.tensor.shared import SharedParameters
 from lightning_sharded.runtime.checks.model import (
     prepare_batch_norm,
@@ -38,7 +40,9 @@ from lightning_sharded.sharding.backends.choice import ENGINES, needs_sharding, 
 from lightning_sharded.sharding.engine import Engine
 from lightning_sharded.sharding.options import ShardingInput
 from lightning_sharded.sharding.sharded_engine import ShardedEngine
+from lightning_sharded.sharding.units.grouping import stacked_layers
 from lightning_sharded.sharding.unmanaged_engine import UnmanagedEngine
+from lightning_sharded.sharding.weights.working import is_working
 from lightning_sharded.tensors.replicas import broadcast_from_first
 
 NO_CAST = Dtypes()
@@ -67,7 +71,7 @@ def parallelize(
     options = settings.engine_options(dtypes.autocast)
     prepare_model(model, mesh, dtypes, sync_batchnorm, loaded)
     shared = SharedParameters(model, mesh.tensor_parallel.group, mesh.device)
-    groups = mesh.gradient_average, mesh.tensor_parallel
+    groups = mesh.gradient_average, mesh.same_batch
     engine: Engine
     if needs_sharding(model, settings.engine, mesh, options):
         sharder = ENGINES[settings.engine](mesh, options)
@@ -94,9 +98,12 @@ def split_and_shard(
     by_user = ({model: compiler} if compiler else {}) | take_over_compilation(model)
     broadcast_from_first(model.buffers(), mesh.world.group, mesh.device)
     # 1. Plan what to split, and prove it on copies.
-    plan = resolve_plan(model, settings.tp_plan, mesh)
+    plan = _proved_plan(model, mesh, settings)
     # 2. Give the layers their split forwards.
+    context = ContextParallel(model, mesh, peers, is_working) if mesh.layout.cp > 1 else None
     cuts, layers = apply_plan(model, plan, peers, CheckGroup(mesh.tensor_parallel, mesh.device))
+    if context is not None:
+        context.split_layers(plan)
     # 3. Choose the blocks to compile, which happens inside their gathers.
     compiled = modules_to_compile(model, plan, settings, recomputed, by_user)
     compilers = {module: partial(compile_block, compiler=own) for module, own in compiled.items()}
@@ -105,7 +112,18 @@ def split_and_shard(
     # 5. Recompute around the gathers, so that a recomputation gathers too.
     for module in recomputed:
         recompute_in_backward(module, mesh.device)
+    # 6. Split the tokens around all that, so that a recomputation keeps only this rank's.
+    if context is not None:
+        context.split_entries(stacked_layers(model))
     return plan
+
+
+def _proved_plan(model: nn.Module, mesh: Mesh, settings: Settings) -> Plan:
+    plan = resolve_plan(model, settings.tp_plan, mesh)
+    if mesh.layout.cp == 1:
+        return plan
+    prover = prover_among(model, mesh.same_batch, mesh)
+    return with_exchanges(model, plan, settings.tp_plan, mesh.layout, mesh.device, prover)
 
 
 def prepare_model(

@@ -187,7 +187,7 @@ class ShardedModel:
     def _meet_after_step(self, is_training: bool) -> None:
         if is_training:  # Gradients may be cleared next, so none may be on their way.
             self.lockstep.meet("the end of training_step", with_peers=False)
-        if self.settings.split_logits or self.settings.sequence_parallel:
+        if self.settings.split_logits or self.settings.sequence_parallel or self.settings.cp > 1:
             self.lockstep.meet_peers("the end of a step", even_in_step=True)
 
     def backward(self, loss: Tensor) -> None:

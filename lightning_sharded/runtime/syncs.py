@@ -29,6 +29,7 @@ class Syncs:
 
     def __init__(self, mesh: Mesh, lockstep: Lockstep) -> None:
         self._lockstep, self._ranks = lockstep, mesh.distinct_batches
+        self._context = mesh.context_parallel.rank if mesh.context_parallel else 0
         # The loader's index during an evaluation step. A rank may have no such step left.
         self.evaluation_step: int | None = None
         self.has_all_data = False
@@ -41,7 +42,9 @@ class Syncs:
         detail = zlib.crc32(f"{what} {tensor.shape} {tensor.dtype}".encode())
         if self._lockstep.ask(request, self.evaluation_step or 0, detail, place=what):
             return None
-        return [p.to(tensor.device) for p in self._lockstep.exchange(what, tensor.detach().cpu())]
+        # Context-parallel ranks are in this exchange too, each with the same batch's value.
+        everyones = self._lockstep.exchange(what, (self._context, tensor.detach().cpu()))
+        return [part.to(tensor.device) for context, part in everyones if context == self._context]
 
     def reduce(self, tensor: Tensor, reduce_op: Any) -> Tensor:
         """Reduce the tensor in place, as by "mean", "sum", "max", "min" or "product", and return

@@ -50,10 +50,9 @@ class ShardedEngine(Engine):
     ) -> None:
         mesh = sharder.mesh
         super().__init__(model, mesh, lockstep, after_backward)
-        assert lockstep.peers is not None
         self.sharder, self._units = sharder, sharder.units
         channel = SideChannel(mesh)
-        self._watchdog = Watchdog(mesh, lockstep.peers, channel)
+        self._watchdog = Watchdog(mesh, lockstep, channel)
         self._access = ShardAccess(mesh, lockstep, channel)
         self._scheduler = GatherScheduler(sharder, lockstep)
         self._backward = Backward(self._scheduler, self._begin_direct_backward, self._end_backward)

@@ -1,7 +1,7 @@
 """How the tensor-parallel ranks divide a tensor."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -60,11 +60,18 @@ class Cut:
         return torch.cat([p for section in zip(*by_rank, strict=True) for p in section], self.dim)
 
 
-def gather_parts(part: Tensor, cut: Cut, group: dist.ProcessGroup) -> Tensor:
-    """Return the whole tensor, from each rank's part of it. A collective."""
+def gather_parts(
+    part: Tensor, cut: Cut, group: dist.ProcessGroup, order: Sequence[int] | None = None
+) -> Tensor:
+    """Return the whole tensor, from each rank's part of it. A collective.
+
+    `order` has the group's rank that holds each part, if the ranks do not hold them in turn.
+    """
     lengths = [cut.length(rank, group.size()) for rank in range(group.size())]
     padded = padded_to(part, cut.dim, lengths[0]).contiguous()
     parts = all_gather(padded, group)
+    if order is not None:
+        parts = [parts[rank] for rank in order]
     return cut.joined([p.narrow(cut.dim, 0, n) for p, n in zip(parts, lengths, strict=True)])
 
 

@@ -30,4 +30,7 @@ code of the user's, they leave out the meetings up to the next backward pass. Se
 Tensor-parallel peers cannot serve each other, since each computes a part of one result. They have
 a `Lockstep` of their own, in which they only meet, and mostly between steps. If one starts a
 collective alone inside a step, `watchdog.py` finds that over `side_channel.py`, and all raise.
+
+Context-parallel ranks are such peers too. They also shard weights together, so each of them takes
+part in the other's rounds, and the watchdog compares those as well.
 """

@@ -13,7 +13,6 @@ from lightning_sharded.comm.lockstep.schedule import CachedSchedule
 from lightning_sharded.comm.mesh import Axis
 from lightning_sharded.comm.messages import describe_by_rank
 from lightning_sharded.comm.observe import Observed
-from lightning_sharded.comm.upstream import collectives_started
 
 T = TypeVar("T")
 _SUBJECT_BITS, _DETAIL_BITS = 24, 32
@@ -62,7 +61,7 @@ class Lockstep:
 
     Args:
         axis: The ranks that gather and reduce together.
-        peers: The tensor-parallel peers, with whom this rank only meets.
+        peers: The ranks with this one's batch, with whom this rank only meets.
         server: Needed for gathers and reductions. It is held weakly: a gradient leads to this
             object, and the garbage collector cannot see who holds a gradient.
     """
@@ -132,7 +131,7 @@ class Lockstep:
         self.rounds += 1
         self.is_waiting = True
         try:
-            started = collectives_started(self._axis.group) - self.collectives_at_last_round
+            started = self._axis.count_collectives() - self.collectives_at_last_round
             values = own, self._forecast, started
             requests, forecasts, counts = extremes_of_each(values, self._axis.control)
             self.has_shared_forecast = forecasts[0] == forecasts[1] != 0
@@ -140,7 +139,7 @@ class Lockstep:
             return requests
         finally:
             with self.pause:
-                self.collectives_at_last_round = collectives_started(self._axis.group)
+                self.collectives_at_last_round = self._axis.count_collectives()
                 self.is_waiting = False
 
     def _serve(self, request: Request, subject: int) -> None:
@@ -242,7 +241,8 @@ class Lockstep:
     def _require_equal_counts(self) -> None:
         """Count again, since a thread may have taken part in a read while this rank waited."""
         if len(set(gather_objects(self.collectives_at_last_round, self._axis.control))) > 1:
-            close_group(self._axis.group)
+            for group in (self._axis.group, *self._axis.inner):
+                close_group(group)
             raise RanksDiverged(
                 f"The ranks are out of step: the tensor-parallel peers {self._axis.global_ranks} "
                 "have not computed the same split layers. In a step, code under `is_global_zero` "

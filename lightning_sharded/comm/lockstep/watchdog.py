@@ -23,14 +23,16 @@ TIME_TO_HEAR = 0.5  # for all ranks to get the news, before any of them closes i
 class Watchdog:
     """A rank that has waited long at a meeting tells its peers, who can see if it is a deadlock."""
 
-    def __init__(self, mesh: Mesh, peers: Lockstep, channel: SideChannel) -> None:
-        self._mesh, self._peers, self._channel = mesh, weakref.ref(peers), channel
+    def __init__(self, mesh: Mesh, lockstep: Lockstep, channel: SideChannel) -> None:
+        assert lockstep.peers is not None
+        self._mesh, self._peers, self._channel = mesh, weakref.ref(lockstep.peers), channel
+        self._lockstep = weakref.ref(lockstep)
         self._diagnosis: str | None = None
         # By peer: the counts that look like a deadlock, and since when.
         self._suspected: dict[int, tuple[tuple[int, ...], float]] = {}
         channel.subscribe(Topic.WAITING, self._on_waiting)
         channel.subscribe(Topic.DEADLOCK, self._on_deadlock)
-        if mesh.tensor_parallel.size > 1:
+        if mesh.same_batch.size > 1:
             threading.Thread(target=self._watch, name="sharded2d-watchdog", daemon=True).start()
 
     def explain(self, error: BaseException) -> None:
@@ -39,30 +41,37 @@ class Watchdog:
             error.args = (self._diagnosis,)
 
     def _collectives_since_meeting(self, peers: Lockstep) -> int:
-        return (
-            collectives_started(self._mesh.tensor_parallel.group) - peers.collectives_at_last_round
-        )
+        return self._mesh.same_batch.count_collectives() - peers.collectives_at_last_round
+
+    def _steps_with_weights(self) -> int:
+        """The rounds and gathers so far. Context-parallel ranks need each other for those."""
+        lockstep = self._lockstep()
+        rounds = 0 if lockstep is None else lockstep.rounds
+        return rounds + collectives_started(self._mesh.weight_shards.group)
 
     def _watch(self) -> None:
         last_seen = -1
         while (peers := self._peers()) is not None and self._diagnosis is None:
             if peers.is_waiting and peers.rounds == last_seen:
-                state = last_seen, self._collectives_since_meeting(peers)
+                counts = self._collectives_since_meeting(peers), self._steps_with_weights()
                 self._channel.send(
-                    Topic.WAITING, *state, to=self._mesh.tensor_parallel.global_ranks
+                    Topic.WAITING, last_seen, *counts, to=self._mesh.same_batch.global_ranks
                 )
             last_seen = peers.rounds
             del peers  # or this thread would keep the model alive
             time.sleep(CHECK_EVERY)
 
-    def _on_waiting(self, sender: int, meeting: int, collectives: int) -> None:
-        peers = self._peers()
+    def _on_waiting(self, sender: int, meeting: int, collectives: int, steps: int) -> None:
+        peers, context = self._peers(), self._mesh.context_parallel
         if peers is None or self._diagnosis is not None:
             return
         started = self._collectives_since_meeting(peers)
-        if peers.rounds != meeting - 1 or peers.is_waiting or started <= collectives:
+        shards_with_it = context is not None and sender in context.global_ranks
+        steps_ahead = self._steps_with_weights() - steps if shards_with_it else 0
+        is_ahead = started > collectives or steps_ahead > 0
+        if peers.rounds != meeting - 1 or peers.is_waiting or not is_ahead:
             return
-        counts, now = (meeting, collectives, started), time.monotonic()
+        counts, now = (meeting, collectives, started, steps_ahead), time.monotonic()
         earlier_counts, since = self._suspected.get(sender, ((), now))
         if earlier_counts != counts:
             self._suspected[sender] = counts, now
@@ -87,7 +96,8 @@ class Watchdog:
 def _diagnosis(in_collective: int, at_meeting: int) -> str:
     return (
         f"The ranks are out of step: rank {in_collective} is computing a split layer, while its "
-        f"tensor-parallel peer, rank {at_meeting}, waits for it elsewhere. In a step, code under "
+        f"peer, rank {at_meeting}, waits for it elsewhere. In a step, code under "
         "`is_global_zero` must not call a split model, or use the activations inside a split "
-        'block. Do that on all ranks and log on rank 0, or set the block to "replicate" in tp_plan.'
+        'block. Do that on all ranks and log on rank 0, or set the block to "replicate" in '
+        "tp_plan. With context_parallel_size above 1, hidden states and logits are split too."
     )

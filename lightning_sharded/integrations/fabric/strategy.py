@@ -85,6 +85,7 @@ class Sharded2DStrategy(DDPStrategy):
         *,
         tensor_parallel_size: int | str = "auto",
         data_parallel_size: int | str = "auto",
+        context_parallel_size: int = 1,
         replicate_size: int = 1,
         engine: str = "fsdp2",
         tp_plan: dict[str, str] | str = "auto",
@@ -109,6 +110,7 @@ class Sharded2DStrategy(DDPStrategy):
         self.settings = Settings.checked(
             dp=data_parallel_size,
             tp=tensor_parallel_size,
+            cp=context_parallel_size,
             replicate_size=replicate_size,
             engine=engine,
             tp_plan=tp_plan,
@@ -137,7 +139,7 @@ class Sharded2DStrategy(DDPStrategy):
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        """The mesh, with the dimensions "data_parallel" and "tensor_parallel"."""
+        """The mesh, with "data_parallel", "tensor_parallel" and any "context_parallel"."""
         return self._sharded.mesh.device_mesh
 
     @property

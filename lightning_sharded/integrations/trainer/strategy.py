@@ -84,6 +84,8 @@ class Sharded2DStrategy(DDPStrategy):
         tensor_parallel_size: How many ranks split each block. "auto" is the largest degree that
             divides a node's devices, up to 8 and up to the square root of the world size.
         data_parallel_size: How many ranks have distinct batches. "auto" is all that are left.
+        context_parallel_size: How many ranks get one batch and split its tokens. The world size is
+            the product of these three sizes.
         replicate_size: How many copies of the weights the data-parallel ranks keep (HSDP).
         engine: What shards over the data-parallel ranks: "fsdp2" or "zero3".
         tp_plan: "auto", or styles by module name, which override the automatic ones.
@@ -125,6 +127,7 @@ class Sharded2DStrategy(DDPStrategy):
         *,
         tensor_parallel_size: int | str = "auto",
         data_parallel_size: int | str = "auto",
+        context_parallel_size: int = 1,
         replicate_size: int = 1,
         engine: str = "fsdp2",
         tp_plan: dict[str, str] | str = "auto",
@@ -149,6 +152,7 @@ class Sharded2DStrategy(DDPStrategy):
         self.settings = Settings.checked(
             dp=data_parallel_size,
             tp=tensor_parallel_size,
+            cp=context_parallel_size,
             replicate_size=replicate_size,
             engine=engine,
             tp_plan=tp_plan,
@@ -197,7 +201,7 @@ class Sharded2DStrategy(DDPStrategy):
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        """The mesh, with the dimensions "data_parallel" and "tensor_parallel"."""
+        """The mesh, with "data_parallel", "tensor_parallel" and any "context_parallel"."""
         return self._mesh.device_mesh
 
     @property

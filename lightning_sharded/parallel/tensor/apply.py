@@ -1,5 +1,6 @@
 """Splitting a model as its plan says."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,13 @@ from lightning_sharded.parallel.tensor.checking.late_check import LateCheck
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.layers.dora import unpack_for_dora
 from lightning_sharded.parallel.tensor.layers.install import install_split_layers
+from lightning_sharded.parallel.tensor.layers.linear import Pairing, usual_pairing
 from lightning_sharded.parallel.tensor.linears import base_of
 from lightning_sharded.parallel.tensor.plan import Block, Plan, PlanError, Source, Style
 from lightning_sharded.parallel.tensor.planning.blocks import kind_of
 from lightning_sharded.parallel.tensor.planning.sources import vocabulary_layers
 from lightning_sharded.parallel.tensor.shared import mark_for_plan
-from lightning_sharded.parallel.tensor.slots import cut_slots, parameter_at, slots_of
+from lightning_sharded.parallel.tensor.slots import cut_slots, cuts_of, parameter_at, slots_of
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.upstream import current_backward
 
@@ -31,7 +33,7 @@ def planned_cuts(model: nn.Module, plan: Plan) -> Cuts:
     slots = {
         slot: cut
         for block in plan.blocks
-        if block.refusal is None
+        if block.refusal is None and plan.tensor_parallel_size > 1
         for slot, cut in cut_slots(model.get_submodule(block.path), block).items()
     }
     return {parameter_at(slot): cut for slot, cut in slots.items()}, {layer for layer, _ in slots}
@@ -56,9 +58,27 @@ def apply_plan(model: nn.Module, plan: Plan, peers: Peers, check_group: CheckGro
 
     The engine then cuts the parameters.
     """
-    blocks = [(model.get_submodule(b.path), b) for b in plan.blocks if b.refusal is None]
     heads = _layers_with_split_logits(model, plan) if peers.splits_logits else set()
-    cuts, split_layers = planned_cuts(model, plan)
+    cuts = planned_cuts(model, plan)
+    blocks = [block for block in plan.blocks if block.refusal is None and not block.exchanges]
+    install_blocks(model, blocks, peers, usual_pairing(peers), check_group, heads)
+    planned = {model.get_submodule(path) for path in plan.styles}
+    for layer in model.modules():
+        if layer not in planned and is_packed_linear(base_of(layer)):
+            unpack_for_dora(layer)
+    return cuts
+
+
+def install_blocks(
+    model: nn.Module,
+    planned: list[Block],
+    peers: Peers,
+    pairing: Pairing,
+    check_group: CheckGroup,
+    heads: Collection[str] = (),
+) -> None:
+    """Split these blocks' activations among `peers`. Those in `heads` leave their logits split."""
+    blocks = [(model.get_submodule(block.path), block) for block in planned]
     # Before any block changes, since one may hold another.
     kinds = {
         block.path: kind_of(module, block)
@@ -68,23 +88,18 @@ def apply_plan(model: nn.Module, plan: Plan, peers: Peers, check_group: CheckGro
     samples = {kind: model.get_submodule(path) for path, kind in kinds.items()}
     late_checks = {kind: LateCheck(module, check_group) for kind, module in samples.items()}
     for module, block in blocks:
-        region = install_split_layers(module, block, peers, gives_logits=block.path in heads)
+        region = install_split_layers(module, block, peers, block.path in heads, pairing)
         if not block.adaptation.is_guarded:  # A guard adds up such gradients by itself.
             region.summed = slots_of(module, block.summed)
-            _mark_whole_parameters(module, block, cuts, peers)
+            if pairing.peers.size > 1:
+                _mark_whole_parameters(module, block, pairing.peers)
         if block.path in kinds:
             late_checks[kinds[block.path]].add(module, block, region)
         wrap_forward(module, partial(_with_peers, peers, f"a call of {block.path}"))
-    planned = {model.get_submodule(path) for path in plan.styles}
-    for layer in model.modules():
-        if layer not in planned and is_packed_linear(base_of(layer)):
-            unpack_for_dora(layer)
-    return cuts, split_layers
 
 
-def _mark_whole_parameters(
-    module: nn.Module, block: Block, cuts: dict[nn.Parameter, Cut], peers: Peers
-) -> None:
+def _mark_whole_parameters(module: nn.Module, block: Block, peers: Peers) -> None:
+    cuts = cuts_of(module, block)
     for name, parameter in module.named_parameters():
         # Until a check finds which are sums, a mean of all keeps the ranks' collectives alike.
         if name in block.summed or (block.awaits_proof and parameter not in cuts):

@@ -23,13 +23,18 @@ _numbers = itertools.count()
 
 @dataclass(eq=False)
 class Peers:
-    """The tensor-parallel ranks, and what they leave split beyond a block."""
+    """Ranks that each compute a part of one result, and what they leave split beyond a block."""
 
     group: dist.ProcessGroup
     splits_sequence: bool = False
     splits_logits: bool = False
     # This makes an error of a collective that only some peers would start. As Lockstep.meet_peers.
     meet: Callable[..., None] = lambda place, even_in_step=False: None
+    order: list[int] | None = None  # the group's rank that holds each part, if not in turn
+    # Whether the engine takes the mean of a tensor's gradient over these ranks.
+    is_averaged: Callable[[Tensor], bool] = lambda tensor: False
+    has_rules: bool = True  # If not, any use of their SplitTensors gathers them.
+    on_gather: Callable[[Any], None] = lambda split: None
     lazy_gathers: int = 0  # of SplitTensors
     last_gathered_for: str = ""  # the name of the function that needed the latest
     # A compiled graph can name these only by a number.
@@ -37,6 +42,8 @@ class Peers:
 
     def __post_init__(self) -> None:
         self.rank, self.size = self.group.rank(), self.group.size()
+        if self.order is not None:
+            self.rank = self.order.index(self.rank)
         self.randomness = Randomness(self.rank)
         self.number = next(_numbers)
         Peers.by_number[self.number] = self
@@ -95,7 +102,7 @@ class GatherFromTensorParallel(torch.autograd.Function):
     def forward(ctx: Any, part: Tensor, cut: Cut, peers: Peers) -> Tensor:
         ctx.cut, ctx.peers = cut, peers
         with _observed("gather", part, peers):
-            return gather_parts(part, cut, peers.group)
+            return gather_parts(part, cut, peers.group, peers.order)
 
     @staticmethod
     @override
@@ -160,7 +167,7 @@ class ScaleGradient(torch.autograd.Function):
 
     @staticmethod
     @override
-    def forward(ctx: Any, tensor: Tensor, factor: int) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
         ctx.factor = factor
         return tensor.clone()
 
@@ -170,6 +177,16 @@ class ScaleGradient(torch.autograd.Function):
         scaled = grad * ctx.factor
         # The mean over ranks takes the factor out again, so a second derivative must not see it.
         return (grad + (scaled - grad).detach() if grad.requires_grad else scaled), None
+
+
+class ScaleGradientOfView(ScaleGradient):
+    """The same with no copy, for a tensor that is only read."""
+
+    @staticmethod
+    @override
+    def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return tensor.view_as(tensor)
 
 
 def even_cut(tensor: Tensor, dim: int) -> Cut:

@@ -7,7 +7,7 @@ from torch import nn
 from lightning_sharded.modules.forwards import stored_callables
 
 # transformers wraps the forward of many attention classes with a decorator from `kernels`.
-_TRUSTED = ("transformers", "kernels", "peft", "bitsandbytes", "torch")
+_TRUSTED = ("transformers", "kernels", "peft", "bitsandbytes", "torchao", "torch")
 
 
 def is_hugging_face(module: nn.Module) -> bool:

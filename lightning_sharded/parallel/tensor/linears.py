@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from lightning_sharded.modules.float8 import is_float8_linear
 from lightning_sharded.modules.four_bit import is_packed_linear
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.tensors.shards import has_own_format
@@ -51,9 +52,8 @@ def dora_layers_of(module: nn.Module) -> list[nn.Module]:
 
 def why_not_plain(module: nn.Module, wanted: type[nn.Module]) -> str | None:
     """Return why the module cannot be split as a `wanted`, or None if it can."""
-    exact = type(module).forward is wanted.forward or (
-        wanted is nn.Linear and (is_transposed(module) or is_packed_linear(module))
-    )
+    is_special = is_transposed(module) or is_packed_linear(module) or is_float8_linear(module)
+    exact = type(module).forward is wanted.forward or (wanted is nn.Linear and is_special)
     if not exact or "forward" in vars(module):
         return f"is a {type(module).__name__}, not a plain nn.{wanted.__name__}"
     return why_no_weight(module) if wanted is nn.Linear else None

@@ -21,6 +21,7 @@ class Style(Enum):
     ROWWISE_SPLIT_INPUT = "rowwise_split_input"
     EMBEDDING_ROWWISE = "embedding_rowwise"
     HEADWISE = "headwise"
+    EXPERTS = "experts"
 
     @property
     def splits_weights(self) -> bool:
@@ -88,6 +89,7 @@ class Block:
     refusal: str | None = None  # why the block stays whole
     late_refusal: str | None = None  # why it gathers activations, with its weights already split
     gathers: str | None = None  # why it does so in some calls
+    exchanges: bool = False  # tokens for heads, among the context-parallel ranks
 
     @property
     def awaits_proof(self) -> bool:
@@ -107,6 +109,8 @@ class Plan:
     blocks: list[Block] = field(default_factory=list)
     whole: dict[str, str] = field(default_factory=dict)  # the layers in no block, with the reason
     note: str | None = None  # why nothing is planned at all
+    # Under context parallelism: the attention that runs on all tokens and heads, with the reason.
+    gathers_tokens: dict[str, str] = field(default_factory=dict)
 
     @property
     def styles(self) -> dict[str, str]:
@@ -123,6 +127,7 @@ class Plan:
             return self.note
         lines = [(block.path, _describe(block)) for block in self.blocks]
         lines += [(path, f"whole: {reason}") for path, reason in self.whole.items()]
+        lines += [(path, f"gathers its tokens: {why}") for path, why in self.gathers_tokens.items()]
         alike: dict[tuple[str, str], list[str]] = {}
         for path, text in lines:
             alike.setdefault((without_numbers(path), text), []).append(path)
@@ -143,6 +148,8 @@ def _describe(block: Block) -> str:
         fused = f" in {sections} sections" if sections > 1 else ""
         parts.append(f"{layer} {style.value}{fused}".strip())
     parts += [f"{name} summed" for name in block.summed]
+    if block.exchanges:
+        parts.append("exchanges its tokens")
     proof = "checked" if block.proved else "guarded"
     proof = "to be checked on the first batch" if block.awaits_proof else proof
     note = f", and gathers activations since {block.gathers}" if block.gathers else ""

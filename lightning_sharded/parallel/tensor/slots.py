@@ -6,6 +6,7 @@ from torch import nn
 
 from lightning_sharded.modules.four_bit import is_packed_linear, packed_cut
 from lightning_sharded.modules.upstream import parameter_slots
+from lightning_sharded.parallel.tensor.experts import expert_count, stacked_weights
 from lightning_sharded.parallel.tensor.linears import is_transposed, products_of, widths_of
 from lightning_sharded.parallel.tensor.plan import Block, Style
 from lightning_sharded.tensors.cuts import Cut
@@ -18,7 +19,9 @@ def cut_slots(module: nn.Module, block: Block) -> dict[Slot, Cut]:
     slots: dict[Slot, Cut] = {}
     for name, style in block.styles.items():
         layer = module.get_submodule(name)
-        if isinstance(layer, nn.MultiheadAttention):
+        if style is Style.EXPERTS:
+            slots |= {(layer, x): Cut(0, (expert_count(layer),)) for x in stacked_weights(layer)}
+        elif isinstance(layer, nn.MultiheadAttention):
             slots[layer.out_proj, "weight"] = Cut(1, (layer.embed_dim,))
             slots |= {(layer, f"{x}_proj_weight"): Cut(0, (layer.embed_dim,)) for x in "qkv"}
             slots |= {

@@ -47,7 +47,7 @@ def modules_to_compile(
                 "compile=True cannot recompute a part of a compiled block. Use "
                 "activation_checkpointing=True, or patterns that name whole blocks."
             )
-    if by_user and (obstacle := obstacle_to_compiling(settings.sequence_parallel)):
+    if by_user and (obstacle := obstacle_to_compiling(settings.sequence_parallel, settings.cp)):
         warn_on_first_rank(f"The model runs eagerly, though you compiled it. {obstacle}")
         return {}
     blocks = set(stacked_layers(model)) if by_user else set()

@@ -26,6 +26,7 @@ class Settings:
 
     dp: Size = "auto"
     tp: Size = "auto"
+    cp: int = 1
     replicate_size: int = 1
     engine: str = "fsdp2"
     tp_plan: dict[str, Style] = field(default_factory=dict)
@@ -44,14 +45,13 @@ class Settings:
     def checked(cls, **given: Any) -> "Settings":
         """Return the settings with these fields given, or raise an error that names the bad one."""
         given = vars(cls()) | {"deepspeed_config": None} | given
-        for name in ("dp", "tp", "replicate_size", "resident_bytes", "tp_plan"):
+        for name in ("dp", "tp", "cp", "replicate_size", "resident_bytes", "tp_plan"):
             given[name] = spelled(given[name])
         check_size("data_parallel_size", given["dp"])
         check_size("tensor_parallel_size", given["tp"])
-        if type(replicas := given["replicate_size"]) is not int or replicas < 1:
-            raise ValueError(
-                f"replicate_size={replicas!r} is not a size. Use a whole number from 1 up."
-            )
+        for key, name in (("cp", "context_parallel_size"), ("replicate_size", "replicate_size")):
+            if type(size := given[key]) is not int or size < 1:
+                raise ValueError(f"{name}={size!r} is not a size. Use a whole number from 1 up.")
         if given["resident_bytes"] != "auto":
             given["resident_bytes"] = parse_bytes("resident_bytes", given["resident_bytes"])
         given["timeout"] = parse_timeout(given["timeout"])
@@ -59,7 +59,13 @@ class Settings:
         for name in (*SWITCHES, "seed_per_rank"):
             if not isinstance(given[name], bool):
                 raise TypeError(f"{name}={given[name]!r} is not a switch. Use True or False.")
-        if given["compile"] and (obstacle := obstacle_to_compiling(given["sequence_parallel"])):
+        if given["sequence_parallel"] and given["cp"] > 1:
+            raise ValueError(
+                f"sequence_parallel=True and context_parallel_size={given['cp']} both split the "
+                "tokens between blocks, and cannot work together. Leave sequence_parallel out."
+            )
+        obstacle = obstacle_to_compiling(given["sequence_parallel"], given["cp"])
+        if given["compile"] and obstacle:
             raise ValueError(obstacle)
         given["activation_checkpointing"] = _checked_patterns(given["activation_checkpointing"])
         given["engine"] = _checked_engine(given["engine"])
@@ -69,7 +75,7 @@ class Settings:
 
     def layout(self, world_size: int, node_size: int) -> Layout:
         """Return the layout for so many ranks, or raise a ValueError if the sizes do not fit."""
-        return resolve_layout(self.dp, self.tp, self.replicate_size, world_size, node_size)
+        return resolve_layout(self.dp, self.tp, self.replicate_size, world_size, node_size, self.cp)
 
     def engine_options(self, autocast_dtype: torch.dtype | None) -> EngineOptions:
         """Return the part of the settings that an engine needs."""
@@ -86,6 +92,8 @@ class Settings:
     def require_own_parallelism_allowed(self) -> None:
         """Raise a ValueError if a setting cannot apply to a model that parallelizes itself."""
         given = [name for name in LASTING if getattr(self, name)]
+        if self.cp > 1:
+            given.append("context_parallel_size")
         if given or self.replicate_size > 1:
             raise ValueError(
                 "The module parallelizes itself in configure_model. Leave "
@@ -109,11 +117,12 @@ class Settings:
                 )
 
 
-def obstacle_to_compiling(sequence_parallel: bool) -> str | None:
+def obstacle_to_compiling(sequence_parallel: bool, cp: int) -> str | None:
     """Return why no block of a sharded model can be compiled, with the fix, or None."""
-    if sequence_parallel:
+    if sequence_parallel or cp > 1:
+        option = "sequence_parallel=True" if sequence_parallel else f"context_parallel_size={cp}"
         return (
-            "sequence_parallel=True and compiling cannot work together: the compiler cannot trace "
+            f"{option} and compiling cannot work together: the compiler cannot trace "
             "activations that are split by token. Choose one."
         )
     if torch.__version__ < "2.12":  # compares as a version

@@ -60,7 +60,7 @@ def _grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 "Set allow_unused=True if this is the desired behavior."
             )
         results.append(grad)
-    if weights and weights[0].mesh.gradient_average.size > 1:
+    if weights and weights[0].mesh.distinct_batches.size > 1:
         weights[0].at_rest._sharded_values.access.has_local_gradients = True
     return tuple(results)
 
@@ -69,10 +69,26 @@ def _whole_gradient(weight: Weight, direct: Tensor | None, own: Tensor | None) -
     """Of this data-parallel rank's own batch, as under DDP."""
     if own is not None:
         own = own.to(weight.at_rest.dtype)
+        if weight.mesh.context_parallel is not None:
+            own = _MeanOverTokenShares.apply(own, weight.mesh.context_parallel.group)
         if weight.mesh.tensor_parallel.size > 1:
             own = _FromPeers.apply(own, weight)
         direct = own if direct is None else direct + own
     return None if direct is None else run_gradient_hooks(weight.at_rest, direct)
+
+
+class _MeanOverTokenShares(torch.autograd.Function):
+    """Each context-parallel rank finds the gradient of its tokens, times the number of ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, group: dist.ProcessGroup) -> Tensor:
+        mean = (own / group.size()).contiguous()
+        dist.all_reduce(mean, group=group)
+        return mean
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 class _FromPeers(torch.autograd.Function):

@@ -195,6 +195,11 @@ def current_parameter(parameter: Tensor) -> Tensor:
     return current
 
 
+def is_working(tensor: Tensor) -> bool:
+    """Whether it is a weight at work in its layer, whose gradient the engine will reduce."""
+    return type(tensor) is WorkingParameter
+
+
 def storage_of(parameter: Tensor) -> torch.UntypedStorage:
     """Return the tensor's own storage, past any override."""
     with as_plain_tensors():

@@ -213,7 +213,7 @@ class Reads:
         if lockstep is not None and (peers := lockstep.peers) is not None:
             if self.progress < progress:
                 return
-            is_peer = reader in mesh.tensor_parallel.global_ranks
+            is_peer = reader in mesh.same_batch.global_ranks
             has_passed = lockstep.rounds > meetings or (is_peer and peers.rounds > peer_meetings)
             is_waiting = lockstep.is_waiting or peers.is_waiting
             position = (self.progress, self._own_reads, lockstep.rounds, peers.rounds, is_waiting)

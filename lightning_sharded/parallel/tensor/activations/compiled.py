@@ -42,7 +42,7 @@ def own_part(whole: Tensor, cut: Cut, peers: Peers) -> Tensor:
 
 
 def _own_part(whole: Tensor, cut: Cut, peers: Peers) -> Tensor:
-    if isinstance(whole, SplitTensor) and whole.cut == cut and whole.has_current_part():
+    if isinstance(whole, SplitTensor) and whole.cut == cut and whole.is_split_among(peers):
         return whole.part
     part: Tensor = ScatterToTensorParallel.apply(materialized(whole), cut, peers)
     return part

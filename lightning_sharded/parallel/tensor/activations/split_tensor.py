@@ -78,6 +78,7 @@ class SplitTensor(LazyTensor):
     _whole_version = _linked_version = 0
     _is_exposed = False  # to writes that leave no trace
     _is_rerouted = False
+    has_copied_views = False  # Their parts would miss a write to this one's.
     _retained: Tensor | None = None
     # For a view: the gradient of its whole tensor, on the way to its part.
     _diverted: list[Tensor] | None = None
@@ -129,7 +130,18 @@ class SplitTensor(LazyTensor):
         if root._is_exposed or self.grad_fn is not self._node or root.grad_fn is not root._node:
             return False
         whole = root._whole
-        return whole is None or (not whole.is_inference() and not root._was_written())
+        if whole is None:
+            return True
+        return not (whole.is_inference() or root.has_copied_views or root._was_written())
+
+    def is_split_among(self, peers: Peers) -> bool:
+        """Whether these ranks have its parts, and those are current."""
+        return self.peers.group is peers.group and self.has_current_part()
+
+    def may_have_changed(self) -> bool:
+        """Whether anything has written to this tensor, which is no view, since it was made."""
+        is_untracked = self._whole is not None and self._whole.is_inference()
+        return is_untracked or self._was_written() or _writes_to(self.part) > 0
 
     def _was_written(self) -> bool:
         return self._whole is not None and _writes_to(self._whole) != self._whole_version
@@ -170,7 +182,7 @@ class SplitTensor(LazyTensor):
 
     def may_write_part(self) -> bool:
         """Whether a write to `part` is enough, since nothing has gathered the whole tensor."""
-        return self.root._whole is None
+        return self.root._whole is None and not self.root.has_copied_views
 
     def follow_write(self) -> None:
         """After a write in place, make the graph lead from each alias to the new values."""
@@ -214,7 +226,7 @@ class SplitTensor(LazyTensor):
             if grad is None:  # Only other views of the same tensor were used.
                 return None
             peers.meet(_GATHERING, even_in_step=True)
-            changed = hook(gather_parts(grad, cut, peers.group))
+            changed = hook(gather_parts(grad, cut, peers.group, peers.order))
             return None if changed is None else cut.part(changed, peers.rank, peers.size)
 
         return self.part.register_hook(on_part)
@@ -236,6 +248,7 @@ class SplitTensor(LazyTensor):
 
     def _gather(self) -> Tensor:
         self._announce_gather()
+        self.peers.on_gather(self)
         if self.is_logits and self.part.requires_grad:
             warnings.warn(
                 "split_logits=True saves nothing here: a training step uses the logits for "
@@ -259,7 +272,7 @@ class SplitTensor(LazyTensor):
             if rule is _of_metadata:
                 return _of_metadata(func, args, kwargs)
             is_usual = args and kwargs.get("out") is None
-            if rule is not None and is_usual and _have_current_parts((*args, *kwargs.values())):
+            if rule is not None and is_usual and _suit_a_rule((*args, *kwargs.values())):
                 if (result := rule(func, args, kwargs)) is not None:
                     return result
         return _on_whole(func, called_name(func), args, kwargs)
@@ -306,12 +319,17 @@ def _of_metadata(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return func(*args, **kwargs)
 
 
-def _have_current_parts(values: Iterable[Any]) -> bool:
+def _suit_a_rule(values: Iterable[Any], found: list[Peers] | None = None) -> bool:
+    """Whether the SplitTensors among the values have current parts, on the same ranks."""
+    found = [] if found is None else found
     for value in values:
         if type(value) is SplitTensor:
+            found.append(peers := value.peers)
+            if not (peers.has_rules and peers.group is found[0].group):
+                return False
             if not value._has_current_part():
                 return False
-        elif isinstance(value, SEQUENCE) and not _have_current_parts(value):
+        elif isinstance(value, SEQUENCE) and not _suit_a_rule(value, found):
             return False
     return True
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_sharded.modules.float8 import is_float8_linear
 from lightning_sharded.modules.four_bit import is_packed_linear, state_of
 from lightning_sharded.modules.hooks import computes_weight
 from lightning_sharded.modules.upstream import skip_global_hooks, state_without_hooks
@@ -20,9 +21,11 @@ def copy_module(module: M, weights: Callable[[Tensor], Tensor]) -> M:
     """Return a copy with the module's buffers, caches and settings, but none of its hooks.
 
     Each parameter of the copy holds `weights(parameter)`. A 4-bit layer becomes a plain one, since
-    packed bytes can take no other values and get no gradient.
+    packed bytes can take no other values and get no gradient. So does a float8 layer, whose
+    rounding would hide an error.
     """
     memo: dict[int, Any] = {id(m): object.__new__(type(m)) for m in module.modules()}
+    memo |= {id(m): object.__new__(nn.Linear) for m in filter(is_float8_linear, module.modules())}
     unpacked: dict[int, Tensor] = {}
     for layer in filter(is_packed_linear, module.modules()):
         state = state_of(layer)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.parallel.tensor.checking.copies import copy_module, copy_or_share
+from lightning_sharded.parallel.tensor.experts import library_experts
 from lightning_sharded.parallel.tensor.linears import is_linear, widths_of
 from lightning_sharded.parallel.tensor.plan import parent_of, relative_to
 from lightning_sharded.tensors.upstream import tree_map, tree_map_only
@@ -135,7 +136,13 @@ def weightless_copy(
     for path, layer in copied.named_modules():
         if is_linear(layer) and not (isinstance(layer, nn.Linear) and _has_own_forward(layer)):
             layer.forward = partial(product, path, layer)
+    for path in library_experts(copied):  # Their kernels take no constant weight.
+        copied.get_submodule(path).forward = _tokens_as_given
     return copied
+
+
+def _tokens_as_given(*args: Any, **kwargs: Any) -> Any:
+    return (*args, *kwargs.values())[0].clone()
 
 
 def _has_own_forward(layer: nn.Linear) -> bool:

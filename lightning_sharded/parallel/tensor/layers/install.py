@@ -16,27 +16,43 @@ from lightning_sharded.parallel.tensor.collectives import (
 )
 from lightning_sharded.parallel.tensor.layers.attention import headwise
 from lightning_sharded.parallel.tensor.layers.embedding import embedding_rowwise
-from lightning_sharded.parallel.tensor.layers.linear import install_linear, split_by_inputs
+from lightning_sharded.parallel.tensor.layers.experts import SplitExperts
+from lightning_sharded.parallel.tensor.layers.linear import (
+    Pairing,
+    install_linear,
+    split_by_inputs,
+    usual_pairing,
+)
 from lightning_sharded.parallel.tensor.layers.region import Region
 from lightning_sharded.parallel.tensor.layers.weights import INPUTS, SplitWeight
-from lightning_sharded.parallel.tensor.plan import Block
+from lightning_sharded.parallel.tensor.plan import Block, Style
 from lightning_sharded.parallel.tensor.slots import cut_slots
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.upstream import is_transforming, outside_transforms
 
 
 def install_split_layers(
-    module: nn.Module, block: Block, peers: Peers, gives_logits: bool = False
+    module: nn.Module,
+    block: Block,
+    peers: Peers,
+    gives_logits: bool = False,
+    pairing: Pairing | None = None,
 ) -> Region:
-    """Make the block compute on this rank's part of its weights, which the caller cuts."""
+    """Make the block compute on this rank's part of its weights, which the caller cuts.
+
+    `peers` split its activations. They split its weights too, unless a `pairing` says otherwise.
+    """
+    pairing = pairing or usual_pairing(peers)
     region = Region(module, block, peers)
     cuts: dict[nn.Module, dict[str, Cut]] = {}
     for (layer, name), cut in cut_slots(module, block).items():
         cuts.setdefault(layer, {})[name] = cut
     own_forwards = {layer: layer.forward for layer in cuts}
-    for name in block.styles:
+    for name, style in block.styles.items():
         layer = module.get_submodule(name)
-        if isinstance(layer, nn.MultiheadAttention):
+        if style is Style.EXPERTS:
+            wrap_forward(layer, SplitExperts(layer, peers))
+        elif isinstance(layer, nn.MultiheadAttention):
             wrap_forward(layer, partial(headwise, layer, region))
             columns = Cut(-1, (layer.embed_dim,))
             weight = SplitWeight(layer.out_proj, INPUTS, columns, peers)
@@ -44,9 +60,9 @@ def install_split_layers(
         elif isinstance(layer, nn.Embedding):
             wrap_forward(layer, partial(embedding_rowwise, layer, peers))
         else:
-            install_linear(layer, name, block, region, gives_logits)
+            install_linear(layer, name, block, region, pairing, gives_logits)
     for layer, own in own_forwards.items():
-        wrap_forward(layer, partial(_unless_transformed, layer, cuts[layer], peers, own))
+        wrap_forward(layer, partial(_unless_transformed, layer, cuts[layer], pairing.peers, own))
     if any(style.needs_partner for style in block.styles.values()):
         for table in module.modules():  # as T5's bias for each relative position and head
             if isinstance(table, nn.Embedding) and table.embedding_dim == block.adaptation.heads:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.parallel.tensor.activations.compiled import split_activation
+from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.parallel.tensor.collectives import GatherFromTensorParallel, Peers
 from lightning_sharded.parallel.tensor.layers.dora import install_split_dora
 from lightning_sharded.parallel.tensor.layers.region import Region, copy_to_peers, reduce_from_peers
@@ -26,10 +27,24 @@ from lightning_sharded.parallel.tensor.linears import (
 from lightning_sharded.parallel.tensor.plan import Block, Style
 from lightning_sharded.parallel.tensor.slots import makes_shared_heads, sections_of
 from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.lazy import materialized
+
+
+class Pairing(NamedTuple):
+    """Who splits the weights of a block, and the forwards of its colwise and rowwise layers."""
+
+    peers: Peers
+    colwise: Callable[..., Tensor]
+    rowwise: Callable[..., Tensor]
+
+
+def usual_pairing(peers: Peers) -> Pairing:
+    """Return the pairing in which activations are split among the peers as the weights are."""
+    return Pairing(peers, _colwise, _rowwise)
 
 
 def install_linear(
-    layer: nn.Module, name: str, block: Block, region: Region, gives_logits: bool
+    layer: nn.Module, name: str, block: Block, region: Region, pairing: Pairing, gives_logits: bool
 ) -> None:
     """Give one linear layer of the block the forward that its style asks for."""
     style, cut = block.styles[name], Cut(-1, sections_of(layer, name, block))
@@ -41,12 +56,14 @@ def install_linear(
         if shares_heads:
             wrap_forward(product, partial(_shared_heads, product, spans, region))
             continue
-        weight = split_weights[product] = SplitWeight(product, dim, cut, peers)
+        weight = split_weights[product] = SplitWeight(product, dim, cut, pairing.peers)
         forward: Callable[..., Tensor]
         if style.needs_partner:
-            forward = partial(_colwise if style.splits_outputs else _rowwise, weight, region)
+            forward = partial(
+                pairing.colwise if dim == OUTPUTS else pairing.rowwise, weight, region
+            )
         elif style.splits_outputs:
-            forward = partial(_split_by_outputs, weight, gives_logits)
+            forward = partial(split_by_outputs, weight, gives_logits)
         else:
             forward = partial(split_by_inputs, weight)
         wrap_forward(product, forward)
@@ -66,14 +83,15 @@ def _own_spans(cut: Cut, block: Block, peers: Peers) -> list[tuple[int, int]]:
     return [by_head[i] if size == width else evenly[i] for i, size in enumerate(cut.sections)]
 
 
-def _own_outputs(weight: SplitWeight, input: Tensor) -> Tensor:
+def own_outputs(weight: SplitWeight, input: Tensor) -> Tensor:
+    """Return this rank's part of the layer's output."""
     return weight.times(input, own(weight.layer.bias, 0, weight.cut, weight.peers))
 
 
 def _colwise(weight: SplitWeight, region: Region, _: Any, input: Tensor) -> Tensor:
     if not region.keeps_split():
-        return _split_by_outputs(weight, False, _, input)
-    part = _own_outputs(weight, region.enter(input, weight.layer.training))
+        return split_by_outputs(weight, False, _, input)
+    part = own_outputs(weight, region.enter(input, weight.layer.training, weight.peers))
     return (
         split_activation(part, weight.cut, weight.peers) if region.adaptation.is_guarded else part
     )
@@ -84,23 +102,25 @@ def _shared_heads(
 ) -> Tensor:
     # In a guarded block, attention takes this rank's head from the whole result.
     if not region.keeps_split() or region.adaptation.is_guarded:
-        return forward(input)
-    return times_rows(layer, spans, region.enter(input, layer.training))
+        return materialized(forward(input)) if _has_other_peers(input, region) else forward(input)
+    return times_rows(layer, spans, region.enter(input, layer.training, region.peers))
+
+
+def _has_other_peers(input: Tensor, region: Region) -> bool:
+    """As tokens have under context parallelism. They cannot meet the region's split heads."""
+    return isinstance(input, SplitTensor) and input.peers is not region.peers
 
 
 def _rowwise(weight: SplitWeight, region: Region, _: Any, input: Tensor) -> Tensor:
-    if (
-        region.keeps_split()
-        and not region.adaptation.is_guarded
-        and input.shape[-1] == weight.cut.sections[0]
-    ):
-        raise RuntimeError(f"A rowwise layer of {region.path} got an input that is not split.")
+    if region.keeps_split():
+        region.require_split(input, weight.cut)
     region.leave()
     return split_by_inputs(weight, _, input)
 
 
-def _split_by_outputs(weight: SplitWeight, is_logits: bool, _: Any, input: Tensor) -> Any:
-    part = _own_outputs(weight, copy_to_peers(input, weight.peers))
+def split_by_outputs(weight: SplitWeight, is_logits: bool, _: Any, input: Tensor) -> Any:
+    """Compute this rank's outputs, and gather them. Logits are gathered only when used."""
+    part = own_outputs(weight, copy_to_peers(input, weight.peers))
     if is_logits:
         return split_activation(part, weight.cut, weight.peers, is_logits=True)
     return GatherFromTensorParallel.apply(part, weight.cut, weight.peers)

@@ -24,7 +24,7 @@ from lightning_sharded.parallel.tensor.collectives import (
     ScatterToTensorParallel,
     even_cut,
 )
-from lightning_sharded.parallel.tensor.library import is_hugging_face
+from lightning_sharded.parallel.tensor.library import is_hugging_face, is_library_code
 from lightning_sharded.parallel.tensor.plan import Block, without_numbers
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.lazy import materialized
@@ -38,17 +38,19 @@ def copy_to_peers(whole: Tensor, peers: Peers) -> Tensor:
     """Return the input for layers that each rank computes a part of. Its gradient is summed."""
     result = whole.materialize() if isinstance(whole, Proxy) else whole
     if isinstance(whole, SplitTensor):
-        if whole.has_current_part():
+        if whole.is_split_among(peers):
             result = GatherFromSequenceParallel.apply(whole.part, whole.cut, peers)
             return result
         result = whole.materialize()
-    if torch.is_grad_enabled() and result.requires_grad:
+    if torch.is_grad_enabled() and result.requires_grad and peers.size > 1:
         result = CopyToTensorParallel.apply(result, peers)
     return result
 
 
 def reduce_from_peers(partial_sum: Tensor, peers: Peers) -> Tensor:
     """Return the sum of the peers' terms. Under sequence parallelism, its tokens stay split."""
+    if peers.size == 1:  # as under context parallelism alone
+        return partial_sum
     if peers.splits_sequence and partial_sum.ndim > 2:
         tokens = even_cut(partial_sum, -2)
         if tokens.length(peers.size - 1, peers.size):
@@ -63,9 +65,9 @@ def _with_whole_activations(result: Any, peers: Peers) -> Any:
     """Code on one rank alone may use what a block returns. Only its output's tokens stay split."""
 
     def is_inner(value: Any) -> bool:
-        return isinstance(value, SplitTensor) and not (
-            peers.splits_sequence and value.cut.dim == -2
-        )
+        if not isinstance(value, SplitTensor) or value.peers is not peers:
+            return False
+        return not (peers.splits_sequence and value.cut.dim == -2)
 
     if type(result) is Tensor or not any(map(is_inner, tree_leaves(result))):
         return result
@@ -87,6 +89,7 @@ class Region:
         self.summed: list[tuple[nn.Module, str]] = []
         self._inner = [inner for inner in module.modules() if inner is not module]
         self._is_hugging_face = is_hugging_face(module)
+        self._is_library_code = is_library_code(module)
         self._shows_heads = [module] if block.returns_heads else []
         self._arguments = list(inspect.signature(module.forward).parameters)
         self._per_head = {name for name in self._arguments if PER_HEAD_ARGUMENT.search(name)}
@@ -98,7 +101,7 @@ class Region:
         for holder in {holder for holder, *_ in self._sizes}:
             copy_with(holder, {name: whole for h, name, whole, _ in self._sizes if h is holder})
         self._in_block = self._is_split = False
-        self._copied_input: tuple[Tensor, bool, Tensor] | None = None
+        self._copied_input: tuple[Tensor, tuple[bool, Peers], Tensor] | None = None
         self._narrowed: tuple[Tensor, Tensor] | None = None
         self._switch(split=True)
         self._leave_sizes()
@@ -140,7 +143,9 @@ class Region:
         if torch.compiler.is_compiling():
             return forward(*args, **kwargs)
         gathers = self.peers.lazy_gathers
-        result = _with_whole_activations(forward(*args, **kwargs), self.peers)
+        result = forward(*args, **kwargs)
+        if not self._is_library_code:  # Its attention weights are only for hooks.
+            result = _with_whole_activations(result, self.peers)
         if self.peers.lazy_gathers != gathers and not self.peers.splits_sequence:
             self._report(f"{self.peers.last_gathered_for} needs them whole")
         return result
@@ -186,7 +191,7 @@ class Region:
             if (
                 isinstance(value, SplitTensor)
                 and value.cut == self._by_head
-                and value.has_current_part()
+                and value.is_split_among(self.peers)
             ):
                 return value.part
             return ScatterToTensorParallel.apply(materialized(value), self._by_head, self.peers)
@@ -238,22 +243,30 @@ class Region:
             self._switch(split=False)
         return self._is_split
 
+    def require_split(self, input: Tensor, cut: Cut) -> None:
+        """Raise a RuntimeError if a rowwise layer with no guard got all of its input features."""
+        if not self.adaptation.is_guarded and input.shape[-1] == cut.sections[0]:
+            raise RuntimeError(f"A rowwise layer of {self.path} got an input that is not split.")
+
     def true_input(self, given: Tensor) -> Tensor:
         """Return the block's real input, if `given` is the narrow dummy that replaced it."""
         return self._narrowed[1] if self._narrowed and given is self._narrowed[0] else given
 
-    def enter(self, given: Tensor, training: bool) -> Tensor:
-        """Return the input for a colwise layer. Layers with one input share one all-reduce."""
+    def enter(self, given: Tensor, training: bool, peers: Peers) -> Tensor:
+        """Return the input for a colwise layer, which these peers each compute a part of.
+
+        Layers with one input share one all-reduce.
+        """
         whole = self.true_input(given)
         if training and not self.adaptation.is_guarded:
             self.randomness.separate(whole.device)
-        is_tracked = torch.is_grad_enabled()
+        kind = torch.is_grad_enabled(), peers
         if (
             self._copied_input is None
             or self._copied_input[0] is not whole
-            or self._copied_input[1] != is_tracked
+            or self._copied_input[1] != kind
         ):
-            self._copied_input = whole, is_tracked, copy_to_peers(whole, self.peers)
+            self._copied_input = whole, kind, copy_to_peers(whole, peers)
         return self._copied_input[2]
 
     def leave(self) -> None:

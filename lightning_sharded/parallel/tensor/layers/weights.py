@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_sharded.modules.float8 import float8_product, is_float8_linear
 from lightning_sharded.modules.four_bit import dequantize, is_packed_linear, packed_cut, state_of
 from lightning_sharded.parallel.tensor.activations.compiled import own_part
 from lightning_sharded.parallel.tensor.collectives import GatherFromTensorParallel, Peers
@@ -20,7 +21,7 @@ OUTPUTS, INPUTS = 0, 1
 
 def own(tensor: Any, dim: int, cut: Cut, peers: Peers) -> Any:
     """Return this rank's part, also where pruning or functional_call has put a whole tensor."""
-    if tensor is None or tensor.shape[dim] != sum(cut.sections):
+    if tensor is None or peers.size == 1 or tensor.shape[dim] != sum(cut.sections):
         return tensor
     return own_part(tensor, Cut(dim, cut.sections), peers)
 
@@ -60,7 +61,7 @@ class SplitWeight:
         """Return `F.linear` with this rank's part."""
         if self._is_packed:
             return _packed_product(self.layer, input, self._unpacked, bias)
-        return F.linear(input, self.part(), bias)
+        return _product(self.layer, input, self.part(), bias)
 
     def _unpacked(self, packed: Tensor, dtype: torch.dtype | None) -> Tensor:
         state, peers = state_of(self.layer), self.peers
@@ -92,7 +93,13 @@ def times_rows(layer: Any, spans: list[tuple[int, int]], input: Tensor) -> Tenso
     bias = None if layer.bias is None else take_spans(layer.bias, 0, spans)
     if is_packed_linear(layer):
         return _packed_product(layer, input, unpacked, bias)
-    return F.linear(input, take_spans(_plain_weight(layer), 0, spans), bias)
+    return _product(layer, input, take_spans(_plain_weight(layer), 0, spans), bias)
+
+
+def _product(layer: nn.Module, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if is_float8_linear(layer):
+        return float8_product(layer, input, weight, bias)
+    return F.linear(input, weight, bias)
 
 
 Unpack = Callable[[Tensor, torch.dtype | None], Tensor]

@@ -71,13 +71,6 @@ def guess_adaptations(module: nn.Module, block: Block, tp: int) -> list[Adaptati
     reads_own_width = min(inners) == widths_of(module.get_submodule(next(iter(outputs))))[0]
     is_guess = block.source is Source.DATAFLOW
     guesses: list[Adaptation] = []
-    # Hugging Face's code is known, and runs faster with no guard.
-    if not is_library_code(module) or (
-        block.source in (Source.USER, Source.DATAFLOW) and not heads
-    ):
-        for sections in _fused_sections(outputs, inners, shared_kv, tp):
-            guess = Adaptation(sections=sections, shared_kv=shared_kv, is_guarded=True)
-            guesses.append(guess)
     for narrows_input in (False, True) if reads_own_width else (False,):
         for sections in _fused_sections(outputs, inners, shared_kv, tp):
             widths = {*outputs.values(), *inners, *(n for own in sections.values() for n in own)}
@@ -87,6 +80,15 @@ def guess_adaptations(module: nn.Module, block: Block, tp: int) -> list[Adaptati
                     sizes, sections, count, shared_kv, False, is_guess, narrows_input
                 )
                 guesses.append(guess)
+    guarded = [
+        Adaptation(sections=sections, shared_kv=shared_kv, is_guarded=True)
+        for sections in _fused_sections(outputs, inners, shared_kv, tp)
+    ]
+    # Hugging Face's code is known, and runs faster with no guard.
+    is_known = is_library_code(module) and (
+        heads or block.source not in (Source.USER, Source.DATAFLOW)
+    )
+    guesses = guesses + guarded if is_known else guarded + guesses
     return [guess for position, guess in enumerate(guesses) if guess not in guesses[:position]]
 
 

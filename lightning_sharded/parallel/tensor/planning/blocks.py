@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.modules.float8 import KERNEL_MULTIPLE, suits_kernel
 from lightning_sharded.modules.upstream import BOOKKEEPING
+from lightning_sharded.parallel.tensor.experts import expert_count, why_not_experts
 from lightning_sharded.parallel.tensor.linears import (
     products_of,
     why_no_weight,
@@ -97,10 +99,15 @@ def obstacle(module: nn.Module, block: Block, tp: int) -> str | None:
         layer = module.get_submodule(name)
         if reason := _why_unfit(layer, style):
             return f"{name or 'it'} {reason}"
-        if isinstance(layer, nn.Embedding):
+        if style is Style.EXPERTS:
+            if not chunk_span(count := expert_count(layer), tp - 1, tp)[1]:
+                return f"it has {count} experts, which {_only(lambda n: count % n == 0)}"
+        elif isinstance(layer, nn.Embedding):
             widths.append(layer.num_embeddings)
         elif style is not Style.HEADWISE:
             widths.append(widths_of(layer)[style.splits_outputs])
+            if not all(suits_kernel(layer, chunk_span(widths[-1], r, tp)[1]) for r in range(tp)):
+                return f"float8 needs each rank's width to be a multiple of {KERNEL_MULTIPLE}"
 
     heads = heads_of(module, block)
     if heads and not heads.allow(tp):
@@ -117,6 +124,8 @@ def obstacle(module: nn.Module, block: Block, tp: int) -> str | None:
 
 
 def _why_unfit(layer: nn.Module, style: Style) -> str | None:
+    if style is Style.EXPERTS:
+        return why_not_experts(layer)
     if style is Style.HEADWISE:
         if isinstance(layer, nn.MultiheadAttention):
             if layer.bias_k is not None or layer.add_zero_attn:

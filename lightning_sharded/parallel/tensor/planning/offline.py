@@ -11,22 +11,27 @@ from lightning_sharded.comm.mesh import Axis
 from lightning_sharded.comm.upstream import gloo_group
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.plan import Block, Plan, Style
-from lightning_sharded.parallel.tensor.planning.resolve import prove, resolve_with
+from lightning_sharded.parallel.tensor.planning.resolve import Prover, prove, resolve_with
 
 CPU = torch.device("cpu")
 
 
 def resolve_offline(model: nn.Module, user_plan: Mapping[str, Style], tp: int) -> Plan:
     """As `resolve_plan`, with no process group. It holds one block for each rank."""
+    return resolve_with(model, user_plan, tp, CPU, prover_in_threads(model, tp))
+
+
+def prover_in_threads(model: nn.Module, ranks: int) -> Prover:
+    """Return a prover that splits a block among so many threads."""
 
     def verdicts_on(block: Block) -> list[Block]:
         store = dist.HashStore()
 
         def as_rank(rank: int) -> Block:
-            group = gloo_group(store, rank, tp)
+            group = gloo_group(store, rank, ranks)
             return prove(model, block, CheckGroup(Axis(group, group), CPU, shares_generators=True))
 
-        with ThreadPoolExecutor(tp) as threads:
-            return list(threads.map(as_rank, range(tp)))
+        with ThreadPoolExecutor(ranks) as threads:
+            return list(threads.map(as_rank, range(ranks)))
 
-    return resolve_with(model, user_plan, tp, CPU, verdicts_on)
+    return verdicts_on

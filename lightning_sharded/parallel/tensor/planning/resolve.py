@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from lightning_sharded.comm.agreement import gather_objects
-from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.mesh import Axis, Mesh
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.parallel.tensor.checking.check import Disproved, UnusableInput, check_block
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup, check_conditions
+from lightning_sharded.parallel.tensor.checking.experts import expert_calls, with_few_experts
 from lightning_sharded.parallel.tensor.checking.features import features_of
 from lightning_sharded.parallel.tensor.checking.probe import probe_calls
 from lightning_sharded.parallel.tensor.checking.side_effects import undoing_side_effects
@@ -18,6 +19,7 @@ from lightning_sharded.parallel.tensor.library import is_library_code
 from lightning_sharded.parallel.tensor.plan import (
     Adaptation,
     Block,
+    Entry,
     Plan,
     PlanError,
     Source,
@@ -30,19 +32,27 @@ from lightning_sharded.parallel.tensor.planning.sources import all_entries, user
 from lightning_sharded.parallel.tensor.shared import is_marked
 from lightning_sharded.parallel.tensor.slots import Slot, cut_slots, parameter_at
 
+Prover = Callable[[Block], list[Block]]
+"""Gives what `prove` returns for the block on each rank."""
+
 
 def resolve_plan(model: nn.Module, user_plan: Mapping[str, Style], mesh: Mesh) -> Plan:
     """Return a proved plan, and leave the model as it is. A collective.
 
     Raises a PlanError on all ranks if an entry of `user_plan` cannot be honoured.
     """
+    verdicts_on = prover_among(model, mesh.tensor_parallel, mesh)
+    return resolve_with(model, user_plan, mesh.layout.tp, mesh.device, verdicts_on)
+
+
+def prover_among(model: nn.Module, ranks: Axis, mesh: Mesh) -> Prover:
+    """Return a prover that splits a block among `ranks`. Calling it is a collective of the mesh."""
 
     def verdicts_on(block: Block) -> list[Block]:
-        return gather_objects(
-            prove(model, block, CheckGroup(mesh.tensor_parallel, mesh.device)), mesh.world.control
-        )
+        verdict = prove(model, block, CheckGroup(ranks, mesh.device))
+        return gather_objects(verdict, mesh.world.control)
 
-    return resolve_with(model, user_plan, mesh.layout.tp, mesh.device, verdicts_on)
+    return verdicts_on
 
 
 def resolve_with(
@@ -50,27 +60,20 @@ def resolve_with(
     user_plan: Mapping[str, Style],
     tp: int,
     device: torch.device,
-    verdicts_on: Callable[[Block], list[Block]],
+    verdicts_on: Prover,
 ) -> Plan:
-    """As `resolve_plan`, where `verdicts_on(block)` gives what `prove` returns on each rank."""
+    """As `resolve_plan`, with any prover."""
     given = user_entries(model, user_plan)  # Also at tp=1, so that a typing error shows early.
     if tp == 1:
         return Plan(tp, note="Nothing is split at tensor_parallel_size=1.")
-    with check_conditions(device), undoing_side_effects(model):
-        entries, reasons = all_entries(model, given)
-        blocks = group_into_blocks(model, entries)
+    blocks, reasons = find_blocks(model, given, device)
     for block in blocks:
         module = model.get_submodule(block.path)
         block.refusal = block.refusal or obstacle(module, block, tp)
-    _refuse_unequal_ties(model, blocks)
+    refuse_unequal_ties(model, blocks)
     _raise_for_user(blocks, tp)
-    for alike in _by_kind(model, blocks):
-        with check_conditions(device), undoing_side_effects(model):
-            verdicts = verdicts_on(alike[0])
-        verdict = next((v for v in verdicts if v.refusal is not None), verdicts[0])
-        for block in alike:
-            vars(block).update(vars(verdict), path=block.path)
-    _refuse_unequal_ties(model, blocks)
+    prove_each_kind(model, blocks, device, verdicts_on)
+    refuse_unequal_ties(model, blocks)
     _raise_for_user(blocks, tp)
 
     planned = {
@@ -87,6 +90,27 @@ def resolve_with(
     return Plan(tp, blocks, whole)
 
 
+def find_blocks(
+    model: nn.Module, given: Mapping[str, Entry], device: torch.device
+) -> tuple[list[Block], dict[str, str]]:
+    """Return the blocks of all sources, not yet proved, and why other layers are in none."""
+    with check_conditions(device), undoing_side_effects(model):
+        entries, reasons = all_entries(model, given)
+        return group_into_blocks(model, entries), reasons
+
+
+def prove_each_kind(
+    model: nn.Module, blocks: list[Block], device: torch.device, verdicts_on: Prover
+) -> None:
+    """Prove one block of each kind, and give its verdict to all that are like it."""
+    for alike in _by_kind(model, blocks):
+        with check_conditions(device), undoing_side_effects(model):
+            verdicts = verdicts_on(alike[0])
+        verdict = next((v for v in verdicts if v.refusal is not None), verdicts[0])
+        for block in alike:
+            vars(block).update(vars(verdict), path=block.path)
+
+
 def refusal_error(block: Block, reason: str, tp: int) -> PlanError:
     """Return the error for a block of the user's plan that cannot be split."""
     return PlanError(
@@ -101,8 +125,8 @@ def _raise_for_user(blocks: list[Block], tp: int) -> None:
             raise refusal_error(block, block.refusal, tp)
 
 
-def _refuse_unequal_ties(model: nn.Module, blocks: list[Block]) -> None:
-    """A matrix is split only if all the layers that hold it split it the same way."""
+def refuse_unequal_ties(model: nn.Module, blocks: list[Block]) -> None:
+    """Refuse the blocks with a matrix that another layer holds and splits in another way."""
     holders: dict[nn.Parameter, dict[Slot, str]] = {}
     for path, module in model.named_modules():
         for name, parameter in parameter_slots(module).items():
@@ -144,7 +168,11 @@ def prove(model: nn.Module, block: Block, check_group: CheckGroup) -> Block:
         replace(block, adaptation=f)
         for f in guess_adaptations(module, block, check_group.ranks.size)
     ]
-    for call in probe_calls(model, block.path):
+    calls = probe_calls(model, block.path)
+    if has_experts := Style.EXPERTS in block.styles.values():
+        module = with_few_experts(module, check_group.ranks.size)
+        calls = expert_calls(module)
+    for call in calls:
         reasons: dict[bool, str] = {}  # the first with a guard, and the first without
         for guess in guesses:
             try:
@@ -159,6 +187,8 @@ def prove(model: nn.Module, block: Block, check_group: CheckGroup) -> Block:
                 return replace(found, proved=True, proved_with=features_of(module, found, call))
         else:
             return replace(block, refusal=reasons[False])
+    if has_experts:
+        return replace(block, refusal="it does not run on tokens, expert indices and weights")
     if block.source is not Source.USER and (not block.path or block.source is Source.KIND):
         return replace(block, refusal="no input was found to check it with")
     return guesses[0]

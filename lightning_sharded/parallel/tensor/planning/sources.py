@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from torch import nn
 
+from lightning_sharded.parallel.tensor.experts import library_experts, why_not_experts
 from lightning_sharded.parallel.tensor.linears import base_of, is_linear, widths_of
 from lightning_sharded.parallel.tensor.plan import (
     Entry,
@@ -28,6 +29,8 @@ USUAL_NAMES = (
     (("w1", "w2"), "w3"),
     (("w1",), "w2"),
 )
+# Hugging Face's style for a layer of latent attention that stays whole. A guard does the rest.
+LATENT_PROJECTION = "mla_kv_a_proj"
 LEAST_VOCABULARY_SHARE = 0.05
 _LORA_PART = re.compile(r"\.(base_layer|lora_[AB]\.\w+)$")
 STYLES = {style.value: style for style in Style}
@@ -91,7 +94,10 @@ def all_entries(
     """
     entries: dict[str, Entry] = {}
     _collect(model, "", entries)
-    entries |= given
+    for path in library_experts(model):
+        entries[path] = Entry(Style.EXPERTS, Source.KIND)
+    listed = [path for path, entry in given.items() if _lists_experts(model, path, entry)]
+    entries |= {path: entry for path, entry in given.items() if path not in listed}
     for path, module in model.named_modules():
         if isinstance(module, nn.MultiheadAttention):
             entries.setdefault(path, Entry(Style.HEADWISE, Source.KIND))
@@ -102,10 +108,34 @@ def all_entries(
     sure = {path for path, head in heads.items() if base_of(head).weight in tied}
     found, reasons = dataflow_entries(model, {*entries, *sure})
     entries |= found
+    for path in listed:
+        entries |= _entries_of_listed_experts(path, entries, given)
+    for path, module in model.named_modules():
+        if "expert" in path.rpartition(".")[2] and why_not_experts(module) is None:
+            reasons[path] = 'if these are stacked experts, give them the style "experts" in tp_plan'
     for paths, style in ((tables, Style.EMBEDDING_ROWWISE), (heads, Style.COLWISE_GATHER_OUTPUT)):
         for path in paths:
             entries.setdefault(path, Entry(style, Source.KIND))
     return entries, reasons
+
+
+def _lists_experts(model: nn.Module, path: str, entry: Entry) -> bool:
+    is_list = isinstance(model.get_submodule(path), nn.ModuleList | nn.ModuleDict)
+    return is_list and entry.style is Style.EXPERTS
+
+
+def _entries_of_listed_experts(
+    path: str, entries: Mapping[str, Entry], given: Mapping[str, Entry]
+) -> dict[str, Entry]:
+    """An expert that is a module of its own is split by width, as any other block is."""
+    inside = {name: entry for name, entry in entries.items() if name.startswith(f"{path}.")}
+    if not inside:
+        raise PlanError(
+            f'tp_plan gives {path} the style "experts", but no pair of linear layers was found in '
+            f'them. Name their layers, as in "{path}.*.up": "colwise" and "{path}.*.down": '
+            '"rowwise".'
+        )
+    return {name: Entry(e.style, Source.USER) for name, e in inside.items() if name not in given}
 
 
 def vocabulary_layers(
@@ -151,6 +181,7 @@ def _declared_entries(module: nn.Module, path: str) -> dict[str, Entry]:
         join(path, name): Entry(STYLES.get(style, str(style)), Source.DECLARED)
         for pattern, style in declared.items()
         for name in matching(pattern, names)
+        if style != LATENT_PROJECTION
     }
 
 

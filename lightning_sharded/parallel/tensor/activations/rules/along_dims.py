@@ -10,6 +10,7 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
     Options,
     all_fit,
     argument,
+    fits,
     from_end,
     is_even,
     like,
@@ -42,7 +43,7 @@ def _other_dims(split: SplitTensor, dims: Any) -> list[int] | None:
 
 @rule(
     "softmax log_softmax cumsum normalize roll flip sum mean amax amin logsumexp var std norm "
-    "linalg_norm linalg_vector_norm index_select"
+    "linalg_norm linalg_vector_norm index_select argmax argmin"
 )
 def _along(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if not _only_first_is_split(args, kwargs):
@@ -58,6 +59,35 @@ def _along(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     part = func(split.part, *args[1:], **kwargs)
     dropped_after = sum(dim > split.cut.dim for dim in counted) if part.ndim < split.ndim else 0
     return like(split, part, moved(split.cut, split.cut.dim + dropped_after))
+
+
+@rule("max min topk sort")
+def _values_and_indices(func: Any, args: Arguments, kwargs: Options) -> Any:
+    if not _only_first_is_split(args, kwargs):
+        return None
+    split, name = args[0], func.__name__
+    default = -1 if name in ("topk", "sort") else None
+    dim = argument(args, kwargs, 2 if name == "topk" else 1, "dim", default)
+    if type(dim) is not int or (counted := _other_dims(split, dim)) is None:
+        return None
+    parts = func(split.part, *args[1:], **kwargs)
+    is_dropped = parts[0].ndim < split.ndim and counted[0] > split.cut.dim
+    cut = moved(split.cut, split.cut.dim + is_dropped)
+    return type(parts)([like(split, part, cut) for part in parts])
+
+
+@rule("gather")
+def _gather(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
+    split, dim = args[0], argument(args, kwargs, 1, "dim")
+    index = argument(args, kwargs, 2, "index")
+    if not isinstance(split, SplitTensor) or _other_dims(split, dim) is None:
+        return None
+    cut = split.cut
+    if index.ndim != split.ndim or index.shape[cut.dim] != split.shape[cut.dim]:
+        return None
+    if not fits(index, cut) or kwargs.get("sparse_grad"):
+        return None
+    return like(split, split.part.gather(dim, own_share(index, cut, split.peers)))
 
 
 @rule("cat concat concatenate stack")

@@ -15,7 +15,12 @@ from lightning_sharded.parallel.tensor.activations.split_tensor import (
     SplitTensor,
     make_split,
 )
-from lightning_sharded.parallel.tensor.collectives import CopyOperand, Peers, ScatterOperand
+from lightning_sharded.parallel.tensor.collectives import (
+    CopyOperand,
+    Peers,
+    ScaleGradientOfView,
+    ScatterOperand,
+)
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.lazy import materialized
 
@@ -112,5 +117,11 @@ def own_share(operand: Any, cut: Cut, peers: Peers) -> Any:
 
 def shared(operand: Tensor, peers: Peers) -> Tensor:
     """Return an operand that every rank uses whole, with its gradient summed over the ranks."""
-    is_tracked = operand.requires_grad and torch.is_grad_enabled()
-    return CopyOperand.apply(operand, peers) if is_tracked else operand
+    if not (operand.requires_grad and torch.is_grad_enabled()):
+        return operand
+    result: Tensor
+    if peers.is_averaged(operand):  # That mean is then a sum for this use, and nothing is sent.
+        result = ScaleGradientOfView.apply(operand, peers.size)
+    else:
+        result = CopyOperand.apply(operand, peers)
+    return result

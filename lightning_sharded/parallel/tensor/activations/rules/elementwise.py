@@ -104,7 +104,18 @@ def _is_contiguous(func: Any, args: Arguments, kwargs: Options) -> Any:
     return _of_the_part(func, args, kwargs) if has_one_layout(args[0]) else None
 
 
-@rule("new_empty new_zeros new_ones new_full new_tensor")
+@rule("new_empty")
+def _new_empty(func: Any, args: Arguments, kwargs: Options) -> Any:
+    """Code that makes one with other last dimensions then fills it from split tensors."""
+    split, sizes = args[0], args[1] if len(args) == 2 and type(args[1]) is not int else args[1:]
+    if type(split) is SplitTensor and len(sizes) == split.ndim and not kwargs:
+        kept = split.ndim + split.cut.dim + 1
+        if kept < split.ndim and tuple(sizes[:kept]) == split.shape[:kept]:
+            return like(split, split.part.new_empty(*split.part.shape[:kept], *sizes[kept:]))
+    return _of_the_part(func, args, kwargs)
+
+
+@rule("new_zeros new_ones new_full new_tensor")
 def _of_the_part(func: Any, args: Arguments, kwargs: Options) -> Any:
     if any(isinstance(value, SplitTensor) for value in (*args[1:], *kwargs.values())):
         return None

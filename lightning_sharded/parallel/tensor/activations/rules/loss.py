@@ -1,4 +1,4 @@
-"""Cross-entropy of logits that are split by vocabulary."""
+"""Cross-entropy of logits that are split by vocabulary or by token."""
 
 from typing import Any
 
@@ -6,24 +6,51 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.comm.upstream import is_traced
-from lightning_sharded.parallel.tensor.activations.rules.common import Arguments, rule
+from lightning_sharded.parallel.tensor.activations.rules.common import (
+    Arguments,
+    Options,
+    like,
+    moved,
+    own_share,
+    rule,
+)
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.parallel.tensor.collectives import ReduceFromTensorParallel
 
 
 @rule("cross_entropy")
 def _cross_entropy(func: Any, args: Arguments, kwargs: dict[str, Any]) -> Tensor | None:
-    """In one all-reduce of a few numbers for each token."""
     logits, target = args
     options = {key: kwargs[key] for key in ("weight", "size_average", "reduce")}
     if not isinstance(logits, SplitTensor) or any(value is not None for value in options.values()):
         return None
     fits = logits.ndim > 1 and target.shape == (len(logits), *logits.shape[2:])
-    if not fits or target.dtype != torch.long or logits.cut.dim != 1 - logits.ndim:
+    if not fits or target.dtype != torch.long or type(target) is not Tensor:
         return None
-    is_usual = len(logits.cut.sections) == 1 and type(target) is Tensor
-    if not is_usual or is_traced(logits.part) or kwargs["reduction"] not in ("none", "sum", "mean"):
+    if is_traced(logits.part) or kwargs["reduction"] not in ("none", "sum", "mean"):
         return None
+    if logits.cut.dim != 1 - logits.ndim:
+        return _of_own_tokens(func, logits, target, kwargs)
+    return _of_own_classes(logits, target, kwargs) if len(logits.cut.sections) == 1 else None
+
+
+def _of_own_tokens(func: Any, logits: SplitTensor, target: Tensor, kwargs: Options) -> Tensor:
+    """In one all-reduce of one number."""
+    peers, dim = logits.peers, logits.cut.dim
+    cut = moved(logits.cut, dim + (dim == -logits.ndim))
+    losses = func(logits.part, own_share(target, cut, peers), **kwargs | {"reduction": "none"})
+    if kwargs["reduction"] == "none":
+        return like(logits, losses, cut)
+    peers.meet("a cross-entropy of split logits")
+    wide = torch.promote_types(losses.dtype, torch.float32)
+    total: Tensor = ReduceFromTensorParallel.apply(losses.sum(dtype=wide), peers)
+    if kwargs["reduction"] == "mean":
+        total = total / (target != kwargs["ignore_index"]).sum()
+    return total.to(losses.dtype)
+
+
+def _of_own_classes(logits: SplitTensor, target: Tensor, kwargs: Options) -> Tensor:
+    """In one all-reduce of a few numbers for each token."""
     peers, classes = logits.peers, logits.shape[1]
     ((start, length),) = logits.cut.spans(peers.rank, peers.size)
     part = logits.part.to(torch.promote_types(logits.dtype, torch.float32))

@@ -1,4 +1,4 @@
-"""Attention and matrix products, where the split dimension is a batch dimension: the heads."""
+"""Attention and matrix products, where the split dimension is one of heads or of tokens."""
 
 from typing import Any
 
@@ -27,10 +27,30 @@ HEADS = -3
 
 @rule("matmul __matmul__ __rmatmul__ bmm baddbmm")
 def _batched_product(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
+    if func.__name__ in ("matmul", "__matmul__") and len(args) == 2 and args[1].ndim == 2:
+        return _row_by_row(func, args, kwargs)
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     splits_matrices = any(isinstance(t, SplitTensor) and t.cut.dim > HEADS for t in tensors)
     has_vector = any(tensor.ndim < 2 for tensor in tensors[-2:])
     return None if splits_matrices or has_vector else elementwise(func, args, kwargs)
+
+
+@rule("linear")
+def _row_by_row(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
+    """A product with a whole matrix, which treats each row alone."""
+    rows, others = args[0], (*args[1:], *kwargs.values())
+    if not isinstance(rows, SplitTensor) or rows.cut.dim == -1 or len(args) < 2:
+        return None
+    if args[1].ndim != 2 or any(isinstance(value, SplitTensor) for value in others):
+        return None
+    if any(isinstance(value, Tensor) and value.ndim > 1 for value in others[1:]):
+        return None
+
+    def whole(value: Any) -> Any:
+        return shared(materialized(value), rows.peers) if isinstance(value, Tensor) else value
+
+    options = {key: whole(value) for key, value in kwargs.items()}
+    return like(rows, func(rows.part, *map(whole, args[1:]), **options))
 
 
 @rule("scaled_dot_product_attention")

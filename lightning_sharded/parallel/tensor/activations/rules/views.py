@@ -98,15 +98,15 @@ def _cut_after_reshape(old: Sequence[int], cut: Cut, new: Sequence[int], ranks: 
     """In memory order, a rank has its chunk of each of some runs of elements, which repeat."""
     if tuple(old[cut.dim :]) == tuple(new[cut.dim :]):
         return cut
-    if any(section % ranks for section in cut.sections):
-        return None
+    is_uneven = any(section % ranks for section in cut.sections)
     step = math.prod(old[len(old) + cut.dim + 1 :])
     sections = cut.sections[:1] if len(set(cut.sections)) == 1 else cut.sections
     runs, inner = [section * step for section in sections], 1
     for dim in range(-1, -len(new) - 1, -1):
         repeats, rest = divmod(new[dim] * inner, sum(runs))
         if repeats and not rest:
-            if any(run % (inner * ranks) for run in runs):
+            # Uneven chunks stay the same only where one index spans the same elements as before.
+            if inner != step if is_uneven else any(run % (inner * ranks) for run in runs):
                 return None
             return cut_of(dim, tuple(int(run // inner) for run in runs) * int(repeats))
         inner *= new[dim]
@@ -167,6 +167,19 @@ def _whole_sections(split: SplitTensor, start: int, stop: int) -> tuple[Tensor, 
     own = [0, *accumulate(length for _, length in cut.spans(peers.rank, peers.size))]
     part = split.part.narrow(cut.dim, own[first], own[last] - own[first])
     return part, cut_of(cut.dim, cut.sections[first:last])
+
+
+def _all_but_the_end(split: SplitTensor, start: int, stop: int) -> tuple[Tensor, Cut] | None:
+    """As `_whole_sections`, for a range that only the last rank loses by, as `logits[:, :-1]`."""
+    cut, peers = split.cut, split.peers
+    if start or stop < 1 or len(cut.sections) > 1:
+        return None
+    shorter = cut_of(cut.dim, (stop,))
+    if shorter.length(0, peers.size) != cut.length(0, peers.size):
+        return None
+    if not shorter.length(peers.size - 1, peers.size):
+        return None
+    return split.part.narrow(cut.dim, 0, shorter.length(peers.rank, peers.size)), shorter
 
 
 @rule("chunk split split_with_sizes unbind")
@@ -231,7 +244,8 @@ def _indexed(split: Any, index: Any) -> tuple[Tensor, tuple[Any, ...], Cut] | No
         return None
     piece: Any = split.part, split.cut
     if item != slice(None):
-        piece = _whole_sections(split, *item.indices(split.shape[dim])[:2])
+        bounds = item.indices(split.shape[dim])[:2]
+        piece = _whole_sections(split, *bounds) or _all_but_the_end(split, *bounds)
     items[position] = slice(None)
     return piece and (piece[0], tuple(items), moved(piece[1], -1 - dims_after))
 
@@ -257,7 +271,11 @@ def _get(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     source, index, cut = found
     if any(isinstance(item, Tensor) for item in index):  # That makes a copy.
         return like(args[0], source[index], cut)
-    return view_like(func, args, kwargs, source[index], cut)
+    part, sections = source[index], args[0].cut.sections
+    if len(sections) == 1 and cut.sections != sections:
+        # Else only the last rank's part would have gaps, and the ranks would then run unalike.
+        part, args[0].root.has_copied_views = part.contiguous(), True
+    return view_like(func, args, kwargs, part, cut)
 
 
 @rule("__setitem__")

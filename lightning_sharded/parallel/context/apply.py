@@ -1,0 +1,112 @@
+"""Making a model compute on this rank's tokens."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.modules.float8 import is_float8_linear
+from lightning_sharded.modules.forwards import wrap_forward
+from lightning_sharded.modules.four_bit import is_packed_linear
+from lightning_sharded.modules.hooks import is_any_watched
+from lightning_sharded.parallel.context.exchange import exchanging_pairing
+from lightning_sharded.parallel.context.tokens import Tokens
+from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
+from lightning_sharded.parallel.tensor.apply import install_blocks
+from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
+from lightning_sharded.parallel.tensor.collectives import Peers
+from lightning_sharded.parallel.tensor.experts import library_experts
+from lightning_sharded.parallel.tensor.linears import (
+    dora_layers_of,
+    is_adapted,
+    is_transposed,
+    products_of,
+)
+from lightning_sharded.parallel.tensor.plan import Block, Plan, Style
+
+
+class ContextParallel:
+    """The stages of context parallelism for one model. Make it before its forwards are wrapped.
+
+    Args:
+        tensor_parallel: The peers that split the weights.
+        is_averaged: Whether the engine averages a tensor's gradient, as it does a weight's.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        tensor_parallel: Peers,
+        is_averaged: Callable[[Tensor], bool],
+    ) -> None:
+        assert mesh.context_parallel is not None
+        self._model, self._mesh, self._tensor_parallel = model, mesh, tensor_parallel
+        self._experts = [model.get_submodule(path) for path in library_experts(model)]
+        group, meet = mesh.context_parallel.group, tensor_parallel.meet
+        self._tokens = Tokens(Peers(group, meet=meet, is_averaged=is_averaged))
+
+    def split_layers(self, plan: Plan) -> None:
+        """Give the layers their forwards, after `apply_plan` and before the weights are sharded."""
+        blocks = [block for block in plan.blocks if block.refusal is None]
+        self._install_exchanges([block for block in blocks if block.exchanges])
+        planned: set[nn.Module] = set()
+        for block in blocks:
+            for name in block.styles:
+                planned.update(self._model.get_submodule(block.full_path(name)).modules())
+            if not (block.exchanges or block.adaptation.is_guarded):
+                self._keep_tokens_split(block)
+        for layer in self._model.modules():
+            # nn.Linear needs nothing: F.linear has a rule.
+            is_special = is_transposed(layer) or is_packed_linear(layer) or is_float8_linear(layer)
+            if is_special and layer not in planned:
+                wrap_forward(layer, partial(self._tokens.around_linear, layer))
+        for experts in self._experts:
+            wrap_forward(experts, partial(self._around_experts, list(experts.modules())[1:]))
+
+    def split_entries(self, blocks: list[nn.Module]) -> None:
+        """Split the tokens as they enter any of these blocks, before a recomputation saves them."""
+        for block in blocks:
+            wrap_forward(block, self._tokens.around_block)
+
+    def _install_exchanges(self, blocks: list[Block]) -> None:
+        mesh, tokens = self._mesh, self._tokens
+        cp, tp = mesh.layout.cp, mesh.layout.tp
+        # A rank's heads lie within its tensor-parallel part of the weights.
+        order = [context * tp + tensor for tensor in range(tp) for context in range(cp)]
+        peers = Peers(mesh.same_batch.group, meet=self._tensor_parallel.meet, order=order)
+        pairing = exchanging_pairing(tokens, self._tensor_parallel)
+        check_group = CheckGroup(mesh.same_batch, mesh.device)
+        install_blocks(self._model, blocks, peers, pairing, check_group)
+        for block in blocks:
+            if not block.adaptation.is_guarded:
+                module = self._model.get_submodule(block.path)
+                wrap_forward(module, tokens.without_rules)
+                for layer in filter(is_adapted, map(module.get_submodule, block.styles)):
+                    wrap_forward(layer, tokens.with_rules)
+
+    def _keep_tokens_split(self, block: Block) -> None:
+        """For the linear layers of a block that only the tensor-parallel peers split."""
+        for name, style in block.styles.items():
+            layer = self._model.get_submodule(block.full_path(name))
+            splits_logits = self._tensor_parallel.splits_logits and not style.needs_partner
+            if style in (Style.EXPERTS, Style.HEADWISE, Style.EMBEDDING_ROWWISE) or splits_logits:
+                continue
+            if dora_layers_of(layer):
+                wrap_forward(layer, _on_all_tokens)
+                continue
+            for product in products_of(layer, style.splits_outputs):
+                wrap_forward(product, partial(self._tokens.around_linear, product))
+
+    def _around_experts(
+        self, inner: list[nn.Module], forward: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if is_any_watched(inner):
+            return _on_all_tokens(forward, *args, **kwargs)
+        return self._tokens.around_experts(forward, *args, **kwargs)
+
+
+def _on_all_tokens(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*made_whole(args), **made_whole(kwargs))

@@ -1,0 +1,102 @@
+"""Choosing the blocks that exchange their tokens, and proving them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from lightning_sharded.comm.layout import Layout
+from lightning_sharded.parallel.tensor.library import is_library_code
+from lightning_sharded.parallel.tensor.linears import dora_layers_of
+from lightning_sharded.parallel.tensor.plan import Block, Plan, PlanError, Style
+from lightning_sharded.parallel.tensor.planning.adaptations import heads_of
+from lightning_sharded.parallel.tensor.planning.blocks import obstacle
+from lightning_sharded.parallel.tensor.planning.resolve import (
+    Prover,
+    find_blocks,
+    prove_each_kind,
+    refuse_unequal_ties,
+)
+from lightning_sharded.parallel.tensor.planning.sources import user_entries
+
+
+def with_exchanges(
+    model: nn.Module,
+    plan: Plan,
+    user_plan: Mapping[str, Style],
+    layout: Layout,
+    device: torch.device,
+    verdicts_on: Prover,
+) -> Plan:
+    """Return the tensor-parallel plan, with its attention split among all ranks with one batch.
+
+    Args:
+        verdicts_on: Proves a block among cp x tp ranks.
+
+    Raises:
+        PlanError: If no attention of the model has heads that so many ranks can divide.
+    """
+    found, _ = find_blocks(model, user_entries(model, user_plan), device)
+    refused = {block.path for block in plan.blocks if block.refusal is not None}
+    blocks = [block for block in found if _should_exchange(model, block, layout)]
+    _require_enough_heads(model, blocks, layout)
+    for block in blocks:
+        module = model.get_submodule(block.path)
+        block.refusal = block.refusal or _why_not(module, block, layout, block.path in refused)
+    prove_each_kind(model, blocks, device, verdicts_on)
+    exchanging = {
+        block.path: replace(block, exchanges=True)
+        for block in blocks
+        if block.refusal is None and block.gathers is None
+    }
+    merged = list(({block.path: block for block in plan.blocks} | exchanging).values())
+    if layout.tp > 1:  # With few KV heads, other layers are cut than at tp alone.
+        refuse_unequal_ties(model, merged)
+    gathering = {
+        block.path: block.refusal or str(block.gathers)
+        for block in blocks
+        if block.path not in exchanging and _is_attention(model, block)
+    }
+    return Plan(layout.tp, merged, plan.whole, gathers_tokens=gathering)
+
+
+def _is_attention(model: nn.Module, block: Block) -> bool:
+    module = model.get_submodule(block.path)
+    return heads_of(module, block) is not None or "att" in type(module).__name__.lower()
+
+
+def _should_exchange(model: nn.Module, block: Block, layout: Layout) -> bool:
+    """A guarded block takes one kind of split activation. So at tp > 1 an MLP exchanges too."""
+    if "" in block.styles or not block.styles:
+        return block.styles.get("") is Style.HEADWISE
+    is_guarded = layout.tp > 1 and not is_library_code(model.get_submodule(block.path))
+    return is_guarded or _is_attention(model, block)
+
+
+def _why_not(module: nn.Module, block: Block, layout: Layout, stays_whole: bool) -> str | None:
+    if "" in block.styles:
+        return "nn.MultiheadAttention projects its inputs itself"
+    if stays_whole:
+        return "tensor parallelism leaves it whole"
+    if any(dora_layers_of(module.get_submodule(name)) for name in block.styles):
+        return "it has DoRA adapters"
+    ranks = layout.cp * layout.tp
+    reason = obstacle(module, block, ranks)
+    return reason and reason.replace("tensor_parallel_size", "product of cp and tp")
+
+
+def _require_enough_heads(model: nn.Module, blocks: list[Block], layout: Layout) -> None:
+    """A small part with too few heads, such as a vision tower, gathers its tokens instead."""
+    counted = [(b.path, heads_of(model.get_submodule(b.path), b)) for b in blocks]
+    with_heads = [(path, heads) for path, heads in counted if heads is not None]
+    if not with_heads or any(heads.allow(layout.cp * layout.tp) for _, heads in with_heads):
+        return
+    path, heads = max(with_heads, key=lambda found: found[1])
+    sizes = [cp for cp in range(2, heads.queries + 1) if heads.allow(cp * layout.tp)]
+    raise PlanError(
+        f"context_parallel_size={layout.cp} cannot split {path}: it has {heads.queries} heads and "
+        f"{heads.kv} KV heads, which {layout.cp} x {layout.tp} context- and tensor-parallel ranks "
+        f"cannot divide. At tensor_parallel_size={layout.tp}, use a context_parallel_size of: "
+        f"{', '.join(map(str, [1, *sizes]))}."
+    )

@@ -1,0 +1,161 @@
+"""Splitting a batch's tokens among the context-parallel ranks, and computing on a rank's own."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.modules.float8 import suits_kernel
+from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, make_split
+from lightning_sharded.parallel.tensor.collectives import (
+    Peers,
+    ScaleGradient,
+    ScaleGradientOfView,
+    ScatterToTensorParallel,
+    even_cut,
+)
+from lightning_sharded.parallel.tensor.layers.experts import are_routes
+from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.lazy import materialized
+from lightning_sharded.tensors.upstream import is_transforming, tree_map_only, version_of
+
+TOKENS = -2  # as in (batch, tokens, width)
+_SCALED_PART = "scaled_part"
+_NO_FUNCTION = "a layer or a custom function"
+
+
+class Tokens:
+    """The tokens of one model. Its methods that take a `forward` go around a module's."""
+
+    def __init__(self, peers: Peers) -> None:
+        self.peers = replace(peers, on_gather=self._report, last_gathered_for=_NO_FUNCTION)
+        self._without_rules = replace(self.peers, has_rules=False)
+        self._hidden_elements = 0  # of the latest input of a block
+        self._reported: set[str] = set()
+
+    def cut_of(self, whole: Tensor) -> Cut | None:
+        """Return how to split the tensor's tokens, or None if a rank would get none."""
+        if whole.ndim < 3 or not whole.numel() or is_transforming():
+            return None
+        cut, size = even_cut(whole, TOKENS), self.peers.size
+        return cut if cut.length(size - 1, size) else None
+
+    def are_split(self, value: Any) -> bool:
+        """Whether each of these ranks has some of the value's rows."""
+        is_split = isinstance(value, SplitTensor) and value.is_split_among(self.peers)
+        return is_split and value.cut.dim != -1 and not is_transforming()
+
+    def around_block(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Split the tokens of the block's first tensor, unless they are split already."""
+        hidden = next((v for v in (*args, *kwargs.values()) if isinstance(v, Tensor)), None)
+        if hidden is None or not hidden.is_floating_point():
+            return forward(*args, **kwargs)
+        self._hidden_elements = hidden.numel()
+        is_plain = type(hidden) is Tensor and hidden.layout == torch.strided
+        if not is_plain or hidden.is_nested or (cut := self.cut_of(hidden)) is None:
+            return forward(*args, **kwargs)
+        self.peers.meet("a call of a block")
+        # Outside inference mode, so that torch counts the writes to it.
+        is_tracked = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(is_tracked):
+            part = ScatterToTensorParallel.apply(hidden, cut, self.peers)
+        split = make_split(part, cut, self.peers)
+        result = forward(
+            *[split if value is hidden else value for value in args],
+            **{key: split if value is hidden else value for key, value in kwargs.items()},
+        )
+        if split.may_have_changed():  # The caller must see what the block wrote to its input.
+            hidden.copy_(split)
+        return result
+
+    def around_linear(self, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a linear layer of any kind on this rank's tokens."""
+        if kwargs or len(args) != 1 or not self.suit(layer, args[0]):
+            return forward(*args, **kwargs)
+        return self._result(forward(self.part_of(args[0])), args[0].cut)
+
+    def suit(self, layer: nn.Module, input: Any) -> bool:
+        """Whether the input's tokens are split, in shares that the linear layer can take."""
+        if not self.are_split(input):
+            return False
+        size, cut = self.peers.size, input.cut
+        others = math.prod(input.shape[:-1]) // input.shape[cut.dim]
+        return all(suits_kernel(layer, others * cut.length(rank, size)) for rank in range(size))
+
+    def around_experts(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run Hugging Face's stacked experts on this rank's tokens and their routes."""
+        is_usual = not kwargs and len(args) == 3 and self.are_split(args[0])
+        if not (is_usual and all(isinstance(x, Tensor) and x.ndim == 2 for x in args)):
+            return forward(*args, **kwargs)
+        if not are_routes(*args):
+            return forward(*args)
+        cut = args[0].cut
+        routes = [
+            self.part_of(route if self._has_cut(route, cut) else self._split(route, cut))
+            for route in args[1:]
+        ]
+        return self._result(forward(self.part_of(args[0]), *routes), cut)
+
+    def _has_cut(self, value: Any, cut: Cut) -> bool:
+        return self.are_split(value) and value.cut == cut
+
+    def _split(self, whole: Tensor, cut: Cut) -> SplitTensor:
+        part = ScatterToTensorParallel.apply(materialized(whole), cut, self.peers)
+        return make_split(part, cut, self.peers)
+
+    def part_of(self, split: Any) -> Tensor:
+        """Return the input for a layer whose output's gradient is multiplied by the ranks' number.
+
+        Layers with one input get one tensor, so that they can share an all-reduce.
+        """
+        part: Tensor = split.part
+        if not (part.requires_grad and torch.is_grad_enabled()):
+            return part
+        version, scaled = vars(split).get(_SCALED_PART, (None, part))
+        if version != version_of(part):
+            scaled = ScaleGradientOfView.apply(part, 1 / self.peers.size)
+            vars(split)[_SCALED_PART] = version_of(part), scaled
+        result: Tensor = scaled
+        return result
+
+    def _result(self, part: Tensor, cut: Cut) -> Tensor:
+        if part.requires_grad:
+            part = ScaleGradient.apply(part, self.peers.size)
+        return make_split(part, cut, self.peers)
+
+    def without_rules(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """For a block with no guard, whose bare heads a rule would take for a whole tensor."""
+        return self._call_among(self._without_rules, forward, args, kwargs)
+
+    def with_rules(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """For LoRA's layers in such a block, which hold no heads before their last product."""
+        return self._call_among(self.peers, forward, args, kwargs)
+
+    def _call_among(self, peers: Peers, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        made: dict[int, Tensor] = {}
+
+        def convert(split: SplitTensor) -> Tensor:
+            if split.peers not in (self.peers, self._without_rules) or split.peers is peers:
+                return split
+            if not split.has_current_part():
+                return split.materialize()
+            if id(split) not in made:
+                made[id(split)] = make_split(split.part, split.cut, peers)
+            return made[id(split)]
+
+        args, kwargs = tree_map_only(SplitTensor, convert, (args, kwargs))
+        return forward(*args, **kwargs)
+
+    def _report(self, split: SplitTensor) -> None:
+        cause, split.peers.last_gathered_for = split.peers.last_gathered_for, _NO_FUNCTION
+        is_costly = split.part.requires_grad and split.numel() >= self._hidden_elements
+        if is_costly and cause not in self._reported:
+            self._reported.add(cause)
+            warn_on_first_rank(
+                f"Context parallelism gathers the tokens for {cause}, which is right, but takes "
+                "the memory of the whole sequence there."
+            )

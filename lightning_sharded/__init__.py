@@ -15,11 +15,13 @@ from lightning_sharded.integrations.trainer.logs.throughput import ShardedThroug
 from lightning_sharded.integrations.trainer.strategy import Sharded2DStrategy
 from lightning_sharded.parallel.tensor.shared import mark_shared, unmark_shared
 from lightning_sharded.runtime.grad_norm import grad_norm
+from lightning_sharded.runtime.load_balancing import global_load_balancing_loss
 
 __all__ = [
     "Sharded2DStrategy",
     "ShardedCheckpointIO",
     "ShardedThroughputMonitor",
+    "global_load_balancing_loss",
     "grad_norm",
     "load_from_checkpoint",
     "load_full_checkpoint",

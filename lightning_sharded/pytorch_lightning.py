@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from lightning_sharded import (
+    global_load_balancing_loss,
     grad_norm,
     load_from_checkpoint,
     load_full_checkpoint,
@@ -24,6 +25,7 @@ __all__ = [
     "Sharded2DStrategy",
     "ShardedCheckpointIO",
     "ShardedThroughputMonitor",
+    "global_load_balancing_loss",
     "grad_norm",
     "load_from_checkpoint",
     "load_full_checkpoint",

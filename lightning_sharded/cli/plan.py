@@ -1,6 +1,7 @@
 """`plan`: what a run would split, hold and send, from one process and with no weights."""
 
 import argparse
+import math
 import sys
 import textwrap
 import warnings
@@ -21,10 +22,16 @@ from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from lightning_sharded.integrations.trainer.precision import dtypes_of
 from lightning_sharded.integrations.trainer.strategy import Sharded2DStrategy
 from lightning_sharded.integrations.trainer.upstream import optimizers_of
+from lightning_sharded.parallel.context.planning import with_exchanges
 from lightning_sharded.parallel.tensor.apply import planned_cuts
 from lightning_sharded.parallel.tensor.plan import Plan, PlanError
-from lightning_sharded.parallel.tensor.planning.offline import CPU, resolve_offline
+from lightning_sharded.parallel.tensor.planning.offline import (
+    CPU,
+    prover_in_threads,
+    resolve_offline,
+)
 from lightning_sharded.runtime.estimate import count_moments, estimate
+from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.parallelize import initialize_model
 
 LARGEST_WORLD = 2**20
@@ -83,19 +90,20 @@ def _report(options: argparse.Namespace, arguments: list[str]) -> Iterator[str]:
     engine_options = settings.engine_options(dtypes.autocast)
     moments, assumption = _moments(cli)
 
-    plan = resolve_offline(model, settings.tp_plan, chosen.tp)
+    plan = _plan_at(model, settings, chosen)
     total = sum(parameter.numel() for parameter in model.parameters())
     yield f"{total:,} parameters on {world} ranks. The plan at {chosen} (data x tensor parallel):"
     yield textwrap.indent(str(plan), "  ")
     yield "\nEach rank's memory, and the weights and gradients that it sends in a step:\n"
     yield _row("layout", "parameters", "gradients", "optimizer", "total", "sent", "split")
-    for tp in sorted({*divisors(node), chosen.tp}):
-        layout = Layout(world // tp, tp)
+    others = world // chosen.cp
+    for tp in sorted({*divisors(math.gcd(node, others)), chosen.tp}):
+        layout = Layout(others // tp, tp, cp=chosen.cp)
         if layout.dp % settings.replicate_size:
             continue
         layout = replace(layout, replicas=settings.replicate_size)
         try:
-            own = plan if tp == chosen.tp else resolve_offline(model, settings.tp_plan, tp)
+            own = plan if tp == chosen.tp else _plan_at(model, settings, layout)
         except PlanError as error:
             yield f"{layout.dp}x{tp} is refused: {error}"
             continue
@@ -109,9 +117,19 @@ def _report(options: argparse.Namespace, arguments: list[str]) -> Iterator[str]:
         "\n* is the config's layout. Activations are not counted, in memory or in what is sent, "
         f"and nor are the two or three layers that are gathered at a time.{assumption}"
     )
+    if chosen.cp > 1:
+        yield f"Each layout has context_parallel_size={chosen.cp}, and shards weights over dp x cp."
     if options.out is not None:
-        options.out.write_text(_as_config(plan, settings.tp_plan), encoding="utf-8")
+        options.out.write_text(_as_config(plan, settings), encoding="utf-8")
         yield f"Wrote {options.out}. Pass it to `fit` as one more --config."
+
+
+def _plan_at(model: nn.Module, settings: Settings, layout: Layout) -> Plan:
+    plan = resolve_offline(model, settings.tp_plan, layout.tp)
+    if layout.cp == 1:
+        return plan
+    prover = prover_in_threads(model, layout.cp * layout.tp)
+    return with_exchanges(model, plan, settings.tp_plan, layout, CPU, prover)
 
 
 def _sizes(options: argparse.Namespace, cli: _WithoutHardware) -> tuple[int, int]:
@@ -146,9 +164,11 @@ def _moments(cli: LightningCLI) -> tuple[dict[nn.Parameter, int], str]:
     return {parameter: count for each in counts for parameter, count in each.items()}, ""
 
 
-def _as_config(plan: Plan, given: dict[str, Any]) -> str:
-    styles = {pattern: style.value for pattern, style in given.items()} | plan.styles
+def _as_config(plan: Plan, settings: Settings) -> str:
+    styles = {pattern: style.value for pattern, style in settings.tp_plan.items()} | plan.styles
     arguments = {"tensor_parallel_size": plan.tensor_parallel_size, "tp_plan": styles}
+    if settings.cp > 1:
+        arguments["context_parallel_size"] = settings.cp
     is_twin = Trainer.__module__.startswith("pytorch_lightning")
     package = "lightning_sharded.pytorch_lightning" if is_twin else "lightning_sharded"
     strategy = {"class_path": f"{package}.Sharded2DStrategy", "init_args": arguments}

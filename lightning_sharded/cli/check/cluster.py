@@ -57,10 +57,14 @@ class Cluster:
         """The number of all ranks."""
         return len(self.devices) * self.nodes
 
-    def trainer(self, tp: int = 1, engine: str = "fsdp2", **options: Any) -> Trainer:
-        """Return a quiet Trainer on all ranks, with this tensor-parallel size and engine."""
+    def trainer(self, tp: int = 1, engine: str = "fsdp2", cp: int = 1, **options: Any) -> Trainer:
+        """Return a quiet Trainer on all ranks, with these sizes and this engine."""
         strategy = Sharded2DStrategy(
-            tensor_parallel_size=tp, engine=engine, parallel_devices=self.devices, timeout=TIMEOUT
+            tensor_parallel_size=tp,
+            context_parallel_size=cp,
+            engine=engine,
+            parallel_devices=self.devices,
+            timeout=TIMEOUT,
         )
         return Trainer(
             strategy=strategy,

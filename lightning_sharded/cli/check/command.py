@@ -129,12 +129,14 @@ class _Report:
         self._print("")
         self._row(["Layout and engine", "Train and save", "Resume", "From"])
         earlier = None  # the last that was saved, so that each resume changes layout or engine
-        for tp in trials.degrees:
+        for layout in trials.layouts:
             for engine in engines:
-                name = f"{self._cluster.world_size // tp}x{tp} {engine}"
-                trained = self._outcome(name, partial(trials.train, tp, engine, folder / name))
+                name = f"{layout} {engine}"
+                trained = self._outcome(name, partial(trials.train, layout, engine, folder / name))
                 source = earlier or name
-                resumed = self._outcome(name, partial(trials.resume, tp, engine, folder / source))
+                resumed = self._outcome(
+                    name, partial(trials.resume, layout, engine, folder / source)
+                )
                 self._row([name, trained, resumed, source])
                 earlier = name if trained.startswith("ok") else earlier
 
@@ -169,7 +171,8 @@ class _Report:
         return f"ok ({largest:.0e})"
 
     def _row(self, cells: Sequence[str]) -> None:
-        self._print("".join(f"{cell:<19}" for cell in cells).rstrip())
+        first, *others = cells
+        self._print("".join([f"{first:<27}", *(f"{cell:<19}" for cell in others)]).rstrip())
 
     def _print(self, *lines: str) -> None:
         if self._mesh.world.rank == 0:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from typing_extensions import override
 
 from lightning_sharded.cli.check.cluster import Cluster
-from lightning_sharded.comm.layout import LARGEST_AUTO_DEGREE, divisors
+from lightning_sharded.comm.layout import LARGEST_AUTO_DEGREE, Layout, divisors
 from lightning_sharded.demos.llama import SmallLlama
 
 STEPS = 6  # in an epoch. The last ones are steady, and so take the fastest path.
@@ -39,8 +39,12 @@ class Trials:
 
     def __init__(self, cluster: Cluster, device: torch.device) -> None:
         self._cluster = cluster
-        self.degrees = [d for d in divisors(len(cluster.devices)) if d <= LARGEST_AUTO_DEGREE]
-        self._heads = math.lcm(4, *self.degrees)
+        degrees = [d for d in divisors(len(cluster.devices)) if d <= LARGEST_AUTO_DEGREE]
+        self.layouts = [Layout(cluster.world_size // tp, tp) for tp in degrees]
+        if (largest := degrees[-1]) > 1:  # One layout splits tokens, beside tp where that fits.
+            cp = divisors(largest)[1]
+            self.layouts.append(Layout(cluster.world_size // largest, largest // cp, cp=cp))
+        self._heads = math.lcm(4, *degrees)
         self._global_batch = 2 * cluster.world_size
         shape = STEPS * self._global_batch, TOKENS + 1
         self._data = torch.randint(VOCABULARY, shape, generator=torch.Generator().manual_seed(0))
@@ -58,21 +62,28 @@ class Trials:
             results.append(_result(model, model.loss(data)))
         return results
 
-    def train(self, tp: int, engine: str, path: Path) -> float:
+    def train(self, layout: Layout, engine: str, path: Path) -> float:
         """Train an epoch, save to `path`, and return the largest difference. A collective."""
-        return self._fit(tp, engine, TinyLlama(self._heads, seed=0), None, path)
+        return self._fit(layout, engine, TinyLlama(self._heads, seed=0), None, path)
 
-    def resume(self, tp: int, engine: str, path: Path) -> float:
+    def resume(self, layout: Layout, engine: str, path: Path) -> float:
         """Train the second epoch from `path`, and return the largest difference. A collective."""
-        return self._fit(tp, engine, TinyLlama(self._heads, seed=1), path, None)
+        return self._fit(layout, engine, TinyLlama(self._heads, seed=1), path, None)
 
     def _fit(
-        self, tp: int, engine: str, model: TinyLlama, source: Path | None, target: Path | None
+        self,
+        layout: Layout,
+        engine: str,
+        model: TinyLlama,
+        source: Path | None,
+        target: Path | None,
     ) -> float:
         epochs, path = (2, source) if source else (1, target)
         assert path is not None
         # In that folder, SLURM's requeue finds no checkpoint of the user's to resume.
-        trainer = self._cluster.trainer(tp, engine, max_epochs=epochs, default_root_dir=path.parent)
+        trainer = self._cluster.trainer(
+            layout.tp, engine, layout.cp, max_epochs=epochs, default_root_dir=path.parent
+        )
         ranks = trainer.distributed_sampler_kwargs
         assert ranks is not None
         data: Any = self._data
@@ -82,7 +93,7 @@ class Trials:
         if target is not None:
             trainer.save_checkpoint(target)
         plan = trainer.strategy.plan  # type: ignore[attr-defined]
-        if tp > 1 and "net.layers.0.attention.wq" not in plan.styles:
+        if layout.tp * layout.cp > 1 and "net.layers.0.attention.wq" not in plan.styles:
             raise RuntimeError(f"The attention was not split:\n{plan}")
         found = _result(model, trainer.callback_metrics["val_loss"])
         trainer.strategy.barrier()

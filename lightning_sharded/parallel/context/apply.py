@@ -18,6 +18,7 @@ from lightning_sharded.parallel.tensor.apply import install_blocks
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.experts import library_experts
+from lightning_sharded.parallel.tensor.library import is_library_code
 from lightning_sharded.parallel.tensor.linears import (
     dora_layers_of,
     is_adapted,
@@ -79,10 +80,12 @@ class ContextParallel:
         peers = Peers(mesh.same_batch.group, meet=self._tensor_parallel.meet, order=order)
         pairing = exchanging_pairing(tokens, self._tensor_parallel)
         check_group = CheckGroup(mesh.same_batch, mesh.device)
+        # Under a guard, whole layers then give what it was proved with: whole tensors.
+        known = [b for b in blocks if is_library_code(self._model.get_submodule(b.path))]
         install_blocks(self._model, blocks, peers, pairing, check_group)
         for block in blocks:
-            if not block.adaptation.is_guarded:
-                module = self._model.get_submodule(block.path)
+            module = self._model.get_submodule(block.path)
+            if block in known or not block.adaptation.is_guarded:
                 wrap_forward(module, tokens.without_rules)
                 for layer in filter(is_adapted, map(module.get_submodule, block.styles)):
                     wrap_forward(layer, tokens.with_rules)

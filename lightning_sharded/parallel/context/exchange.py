@@ -1,18 +1,15 @@
 """The colwise and rowwise layers of a block that trades its split tokens for split heads."""
 
-import math
 from functools import partial
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
-from typing_extensions import override
 
-from lightning_sharded.comm.observe import Observed
 from lightning_sharded.parallel.context.tokens import Tokens
 from lightning_sharded.parallel.tensor.activations.split_tensor import make_split
 from lightning_sharded.parallel.tensor.collectives import (
+    AllToAll,
+    GatherFromSequenceParallel,
     GatherFromTensorParallel,
     Peers,
     ScaleGradientOfView,
@@ -21,43 +18,20 @@ from lightning_sharded.parallel.tensor.collectives import (
 from lightning_sharded.parallel.tensor.layers.linear import (
     Pairing,
     own_outputs,
+    shared_heads,
     split_by_inputs,
     split_by_outputs,
 )
 from lightning_sharded.parallel.tensor.layers.region import Region
 from lightning_sharded.parallel.tensor.layers.weights import SplitWeight, own
-from lightning_sharded.tensors.cuts import Cut
-
-
-class AllToAll(torch.autograd.Function):
-    """A tensor that is split by the cut `before` becomes split by the cut `after`."""
-
-    @staticmethod
-    @override
-    def forward(ctx: Any, part: Tensor, before: Cut, after: Cut, peers: Peers) -> Tensor:
-        ctx.way_back, ranks = (after, before, peers), range(peers.size)
-        outgoing = [after.part(part, rank, peers.size) for rank in ranks]
-        shapes = [list(outgoing[peers.rank].shape) for _ in ranks]
-        for rank, shape in enumerate(shapes):
-            shape[before.dim] = before.length(rank, peers.size)
-        sent_sizes, sizes = [piece.numel() for piece in outgoing], list(map(math.prod, shapes))
-        sent, received = part.new_empty(sum(sent_sizes)), part.new_empty(sum(sizes))
-        for slot, piece in zip(sent.split(sent_sizes), outgoing, strict=True):
-            slot.view(piece.shape).copy_(piece)
-        with Observed("exchange", "tokens and heads", peers.group):
-            dist.all_to_all_single(received, sent, sizes, sent_sizes, group=peers.group)
-        pieces = zip(received.split(sizes), shapes, strict=True)
-        return before.joined([piece.view(shape) for piece, shape in pieces])
-
-    @staticmethod
-    @override
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return AllToAll.apply(grad, *ctx.way_back), None, None, None
+from lightning_sharded.tensors.cuts import Cut, take_spans
+from lightning_sharded.tensors.lazy import materialized
 
 
 def exchanging_pairing(tokens: Tokens, tensor_parallel: Peers) -> Pairing:
     """Return the pairing for a block whose activations all ranks with this batch split."""
-    return Pairing(tensor_parallel, partial(_colwise, tokens), partial(_rowwise, tokens))
+    shared = partial(_shared_heads, tokens, tensor_parallel)
+    return Pairing(tensor_parallel, partial(_colwise, tokens), partial(_rowwise, tokens), shared)
 
 
 def _own_features(weight: SplitWeight) -> Cut:
@@ -78,6 +52,26 @@ def _colwise(tokens: Tokens, weight: SplitWeight, region: Region, _: Any, input:
         outputs = own_outputs(weight, region.enter(input, layer.training, weight.peers))
         part = ScatterToTensorParallel.apply(outputs, _own_features(weight), peers)
     return make_split(part, weight.cut, region.peers) if region.adaptation.is_guarded else part
+
+
+def _shared_heads(
+    tokens: Tokens,
+    tensor_parallel: Peers,
+    layer: Any,
+    spans: list[tuple[int, int]],
+    region: Region,
+    forward: Any,
+    input: Any,
+) -> Any:
+    """With fewer KV heads than ranks. Those are narrower than the input, so they are gathered."""
+    if not region.keeps_split() or region.adaptation.is_guarded:
+        return materialized(tokens.around_linear(layer, forward, input))
+    input = region.true_input(input)
+    if not tokens.suit(layer, input):
+        return shared_heads(layer, spans, region, forward, input)
+    # The weight's gradient needs no factor here: the block sums it over all of its ranks.
+    heads = forward(region.enter(input.part, layer.training, tensor_parallel))
+    return take_spans(GatherFromSequenceParallel.apply(heads, input.cut, tokens.peers), -1, spans)
 
 
 def _rowwise(tokens: Tokens, weight: SplitWeight, region: Region, _: Any, input: Tensor) -> Any:

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from lightning_sharded.comm.layout import Layout
-from lightning_sharded.parallel.tensor.library import is_library_code
-from lightning_sharded.parallel.tensor.linears import dora_layers_of
+from lightning_sharded.parallel.tensor.linears import dora_layers_of, is_linear
 from lightning_sharded.parallel.tensor.plan import Block, Plan, PlanError, Style
 from lightning_sharded.parallel.tensor.planning.adaptations import heads_of
 from lightning_sharded.parallel.tensor.planning.blocks import obstacle
@@ -39,7 +38,9 @@ def with_exchanges(
     """
     found, _ = find_blocks(model, user_entries(model, user_plan), device)
     refused = {block.path for block in plan.blocks if block.refusal is not None}
-    blocks = [block for block in found if _should_exchange(model, block, layout)]
+    # A guard takes one kind of split activation, so a guarded MLP must exchange its tokens too.
+    guarded = {b.path for b in plan.blocks if b.refusal is None and b.adaptation.is_guarded}
+    blocks = [block for block in found if block.path in guarded or _is_attention(model, block)]
     _require_enough_heads(model, blocks, layout)
     for block in blocks:
         module = model.get_submodule(block.path)
@@ -53,25 +54,19 @@ def with_exchanges(
     merged = list(({block.path: block for block in plan.blocks} | exchanging).values())
     if layout.tp > 1:  # With few KV heads, other layers are cut than at tp alone.
         refuse_unequal_ties(model, merged)
-    gathering = {
+    reasons = {
         block.path: block.refusal or str(block.gathers)
         for block in blocks
         if block.path not in exchanging and _is_attention(model, block)
     }
-    return Plan(layout.tp, merged, plan.whole, gathers_tokens=gathering)
+    return Plan(layout.tp, merged, plan.whole, without_exchange=reasons)
 
 
 def _is_attention(model: nn.Module, block: Block) -> bool:
-    module = model.get_submodule(block.path)
-    return heads_of(module, block) is not None or "att" in type(module).__name__.lower()
-
-
-def _should_exchange(model: nn.Module, block: Block, layout: Layout) -> bool:
-    """A guarded block takes one kind of split activation. So at tp > 1 an MLP exchanges too."""
     if "" in block.styles or not block.styles:
         return block.styles.get("") is Style.HEADWISE
-    is_guarded = layout.tp > 1 and not is_library_code(model.get_submodule(block.path))
-    return is_guarded or _is_attention(model, block)
+    module = model.get_submodule(block.path)
+    return heads_of(module, block) is not None or "att" in type(module).__name__.lower()
 
 
 def _why_not(module: nn.Module, block: Block, layout: Layout, stays_whole: bool) -> str | None:
@@ -81,6 +76,9 @@ def _why_not(module: nn.Module, block: Block, layout: Layout, stays_whole: bool)
         return "tensor parallelism leaves it whole"
     if any(dora_layers_of(module.get_submodule(name)) for name in block.styles):
         return "it has DoRA adapters"
+    layers = {inner for name in block.styles for inner in module.get_submodule(name).modules()}
+    if layout.tp == 1 and any(is_linear(m) and m not in layers for m in module.modules()):
+        return "it has other linear layers too, which need the tokens split"
     ranks = layout.cp * layout.tp
     reason = obstacle(module, block, ranks)
     return reason and reason.replace("tensor_parallel_size", "product of cp and tp")

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -160,6 +161,32 @@ class GatherFromSequenceParallel(GatherFromTensorParallel):
     @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return ReduceScatterToSequenceParallel.apply(grad, ctx.cut, ctx.peers), None, None
+
+
+class AllToAll(torch.autograd.Function):
+    """A tensor that is split by the cut `before` becomes split by the cut `after`."""
+
+    @staticmethod
+    @override
+    def forward(ctx: Any, part: Tensor, before: Cut, after: Cut, peers: Peers) -> Tensor:
+        ctx.way_back, ranks = (after, before, peers), range(peers.size)
+        outgoing = [after.part(part, rank, peers.size) for rank in ranks]
+        shapes = [list(outgoing[peers.rank].shape) for _ in ranks]
+        for rank, shape in enumerate(shapes):
+            shape[before.dim] = before.length(rank, peers.size)
+        sent_sizes, sizes = [piece.numel() for piece in outgoing], list(map(math.prod, shapes))
+        sent, received = part.new_empty(sum(sent_sizes)), part.new_empty(sum(sizes))
+        for slot, piece in zip(sent.split(sent_sizes), outgoing, strict=True):
+            slot.view(piece.shape).copy_(piece)
+        with Observed("exchange", "tokens and heads", peers.group):
+            dist.all_to_all_single(received, sent, sizes, sent_sizes, group=peers.group)
+        pieces = zip(received.split(sizes), shapes, strict=True)
+        return before.joined([piece.view(shape) for piece, shape in pieces])
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return AllToAll.apply(grad, *ctx.way_back), None, None, None
 
 
 class ScaleGradient(torch.autograd.Function):

@@ -109,8 +109,8 @@ class Plan:
     blocks: list[Block] = field(default_factory=list)
     whole: dict[str, str] = field(default_factory=dict)  # the layers in no block, with the reason
     note: str | None = None  # why nothing is planned at all
-    # Under context parallelism: the attention that runs on all tokens and heads, with the reason.
-    gathers_tokens: dict[str, str] = field(default_factory=dict)
+    # Under context parallelism: the attention whose layers exchange no tokens, with the reason.
+    without_exchange: dict[str, str] = field(default_factory=dict)
 
     @property
     def styles(self) -> dict[str, str]:
@@ -127,7 +127,7 @@ class Plan:
             return self.note
         lines = [(block.path, _describe(block)) for block in self.blocks]
         lines += [(path, f"whole: {reason}") for path, reason in self.whole.items()]
-        lines += [(path, f"gathers its tokens: {why}") for path, why in self.gathers_tokens.items()]
+        lines += [(path, f"no exchange: {why}") for path, why in self.without_exchange.items()]
         alike: dict[tuple[str, str], list[str]] = {}
         for path, text in lines:
             alike.setdefault((without_numbers(path), text), []).append(path)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.parallel.tensor.activations.compiled import split_activation
-from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.parallel.tensor.collectives import GatherFromTensorParallel, Peers
 from lightning_sharded.parallel.tensor.layers.dora import install_split_dora
 from lightning_sharded.parallel.tensor.layers.region import Region, copy_to_peers, reduce_from_peers
@@ -27,20 +26,20 @@ from lightning_sharded.parallel.tensor.linears import (
 from lightning_sharded.parallel.tensor.plan import Block, Style
 from lightning_sharded.parallel.tensor.slots import makes_shared_heads, sections_of
 from lightning_sharded.tensors.cuts import Cut
-from lightning_sharded.tensors.lazy import materialized
 
 
 class Pairing(NamedTuple):
-    """Who splits the weights of a block, and the forwards of its colwise and rowwise layers."""
+    """Who splits the weights of a block, and the forwards of its layers."""
 
     peers: Peers
     colwise: Callable[..., Tensor]
     rowwise: Callable[..., Tensor]
+    shared_heads: Callable[..., Tensor]
 
 
 def usual_pairing(peers: Peers) -> Pairing:
     """Return the pairing in which activations are split among the peers as the weights are."""
-    return Pairing(peers, _colwise, _rowwise)
+    return Pairing(peers, _colwise, _rowwise, shared_heads)
 
 
 def install_linear(
@@ -54,7 +53,7 @@ def install_linear(
     split_weights = {}
     for product in products_of(layer, style.splits_outputs):
         if shares_heads:
-            wrap_forward(product, partial(_shared_heads, product, spans, region))
+            wrap_forward(product, partial(pairing.shared_heads, product, spans, region))
             continue
         weight = split_weights[product] = SplitWeight(product, dim, cut, pairing.peers)
         forward: Callable[..., Tensor]
@@ -97,18 +96,14 @@ def _colwise(weight: SplitWeight, region: Region, _: Any, input: Tensor) -> Tens
     )
 
 
-def _shared_heads(
+def shared_heads(
     layer: Any, spans: list[tuple[int, int]], region: Region, forward: Any, input: Tensor
 ) -> Tensor:
+    """Compute the one KV head that this rank uses, from a whole weight."""
     # In a guarded block, attention takes this rank's head from the whole result.
     if not region.keeps_split() or region.adaptation.is_guarded:
-        return materialized(forward(input)) if _has_other_peers(input, region) else forward(input)
+        return forward(input)
     return times_rows(layer, spans, region.enter(input, layer.training, region.peers))
-
-
-def _has_other_peers(input: Tensor, region: Region) -> bool:
-    """As tokens have under context parallelism. They cannot meet the region's split heads."""
-    return isinstance(input, SplitTensor) and input.peers is not region.peers
 
 
 def _rowwise(weight: SplitWeight, region: Region, _: Any, input: Tensor) -> Tensor:

@@ -19,10 +19,11 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
 )
 from lightning_sharded.parallel.tensor.activations.rules.elementwise import elementwise
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
+from lightning_sharded.parallel.tensor.collectives import AllToAll
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.lazy import materialized
 
-HEADS = -3
+HEADS, TOKENS = -3, -2
 
 
 @rule("matmul __matmul__ __rmatmul__ bmm baddbmm")
@@ -55,8 +56,10 @@ def _row_by_row(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
 
 @rule("scaled_dot_product_attention")
 def _attention(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
-    if len(args) < 3 or not isinstance(query := args[0], SplitTensor) or query.cut.dim > HEADS:
+    if len(args) < 3 or not isinstance(query := args[0], SplitTensor):
         return None
+    if query.cut.dim > HEADS:
+        return _attention_of_split_tokens(func, args, kwargs) if query.cut.dim == TOKENS else None
     cut, peers = query.cut, query.peers
     draws = argument(args, kwargs, 4, "dropout_p", 0) > 0
     if not all(fits(value, cut) for value in (*args[3:], *kwargs.values())):
@@ -77,6 +80,27 @@ def _attention(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
         return like(query, func(query.part, *keys_and_values, *others, **options))
     finally:
         peers.randomness.share()
+
+
+def _attention_of_split_tokens(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
+    """Trade the tokens for heads, and back. It serves a block whose layers have not done so."""
+    query, peers = args[0], args[0].peers
+    if query.ndim < 4 or query.shape[HEADS] % peers.size:
+        return None
+
+    def by_head(value: Any) -> Any:
+        if not isinstance(value, SplitTensor) or value.cut.dim == HEADS:
+            return value
+        if value.ndim < 3 or value.shape[HEADS] % peers.size:
+            return value.materialize()
+        heads = Cut(HEADS, (value.shape[HEADS],))
+        return like(value, AllToAll.apply(value.part, value.cut, heads, peers), heads)
+
+    options = {key: by_head(value) for key, value in kwargs.items()}
+    result = _attention(func, tuple(map(by_head, args)), options)
+    if not isinstance(result, SplitTensor):
+        return None
+    return like(query, AllToAll.apply(result.part, result.cut, query.cut, peers))
 
 
 def _has_groups_for(shared_heads: Tensor, query: SplitTensor) -> bool:

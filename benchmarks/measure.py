@@ -21,7 +21,7 @@ WARM_UP = 3
 BARE = {"deepspeed": DeepSpeedLoop, "floor": Floor}
 
 
-def _sent_bytes():
+def sent_bytes():
     """By all ranks on this node, over the device that gloo uses."""
     pattern = rf"{os.environ['GLOO_SOCKET_IFNAME']}:(?:\s*\d+\s){{8}}\s*(\d+)"
     return int(re.search(pattern, Path("/proc/self/net/dev").read_text())[1])
@@ -31,9 +31,9 @@ def _sent_bytes():
 def counting(found):
     """This rank's collectives and sends by name, and the bytes that its node sends."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        before = _sent_bytes()
+        before = sent_bytes()
         yield
-        found["bytes"] = _sent_bytes() - before
+        found["bytes"] = sent_bytes() - before
     names = [event.name for event in profile.events() if event.name.startswith("c10d::")]
     found["calls"] = [name for name in names if "recv" not in name]
 

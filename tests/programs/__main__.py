@@ -14,10 +14,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=500)
+    parser.add_argument("--context", action="store_true", help="start with tokens split")
     options = parser.parse_args()
     seeds, compared, failed = itertools.count(options.first), 0, []
     while compared < options.count:
         program = Program.drawn(next(seeds))
+        program = program.with_context_parallelism() if options.context else program
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             try:
                 program.check()

@@ -22,6 +22,7 @@ STEPS = 4
 # Runs are in float64, so this is far above rounding and far below any mistake.
 TOLERANCE = 1e-8
 LAYOUTS = ("2x1", "1x2", "2x2", "2x2", "3x1", "4x1", "1x4")
+CONTEXT_LAYOUTS = ("1x1c2", "2x1c2", "1x2c2")
 ATTENTIONS = (
     *[blocks.Attention] * 3,
     partial(blocks.Attention, 2),
@@ -139,6 +140,13 @@ class Program:
             program.trainer["accumulate_grad_batches"] = draw.choice([1, 1, 2])
             program.trainer["gradient_clip_val"] = draw.choice([None, 0.3])
         return program
+
+    def with_context_parallelism(self):
+        draw = random.Random(self.seed)
+        self.layouts = (draw.choice(CONTEXT_LAYOUTS), *self.layouts[1:])
+        for name in ("sequence_parallel", "replicate_size"):
+            self.strategy.pop(name, None)
+        return self
 
     def build(self):
         draw = random.Random(self.seed)

@@ -82,7 +82,8 @@ def main() -> None:
 
         peaks, sent, losses = zip(*results_of(ranks, work, seconds=1800), strict=True)
         alone = alone or max(peaks)
-        cells = f"{max(peaks) / 1e6:.0f} MB | {max(peaks) / alone:.1%} | {max(sent) / ranks / 1e6:.1f} MB"
+        peak, each_sends = max(peaks), max(sent) / ranks
+        cells = f"{peak / 1e6:.0f} MB | {peak / alone:.1%} | {each_sends / 1e6:.1f} MB"
         print(f"| {name} | {ranks} | {cells} | {losses[0]:.6f} |", flush=True)
 
 

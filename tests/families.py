@@ -168,3 +168,16 @@ class BuiltLate(CausalLM):
     def configure_model(self):
         if isinstance(self.net, nn.Identity):
             self.net = self.build()
+
+
+def mixture(family, kernel=None, **options):
+    """With experts that hold most of the weights, as real ones do."""
+    counts = {"mixtral": "num_local_experts", "gpt_oss": "num_local_experts"}
+    counts |= {"llama4_text": "num_local_experts", "deepseek_v3": "n_routed_experts"}
+    sizes = {counts.get(family, "num_experts"): 4, "num_experts_per_tok": 2}
+    sizes |= {"moe_intermediate_size": 48, "experts_implementation": kernel}
+    if family == "deepseek_v3":
+        sizes |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+        sizes |= {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16}
+        sizes |= dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 8)
+    return tiny(family, **sizes | options)

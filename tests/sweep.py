@@ -1,5 +1,6 @@
-"""Every causal-LM family of the installed transformers, tiny, at 1x2: python -m tests.sweep"""
+"""Every causal-LM family of the installed transformers, tiny, at a layout: python -m tests.sweep"""
 
+import argparse
 import re
 import resource
 import sys
@@ -12,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from benchmarks.launch import Failure
+from lightning_sharded.parallel.tensor.plan import Style
 from lightning_sharded.tensors.upstream import tree_leaves
 from tests import conftest  # noqa: F401  (sets up this process for forking)
 from tests.families import CausalLM, without_dropout
@@ -70,7 +72,9 @@ def train(run, family, changes, precision="32-true"):
     blocks = run.last_trainer.strategy.plan.blocks if run.layout else []
     # Beyond the vocabulary: a pair of layers, or a layer inside a stack.
     inside = (len(b.styles) > 1 or re.search(r"\.\d+\.", b.path) for b in blocks if not b.refusal)
-    return record, any(inside)
+    if any(Style.EXPERTS in b.styles.values() and not b.refusal for b in blocks):
+        return record, "split, with its stacked experts"
+    return record, "split" if any(inside) else "replicated"
 
 
 def is_rounding(found, expected, scenario):
@@ -83,7 +87,7 @@ def is_rounding(found, expected, scenario):
     return all((a - c).norm() <= 4 * (b - c).norm() + 1e-5 * c.norm() for a, b, c in triples)
 
 
-def verdict(family):
+def verdict(family, layout):
     for changes in VARIANTS:
         scenario = partial(train, family=family, changes=changes)
         (expected,) = outcomes(None, scenario)
@@ -91,7 +95,7 @@ def verdict(family):
             break
     else:
         return "does not run at this size on one device", getattr(expected, "message", "no loss")
-    found = outcomes("1x2", scenario)
+    found = outcomes(layout, scenario)
     for end in found:
         if isinstance(end, Failure):
             return "hangs" if end.kind == "hang" else "refused", f"{end.kind}: {end.message}"
@@ -100,13 +104,16 @@ def verdict(family):
         except AssertionError as error:
             if not is_rounding(end[0], expected[0], scenario):
                 return "wrong", str(error)
-    return "split" if found[0][1] else "replicated", ""
+    return found[0][1], ""
 
 
 def main():
-    families = defaultdict(list)
-    for family in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        result, detail = verdict(family)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*")
+    parser.add_argument("--layout", default="1x2", help='"1x1c2" splits the tokens')
+    options, families = parser.parse_args(), defaultdict(list)
+    for family in options.families or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        result, detail = verdict(family, options.layout)
         families[result].append(family)
         print(f"{family}: {result} {' '.join(detail.split())[:300]}", flush=True)
     for result, names in families.items():

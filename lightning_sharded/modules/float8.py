@@ -18,7 +18,7 @@ def float8_product(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | Non
     """Return what the layer would give if it had this weight and this bias."""
     with_part = SimpleNamespace(**vars(layer) | {"weight": weight, "bias": bias})
     output: Tensor = type(layer).forward(with_part, input)
-    return output
+    return output.clone()  # It is a custom Function's view, which an all-reduce may not write to.
 
 
 def suits_kernel(layer: Any, length: int) -> bool:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.nn.functional import all_gather as all_gather_with_gradient
+from torch.distributed.nn.functional import all_reduce as all_reduce_with_gradient
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
-from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.mesh import Axis, Mesh
 from lightning_sharded.tensors.shards import gather_whole, is_sharded
 from lightning_sharded.tensors.whole.proxies import Proxy
 
@@ -70,9 +70,10 @@ class Syncs:
         """
         tensor = _plain(tensor)
         if (parts := self._if_uneven("all_gather", tensor)) is None:
-            if sync_grads:
-                return torch.stack(all_gather_with_gradient(tensor.contiguous(), self._ranks.group))
-            return torch.stack(self._gathered(tensor.detach()))
+            gathered: Tensor = _AllGather.apply(
+                tensor if sync_grads else tensor.detach(), self._ranks
+            )
+            return gathered
         if sync_grads and tensor.requires_grad:
             raise ValueError("all_gather(sync_grads=True) needs the same shape on all ranks.")
         if len({part.shape for part in parts}) == 1:
@@ -85,15 +86,27 @@ class Syncs:
             return gather_all_tensors(tensor, group)
         if (parts := self._if_uneven("a metric's sync", tensor)) is not None:
             return [part for part in parts if part.numel()] or parts
-        return self._gathered(tensor)
+        return _gathered(tensor, self._ranks)
 
-    def _gathered(self, tensor: Tensor) -> list[Tensor]:
-        parts = [
-            torch.empty_like(tensor, memory_format=torch.contiguous_format)
-            for _ in range(self._ranks.size)
-        ]
-        dist.all_gather(parts, tensor.contiguous(), group=self._ranks.group)
-        return parts
+
+def _gathered(tensor: Tensor, ranks: Axis) -> list[Tensor]:
+    tensor = tensor.contiguous()
+    parts = [torch.empty_like(tensor) for _ in range(ranks.size)]
+    dist.all_gather(parts, tensor, group=ranks.group)
+    return parts
+
+
+class _AllGather(torch.autograd.Function):
+    """Over gloo, the backward pass of torch's own fails on any group but the world."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, ranks: Axis) -> Tensor:
+        ctx.ranks = ranks
+        return torch.stack(_gathered(tensor, ranks))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return all_reduce_with_gradient(grad, group=ctx.ranks.group)[ctx.ranks.rank], None
 
 
 def _plain(tensor: Tensor) -> Tensor:

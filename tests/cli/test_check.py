@@ -39,6 +39,8 @@ def test_from_the_command_line_with_no_test_tools():
         ["2x1 zero3", "ok", "ok", "2x1 fsdp2"],
         ["1x2 fsdp2", "ok", "ok", "2x1 zero3"],
         ["1x2 zero3", "ok", "ok", "1x2 fsdp2"],
+        ["1x1 with context 2 fsdp2", "ok", "ok", "1x2 zero3"],
+        ["1x1 with context 2 zero3", "ok", "ok", "1x1 with context 2 fsdp2"],
     ]
     assert re.search(
         r"All ranks: Python .* torch 2.*\n(.*\n)*In a node +2 .* ms .* GB/s", result.stdout
@@ -71,6 +73,8 @@ def test_wrong_numbers_and_errors_are_reported_for_their_own_rows():
         ["ERROR"] * 2,
         ["ok"] * 2,
         ["ok"] * 2,
+        ["WRONG"] * 2,
+        ["ERROR"] * 2,
     ]
     assert not passed and "FAILED: 2x1 zero3, on rank 0: MemoryError: no room" in report
 
@@ -83,7 +87,7 @@ def test_four_ranks_on_one_device(accelerator):
         return checked(Cluster(chosen, run.devices, 1))
 
     passed, report = launch("4x1", scenario, seconds=300)[0]
-    assert passed and len(rows_of(report)) == 6, report
+    assert passed and len(rows_of(report)) == 8, report
 
 
 @pytest.mark.parametrize(

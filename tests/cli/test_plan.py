@@ -85,3 +85,14 @@ def test_cluster_that_this_machine_lacks_and_a_model_with_no_weights(capsys):
 def test_bad_sizes(arguments, message):
     with pytest.raises(SystemExit, match=message):
         command("plan", *arguments)
+
+
+def test_context_parallel_size_is_planned_and_written(capsys):
+    model = [f"--model.{key}={value}" for key, value in SIZES.items()]
+    common = f"--config={CONFIGS}/demo.yaml", *model
+    context = "--trainer.strategy.context_parallel_size=2"
+    text, sizes = planned(capsys, *common, context, "--out=plan.yaml")
+    assert "2x1 with context 2" in text and "wo rowwise, exchanges its tokens" in text
+    assert "1x2 is refused: context_parallel_size=2 cannot split" in text
+    assert sizes == {"2x1": planned(capsys, *common)[1]["4x1"]}
+    assert "context_parallel_size: 2" in Path("plan.yaml").read_text()

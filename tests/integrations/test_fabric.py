@@ -40,6 +40,7 @@ def launched(run, options=None, **arguments):
         strategy, devices = SingleDeviceStrategy(run.device), 1
     else:
         sizes = {"data_parallel_size": run.dp, "tensor_parallel_size": run.tp}
+        sizes["context_parallel_size"] = run.cp
         own = {"engine": run.engine, "parallel_devices": run.devices} | sizes | (options or {})
         strategy, devices = Sharded2DStrategy(**own), run.world_size
     fabric = Fabric(accelerator=accelerator, strategy=strategy, devices=devices, **arguments)

@@ -112,12 +112,6 @@ def test_fewer_kv_heads_than_ranks():
         assert all(any(x in w for x in ("k_proj", "v_proj", "alpha")) for w in whole), (name, plan)
 
 
-def test_experts_train_right():
-    experts = {"num_local_experts": 3, "num_experts_per_tok": 2}
-    ((whole, plan),) = train_each({"mixtral": partial(tiny, "mixtral", **experts)}, "2x2").values()
-    assert whole and all(".mlp." in name for name in whole), plan
-
-
 @pytest.mark.both_engines
 def test_fused_and_uneven_weights_keep_their_rows_in_checkpoints():
     def make():

@@ -95,6 +95,9 @@ class SplitTensor(LazyTensor):
             with torch.enable_grad():  # A later use may need the gradient.
                 self._whole = self._gather() if self.origin is None else self._take_view()
             self._whole_version = self._linked_version = _writes_to(self._whole)
+            # Some of those are copies on one device, and must not see a later write.
+            for view in self._live_views() if self.has_copied_views else ():
+                view.materialize()
         assert self._whole is not None
         return self._whole
 

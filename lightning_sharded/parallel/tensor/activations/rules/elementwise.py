@@ -93,10 +93,9 @@ def _contiguous(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     part = func(split.part, *args[1:], **kwargs)
     if part is not split.part:
         return like(split, part)
-    # A part with one head is contiguous where the whole tensor may not be.
-    return (
-        split if part.shape[split.cut.dim] > 1 else view_like(func, args, kwargs, part, split.cut)
-    )
+    # A part with one head, or a copied one, is contiguous where the whole tensor may not be.
+    is_same = part.shape[split.cut.dim] > 1 and not split.root.has_copied_views
+    return split if is_same else view_like(func, args, kwargs, part, split.cut)
 
 
 @rule("is_contiguous")

@@ -79,7 +79,7 @@ CASES = {
 
 @pytest.mark.both_engines
 @pytest.mark.also_simulated
-@pytest.mark.parametrize("layout", ["2x2", "2x1"])
+@pytest.mark.parametrize("layout", ["2x2", "2x1", "1x1c2", "1x2c2"])
 @pytest.mark.parametrize("case", in_tiers(CASES, quick=1, in_ci=2))
 def test_qlora_matches_one_device(case, layout):
     family, sizes, build = CASES[case]

@@ -11,7 +11,7 @@ from torch import nn
 from benchmarks import context
 from benchmarks.launch import results_of
 from lightning_sharded import Sharded2DStrategy
-from tests.families import Supervised, mixture, padded, tiny
+from tests.families import Supervised, mixture, padded, tiny, with_lora
 from tests.harness import (
     assert_close,
     assert_identical,
@@ -172,6 +172,20 @@ class Convolved(Layer):
         return super().forward(x + self.conv(x.mT).mT + x.cumsum(1) / 8)
 
 
+class GathersItsInputLate(Layer):
+    def forward(self, x):
+        return self.mlp(x.flatten(0, 1).tanh()).view_as(x) + x.flip(1)
+
+
+def test_recomputation_of_a_block_that_gathers_its_input():
+    def scenario(run):
+        model = Language()
+        model.net.layers[1] = GathersItsInputLate(attn=nn.Identity)
+        return run.fit(model, tokens(24), strategy={"activation_checkpointing": True})
+
+    assert_matches_reference("1x1c2", scenario)
+
+
 class WritesToItsInput(Layer):
     def forward(self, x):
         x += super().forward(x.clone())
@@ -243,6 +257,35 @@ def test_checkpoints_move_between_experts_context_and_plain_layouts(capsys):
     assert_close(weights, reference(partial(fit, 4)))
     command("inspect", "1.ckpt")
     assert "layout: 1x2 with context 2" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["2x1c2", "1x2c2"])
+@pytest.mark.parametrize(
+    "option", ["replicas", "bf16", "own checkpointing", "reentrant", "hidden states", "dora"]
+)
+def test_with_other_options(option, layout):
+    def scenario(run):
+        model, options = tiny("llama", use_cache=False), {}
+        if option == "replicas":
+            options = {"strategy": {"replicate_size": run.dp}}
+        elif option == "bf16":
+            options = {"precision": "bf16-mixed"}
+        elif option == "dora":
+            with_lora(model, use_dora=True)
+        elif option == "hidden states":
+            options = {"strategy": {"activation_checkpointing": True}}
+            model.loss = lambda batch: sum(
+                states[:, 1:].square().mean()
+                for states in model.net(batch, output_hidden_states=True).hidden_states
+            )
+        else:
+            model.net.gradient_checkpointing_enable(
+                gradient_checkpointing_kwargs={"use_reentrant": option == "reentrant"}
+            )
+        return run.fit(model, tokens(24), **options)
+
+    assert_matches_reference(layout, scenario, 2e-2 if option == "bf16" else 1e-5)
 
 
 @pytest.mark.extended

@@ -3,17 +3,20 @@
 import csv
 import importlib
 import json
+import runpy
 import shutil
 import string
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import seed_everything
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from lightning_sharded import load_full_checkpoint
+from lightning_sharded.demos.text import TextData
 from tests.families import tiny_config
 from tests.harness import ROOT, assert_close, command, launch, reference
 
@@ -113,6 +116,25 @@ def test_grpo():
     trained = load_full_checkpoint("grpo-checkpoints/last.ckpt")["state_dict"]
     for name, before in load_file("tiny/model.safetensors").items():
         assert 1e-3 < (trained[f"net.{name}"] - before).abs().max() < 0.1
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("script", "layout"), [("experts", "2x2"), ("long_sequences", "1x1c2")])
+def test_script_learns_as_one_device_does(script, layout):
+    def scenario(run):
+        name = "__main__" if run.layout else "example"
+        found = runpy.run_path(f"{script}.py", run_name=name)
+        if run.layout:
+            return found["trainer"].callback_metrics["loss"]
+        seed_everything(0)
+        long = {"tokens": 2048, "global_batch_size": 2} if script == "long_sequences" else {}
+        model = found["LongReader" if long else "Mixture"]()
+        (trainer := run.trainer(max_steps=10)).fit(model, TextData(**long))
+        return trainer.callback_metrics["loss"]
+
+    loss = launch(layout, scenario, accelerator="cpu")[0]
+    assert_close(loss, reference(scenario, accelerator="cpu"))
+    assert loss < 4.5  # A model that knows nothing has 5.5.
 
 
 GOOD = {"messages": [{"role": "User", "content": "é?"}, {"role": "assistant", "content": "no"}]}

@@ -14,6 +14,7 @@ from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.comm.rng import replayed_rng, rng_state
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.modules.hooks import is_watched_by_user
+from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, make_split
 from lightning_sharded.parallel.tensor.planning.sources import matching_or_error
 from lightning_sharded.sharding.units.grouping import stacked_layers
 from lightning_sharded.sharding.weights.earlier_weights import WeightsOfCall
@@ -70,7 +71,14 @@ def _checkpointed(
     before, weights, has_run = buffers.copy(), WeightsOfCall(members), False
     generators = rng_state(device)  # torch would restore neither Python's nor NumPy's.
 
+    # A split activation remembers being gathered, so each run gets one that has not been.
+    splits = {id(v): v for v in values if isinstance(v, SplitTensor) and v.has_current_part()}
+    split_at = {i: id(value) for i, value in enumerate(values) if id(value) in splits}
+    parts = {key: (split.part, split.cut, split.peers) for key, split in splits.items()}
+
     def call(given: Sequence[Any]) -> Any:
+        anew = {key: make_split(*part) for key, part in parts.items()}
+        given = [anew[split_at[i]] if i in split_at else v for i, v in enumerate(given)]
         return forward(*given[: len(args)], **dict(zip(names, given[len(args) :], strict=True)))
 
     def run(_: Tensor, *given: Any) -> Any:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.nn.functional import all_reduce as all_reduce_with_gradient
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
@@ -106,7 +105,19 @@ class _AllGather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return all_reduce_with_gradient(grad, group=ctx.ranks.group)[ctx.ranks.rank], None
+        return _ReduceScatter.apply(grad, ctx.ranks), None
+
+
+class _ReduceScatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stacked: Tensor, ranks: Axis) -> Tensor:
+        ctx.ranks, total = ranks, stacked.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ranks.group)
+        return total[ranks.rank]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _AllGather.apply(grad, ctx.ranks), None
 
 
 def _plain(tensor: Tensor) -> Tensor:

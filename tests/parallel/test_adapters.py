@@ -1,6 +1,7 @@
 """QLoRA and DoRA train, split, resume and export with one device's numbers."""
 
 import copy
+import os
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +29,17 @@ from tests.harness import (
 from tests.models import tokens
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
+
+
+@pytest.fixture(autouse=True)
+def _one_device_keeps_its_bytes_in_order(monkeypatch):
+    """On CPUs with AVX-512, bitsandbytes repacks them in evaluation, and then trains wrongly."""
+    has_kernel = bitsandbytes.nn.modules.has_avx512bf16()
+
+    def only_when_sharded():
+        return has_kernel and os.environ.get("WORLD_SIZE", "1") != "1"
+
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", only_when_sharded)
 
 
 def save_base(family="llama", **options):
@@ -90,7 +102,7 @@ def test_qlora_matches_one_device(case, layout):
         model = BuiltLate(build)
         record = run.fit(model, tokens(24), tokens(12))
         assert_blocks_are_split(run)
-        if run.layout and case == "llama":
+        if run.layout and run.cp == 1 and case == "llama":
             packed = [p for p in model.parameters() if p.dtype == torch.uint8]
             held = sum(p.to_local().numel() for p in packed)
             assert held * run.world_size == sum(p.numel() for p in packed)

@@ -2,11 +2,13 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks import context
 from benchmarks.launch import results_of
@@ -97,7 +99,8 @@ def test_with_recomputation_accumulation_clipping_and_uneven_validation(layout):
         model = Language()
         options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
         strategy = {"activation_checkpointing": True}
-        record = run.fit(model, tokens(), tokens(13), strategy=strategy, **options)
+        data = [torch.cat([each, each.flip(0)], 1) for each in (tokens(), tokens(13))]
+        record = run.fit(model, *data, strategy=strategy, **options)
         if run.layout:
             assert model.device_mesh["context_parallel"].size() == run.cp
             assert "exchanges its tokens" in str(run.last_trainer.strategy.plan)
@@ -143,6 +146,27 @@ def written_after_slicing(model, batch):
     copy = view.contiguous().mul_(2)
     logits.mul_(0.5)
     return cross_entropy(view + copy, batch)
+
+
+def slice_gathered_after_its_view(model, batch):
+    view = model(batch)[:, :-1]
+    flat, copy = view.reshape(-1, view.shape[-1]), view.contiguous()
+    of_copy = copy.view(flat.shape)
+    copy /= 2
+    return view.mean(1).square().mean() + F.cross_entropy(flat + of_copy, batch[:, 1:].flatten())
+
+
+def other_spellings(model, batch):
+    logits = model(batch) + 0
+    assert logits.new_empty(np.int64(3)).shape == (3,)
+    dropped = F.dropout(logits[:, :-1].transpose(0, 1), 0.5).square().mean()
+    return logits.sort(axis=1).values[:, 0].mean() + logits.chunk(2, axis=1)[0].mean() + dropped
+
+
+def slice_in_a_checkpoint(model, batch):
+    logits = model(batch)
+    loss = checkpoint(cross_entropy, logits[:, :-1], batch, use_reentrant=False)
+    return loss + logits.mean(1).square().mean()
 
 
 def gradient_penalty(model, batch):
@@ -203,11 +227,14 @@ class Mixing(Net):
 
 def test_code_that_mixes_or_writes_to_tokens_is_right_and_a_gather_is_reported():
     def scenario(run):
-        records = [
-            run.fit(with_loss(f), tokens(24)) for f in (written_after_slicing, gradient_penalty)
-        ]
+        losses = written_after_slicing, slice_gathered_after_its_view, other_spellings
+        losses += slice_in_a_checkpoint, gradient_penalty
+        records = [run.fit(with_loss(f), tokens(24)) for f in losses]
         model = Language(net=Mixing())
         caught = warnings_of(lambda: records.append(run.fit(model, tokens(24), tokens(12))))
+        with torch.inference_mode():
+            expanded = torch.ones(1, 6, WIDTH).expand(2, -1, -1)
+            records.append(model.net.layers[1](expanded).tolist())
         if run.layout and run.rank == 0:
             assert sum(f"{GATHERS} conv1d" in warning for warning in caught) == 1
         return records

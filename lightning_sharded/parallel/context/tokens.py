@@ -38,11 +38,12 @@ class Tokens:
         self._reported: set[str] = set()
 
     def cut_of(self, whole: Tensor) -> Cut | None:
-        """Return how to split the tensor's tokens, or None if a rank would get none."""
+        """Return how to split the tensor's tokens, or None if a rank would get fewer than two."""
         if whole.ndim < 3 or not whole.numel() or is_transforming():
             return None
         cut, size = even_cut(whole, TOKENS), self.peers.size
-        return cut if cut.length(size - 1, size) else None
+        # One token is contiguous in any order, and so would act unlike the whole tensor.
+        return cut if cut.length(size - 1, size) > 1 else None
 
     def are_split(self, value: Any) -> bool:
         """Whether each of these ranks has some of the value's rows."""
@@ -68,7 +69,7 @@ class Tokens:
             *[split if value is hidden else value for value in args],
             **{key: split if value is hidden else value for key, value in kwargs.items()},
         )
-        if split.may_have_changed():  # The caller must see what the block wrote to its input.
+        if split.differs_from(hidden):  # The caller must see what the block wrote to its input.
             hidden.copy_(split)
         return result
 

@@ -78,7 +78,7 @@ class SplitTensor(LazyTensor):
     _whole_version = _linked_version = 0
     _is_exposed = False  # to writes that leave no trace
     _is_rerouted = False
-    has_copied_views = False  # Their parts would miss a write to this one's.
+    has_gaps = False  # For a view that lacks the end of the last rank's part, and no other's.
     _retained: Tensor | None = None
     # For a view: the gradient of its whole tensor, on the way to its part.
     _diverted: list[Tensor] | None = None
@@ -95,9 +95,6 @@ class SplitTensor(LazyTensor):
             with torch.enable_grad():  # A later use may need the gradient.
                 self._whole = self._gather() if self.origin is None else self._take_view()
             self._whole_version = self._linked_version = _writes_to(self._whole)
-            # Some of those are copies on one device, and must not see a later write.
-            for view in self._live_views() if self.has_copied_views else ():
-                view.materialize()
         assert self._whole is not None
         return self._whole
 
@@ -133,18 +130,17 @@ class SplitTensor(LazyTensor):
         if root._is_exposed or self.grad_fn is not self._node or root.grad_fn is not root._node:
             return False
         whole = root._whole
-        if whole is None:
-            return True
-        return not (whole.is_inference() or root.has_copied_views or root._was_written())
+        return whole is None or (not whole.is_inference() and not root._was_written())
 
     def is_split_among(self, peers: Peers) -> bool:
         """Whether these ranks have its parts, and those are current."""
         return self.peers.group is peers.group and self.has_current_part()
 
-    def may_have_changed(self) -> bool:
-        """Whether anything has written to this tensor, which is no view, since it was made."""
-        is_untracked = self._whole is not None and self._whole.is_inference()
-        return is_untracked or self._was_written() or _writes_to(self.part) > 0
+    def differs_from(self, source: Tensor) -> bool:
+        """Whether anything has written to this tensor, since it was split from `source`."""
+        if self._whole is not None and self._whole.is_inference():  # Its writes are not counted.
+            return not torch.equal(self._whole, source)
+        return self._was_written() or _writes_to(self.part) > 0
 
     def _was_written(self) -> bool:
         return self._whole is not None and _writes_to(self._whole) != self._whole_version
@@ -174,18 +170,26 @@ class SplitTensor(LazyTensor):
         if root._whole is not None:
             return origin.take(self.materialize())
         view = make_split(part, cut, self.peers, self.is_logits)
-        view.origin, view._base = origin, root
+        view.origin, view._base, view.has_gaps = origin, root, self.has_gaps
         if root._views is None:
             root._views = []
         root._views.append(weakref.ref(view))
         return view
+
+    def on_meta(self) -> Tensor:
+        """Return a tensor with no values that lies in memory as the whole one would."""
+        if self.origin is not None:
+            return self.origin.take(self.origin.base.on_meta())
+        return torch.empty_permuted(
+            self.shape, self.part.dim_order(), dtype=self.dtype, device="meta"
+        )
 
     def _live_views(self) -> list["SplitTensor"]:
         return [view for reference in self._views or () if (view := reference()) is not None]
 
     def may_write_part(self) -> bool:
         """Whether a write to `part` is enough, since nothing has gathered the whole tensor."""
-        return self.root._whole is None and not self.root.has_copied_views
+        return self.root._whole is None
 
     def follow_write(self) -> None:
         """After a write in place, make the graph lead from each alias to the new values."""

@@ -53,7 +53,8 @@ def reduce_from_peers(partial_sum: Tensor, peers: Peers) -> Tensor:
         return partial_sum
     if peers.splits_sequence and partial_sum.ndim > 2:
         tokens = even_cut(partial_sum, -2)
-        if tokens.length(peers.size - 1, peers.size):
+        # A part with one token is contiguous in any order, and so acts unlike the whole tensor.
+        if tokens.length(peers.size - 1, peers.size) > 1:
             return split_activation(
                 ReduceScatterToSequenceParallel.apply(partial_sum, tokens, peers), tokens, peers
             )

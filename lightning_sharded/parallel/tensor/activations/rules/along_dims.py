@@ -92,7 +92,7 @@ def _gather(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
 
 @rule("cat concat concatenate stack")
 def _join(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
-    tensors, dim = args[0], argument(args, kwargs, 1, "axis" if "axis" in kwargs else "dim", 0)
+    tensors, dim = args[0], argument(args, kwargs, 1, "dim", 0)
     model = next(tensor for tensor in tensors if type(tensor) is SplitTensor)
     cut, peers, stacks = model.cut, model.peers, func.__name__ == "stack"
     if not stacks:  # torch skips these, and a new cache often starts as one.

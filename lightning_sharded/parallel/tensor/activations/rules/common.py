@@ -66,6 +66,8 @@ def argument(
     args: Arguments, kwargs: Options, position: int, name: str, default: Any = None
 ) -> Any:
     """Return an argument of a call, whether it was given by position or by name."""
+    if name == "dim" and "axis" in kwargs:  # torch takes NumPy's name too.
+        return kwargs["axis"]
     return args[position] if len(args) > position else kwargs.get(name, default)
 
 

@@ -17,7 +17,7 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
     rule,
     view_like,
 )
-from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
+from lightning_sharded.parallel.tensor.activations.split_tensor import SEQUENCE, SplitTensor
 
 ELEMENTWISE = (
     "add sub subtract mul multiply div divide true_divide rsub pow neg negative square sqrt rsqrt "
@@ -91,22 +91,32 @@ def _contiguous(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if not has_one_layout(split):
         return None
     part = func(split.part, *args[1:], **kwargs)
+    if split.has_gaps:
+        whole = split.on_meta()
+        is_same = func(whole, *args[1:], **kwargs) is whole
+        return split if is_same else like(split, part.clone() if part is split.part else part)
     if part is not split.part:
         return like(split, part)
-    # A part with one head, or a copied one, is contiguous where the whole tensor may not be.
-    is_same = part.shape[split.cut.dim] > 1 and not split.root.has_copied_views
-    return split if is_same else view_like(func, args, kwargs, part, split.cut)
+    # A part with one head is contiguous where the whole tensor may not be.
+    return (
+        split if part.shape[split.cut.dim] > 1 else view_like(func, args, kwargs, part, split.cut)
+    )
 
 
 @rule("is_contiguous")
 def _is_contiguous(func: Any, args: Arguments, kwargs: Options) -> Any:
+    if args[0].has_gaps:
+        return func(args[0].on_meta(), *args[1:], **kwargs)
     return _of_the_part(func, args, kwargs) if has_one_layout(args[0]) else None
 
 
 @rule("new_empty")
 def _new_empty(func: Any, args: Arguments, kwargs: Options) -> Any:
     """Code that makes one with other last dimensions then fills it from split tensors."""
-    split, sizes = args[0], args[1] if len(args) == 2 and type(args[1]) is not int else args[1:]
+    split, sizes = (
+        args[0],
+        args[1] if len(args) == 2 and isinstance(args[1], SEQUENCE) else args[1:],
+    )
     if type(split) is SplitTensor and len(sizes) == split.ndim and not kwargs:
         kept = split.ndim + split.cut.dim + 1
         if kept < split.ndim and tuple(sizes[:kept]) == split.shape[:kept]:

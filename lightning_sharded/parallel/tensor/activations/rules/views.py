@@ -76,11 +76,22 @@ def _reshaped(func: Any, args: Arguments, kwargs: Options, shape: list[int]) -> 
     if found is None or not has_one_layout(split):
         return None
     cut, length = found
+    if split.has_gaps and not _can_view(split.on_meta(), shape):
+        shape[cut.dim] = length  # A copy on all ranks, though only the last one's part needs one.
+        return like(split, split.part.clone(memory_format=torch.contiguous_format).view(shape), cut)
     shape[cut.dim] = length
     part = split.part.reshape(shape)
     # Under inference mode, torch keeps no record of views.
     is_alias = part.data_ptr() == split.part.data_ptr() if part.is_inference() else is_view(part)
     return view_like(func, args, kwargs, part, cut) if is_alias else like(split, part, cut)
+
+
+def _can_view(whole: Tensor, shape: list[int]) -> bool:
+    try:
+        whole.view(shape)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _plan_reshape(
@@ -177,7 +188,7 @@ def _all_but_the_end(split: SplitTensor, start: int, stop: int) -> tuple[Tensor,
     shorter = cut_of(cut.dim, (stop,))
     if shorter.length(0, peers.size) != cut.length(0, peers.size):
         return None
-    if not shorter.length(peers.size - 1, peers.size):
+    if shorter.length(peers.size - 1, peers.size) < 2:  # See `has_one_layout`.
         return None
     return split.part.narrow(cut.dim, 0, shorter.length(peers.rank, peers.size)), shorter
 
@@ -271,11 +282,10 @@ def _get(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     source, index, cut = found
     if any(isinstance(item, Tensor) for item in index):  # That makes a copy.
         return like(args[0], source[index], cut)
-    part, sections = source[index], args[0].cut.sections
-    if len(sections) == 1 and cut.sections != sections:
-        # Else only the last rank's part would have gaps, and the ranks would then run unalike.
-        part, args[0].root.has_copied_views = part.contiguous(), True
-    return view_like(func, args, kwargs, part, cut)
+    view, sections = view_like(func, args, kwargs, source[index], cut), args[0].cut.sections
+    if isinstance(view, SplitTensor) and len(sections) == 1 and cut.sections != sections:
+        view.has_gaps = True
+    return view
 
 
 @rule("__setitem__")

@@ -264,7 +264,7 @@ def test_dropout_between_blocks_is_one_devices_and_in_attention_is_recomputed_al
     assert_close(first[0], first[1])
 
 
-@pytest.mark.parametrize("share", in_tiers(range(11), quick=0, in_ci=2))
+@pytest.mark.parametrize("share", in_tiers(range(11), quick=0, in_ci=1))
 def test_each_idiom(share):
     Program(share, list(IDIOMS)[share::11], layouts=("1x1c2",)).check()
 

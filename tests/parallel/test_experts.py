@@ -31,7 +31,9 @@ def share_held(model):
 
 @pytest.mark.parametrize(
     "family",
-    in_tiers(["gpt_oss", "deepseek_v3", "mixtral", "qwen3_moe", "llama4_text", "ergo"], quick=2),
+    in_tiers(
+        ["gpt_oss", "deepseek_v3", "mixtral", "qwen3_moe", "llama4_text", "ergo"], quick=2, in_ci=4
+    ),
 )
 def test_a_rank_holds_under_60_percent_at_1x2(family):
     def scenario(run):

@@ -139,11 +139,11 @@ def test_cache_of_keys_stays_split_while_generating():
 
 
 def test_block_with_an_unknown_operation_is_split_and_says_that_it_gathers():
-    def sorts_each_head(q, k, v):
-        return (q * k + v).unflatten(-1, (-1, 6)).sort(-1).values.flatten(-2)
+    def takes_running_maxima(q, k, v):
+        return (q * k + v).unflatten(-1, (-1, 6)).cummax(-1).values.flatten(-2)
 
-    styles, text = plan_of_matching_run(lambda: Regression(Styled(sorts_each_head)), vectors())
-    assert len(styles) == 4 and "since sort needs them whole" in text
+    styles, text = plan_of_matching_run(lambda: Regression(Styled(takes_running_maxima)), vectors())
+    assert len(styles) == 4 and "since cummax needs them whole" in text
 
 
 def test_branch_that_gathers_warns_once():

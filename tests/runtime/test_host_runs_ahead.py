@@ -114,6 +114,14 @@ def test_steady_step_takes_two_rounds_and_no_wait(options):
     assert found["validate"] == ([], {"peers": 1 + 2 * splits})
 
 
+@pytest.mark.extended
+@pytest.mark.one_engine_will_do
+@pytest.mark.simulated
+def test_split_tokens_take_no_wait():
+    waits, counts = steady("2x1c2")["fit"]
+    assert waits == [] and counts == {"data": 2, "world": 2}  # "world" is any other group.
+
+
 @pytest.mark.simulated
 def test_validation_that_gathers_each_layer_takes_one_round():
     found = steady("2x2", {"layers": 6}, strategy={"resident_bytes": 0})

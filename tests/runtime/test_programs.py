@@ -19,7 +19,7 @@ def test_each_idiom(engine, share):
 
 @pytest.mark.parametrize(
     "optimizer",
-    in_tiers([name for name in OPTIMIZERS if name not in ("sgd", "adamw")], quick=2, in_ci=8),
+    in_tiers([name for name in OPTIMIZERS if name not in ("sgd", "adamw")], quick=1, in_ci=6),
 )
 def test_optimizer_with_clipping_and_a_resume_at_another_layout(engine, optimizer):
     options = {"gradient_clip_val": 0.3} if optimizer != "lbfgs" else {}

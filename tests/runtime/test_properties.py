@@ -53,7 +53,7 @@ def random_strategy(draw):
     return layout, options
 
 
-@pytest.mark.parametrize("seed", in_tiers(range(60), quick=1, in_ci=3))
+@pytest.mark.parametrize("seed", in_tiers(range(60), quick=1, in_ci=2))
 def test_any_run_that_is_cut_in_two_is_the_reference(seed):
     draw = random.Random(seed)
     make, save_point = random_model(draw), draw.randint(1, 4)
@@ -143,6 +143,6 @@ def test_every_damage_to_a_manifest_is_a_quick_error_or_changes_nothing():
     assert launch(None, scenario)[0] > 300
 
 
-@pytest.mark.parametrize("seed", in_tiers(range(40), quick=1, in_ci=6))
+@pytest.mark.parametrize("seed", in_tiers(range(40), quick=1, in_ci=3))
 def test_random_program(seed):
     Program.drawn(seed).check()

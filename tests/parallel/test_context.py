@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from lightning.pytorch import Callback
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from benchmarks import context
 from benchmarks.launch import results_of
@@ -81,6 +83,23 @@ def train_each(makers, layout, stays_split=True, **options):
 @pytest.mark.parametrize("layout", ["1x1c2", "1x2c2"])
 def test_kinds_of_batch_and_attention_keep_their_tokens_split(layout):
     train_each(BATCHES, layout)
+
+
+def test_attention_fills_the_callers_own_list():
+    def noting(module, query, *args, lengths=None, **kwargs):
+        if lengths is not None:
+            lengths.append(query.shape[-2])
+        return sdpa_attention_forward(module, query, *args, **kwargs)
+
+    def scenario(run):
+        AttentionInterface.register("noting", noting)
+        model, lengths = tiny("llama", attn_implementation="noting"), []
+        run.fit(model, tokens(12))
+        with torch.no_grad():
+            model.net(tokens(2), lengths=lengths)
+        return lengths
+
+    assert launch("1x1c2", scenario) == [[8, 8]] * 2
 
 
 @pytest.mark.slow

@@ -21,7 +21,12 @@ from lightning_sharded.parallel.tensor.collectives import (
 from lightning_sharded.parallel.tensor.layers.experts import are_routes
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.lazy import materialized
-from lightning_sharded.tensors.upstream import is_transforming, tree_map_only, version_of
+from lightning_sharded.tensors.upstream import (
+    is_transforming,
+    tree_leaves,
+    tree_map_only,
+    version_of,
+)
 
 TOKENS = -2  # as in (batch, tokens, width)
 _SCALED_PART = "scaled_part"
@@ -137,10 +142,14 @@ class Tokens:
         return self._call_among(self.peers, forward, args, kwargs)
 
     def _call_among(self, peers: Peers, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        other = self._without_rules if peers is self.peers else self.peers
         made: dict[int, Tensor] = {}
 
+        def is_others(value: Any) -> bool:
+            return isinstance(value, SplitTensor) and value.peers is other
+
         def convert(split: SplitTensor) -> Tensor:
-            if split.peers not in (self.peers, self._without_rules) or split.peers is peers:
+            if not is_others(split):
                 return split
             if not split.has_current_part():
                 return split.materialize()
@@ -148,8 +157,12 @@ class Tokens:
                 made[id(split)] = make_split(split.part, split.cut, peers)
             return made[id(split)]
 
-        args, kwargs = tree_map_only(SplitTensor, convert, (args, kwargs))
-        return forward(*args, **kwargs)
+        def converted(value: Any) -> Any:
+            """Any other list or dict stays the caller's own, since the block may fill it."""
+            has_tokens = any(map(is_others, tree_leaves(value)))
+            return tree_map_only(SplitTensor, convert, value) if has_tokens else value
+
+        return forward(*map(converted, args), **{k: converted(v) for k, v in kwargs.items()})
 
     def _report(self, split: SplitTensor) -> None:
         cause, split.peers.last_gathered_for = split.peers.last_gathered_for, _NO_FUNCTION

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.modules.float8 import suits_kernel
+from lightning_sharded.parallel.tensor.activations.compiled import own_part
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, make_split
 from lightning_sharded.parallel.tensor.collectives import (
     Peers,
@@ -20,7 +21,6 @@ from lightning_sharded.parallel.tensor.collectives import (
 )
 from lightning_sharded.parallel.tensor.layers.experts import are_routes
 from lightning_sharded.tensors.cuts import Cut
-from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.upstream import (
     is_transforming,
     tree_leaves,
@@ -100,18 +100,8 @@ class Tokens:
         if not are_routes(*args):
             return forward(*args)
         cut = args[0].cut
-        routes = [
-            self.part_of(route if self._has_cut(route, cut) else self._split(route, cut))
-            for route in args[1:]
-        ]
-        return self._result(forward(self.part_of(args[0]), *routes), cut)
-
-    def _has_cut(self, value: Any, cut: Cut) -> bool:
-        return self.are_split(value) and value.cut == cut
-
-    def _split(self, whole: Tensor, cut: Cut) -> SplitTensor:
-        part = ScatterToTensorParallel.apply(materialized(whole), cut, self.peers)
-        return make_split(part, cut, self.peers)
+        routes = [make_split(own_part(each, cut, self.peers), cut, self.peers) for each in args[1:]]
+        return self._result(forward(*map(self.part_of, (args[0], *routes))), cut)
 
     def part_of(self, split: Any) -> Tensor:
         """Return the input for a layer whose output's gradient is multiplied by the ranks' number.

@@ -2,9 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_sharded.parallel.tensor.library import is_library_code
 from lightning_sharded.tensors.shards import has_own_format
@@ -46,10 +45,10 @@ def argument_names(module: nn.Module) -> list[str]:
     return names
 
 
-def in_signature_order(module: nn.Module, values: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Return values for the `argument_names` as positional arguments. Kernels have other names."""
-    by_name = dict(zip(argument_names(module), values, strict=False))
-    return tuple(by_name[name] for name in _parameter_names(module))
+def signature_order(module: nn.Module) -> list[int]:
+    """Return which of the `argument_names` goes in each position. Kernels have other names."""
+    names = argument_names(module)
+    return [names.index(name) for name in _parameter_names(module)]
 
 
 def _parameter_names(module: nn.Module) -> list[str]:

@@ -9,7 +9,7 @@ from lightning_sharded.parallel.tensor.checking.copies import copy_module
 from lightning_sharded.parallel.tensor.checking.probe import Call, constant_weight
 from lightning_sharded.parallel.tensor.experts import (
     expert_count,
-    in_signature_order,
+    signature_order,
     stored_counts,
 )
 
@@ -40,4 +40,5 @@ def expert_calls(module: nn.Module) -> Iterator[Call]:
     weights = torch.rand(indices.shape, generator=seeds).requires_grad_()
     for width in dict.fromkeys(size for matrix in matrices for size in matrix.shape[1:]):
         tokens = torch.randn(len(indices), width, generator=seeds)
-        yield Call(in_signature_order(module, (tokens, indices, weights)), {})
+        values = tokens, indices, weights
+        yield Call(tuple(values[i] for i in signature_order(module)), {})

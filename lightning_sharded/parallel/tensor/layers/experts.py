@@ -22,7 +22,7 @@ from lightning_sharded.parallel.tensor.collectives import (
 from lightning_sharded.parallel.tensor.experts import (
     argument_names,
     expert_count,
-    in_signature_order,
+    signature_order,
     stacked_weights,
     stored_counts,
 )
@@ -42,6 +42,7 @@ class SplitExperts:
         ((self._first, self._own_count),) = self._cut.spans(peers.rank, peers.size)
         self._stacked, self._stored_counts = stacked_weights(module), stored_counts(module)
         self._names, self._signature = argument_names(module), inspect.signature(module.forward)
+        self._order = signature_order(module)
         self._inner, self._code = list(module.modules())[1:], CodeWatch(module)
 
     def __call__(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +56,7 @@ class SplitExperts:
                 return forward(*args, **kwargs)
 
         def run(*tensors: Tensor) -> Any:
-            return self._run_own_experts(forward, in_signature_order(self._module, tensors))
+            return self._run_own_experts(forward, [tensors[i] for i in self._order])
 
         compute = self._grouped if len(values) == 1 else self._routed
         return compute(run, *[materialized(value) for value in values if value is not None])
@@ -95,7 +96,7 @@ class SplitExperts:
             terms = own.new_zeros(len(tokens), *own.shape[1:]).index_add(0, rows, own)
         return ReduceFromTensorParallel.apply(terms.clone(), self._peers)
 
-    def _run_own_experts(self, forward: Any, arguments: tuple[Tensor, ...]) -> Any:
+    def _run_own_experts(self, forward: Any, arguments: list[Tensor]) -> Any:
         counts = [(vars(owner), name, self._own_count) for owner, name in self._stored_counts]
         if self._module.training:
             self._peers.randomness.separate(arguments[0].device)

@@ -76,10 +76,10 @@ def _reshaped(func: Any, args: Arguments, kwargs: Options, shape: list[int]) -> 
     if found is None or not has_one_layout(split):
         return None
     cut, length = found
-    if split.has_gaps and not _can_view(split.on_meta(), shape):
-        shape[cut.dim] = length  # A copy on all ranks, though only the last one's part needs one.
-        return like(split, split.part.clone(memory_format=torch.contiguous_format).view(shape), cut)
+    must_copy = split.has_gaps and not _can_view(split.on_meta(), shape)
     shape[cut.dim] = length
+    if must_copy:  # On all ranks, though only the last one's part needs it.
+        return like(split, split.part.clone(memory_format=torch.contiguous_format).view(shape), cut)
     part = split.part.reshape(shape)
     # Under inference mode, torch keeps no record of views.
     is_alias = part.data_ptr() == split.part.data_ptr() if part.is_inference() else is_view(part)

@@ -1,5 +1,6 @@
 """Starting ranks by fork, so that each pays no import. Tests use this too."""
 
+import faulthandler
 import gc
 import os
 import pickle
@@ -72,6 +73,9 @@ def _wait(pids: list[int], deadline: float) -> list[int]:
             left = [pid for pid in left if os.waitpid(pid, os.WNOHANG)[0] == 0]
     finally:
         for pid in left:
+            os.kill(pid, signal.SIGQUIT)  # It prints where each of its threads is.
+            time.sleep(0.2)
+        for pid in left:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
     return left
@@ -89,6 +93,7 @@ def _be_rank(rank: int, world_size: int, port: int, work: Callable[[], Any], fil
             GLOO_SOCKET_IFNAME="lo",
         )
         torch.set_num_threads(1)
+        faulthandler.register(signal.SIGQUIT, file=2)
         try:
             data = pickle.dumps(work())
         except BaseException as error:

@@ -113,3 +113,9 @@ def devices_for(accelerator: str, world_size: int) -> list[torch.device]:
     if count < world_size:  # NCCL allows a GPU only once on a host.
         os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
     return [torch.device("cuda", rank % count) for rank in range(world_size)]
+
+
+def use_equal_conditions() -> None:
+    """For all ranks that start from now on: no tuning for gloo, and one scheduling policy."""
+    os.environ["LIGHTNING_SHARDED_GLOO_TUNING"] = "0"
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -60,16 +60,19 @@ def start_all_gather(parts: Sequence[Tensor], group: dist.ProcessGroup) -> Trans
 def start_reduce_scatter(
     output: Tensor, whole: Tensor, group: dist.ProcessGroup, averages: bool
 ) -> Transfers:
-    """Start to put this rank's chunk of the sum of `whole`, or of its mean, in `output`.
-
-    gloo's own is an all-reduce, which sends twice as much.
-    """
+    """Start to put this rank's chunk of the sum of `whole`, or of its mean, in `output`."""
     size, rank = group.size(), group.rank()
+    if size == 1 or not _sends_directly(whole):
+        work = dist.reduce_scatter_tensor(output, whole, group=group, async_op=True)
+        return Transfers([work], lambda: output.div_(size) if averages else None)
+    # gloo's own is an all-reduce, which sends twice as much.
     outgoing = whole.chunk(size)
-    others = [output, *(torch.empty_like(output) for _ in range(size - 2))]
+    is_in_place = output.data_ptr() == outgoing[rank].data_ptr()
+    first = torch.empty_like(output) if is_in_place else output
+    others = [first, *(torch.empty_like(output) for _ in range(size - 2))]
 
     def add_up() -> None:
-        for part in (*others[1:], outgoing[rank]):
+        for part in (*others[1:], first if is_in_place else outgoing[rank]):
             output.add_(part)
         if averages:
             output.div_(size)
@@ -137,3 +140,17 @@ def threads_that_wait_their_turn() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
+
+
+def sum_by_sends(tensor: Tensor, ranks: Sequence[int], group: dist.ProcessGroup, tag: int) -> None:
+    """Sum a CPU tensor in place over some ranks of a gloo group. A second thread may do that."""
+    first, *others = ranks
+    if group.rank() != first:
+        dist.isend(tensor, first, group, tag).wait()  # type: ignore[union-attr]
+        dist.irecv(tensor, first, group, tag).wait()  # type: ignore[union-attr]
+        return
+    term = torch.empty_like(tensor)
+    for rank in others:
+        dist.irecv(term, rank, group, tag).wait()  # type: ignore[union-attr]
+        tensor.add_(term)
+    Transfers([dist.isend(tensor, rank, group, tag) for rank in others]).wait()

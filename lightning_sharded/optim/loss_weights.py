@@ -96,7 +96,7 @@ class LossWeights:
         ranks, items = self._engine.mesh.distinct_batches, own.clone()
         if ranks.size > 1:
             dist.all_reduce(items, group=ranks.group)
-        shards = [shard.values for shard in self._engine.gradient_shards(parameters)]
+        shards = self._engine.gradient_terms(dict.fromkeys(parameters))
         if not shards:  # The loop has dropped the gradients.
             self._batches = 0
         if self._batches:

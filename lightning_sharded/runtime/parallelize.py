@@ -23,7 +23,7 @@ from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.parallel.tensor.planning.resolve import prover_among, resolve_plan
-from lightning_sharded.parallel.tensor.shared import SharedParameters
+from lightning_sharded.parallel.tensor.shared import SharedParameters, is_marked
 from lightning_sharded.runtime.checks.model import (
     prepare_batch_norm,
     require_same_model,
@@ -75,7 +75,8 @@ def parallelize(
     engine: Engine
     if needs_sharding(model, settings.engine, mesh, options):
         sharder = ENGINES[settings.engine](mesh, options)
-        engine = ShardedEngine(model, sharder, Lockstep(*groups, sharder.server), shared.reduce)
+        lockstep = Lockstep(*groups, sharder.server)
+        engine = ShardedEngine(model, sharder, lockstep, shared.reduce, is_marked)
         plan = split_and_shard(model, engine, settings, compiler)
     else:
         plan = leave_unsharded(model, mesh, settings)

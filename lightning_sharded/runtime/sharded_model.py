@@ -210,6 +210,15 @@ class ShardedModel:
         self.shortcuts.settle()
 
     @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Surround all but the last backward pass of a window, which then send less."""
+        before, self.engine.is_accumulating = self.engine.is_accumulating, True
+        try:
+            yield
+        finally:
+            self.engine.is_accumulating = before
+
+    @contextlib.contextmanager
     def update(self) -> Iterator[None]:
         """Surround an optimizer's step, and the backward pass in its closure."""
         with self.recovering():
@@ -241,6 +250,7 @@ class ShardedModel:
     def end_training(self) -> None:
         """End a training loop, and leave nothing gathered."""
         self._end_loop("the end of training")
+        self.engine.complete_gradients()
 
     def _end_loop(self, place: str) -> None:
         self.lockstep.meet(place)

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,8 @@ class Engine(ABC):
     """
 
     has_shared_forecast = False  # at the end of the last backward pass
+    # Set around backward passes that another one follows, before the gradients are used.
+    is_accumulating = False
 
     def __init__(
         self,
@@ -112,15 +114,20 @@ class Engine(ABC):
     def replace_stale_parameters(self, holder: object) -> None:
         """Point an object that was made before sharding, such as an optimizer, at the new ones."""
 
-    def _average_replicated(self, are_alike: bool = False) -> None:
+    def _average_replicated(self, are_alike: bool = False, but: Collection[Tensor] = ()) -> None:
         with as_plain_tensors():
+            parameters = [parameter for parameter in self._replicated if parameter not in but]
             group = self.mesh.gradient_average.group
-            average_gradients(list(self._replicated), group, self.mesh.device, are_alike)
+            average_gradients(parameters, group, self.mesh.device, are_alike)
             self._after_backward(are_alike)
+
+    def complete_gradients(self) -> None:
+        """Do the reductions that were postponed while `is_accumulating`, if no pass has."""
 
     def before_update(self, parameters: Iterable[Tensor]) -> None:
         """Complete the gradients of the parameters that an optimizer is about to update."""
         self.drain()
+        self.complete_gradients()
         # Callbacks may add parameters at any time.
         if late := self.adopt_parameters(parameters):
             average_gradients(late, self.mesh.gradient_average.group, self.mesh.device)
@@ -147,6 +154,7 @@ class Engine(ABC):
 
     def gradient_shards(self, parameters: Iterable[Tensor]) -> list[GradientShard]:
         """Return this rank's part of each gradient that exists. Those are alike on all ranks."""
+        self.complete_gradients()
         world_size = self.mesh.layout.world_size
         with as_plain_tensors():
             return [
@@ -154,6 +162,11 @@ class Engine(ABC):
                 for p in parameters
                 if p.grad is not None
             ]
+
+    def gradient_terms(self, parameters: Collection[Tensor]) -> list[Tensor]:
+        """Return the tensors to scale, to scale the gradients with no postponed reduction done."""
+        with as_plain_tensors():
+            return [local_of(p.grad) for p in parameters if p.grad is not None]
 
     @contextlib.contextmanager
     def naming(self, model: nn.Module) -> Iterator["Engine"]:

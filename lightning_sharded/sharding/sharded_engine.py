@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from lightning_sharded.sharding.engine import Engine, move_all_but_parameters
 from lightning_sharded.sharding.gradients import derivatives  # noqa: F401  (its rules for proxies)
 from lightning_sharded.sharding.gradients.backward import Backward
 from lightning_sharded.sharding.gradients.hooks import GradientPass, is_in_no_unit, postpone_hooks
+from lightning_sharded.sharding.gradients.postponed import PostponedGradients
 from lightning_sharded.sharding.inflight.registry import InflightStats
 from lightning_sharded.sharding.inflight.scheduler import GatherScheduler
 from lightning_sharded.sharding.options import EngineOptions, ShardingInput
@@ -47,6 +48,7 @@ class ShardedEngine(Engine):
         sharder: Sharder,
         lockstep: Lockstep,
         after_backward: Callable[[bool], None],
+        is_shared: Callable[[Tensor], bool],
     ) -> None:
         mesh = sharder.mesh
         super().__init__(model, mesh, lockstep, after_backward)
@@ -57,6 +59,8 @@ class ShardedEngine(Engine):
         self._scheduler = GatherScheduler(sharder, lockstep)
         self._backward = Backward(self._scheduler, self._begin_direct_backward, self._end_backward)
         self._weights = Weights(self._access, self._scheduler, self._backward)
+        self._postponed = PostponedGradients(self._weights, is_shared)
+        self._not_averaged: set[Tensor] = set()  # in this backward pass
         self._watch = NewParameterWatch(model)
         self._backward_passes = 0  # in this step
         self._pass: GradientPass | None = None
@@ -126,12 +130,17 @@ class ShardedEngine(Engine):
         parameters = list(self._parameters)
         with as_plain_tensors():
             hooked = [i for i, parameter in enumerate(parameters) if postpone_hooks(parameter)]
-        agreed = self._access.meet(BACKWARD, zlib.crc32(repr(hooked).encode(), fingerprint))
+        postpones = self.is_accumulating
+        own = hooked, postpones
+        agreed = self._access.meet(BACKWARD, zlib.crc32(repr(own).encode(), fingerprint))
         if not agreed:  # A hook that logs may be on one rank alone.
-            hooked = sorted(set().union(*gather_objects(hooked, self.mesh.world.control)))
+            everyones, flags = zip(*gather_objects(own, self.mesh.world.control), strict=True)
+            hooked, postpones = sorted(set().union(*everyones)), all(flags)
         is_changed = self._weights.detached or len(parameters) > len(self._weights.all)
         unowned = list(filter(is_in_no_unit, parameters)) if is_changed else []
-        self._pass = GradientPass(self._access, [parameters[i] for i in hooked], unowned)
+        with_hooks = [parameters[i] for i in hooked]
+        self._not_averaged = self._postponed.begin_pass(postpones, {*with_hooks, *unowned})
+        self._pass = GradientPass(self._access, with_hooks, unowned)
         return agreed
 
     def _begin_direct_backward(self) -> None:
@@ -165,8 +174,10 @@ class ShardedEngine(Engine):
         if self.mesh.weight_replicas is not None:
             with as_plain_tensors():
                 sharded = [p for unit in self._units for p in unit.at_rest if p.grad is not None]
+                sharded = [p for p in sharded if p not in self._not_averaged]
                 average_gradients(sharded, self.mesh.weight_replicas.group, self.mesh.device)
-        self._average_replicated(are_alike)
+        self._average_replicated(are_alike, but=self._not_averaged)
+        self._postponed.end_pass(are_alike)
         finished, self._pass = self._pass, None
         finished.finish(self._parameters)
 
@@ -174,7 +185,17 @@ class ShardedEngine(Engine):
         unsharded = (weight.at_work for weight in self._weights.all if weight.unit is None)
         with as_plain_tensors():
             present = [p.grad is not None for p in (*unsharded, *self._replicated)]
-        return [present, *(unit.used_mask() for unit in self._units)]
+        return [present, self._postponed.presence(), *(unit.used_mask() for unit in self._units)]
+
+    @override
+    def complete_gradients(self) -> None:
+        if self._postponed.is_in_window:
+            with self.writing("the end of an accumulation window"):
+                self._postponed.complete_all()
+
+    @override
+    def gradient_terms(self, parameters: Collection[Tensor]) -> list[Tensor]:
+        return super().gradient_terms(parameters) + self._postponed.unreduced(parameters)
 
     @override
     def skip_meetings(self, skips: bool) -> None:
@@ -279,7 +300,8 @@ class ShardedEngine(Engine):
         self._forecast = forecast
         self._backward_passes += 1
         self.adopt_parameters(self._watch.parameters_if_changed())
-        self.lockstep.begin_pass(self._backward_passes, self._begin_backward, reduces=True)
+        kind = self._backward_passes, self.is_accumulating
+        self.lockstep.begin_pass(kind, self._begin_backward, reduces=True)
         return self._backward.run()
 
     @override
@@ -298,6 +320,8 @@ class ShardedEngine(Engine):
         self.sharder.server.has_sent_zeros = False
         self._backward.reset()
         unfinished, self._pass = self._pass, None
+        with contextlib.suppress(RuntimeError):  # A peer may be gone; its error came first.
+            self.sharder.finish_reduction_in_flight()  # or it would go on writing to its buffers
         with torch.inference_mode(False), as_plain_tensors():
             if unfinished is not None:
                 unfinished.abandon()
@@ -305,8 +329,8 @@ class ShardedEngine(Engine):
                 weight.at_work.grad = None
             for unit in self._units:
                 unit.drop_reductions()
-        with contextlib.suppress(RuntimeError):  # A peer may be gone; its error came first.
-            self.sharder.abandon_reductions()
+        self._postponed.abandon_pass()
+        with contextlib.suppress(RuntimeError):
             self._scheduler.end_step()
             self._scheduler.drain()
 

@@ -285,6 +285,10 @@ class Sharded2DStrategy(DDPStrategy):
 
     # Training.
 
+    def accumulating(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context of `fabric.no_backward_sync`."""
+        return self._sharded.accumulating()
+
     # So Fabric takes it for its own. For another, it would forbid autograd.grad through a model.
     @functools.wraps(DDPStrategy.backward, assigned=())
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:

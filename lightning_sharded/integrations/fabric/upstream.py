@@ -15,14 +15,17 @@ from torch import nn
 S = TypeVar("S", bound=DDPStrategy)
 
 
-class _AlwaysSyncs(_BackwardSyncControl):
+class _SyncControl(_BackwardSyncControl):
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
+
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> Any:
-        return contextlib.nullcontext()
+        return self._strategy.accumulating() if enabled else contextlib.nullcontext()
 
 
 def allow_no_backward_sync(strategy: DDPStrategy) -> None:
-    """Make `fabric.no_backward_sync` a context that does nothing, and that does not warn."""
-    strategy._backward_sync_control = _AlwaysSyncs()
+    """Make `fabric.no_backward_sync` the context that the strategy's `accumulating()` returns."""
+    strategy._backward_sync_control = _SyncControl(strategy)
 
 
 def has_checkpoint_io(strategy: DDPStrategy) -> bool:

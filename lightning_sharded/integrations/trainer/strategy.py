@@ -472,6 +472,10 @@ class Sharded2DStrategy(DDPStrategy):
             self._sharded.end_training_step()
         return plugin.post_backward(loss, model)
 
+    @override
+    def block_backward_sync(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        return self._sharded.accumulating()
+
     def _forecast(self) -> Forecast:
         return forecast_of(self._module.trainer, self._stepping, self._signals.is_pending)
 

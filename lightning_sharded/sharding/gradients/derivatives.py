@@ -42,6 +42,8 @@ def _backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 @rule("grad")
 def _grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func is not torch.autograd.grad:
+        if (owner := weight_of(args[0])) is not None:
+            owner.complete_gradient()
         return set_gradient(func, args, kwargs)
     outputs, inputs = args
     edges, weights = _edges(inputs)

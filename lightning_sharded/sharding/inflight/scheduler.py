@@ -60,6 +60,11 @@ class GatherScheduler:
         """Whether the loop's budget holds the whole model. All ranks get the same answer."""
         return sum(unit.gathered_bytes for unit in self.units) <= self._budget(loop)
 
+    @property
+    def room_for_gradients(self) -> int:
+        """The bytes of the training budget that are left once all weights are resident."""
+        return self._budget("fit") - sum(unit.gathered_bytes for unit in self.units)
+
     def begin_step(self, loop: str, route: Hashable) -> None:
         """Start to prefetch by the order of this loop and route."""
         self.steps += 1
@@ -109,6 +114,8 @@ class GatherScheduler:
 
     def reduce(self, unit: Unit) -> None:
         """Reduce the unit's gradients, if this rank has any."""
+        if unit.kept:
+            unit.keep_gradients()
         if any(mask := unit.gradient_mask()):
             if self._lockstep.ask(Request.REDUCE, unit.index, zlib.crc32(bytes(mask)), mask):
                 unit.reduce_gradients(mask)

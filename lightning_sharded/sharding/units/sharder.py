@@ -1,7 +1,7 @@
 """The interface of a backend, which makes the units of one model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.sharding.inflight.server import UnitServer
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.sharding.units.unit import Unit
+from lightning_sharded.tensors.upstream import as_plain_tensors
 
 
 class PlaceholderModule(nn.Module):
@@ -35,6 +36,7 @@ class Sharder(ABC):
         self.units: list[Unit] = []
         self.server = UnitServer(self.units, mesh)
         self.loop: str | None = None  # that of the step in progress
+        self._finish_latest: Callable[[], None] | None = None
 
     @staticmethod
     def require_installed() -> None:
@@ -58,8 +60,17 @@ class Sharder(ABC):
     def start(self) -> None:
         """Finish the set-up of the units made since the last call: their `shards` and `at_work`."""
 
+    def leave_in_flight(self, finish: Callable[[], None]) -> None:
+        """Let a reduction go on beside the next unit's backward. `finish` waits for its result."""
+        self._finish_latest = finish
+
+    def finish_reduction_in_flight(self) -> None:
+        """Call it before the next one starts, so that only one holds its buffers."""
+        finish, self._finish_latest = self._finish_latest, None
+        if finish is not None:
+            with as_plain_tensors(), torch.no_grad():
+                finish()
+
     def wait_for_reductions(self) -> None:
         """Wait for the reductions of this backward pass."""
-
-    def abandon_reductions(self) -> None:
-        """After an exception, make sure that no reduction still writes to a buffer."""
+        self.finish_reduction_in_flight()

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -57,6 +57,9 @@ class Unit(ABC):
         # In this backward pass: what was reduced, and whether it had a gradient before.
         self._reduced: dict[int, bool] = {}
         self._used: set[int] = set()  # those that `reduce_gradients` sent
+        # Through an accumulation window, the gradients at these positions stay whole and local.
+        self.kept: set[int] = set()
+        self.unreduced: dict[int, Tensor] = {}  # their sums so far, in at least fp32
 
     @property
     def callers(self) -> int:
@@ -101,8 +104,8 @@ class Unit(ABC):
     def _release(self) -> None: ...
 
     @abstractmethod
-    def _reduce(self, positions: list[int]) -> None:
-        """Take these gradients off `at_work`. Their mean over ranks is added to `at_rest`'s."""
+    def _reduce(self, gradients: dict[int, Tensor]) -> None:
+        """Start to add the mean over ranks to the gradients of `at_rest`, and empty the dict."""
 
     @abstractmethod
     def gather_buffer(self, position: int) -> Tensor:
@@ -172,36 +175,50 @@ class Unit(ABC):
                 if (values := values_of(self.at_rest[position])) is not None:
                     values.expose()
 
+    def keep_gradients(self) -> None:
+        """Add the new gradients that are `kept` to their sums."""
+        with as_plain_tensors(), torch.no_grad():
+            for position in self.kept:
+                if self.at_work[position].grad is not None:
+                    self.unreduced[position] = widened(self._take_gradient(position))
+
+    def _take_gradient(self, position: int) -> Tensor:
+        parameter = self.at_work[position]
+        new, parameter.grad = parameter.grad, None
+        earlier = self.unreduced.pop(position, None)
+        if earlier is None:
+            return self._zeros(position) if new is None else new
+        return earlier if new is None else earlier.add_(new)
+
+    def _zeros(self, position: int) -> Tensor:
+        like = self.at_work[position]
+        return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+
     def gradient_mask(self) -> list[bool]:
-        """Return which of the working tensors have a gradient."""
+        """Return which of the working tensors have a gradient to reduce in this pass."""
         with as_plain_tensors():
-            return [parameter.grad is not None for parameter in self.at_work]
+            return [
+                position not in self.kept and (p.grad is not None or position in self.unreduced)
+                for position, p in enumerate(self.at_work)
+            ]
 
     def reduce_gradients(self, mask: Sequence[bool]) -> None:
         """Reduce the gradients in `mask`, which must be the same on all ranks. A collective.
 
         This rank sends zeros for those that it lacks.
         """
-        self._used.update(self._reduce_masked(mask))
+        self._used.update(self._reduce_masked(mask, self._take_gradient))
 
     def reduce_zeros(self, mask: Sequence[bool]) -> None:
         """Send zeros for the gradients in `mask`. This rank's own wait for a later reduction."""
-        with as_plain_tensors():
-            own = [parameter.grad for parameter in self.at_work]
-            for parameter in self.at_work:
-                parameter.grad = None
-            self._reduce_masked(mask)
-            for parameter, grad in zip(self.at_work, own, strict=True):
-                parameter.grad = grad
+        self._reduce_masked(mask, self._zeros)
 
-    def _reduce_masked(self, mask: Sequence[bool]) -> list[int]:
+    def _reduce_masked(self, mask: Sequence[bool], take: Callable[[int], Tensor]) -> list[int]:
         positions = [position for position, wanted in enumerate(mask) if wanted]
         with self._communicating("reduce"):
             for position in positions:
                 self._reduced.setdefault(position, self.at_rest[position].grad is not None)
-                if (p := self.at_work[position]).grad is None:
-                    p.grad = torch.zeros(p.shape, dtype=p.dtype, device=p.device)
-            self._reduce(positions)
+            self._reduce({position: take(position) for position in positions})
         return positions
 
     def finish_reductions(self) -> None:
@@ -222,6 +239,11 @@ class Unit(ABC):
     def drop_reductions(self) -> None:
         """Forget this backward pass's reductions."""
         self._reduced, self._used = {}, set()
+
+
+def widened(gradient: Tensor) -> Tensor:
+    """Return the gradient in at least fp32."""
+    return gradient.to(torch.promote_types(gradient.dtype, torch.float32))
 
 
 def add_gradient(at_rest: Tensor, local: Tensor) -> None:

@@ -1,5 +1,6 @@
 """The link between the parameter that the user holds and the tensor that its layer uses."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -69,6 +70,7 @@ class Weight:
         # This tensor-parallel rank's part, whole over the data-parallel group.
         self.at_work = self._local_working_copy() if at_work is None else at_work
         self._weights = weights
+        self.gradient_key = -1 - len(weights.all)  # Those of published tensors are not negative.
         self.values: Values | None = values  # those that are stored in `shard`
         values.owner = vars(at_rest)[WEIGHT] = self
         vars(self.at_work)[CURRENT] = at_rest
@@ -86,6 +88,12 @@ class Weight:
     def is_exact(self) -> bool:
         """Whether the working tensor is the whole weight, unrounded."""
         return self.cut is None and not (self.unit and self.unit.lowers_precision)
+
+    @functools.cached_property
+    def position(self) -> int:
+        """Its index in its unit."""
+        assert self.unit is not None
+        return next(i for i, p in enumerate(self.unit.at_work) if p is self.at_work)
 
     def working_tensor(self) -> Tensor:
         """Return what the weight's own layer computes with."""
@@ -106,6 +114,19 @@ class Weight:
                 self.at_work.requires_grad_(self.at_rest.requires_grad)
 
     # Gradients.
+
+    @property
+    def unreduced(self) -> Tensor | None:
+        """This rank's sum over earlier passes of the window, if its unit keeps that."""
+        return None if self.unit is None else self.unit.unreduced.get(self.position)
+
+    def take_unreduced(self) -> Tensor | None:
+        """Return `unreduced`, which the unit then forgets."""
+        return None if self.unit is None else self.unit.unreduced.pop(self.position, None)
+
+    def complete_gradient(self) -> None:
+        """Finish a reduction that waits for the end of the window. Any rank may call it alone."""
+        self._weights.access.finish(self.gradient_key)
 
     def _local_working_copy(self) -> Tensor:
         """For a weight that needs no gather: an alias, which collects the gradient of one pass."""
@@ -199,8 +220,7 @@ class Weight:
         if self.unit is not None:
             if not self.unit.callers:
                 self._weights.scheduler.fetch(self.unit, Request.GATHER)
-            position = next(i for i, p in enumerate(self.unit.at_work) if p is self.at_work)
-            buffer = self.unit.gather_buffer(position)
+            buffer = self.unit.gather_buffer(self.position)
         with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
             buffer.data = buffer.clone()
             moved = buffer.as_strided(self.at_work.shape, self.at_work.stride())

@@ -70,11 +70,17 @@ class ShardAccess:
         self.has_local_gradients = False
         self.interceptor: Interceptor | None = None
         self._rounds = Reads(mesh, lockstep, channel)
+        self.unfinished = self._rounds.unfinished
         self._by_key: weakref.WeakValueDictionary[int, Values] = weakref.WeakValueDictionary()
         self._new: list[weakref.ref[Values]] = []
         self._written = 0  # a checksum of the keys that were written since `together` began
         self._latest: tuple[int, Tensor] | None = None  # with the number of its values
         weakref.finalize(self, self._rounds.published.clear)
+
+    def finish(self, key: int) -> None:
+        """Finish this mean on all ranks, if it is `unfinished`. Any rank may call it alone."""
+        if key in self.unfinished:
+            self._rounds.finish(key)
 
     def whole(self, values: Values) -> Tensor:
         """Return the whole tensor, which the caller must not write to.

@@ -10,7 +10,7 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -19,11 +19,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_sharded.comm.agreement import minimum
+from lightning_sharded.comm.collectives import sum_by_sends
 from lightning_sharded.comm.ending import has_ended
 from lightning_sharded.comm.layout import Role
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
-from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.mesh import Axis, Mesh
 from lightning_sharded.comm.upstream import collectives_started
 from lightning_sharded.tensors.sharding import Sharding
 
@@ -42,6 +43,17 @@ class Published(NamedTuple):
 
     local: Tensor
     sharding: Sharding
+
+
+Mean = Callable[[Tensor, Axis], Tensor]
+"""Returns the mean of a tensor over an axis, and may overwrite its argument."""
+
+
+class Unfinished(NamedTuple):
+    """A mean over the ranks that none has needed yet. If one does, all finish it."""
+
+    finish: Callable[[Mean], None]
+    size: int  # in bytes
 
 
 class _State(IntEnum):
@@ -65,6 +77,7 @@ class Reads:
 
     def __init__(self, mesh: Mesh, lockstep: Lockstep, channel: SideChannel) -> None:
         self.published: dict[int, Published] = {}
+        self.unfinished: dict[int, Unfinished] = {}
         self.progress = 0
         self._mesh, self._lockstep, self._channel = mesh, weakref.ref(lockstep), channel
         self._shard_groups = mesh.layout.groups(Role.WEIGHT_SHARDS)
@@ -83,10 +96,13 @@ class Reads:
 
     def note_write(self) -> None:
         """Call it once this rank's part of a write is queued on the device."""
+        self._record_write()
+        self.progress += 1
+
+    def _record_write(self) -> None:
         written = self._device_module.Event()
         written.record()
         self._written = written
-        self.progress += 1
 
     def read(self, key: int, is_exposed: bool, for_norm: bool = False) -> Tensor | None:
         """Return the whole tensor. With `for_norm`, None if all ranks are here for a norm of it."""
@@ -101,6 +117,31 @@ class Reads:
                         return None
                 if (whole := self._serve(requests)) is not None:
                     return whole
+
+    def finish(self, key: int) -> None:
+        """Have all ranks finish the mean of this key, unless they have."""
+        self._own_reads += 1
+        with _explaining_a_lost_rank():
+            while True:
+                with self._lock:
+                    if key not in self.unfinished:
+                        return
+                    with self._calling_if_late(key, is_exposed=False):
+                        requests = self._exchange(_State.READING, key)
+                    self._serve(requests)
+
+    def _finish_through_host(self, unfinished: Unfinished) -> None:
+        def mean(tensor: Tensor, axis: Axis) -> Tensor:
+            total = tensor.cpu().contiguous()
+            if total.numel():
+                sum_by_sends(total, axis.global_ranks, self._mesh.world.control, self._tag)
+            return total.div_(axis.size).to(tensor.device)
+
+        with self._on_own_stream():
+            unfinished.finish(mean)
+            done = self._device_module.Event()
+            done.record()
+            done.synchronize()
 
     @contextlib.contextmanager
     def _calling_if_late(self, key: int, is_exposed: bool) -> Iterator[None]:
@@ -133,6 +174,14 @@ class Reads:
                 return None
             raise RuntimeError("Another rank has deleted its part of this model.")
         key = min(request.key for request in requests)
+        if key in self.unfinished:
+            if self._can_use_device(requests):
+                self.unfinished[key].finish(mean_on_device)
+                self._record_write()
+            else:
+                self._finish_through_host(self.unfinished[key])
+            del self.unfinished[key]  # Only now may the main thread use the result.
+            return None
         readers = [rank for rank, request in enumerate(requests) if request.key == key]
         local, sharding = self.published[key]
         if self._can_use_device(requests):
@@ -177,12 +226,15 @@ class Reads:
         return whole
 
     def _host_copy(self, local: Tensor) -> Tensor:
-        """On a stream of its own: the main one may be held up by a collective with the reader."""
+        with self._on_own_stream():
+            return local.cpu().contiguous()
+
+    def _on_own_stream(self) -> Any:
+        """The main stream may be held up by a collective with the reader."""
         stream = self._device_module.Stream()
         if self._written is not None:
             stream.wait_event(self._written)
-        with self._device_module.stream(stream):
-            return local.cpu().contiguous()
+        return self._device_module.stream(stream)
 
     def _answer_for_main_thread(
         self, reader: int, key: int, is_exposed: int, round_: int, *where: int
@@ -194,6 +246,8 @@ class Reads:
         elif (wanted := self.published.get(key)) is not None:
             size = wanted.sharding.shape.numel() * wanted.local.dtype.itemsize
             patience += size / HOST_BYTES_PER_SECOND
+        elif (unfinished := self.unfinished.get(key)) is not None:
+            patience += unfinished.size * self._mesh.gradient_average.size / HOST_BYTES_PER_SECOND
         deadline = time.monotonic() + patience
         while self._rounds == round_:
             if self._lock.acquire(timeout=_POLL):
@@ -233,6 +287,14 @@ class Reads:
     def _collectives_of_main_thread(self) -> int:
         started = sum(collectives_started(axis.group) for axis in self._mesh.axes)
         return started - self._collectives_of_thread
+
+
+def mean_on_device(tensor: Tensor, axis: Axis) -> Tensor:
+    """A `Mean` by the device's own collective."""
+    total = tensor.contiguous()
+    if axis.size > 1 and total.numel():
+        dist.all_reduce(total, group=axis.group)
+    return total.div_(axis.size)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

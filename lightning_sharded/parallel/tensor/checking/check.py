@@ -28,6 +28,7 @@ from lightning_sharded.parallel.tensor.collectives import (
     ScatterToTensorParallel,
 )
 from lightning_sharded.parallel.tensor.layers.install import install_split_layers
+from lightning_sharded.parallel.tensor.layers.overlap import CopyAndMultiply
 from lightning_sharded.parallel.tensor.plan import Block, Source
 from lightning_sharded.parallel.tensor.slots import cuts_of
 from lightning_sharded.tensors.upstream import tree_leaves, tree_map_only
@@ -36,7 +37,7 @@ from lightning_sharded.tensors.upstream import tree_leaves, tree_map_only
 TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _OPERANDS = {CopyOperand: True, ScatterOperand: True}
 _SPLIT_BEHIND = {ReduceFromTensorParallel: True, GatherFromTensorParallel: True} | dict.fromkeys(
-    (CopyToTensorParallel, ScatterToTensorParallel, *_OPERANDS), False
+    (CopyToTensorParallel, CopyAndMultiply, ScatterToTensorParallel, *_OPERANDS), False
 )
 
 

@@ -10,6 +10,7 @@ from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.parallel.tensor.activations.compiled import split_activation
 from lightning_sharded.parallel.tensor.collectives import GatherFromTensorParallel, Peers
 from lightning_sharded.parallel.tensor.layers.dora import install_split_dora
+from lightning_sharded.parallel.tensor.layers.overlap import can_overlap, copy_and_multiply
 from lightning_sharded.parallel.tensor.layers.region import Region, copy_to_peers, reduce_from_peers
 from lightning_sharded.parallel.tensor.layers.weights import (
     INPUTS,
@@ -90,7 +91,9 @@ def own_outputs(weight: SplitWeight, input: Tensor) -> Tensor:
 def _colwise(weight: SplitWeight, region: Region, _: Any, input: Tensor) -> Tensor:
     if not region.keeps_split():
         return split_by_outputs(weight, False, _, input)
-    part = own_outputs(weight, region.enter(input, weight.layer.training, weight.peers))
+    part = region.enter_with_overlap(input, weight)
+    if part is None:
+        part = own_outputs(weight, region.enter(input, weight.layer.training, weight.peers))
     return (
         split_activation(part, weight.cut, weight.peers) if region.adaptation.is_guarded else part
     )
@@ -115,7 +118,10 @@ def _rowwise(weight: SplitWeight, region: Region, _: Any, input: Tensor) -> Tens
 
 def split_by_outputs(weight: SplitWeight, is_logits: bool, _: Any, input: Tensor) -> Any:
     """Compute this rank's outputs, and gather them. Logits are gathered only when used."""
-    part = own_outputs(weight, copy_to_peers(input, weight.peers))
+    if can_overlap(weight, input):
+        part, _ = copy_and_multiply(weight, input)
+    else:
+        part = own_outputs(weight, copy_to_peers(input, weight.peers))
     if is_logits:
         return split_activation(part, weight.cut, weight.peers, is_logits=True)
     return GatherFromTensorParallel.apply(part, weight.cut, weight.peers)

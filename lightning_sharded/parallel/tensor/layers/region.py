@@ -24,6 +24,8 @@ from lightning_sharded.parallel.tensor.collectives import (
     ScatterToTensorParallel,
     even_cut,
 )
+from lightning_sharded.parallel.tensor.layers.overlap import can_overlap, copy_and_multiply
+from lightning_sharded.parallel.tensor.layers.weights import SplitWeight
 from lightning_sharded.parallel.tensor.library import is_hugging_face, is_library_code
 from lightning_sharded.parallel.tensor.plan import Block, without_numbers
 from lightning_sharded.tensors.cuts import Cut
@@ -258,17 +260,40 @@ class Region:
 
         Layers with one input share one all-reduce.
         """
+        whole = self._begin_layer(given, training)
+        if not self._has_copy(whole, peers):
+            self._copied_input = (
+                whole,
+                (torch.is_grad_enabled(), peers),
+                copy_to_peers(whole, peers),
+            )
+        assert self._copied_input is not None
+        return self._copied_input[2]
+
+    def enter_with_overlap(self, given: Tensor, weight: SplitWeight) -> Tensor | None:
+        """Return the layer's own outputs, if it is the one whose backward hides the all-reduce."""
+        whole = self.true_input(given)
+        if weight.is_first is False or not can_overlap(weight, whole):
+            return None
+        # Once for all calls: a recomputation of only this layer must save the same tensors.
+        if weight.is_first is None:
+            weight.is_first = not self._has_copy(whole, weight.peers)
+        if not weight.is_first:
+            return None
+        part, copy = copy_and_multiply(weight, self._begin_layer(given, weight.layer.training))
+        self._copied_input = whole, (True, weight.peers), copy
+        return part
+
+    def _begin_layer(self, given: Tensor, training: bool) -> Tensor:
         whole = self.true_input(given)
         if training and not self.adaptation.is_guarded:
             self.randomness.separate(whole.device)
-        kind = torch.is_grad_enabled(), peers
-        if (
-            self._copied_input is None
-            or self._copied_input[0] is not whole
-            or self._copied_input[1] != kind
-        ):
-            self._copied_input = whole, kind, copy_to_peers(whole, peers)
-        return self._copied_input[2]
+        return whole
+
+    def _has_copy(self, whole: Tensor, peers: Peers) -> bool:
+        if self._copied_input is None or self._copied_input[0] is not whole:
+            return False
+        return self._copied_input[1] == (torch.is_grad_enabled(), peers)
 
     def leave(self) -> None:
         """End the stretch of split activations, at a rowwise layer."""

@@ -46,9 +46,12 @@ class SplitWeight:
     dim: int
     cut: Cut
     peers: Peers
+    # Whether it is the first layer to take its input. The first call with gradients settles that.
+    is_first: bool | None = None
 
     def __post_init__(self) -> None:
         self._is_packed = is_packed_linear(self.layer)
+        self.is_plain = not (self._is_packed or is_float8_linear(self.layer))
 
     def part(self) -> Tensor:
         """Return this rank's part, as (outputs, inputs)."""

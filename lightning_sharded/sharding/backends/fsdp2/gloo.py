@@ -1,4 +1,4 @@
-"""FSDP2's two collectives as direct sends, which on gloo beat all-gather and reduce-scatter."""
+"""FSDP2's two collectives on the CPU, which has no streams to overlap them with."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,8 +36,8 @@ class DirectAllGather(_Allocator, AllGather):
         return None
 
 
-class DirectReduceScatter(_Allocator, ReduceScatter):
-    """The CPU has no streams, so to overlap with backward its result is completed by `wait`."""
+class ReduceScatterWithoutStreams(_Allocator, ReduceScatter):
+    """It may return before it has the result, where FSDP2 will take only views of that."""
 
     def __init__(self) -> None:
         self.may_return_early = False

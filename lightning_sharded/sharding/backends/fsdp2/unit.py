@@ -1,10 +1,10 @@
 """A unit as an FSDP2 parameter group."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
@@ -18,10 +18,13 @@ from typing_extensions import override
 from lightning_sharded.comm.collectives import is_tuned_for_gloo
 from lightning_sharded.comm.mesh import DATA_PARALLEL, Mesh
 from lightning_sharded.sharding.backends.fsdp2 import upstream
-from lightning_sharded.sharding.backends.fsdp2.gloo import DirectAllGather, DirectReduceScatter
+from lightning_sharded.sharding.backends.fsdp2.gloo import (
+    DirectAllGather,
+    ReduceScatterWithoutStreams,
+)
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.sharding.units.sharder import PlaceholderModule, Sharder
-from lightning_sharded.sharding.units.unit import Unit
+from lightning_sharded.sharding.units.unit import Unit, add_gradient, widened
 from lightning_sharded.tensors.shards import placed_like
 from lightning_sharded.tensors.upstream import as_plain_tensors, local_of
 
@@ -49,11 +52,11 @@ class FSDP2Unit(Unit):
             offload_policy=on_host if sharder.options.cpu_offload else OffloadPolicy(),
         )
         self.holder.set_reshard_after_backward(False)
-        is_gloo = mesh.device.type == "cpu" and dist.get_backend(mesh.weight_shards.group) == "gloo"
-        if is_gloo and is_tuned_for_gloo():
-            self.holder.set_custom_all_gather(DirectAllGather())
-            self.holder.set_custom_reduce_scatter(sharder.over_gloo)
-        self._over_gloo = sharder.over_gloo
+        if sharder.on_cpu is not None:
+            self.holder.set_custom_reduce_scatter(sharder.on_cpu)
+            if is_tuned_for_gloo():
+                self.holder.set_custom_all_gather(DirectAllGather())
+        self._sharder = sharder
         self._sharded: list[Tensor] = list(holder.parameters())
         self._handle: Any = None
         self.shards, self.at_work = [], []
@@ -87,24 +90,51 @@ class FSDP2Unit(Unit):
         return upstream.gather_buffer(self.holder, position)
 
     @override
-    def _reduce(self, positions: list[int]) -> None:
-        self._over_gloo.wait()
-        for position in positions:  # FSDP2 adds to what earlier micro-batches left, in place.
+    def _reduce(self, gradients: dict[int, Tensor]) -> None:
+        self._sharder.finish_reduction_in_flight()
+        positions, on_cpu = list(gradients), self._sharder.on_cpu
+        # In fp32, and with nothing to add to, FSDP2 only takes views of the result.
+        if on_cpu is not None and self.shards[0].dtype in (torch.float32, torch.float64):
+            on_cpu.may_return_early = True
+            self._hand_over(gradients)
+            self._sharder.leave_in_flight(partial(self._finish_on_cpu, on_cpu, positions))
+            return
+        if on_cpu is not None:
+            on_cpu.may_return_early = False
+        for position in positions:  # FSDP2 adds to what earlier micro-batches left, in its stream.
             own, earlier = self._sharded[position], self.at_rest[position].grad
             if own.grad is None and earlier is not None:
                 own.grad = placed_like(own, local_of(earlier))
-        # In fp32, and with nothing to add to, FSDP2 only takes views of the result.
-        self._over_gloo.may_return_early = self.shards[0].dtype == torch.float32 and all(
-            self._sharded[position].grad is None for position in positions
-        )
+        self._hand_over(gradients)
+
+    def _hand_over(self, gradients: dict[int, Tensor]) -> None:
+        """FSDP2 reduces whatever gradients the working tensors have, and takes one dtype."""
+        own = [parameter.grad for parameter in self.at_work]
+        is_wider = any(grad.dtype != self.at_work[0].dtype for grad in gradients.values())
+        for position, parameter in enumerate(self.at_work):
+            parameter.grad = gradients.pop(position, None) if not is_wider else None
+            if position in gradients:
+                parameter.grad_dtype = None
+                parameter.grad = widened(gradients.pop(position))
         upstream.reduce_gradients(self.holder)
+        for parameter, grad in zip(self.at_work, own, strict=True):
+            if is_wider:
+                parameter.grad_dtype = parameter.dtype
+            parameter.grad = grad
+
+    def _finish_on_cpu(self, on_cpu: ReduceScatterWithoutStreams, positions: list[int]) -> None:
+        on_cpu.wait()
+        for position in positions:
+            own = self._sharded[position]
+            assert own.grad is not None
+            add_gradient(self.at_rest[position], local_of(own.grad))
+            own.grad = None
 
     @override
     def _finish_reductions(self, positions: Iterable[int]) -> None:
         for position in positions:
             own, at_rest = self._sharded[position], self.at_rest[position]
-            assert own.grad is not None
-            if at_rest.grad is None:
+            if own.grad is not None and at_rest.grad is None:
                 at_rest.grad = placed_like(at_rest, local_of(own.grad))
             own.grad = None
 
@@ -122,7 +152,7 @@ class FSDP2Sharder(Sharder):
 
     def __init__(self, mesh: Mesh, options: EngineOptions) -> None:
         super().__init__(mesh, options)
-        self.over_gloo = DirectReduceScatter()
+        self.on_cpu = ReduceScatterWithoutStreams() if mesh.device.type == "cpu" else None
         self._new_units: list[FSDP2Unit] = []
         self._roots: list[FSDPModule] = []
 
@@ -147,11 +177,7 @@ class FSDP2Sharder(Sharder):
 
     @override
     def wait_for_reductions(self) -> None:
-        self.over_gloo.wait()
+        super().wait_for_reductions()
         with as_plain_tensors():
             for root in self._roots:
                 upstream.wait_for_reductions(root)
-
-    @override
-    def abandon_reductions(self) -> None:
-        self.over_gloo.wait()  # gloo would go on writing to its buffers.

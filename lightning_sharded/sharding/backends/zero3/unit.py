@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from lightning_sharded.sharding.backends.zero3.upstream import DeepSpeed, requir
 from lightning_sharded.sharding.inflight.registry import LOOPS
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.sharding.units.sharder import PlaceholderModule, Sharder
-from lightning_sharded.sharding.units.unit import Unit, add_gradient
+from lightning_sharded.sharding.units.unit import Unit, add_gradient, widened
 from lightning_sharded.tensors.cuts import chunk_span, padded_to
 
 
@@ -75,17 +76,19 @@ class Zero3Unit(Unit):
         return self._destinations[position]
 
     @override
-    def _reduce(self, positions: list[int]) -> None:
-        gradients = []
-        for parameter in (self.at_work[position] for position in positions):
-            gradient, parameter.grad = parameter.grad, None
-            assert gradient is not None
-            wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-            gradients.append(self._padded(wide).contiguous())
-        ranges = self._deepspeed.reduce_scatter(gradients)
+    def _reduce(self, gradients: dict[int, Tensor]) -> None:
+        self._sharder.finish_reduction_in_flight()
+        positions = list(gradients)
+        padded = [self._padded(widened(gradients.pop(i))).contiguous() for i in positions]
+        ranges, work = self._deepspeed.start_reduce_scatter(padded)
+        self._sharder.leave_in_flight(partial(self._finish_reduction, work, positions, ranges))
+
+    def _finish_reduction(self, work: Any, positions: list[int], ranges: list[Tensor]) -> None:
+        work.wait()
         for position, flat in zip(positions, ranges, strict=True):
             own = self._own_rows(flat, self.at_work[position])
-            add_gradient(self.at_rest[position], own.to(self.shards[position], copy=True))
+            at_rest = self.at_rest[position]  # A view would keep the whole buffer alive.
+            add_gradient(at_rest, own.to(self.shards[position], copy=at_rest.grad is None))
 
 
 class Zero3Sharder(Sharder):

@@ -13,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 from torch import Tensor, nn
 
 from lightning_sharded.comm.collectives import (
+    Transfers,
     is_tuned_for_gloo,
     start_all_gather,
     start_reduce_scatter,
@@ -61,7 +62,19 @@ def _set_for_now(namespace: MutableMapping[str, Any], name: str, value: Any) -> 
 def _backend_class(over_gloo: bool) -> Any:
     from deepspeed.comm.torch import TorchBackend
 
-    class OverGloo(TorchBackend):
+    class Backend(TorchBackend):
+        """DeepSpeed would wait for its reduce-scatter. This leaves that to `reduction`'s user."""
+
+        reduction: Transfers | None = None
+
+        def reduce_scatter_tensor(
+            self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any
+        ) -> None:
+            self.reduction = start_reduce_scatter(
+                output_tensor, input_tensor, group, averages=False
+            )
+
+    class OverGloo(Backend):
         def all_gather_into_tensor(
             self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool
         ) -> Any:
@@ -70,14 +83,7 @@ def _backend_class(over_gloo: bool) -> Any:
             work = start_all_gather(parts, group)
             return work if async_op else work.wait()
 
-        def reduce_scatter_tensor(
-            self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any
-        ) -> None:
-            total = torch.empty_like(output_tensor)  # The output is a part of the input.
-            start_reduce_scatter(total, input_tensor, group, averages=False).wait()
-            output_tensor.copy_(total)
-
-    return OverGloo if over_gloo else TorchBackend
+    return OverGloo if over_gloo else Backend
 
 
 class DeepSpeed:
@@ -97,7 +103,7 @@ class DeepSpeed:
         # DeepSpeed takes a GPU wherever it finds one, whatever the Trainer was told.
         on_cpu = device.type == "cpu"
         self._accelerator = CPU_Accelerator() if on_cpu else real_accelerator.get_accelerator()
-        self._backend = None
+        self._backend: Any = None
         # Finding which of its kernels could be built runs a compiler, and building one takes 40 s.
         with self._active(), _set_for_now(vars(deepspeed.ops), "__compatible_ops__", {}):
             backend_class = _backend_class(on_cpu and group.size() > 1 and is_tuned_for_gloo())
@@ -180,8 +186,12 @@ class DeepSpeed:
             yield
             coordinator.release_sub_module(holder, forward=True)
 
-    def reduce_scatter(self, gradients: list[Tensor]) -> list[Tensor]:
-        """Return this rank's flat range of each mean, as views of one buffer. A collective."""
+    def start_reduce_scatter(self, gradients: list[Tensor]) -> tuple[list[Tensor], Transfers]:
+        """Return this rank's flat range of each mean, and the work after which they hold it.
+
+        The ranges are views of one buffer. A collective.
+        """
         with self._active():
             ranges: list[Tensor] = self._reduce_scatter(gradients, self._group)
-        return ranges
+        work, self._backend.reduction = self._backend.reduction, None
+        return ranges, work

@@ -5,42 +5,37 @@ thread, which leaves out the waits. A deep and a shallow model differ only in th
 """
 
 import argparse
-import statistics
 import time
 from functools import partial
-from itertools import pairwise
 
-from lightning.pytorch import Callback
+import torch
 
 from benchmarks.contenders import build, own_batches, world_size
-from benchmarks.launch import results_of, use_equal_conditions
+from benchmarks.launch import use_equal_conditions
+from benchmarks.measure import WARM_UP, Stopwatch
 from benchmarks.models import MODELS
+from benchmarks.turns import BATCHES_PER_TURN, in_turns, summary
 
 TINY = {"width": 16, "vocabulary": 32, "heads": 2, "tokens": 4}
-SHALLOW, DEEP, WARM_UP, STEPS = 6, 30, 4, 8
+SHALLOW, DEEP = 6, 30
 
 
-class HostClock(Callback):
-    def __init__(self):
-        self.ends = []
-
-    def on_train_batch_end(self, *_):
-        self.ends.append(time.thread_time())
-
-
-def step_time(side, layout, sizes):
-    clock = HostClock()
-    trainer, model = build(side, layout, "cpu", sizes, max_epochs=1, callbacks=clock)
-    trainer.fit(model, own_batches(sizes, layout, WARM_UP + STEPS))
-    return statistics.median(b - a for a, b in pairwise(clock.ends[WARM_UP:]))
+def step_times(side, layout, sizes, count, turns):
+    watch = Stopwatch(turns, time.thread_time)
+    trainer, model = build(side, layout, "cpu", sizes, max_epochs=1, callbacks=watch)
+    trainer.fit(model, own_batches(sizes, layout, WARM_UP + count * BATCHES_PER_TURN))
+    return watch.by_turn()
 
 
-def block_time(side, layout, model):
-    times = []
-    for layers in (SHALLOW, DEEP):
-        work = partial(step_time, side, layout, MODELS[model] | TINY | {"layers": layers})
-        times.append(statistics.mean(results_of(world_size(layout), work, 600)))
-    return (times[1] - times[0]) / (DEEP - SHALLOW)
+def block_times(model, layout, options):
+    """For each side, the time of a block in each turn."""
+    works = [
+        partial(step_times, side, layout, MODELS[model] | TINY | {"layers": layers}, options.turns)
+        for side in options.sides
+        for layers in (SHALLOW, DEEP)
+    ]
+    steps = torch.tensor(in_turns(world_size(layout), works)).mean(1)  # over the ranks
+    return (steps[1::2] - steps[::2]) / (DEEP - SHALLOW)
 
 
 def main():
@@ -48,21 +43,17 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["small", "hf"])
     parser.add_argument("--layouts", nargs="+", default=["2x1", "1x2"])
     parser.add_argument("--sides", nargs="+", default=["taught", "expert", "fsdp2", "zero3"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=8)
     options = parser.parse_args()
     use_equal_conditions()
     print(f"| model | layout | {' | '.join(options.sides)} |\n{'|---' * (2 + len(options.sides))}|")
     for model in options.models:
         for layout in options.layouts:
-            rounds = [
-                [block_time(side, layout, model) for side in options.sides]
-                for _ in range(options.rounds)
+            times = block_times(model, layout, options)
+            cells = [
+                f"{own.median() * 1e3:.1f} ms, {summary((own / times[0]).tolist())}"
+                for own in times
             ]
-            cells = []
-            for index in range(len(options.sides)):
-                own = statistics.median(times[index] for times in rounds)
-                ratio = statistics.median(times[index] / times[0] for times in rounds)
-                cells.append(f"{own * 1e3:.2f} ms, {ratio:.2f}")
             print(f"| {model} | {layout} | {' | '.join(cells)} |", flush=True)
 
 

@@ -5,7 +5,6 @@ import os
 import re
 import statistics
 import time
-from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -15,9 +14,10 @@ from lightning.pytorch import Callback
 from benchmarks.bare import DeepSpeedLoop, Floor
 from benchmarks.contenders import build, own_batches, world_size
 from benchmarks.models import GENERATED
+from benchmarks.turns import BATCHES_PER_TURN
 
 os.environ["KINETO_LOG_LEVEL"] = "6"  # The profiler would announce each start and stop.
-WARM_UP = 3
+WARM_UP = BATCHES_PER_TURN
 BARE = {"deepspeed": DeepSpeedLoop, "floor": Floor}
 
 
@@ -41,10 +41,11 @@ def counting(found):
 class Stopwatch(Callback):
     """Times each batch from the end of the one before, so that the loop's own work counts."""
 
-    def __init__(self, on_warm=lambda: None):
-        self.ends, self.losses, self.scheduler, self._on_warm = [], [], {}, on_warm
-        self.first_end = None
+    def __init__(self, turns, clock=time.perf_counter, on_warm=lambda: None):
+        self.times, self.losses, self.counts = [], [], {}
+        self._turns, self._clock, self._on_warm = turns, clock, on_warm
         self._stack, self.counted_batch = contextlib.ExitStack(), None
+        self._started = clock()
 
     def tick(self, loss=None):
         if loss is not None:
@@ -52,17 +53,21 @@ class Stopwatch(Callback):
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self._stack.close()
-        self.ends.append(time.perf_counter())
-        self.first_end = self.first_end or self.ends[0]
-        if len(self.ends) == WARM_UP:
+        self.times.append(self._clock() - self._started)
+        if len(self.times) == WARM_UP:
             self._on_warm()
-        if len(self.ends) == self.counted_batch:
-            self._stack.enter_context(counting(self.scheduler))
+        if len(self.times) % BATCHES_PER_TURN == 0:
+            self._turns.pass_on()
+        if len(self.times) == self.counted_batch:
+            self._stack.enter_context(counting(self.counts))
+        self._started = self._clock()
 
-    def median(self):
-        ends, self.ends = self.ends[WARM_UP - 1 : self.counted_batch], []
+    def by_turn(self):
+        """The median batch of each turn after the warm-up. It also starts the next task."""
+        times, self.times = self.times[WARM_UP : self.counted_batch], []
         self.counted_batch, self._on_warm = None, lambda: None
-        return statistics.median(b - a for a, b in pairwise(ends))
+        starts = range(0, len(times), BATCHES_PER_TURN)
+        return [statistics.median(times[start : start + BATCHES_PER_TURN]) for start in starts]
 
     def on_train_batch_end(self, trainer, pl_module, outputs, *_):
         self.tick(outputs["loss"])
@@ -73,12 +78,11 @@ class Stopwatch(Callback):
     on_predict_batch_end = on_validation_batch_end
 
 
-def measure(side, layout, sizes, options, memory=None):
+def measure(side, layout, sizes, options, turns, memory=None):
     """With `memory`, only the training steps run, and the result is their peak."""
     options.enter_node()
-    started = time.perf_counter()
-    watch = Stopwatch(memory.reset if memory else lambda: None)
-    steps = WARM_UP + (2 if memory else options.steps)
+    watch = Stopwatch(turns, on_warm=memory.reset if memory else lambda: None)
+    steps = WARM_UP + (2 if memory else options.turns * BATCHES_PER_TURN)
     watch.counted_batch = None if memory else steps
     loaders = [own_batches(sizes, layout, count) for count in (steps + 1, steps, steps)]
     if side in BARE:
@@ -108,18 +112,19 @@ def measure(side, layout, sizes, options, memory=None):
             lambda loader: trainer.validate(model, loader, verbose=False),
             lambda loader: trainer.predict(model, loader, return_predictions=False),
         ]
-    times = []
+    times, start_up = [], None
     for task, loader in zip(
         tasks[: 1 if memory or options.training_only else 3], loaders, strict=False
     ):
         task(loader)
-        times.append(watch.median())
+        start_up = start_up or watch.times[0]  # to the end of the first step
+        times.append(watch.by_turn())
     if memory:
         return memory.read()
     return {
-        "times": [*times[:2], *(seconds / GENERATED for seconds in times[2:])],
-        "start-up": watch.first_end - started,  # to the end of the first step
+        "times": [*times[:2], *([each / GENERATED for each in own] for own in times[2:])],
+        "start-up": start_up,
         "losses": watch.losses,
-        "calls": len(watch.scheduler["calls"]),
-        "bytes": watch.scheduler["bytes"] / world_size(layout) * (2 if options.delay else 1),
+        "calls": len(watch.counts["calls"]),
+        "bytes": watch.counts["bytes"] / world_size(layout) * (2 if options.delay else 1),
     }

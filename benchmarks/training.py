@@ -3,52 +3,46 @@
 import argparse
 import contextlib
 import json
-import os
 import statistics
 from functools import partial
 
 import torch
 
 from benchmarks.contenders import world_size
-from benchmarks.launch import results_of
+from benchmarks.launch import results_of, use_equal_conditions
 from benchmarks.measure import measure
 from benchmarks.memory import PeakMemory
 from benchmarks.models import MODELS
 from benchmarks.network import two_nodes
+from benchmarks.turns import Turns, in_turns, summary
 
 SIDES = ("taught", "expert", "deepspeed", "fsdp2", "zero3", "floor")
 TASKS = ("training step", "validation batch", "generated token")
 
 
 def compare(model, layout, options):
-    """Sides alternate. Each ratio is of two runs in one round, the first side's time over this."""
+    """Each ratio is of two turns in one round, the first side's time over this one's."""
     sizes, ranks = MODELS[model] | options.sizes, world_size(layout)
-    rounds = []
-    for _ in range(options.rounds):
-        work = {side: partial(measure, side, layout, sizes, options) for side in options.sides}
-        rounds.append({side: results_of(ranks, run, 1800)[0] for side, run in work.items()})
-        expected, *others = (run["losses"] for side, run in rounds[-1].items() if side != "floor")
-        for losses in others:
-            torch.testing.assert_close(losses, expected, rtol=0, atol=1e-3)
+    works = [partial(measure, side, layout, sizes, options) for side in options.sides]
+    runs = {side: job[0] for side, job in zip(options.sides, in_turns(ranks, works), strict=True)}
+    expected, *others = (run["losses"] for side, run in runs.items() if side != "floor")
+    for losses in others:
+        torch.testing.assert_close(losses, expected, rtol=0, atol=1e-3)
     ratios = {}
-    for side in options.sides:
+    for side, run in runs.items():
         cells = []
-        for task in range(len(rounds[0][side]["times"])):
-            own = [each[side]["times"][task] for each in rounds]
-            first = [each[options.sides[0]]["times"][task] for each in rounds]
-            gains = [a / b for a, b in zip(first, own, strict=True)]
-            ratios[side, task] = gains
-            cells.append(
-                f"{statistics.median(own) * 1e3:.1f} ms, {statistics.median(gains):.2f}x "
-                f"({min(gains):.2f} to {max(gains):.2f})"
-            )
+        for task, own in enumerate(run["times"]):
+            first = runs[options.sides[0]]["times"][task]
+            ratios[side, task] = [a / b for a, b in zip(first, own, strict=True)]
+            cells.append(f"{statistics.median(own) * 1e3:.1f} ms, {summary(ratios[side, task])}")
         cells += [""] * (len(TASKS) - len(cells))
-        cells += [str(rounds[0][side]["calls"]), f"{rounds[0][side]['bytes'] / 1e6:.1f} MB"]
-        cells.append(f"{statistics.median(each[side]['start-up'] for each in rounds):.1f} s")
+        cells += [str(run["calls"]), f"{run['bytes'] / 1e6:.1f} MB", f"{run['start-up']:.1f} s"]
         if options.memory:
 
             def peak(side=side):
-                return measure(side, layout, sizes, options, PeakMemory(options.accelerator))
+                return measure(
+                    side, layout, sizes, options, Turns(), PeakMemory(options.accelerator)
+                )
 
             cells.append(f"{max(results_of(ranks, peak, 1800)) / 1e6:.0f} MB")
         print(f"| {model} | {layout} | {side} | {' | '.join(cells)} |", flush=True)
@@ -63,10 +57,9 @@ def plot(results, options):
     for task, panel in enumerate(panels[: 1 if options.training_only else None]):
         for position, side in enumerate(sides):
             gains = [ratios[side, task] for ratios in results.values()]
-            medians = [statistics.median(each) for each in gains]
-            spread = [
-                [abs(end(g) - m) for g, m in zip(gains, medians, strict=True)] for end in (min, max)
-            ]
+            quartiles = [statistics.quantiles(each, n=4, method="inclusive") for each in gains]
+            medians = [middle for _, middle, _ in quartiles]
+            spread = [[abs(each[end] - each[1]) for each in quartiles] for end in (0, 2)]
             places = [x + 0.8 * (position + 0.5) / len(sides) - 0.4 for x in range(len(results))]
             panel.bar(places, medians, 0.8 / len(sides), yerr=spread, label=side)
         panel.axhline(1, color="black", linewidth=0.8)
@@ -83,18 +76,19 @@ def main():
     parser.add_argument("--layouts", nargs="+", default=["2x1", "1x2", "2x2"])
     parser.add_argument("--sides", nargs="+", choices=(*SIDES, "plain"), default=SIDES)
     parser.add_argument("--accelerator", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--turns", type=int, default=10, help="of three batches, at least 2")
     parser.add_argument("--sizes", type=json.loads, default={}, help='such as {"layers": 40}')
     parser.add_argument("--strategy", type=json.loads, default={}, help="more options for ours")
     parser.add_argument("--training-only", action="store_true")
     parser.add_argument("--memory", action="store_true", help="also a run for the peak in training")
-    parser.add_argument("--batch-scheduling", action="store_true", help="see docs/benchmarks.md")
+    parser.add_argument(
+        "--equal", action="store_true", help="no gloo tuning, one scheduling policy"
+    )
     parser.add_argument("--delay", type=float, help="in ms, between two halves of the ranks")
     parser.add_argument("--plot", help="the path of a picture to write")
     options = parser.parse_args()
-    if options.batch_scheduling:
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if options.equal:
+        use_equal_conditions()
     columns = [
         "model",
         "layout",

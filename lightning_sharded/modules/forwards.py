@@ -17,6 +17,7 @@ from lightning_sharded.tensors.lazy import LazyTensor
 from lightning_sharded.tensors.shards import is_sharded
 
 _LONGEST_SEARCHED = 256
+_STORES = (Tensor, dict, list, tuple)
 
 
 @dataclass
@@ -140,7 +141,7 @@ def stored_values(module: nn.Module) -> list[Any]:
     return [
         value
         for name, value in vars(module).items()
-        if name not in BOOKKEEPING and isinstance(value, Tensor | dict | list | tuple)
+        if name not in BOOKKEEPING and isinstance(value, _STORES)
     ]
 
 

@@ -1,7 +1,7 @@
 """Putting working weights on a module for as long as its forward runs."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -120,7 +120,7 @@ class CallSite:
     def _stored_tensors(self) -> list[Tensor]:
         # Hooks store on any module, but without gradients only aliases of weights matter here.
         members = self._members if torch.is_grad_enabled() else self._may_store
-        return list(tensors_in([stored_values(member) for member in members]))
+        return list(tensors_in([values for member in members if (values := stored_values(member))]))
 
     def _move_stored_aliases(self, units: list[Unit], stored: list[Tensor]) -> None:
         """An alias that a module has stored would lose its storage. It gets a mirror."""
@@ -218,7 +218,9 @@ class CompiledCallSite(CallSite):
         )
 
 
-def _made_by_call(result: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
+def _made_by_call(result: Any, args: Any, kwargs: dict[str, Any]) -> Iterable[Tensor]:
+    if type(result) is Tensor and not kwargs and len(args) == 1 and type(args[0]) is Tensor:
+        return [result] if result.grad_fn is not None and result is not args[0] else []
     arguments = (*args, *kwargs.values())
     given = {id(v.local_activation() if isinstance(v, LazyTensor) else v) for v in arguments}
     return (t for t in tensors_in(result) if t.grad_fn is not None and id(t) not in given)

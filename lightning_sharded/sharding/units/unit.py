@@ -11,7 +11,12 @@ from torch import Tensor
 
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.observe import Observed
-from lightning_sharded.sharding.weights.working import StaleParameter, WorkingParameter
+from lightning_sharded.sharding.weights.working import (
+    StaleParameter,
+    WorkingParameter,
+    own_gradient,
+    set_own_gradient,
+)
 from lightning_sharded.tensors.cuts import chunk_span
 from lightning_sharded.tensors.shards import placed_like
 from lightning_sharded.tensors.upstream import as_plain_tensors, local_of, version_of
@@ -91,8 +96,9 @@ class Unit(ABC):
     def note_users(self) -> None:
         """Make the working tensors act as their parameters, unless a call or a pass holds them."""
         kind = WorkingParameter if self._callers or self._holds else StaleParameter
-        for parameter in self.at_work:
-            parameter.__class__ = kind
+        if self.at_work and type(self.at_work[0]) is not kind:
+            for parameter in self.at_work:
+                object.__setattr__(parameter, "__class__", kind)
 
     @abstractmethod
     def _start_gather(self) -> None: ...
@@ -118,7 +124,9 @@ class Unit(ABC):
     def _communicating(self, action: str) -> Iterator[None]:
         observed = Observed(action, self.name, self._axis.group)
         # Buffers made under inference mode could never be trained with.
-        with observed, as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
+        is_inferring = torch.is_inference_mode_enabled()
+        mode = torch.inference_mode(False) if is_inferring else contextlib.nullcontext()
+        with observed, as_plain_tensors(), mode, torch.set_grad_enabled(False):
             yield
 
     def _write_counts(self) -> list[int]:
@@ -179,12 +187,13 @@ class Unit(ABC):
         """Add the new gradients that are `kept` to their sums."""
         with as_plain_tensors(), torch.no_grad():
             for position in self.kept:
-                if self.at_work[position].grad is not None:
+                if own_gradient(self.at_work[position]) is not None:
                     self.unreduced[position] = widened(self._take_gradient(position))
 
     def _take_gradient(self, position: int) -> Tensor:
         parameter = self.at_work[position]
-        new, parameter.grad = parameter.grad, None
+        new = own_gradient(parameter)
+        set_own_gradient(parameter, None)
         earlier = self.unreduced.pop(position, None)
         if earlier is None:
             return self._zeros(position) if new is None else new
@@ -198,7 +207,8 @@ class Unit(ABC):
         """Return which of the working tensors have a gradient to reduce in this pass."""
         with as_plain_tensors():
             return [
-                position not in self.kept and (p.grad is not None or position in self.unreduced)
+                position not in self.kept
+                and (own_gradient(p) is not None or position in self.unreduced)
                 for position, p in enumerate(self.at_work)
             ]
 

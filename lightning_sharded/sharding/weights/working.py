@@ -21,6 +21,10 @@ from lightning_sharded.tensors.whole.upstream import plain_data, shares_storage
 CURRENT = "_sharded2d_successor"
 """The attribute that holds the parameter for which a tensor stands."""
 
+# A working tensor's own `.grad`, past the property below. Use them under `as_plain_tensors`.
+own_gradient: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
+set_own_gradient: Callable[[Tensor, Tensor | None], None] = Tensor.grad.__set__  # type: ignore[union-attr]
+
 _VIEW_METHODS = (
     "detach t view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose "
     "permute movedim expand expand_as narrow select diagonal chunk split unbind __getitem__"
@@ -87,7 +91,7 @@ class WorkingParameter(_ParameterAlias):
         if is_users_call():
             current_parameter(self).grad = value
         else:
-            Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
+            set_own_gradient(self, value)
 
     T = property(_noting_views(Tensor.T.__get__))  # type: ignore[attr-defined]
     mT = property(_noting_views(Tensor.mT.__get__))  # type: ignore[attr-defined]

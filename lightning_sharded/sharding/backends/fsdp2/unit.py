@@ -25,6 +25,7 @@ from lightning_sharded.sharding.backends.fsdp2.gloo import (
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.sharding.units.sharder import PlaceholderModule, Sharder
 from lightning_sharded.sharding.units.unit import Unit, add_gradient, widened
+from lightning_sharded.sharding.weights.working import own_gradient, set_own_gradient
 from lightning_sharded.tensors.shards import placed_like
 from lightning_sharded.tensors.upstream import as_plain_tensors, local_of
 
@@ -79,7 +80,8 @@ class FSDP2Unit(Unit):
         self._handle.wait()
         self._handle = None
         for parameter, flag in zip(self.at_work, flags, strict=True):
-            parameter.requires_grad = flag
+            if not flag:
+                parameter.requires_grad = False
 
     @override
     def _release(self) -> None:
@@ -109,18 +111,20 @@ class FSDP2Unit(Unit):
 
     def _hand_over(self, gradients: dict[int, Tensor]) -> None:
         """FSDP2 reduces whatever gradients the working tensors have, and takes one dtype."""
-        own = [parameter.grad for parameter in self.at_work]
-        is_wider = any(grad.dtype != self.at_work[0].dtype for grad in gradients.values())
+        for_later = [own_gradient(parameter) for parameter in self.at_work]
+        dtype = self.at_work[0].dtype
+        is_wider = any(gradient.dtype != dtype for gradient in gradients.values())
+        if is_wider:
+            gradients.update({position: widened(grad) for position, grad in gradients.items()})
         for position, parameter in enumerate(self.at_work):
-            parameter.grad = gradients.pop(position, None) if not is_wider else None
-            if position in gradients:
+            if is_wider:  # as a window's sum is under mixed precision
                 parameter.grad_dtype = None
-                parameter.grad = widened(gradients.pop(position))
+            set_own_gradient(parameter, gradients.pop(position, None))
         upstream.reduce_gradients(self.holder)
-        for parameter, grad in zip(self.at_work, own, strict=True):
+        for parameter, gradient in zip(self.at_work, for_later, strict=True):
             if is_wider:
-                parameter.grad_dtype = parameter.dtype
-            parameter.grad = grad
+                parameter.grad_dtype = dtype
+            set_own_gradient(parameter, gradient)
 
     def _finish_on_cpu(self, on_cpu: ReduceScatterWithoutStreams, positions: list[int]) -> None:
         on_cpu.wait()

@@ -19,7 +19,10 @@ from lightning_sharded.tensors.cuts import chunk_span, padded_to
 
 
 class Zero3Unit(Unit):
-    """Rows are padded, so that DeepSpeed's flat range of a weight is a chunk of whole rows."""
+    """DeepSpeed's time goes by the number of parameters, so it gets all the weights as one.
+
+    That one holds each rank's rows of every weight in turn, so a rank's flat range is its shards.
+    """
 
     def __init__(
         self,
@@ -31,27 +34,38 @@ class Zero3Unit(Unit):
         mesh, options = sharder.mesh, sharder.options
         super().__init__(len(sharder.units), name, parts, mesh, sent_as)
         self._sharder, self._deepspeed = sharder, sharder.deepspeed
-        self._holder = PlaceholderModule([self._padded(part) for part in parts])
-        ranges = self._deepspeed.partition(
+        ranks = self._axis.size
+        self._rows = [math.ceil(len(part) / ranks) for part in parts]  # of a rank, with padding
+        self._sizes = [n * p.shape[1:].numel() for n, p in zip(self._rows, parts, strict=True)]
+        self._holder = PlaceholderModule([self._flat(dict(enumerate(parts)))])
+        (own,) = self._deepspeed.partition(
             self._holder, self.index, sent_as, options.cpu_offload, options.zero_options
         )
-        self.shards = [self._own_rows(*pair) for pair in zip(ranges, parts, strict=True)]
+        # With `.data`, each has its own count of writes.
+        ranges = zip(own.split(self._sizes), parts, strict=True)
+        self.shards = [self._own_rows(flat, part.shape).data for flat, part in ranges]
+        self._buffers = [parts[0].new_empty(ranks, size, dtype=sent_as) for size in self._sizes]
+        # A write to a buffer is so not counted, and autograd accepts the weights that it saved.
         self.at_work = [
-            nn.Parameter(torch.empty_like(part, dtype=sent_as), requires_grad=False)
-            for part in parts
+            nn.Parameter(buffer.view(-1)[: part.numel()].view(part.shape).data, False)
+            for buffer, part in zip(self._buffers, parts, strict=True)
         ]
-        # A write to these is not counted, and autograd so accepts the weights that it saved.
-        self._destinations = [parameter.data for parameter in self.at_work]
+        self._shapes = [part.shape for part in parts]
         self._coordinator: Any = None  # the one that started the gather in flight
         self._release()
 
-    def _padded(self, part: Tensor) -> Tensor:
-        rows_per_rank = math.ceil(len(part) / self._axis.size)
-        return padded_to(part, 0, rows_per_rank * self._axis.size)
+    def _flat(self, tensors: dict[int, Tensor]) -> Tensor:
+        """Join tensors of the shapes of the weights at these positions, and empty the dict."""
+        ranks = self._axis.size
+        by_rank = [
+            padded_to(tensors.pop(i), 0, self._rows[i] * ranks).reshape(ranks, self._sizes[i])
+            for i in list(tensors)
+        ]
+        return (by_rank[0] if len(by_rank) == 1 else torch.cat(by_rank, dim=1)).reshape(-1)
 
-    def _own_rows(self, flat: Tensor, part: Tensor) -> Tensor:
-        _, rows = chunk_span(len(part), self._axis.rank, self._axis.size)
-        return flat[: rows * part.shape[1:].numel()].view(rows, *part.shape[1:])
+    def _own_rows(self, flat: Tensor, shape: torch.Size) -> Tensor:
+        _, rows = chunk_span(shape[0], self._axis.rank, self._axis.size)
+        return flat[: rows * shape[1:].numel()].view(rows, *shape[1:])
 
     @override
     def _start_gather(self) -> None:
@@ -60,35 +74,37 @@ class Zero3Unit(Unit):
 
     @override
     def _finish_gather(self) -> None:
-        # DeepSpeed gathers into new tensors, which autograd would keep alive until backward.
+        # DeepSpeed gathers into a new tensor, which autograd would keep alive until backward.
         with self._deepspeed.gathered(self._coordinator, self._holder):
-            for target, values in zip(self._destinations, self._holder.parameters(), strict=True):
-                target.untyped_storage().resize_(target.nbytes)
-                target.copy_(values[: len(target)])
+            (flat,) = self._holder.parameters()
+            by_rank = flat.to(self._buffers[0].dtype).view(self._axis.size, sum(self._sizes))
+            for buffer in self._buffers:
+                buffer.untyped_storage().resize_(buffer.nbytes)
+            torch.split_with_sizes_copy(by_rank, self._sizes, dim=1, out=self._buffers)
 
     @override
     def _release(self) -> None:
-        for target in self._destinations:
-            target.untyped_storage().resize_(0)
+        for buffer in self._buffers:
+            buffer.untyped_storage().resize_(0)
 
     @override
     def gather_buffer(self, position: int) -> Tensor:
-        return self._destinations[position]
+        return self._buffers[position]
 
     @override
     def _reduce(self, gradients: dict[int, Tensor]) -> None:
         self._sharder.finish_reduction_in_flight()
         positions = list(gradients)
-        padded = [self._padded(widened(gradients.pop(i))).contiguous() for i in positions]
-        ranges, work = self._deepspeed.start_reduce_scatter(padded)
-        self._sharder.leave_in_flight(partial(self._finish_reduction, work, positions, ranges))
+        (own,), work = self._deepspeed.start_reduce_scatter([widened(self._flat(gradients))])
+        self._sharder.leave_in_flight(partial(self._finish_reduction, work, positions, own))
 
-    def _finish_reduction(self, work: Any, positions: list[int], ranges: list[Tensor]) -> None:
+    def _finish_reduction(self, work: Any, positions: list[int], own: Tensor) -> None:
         work.wait()
+        is_new = any(self.at_rest[position].grad is None for position in positions)
+        own = own.to(self.shards[0], copy=is_new)  # A view would keep the whole buffer alive.
+        ranges = own.split([self._sizes[position] for position in positions])
         for position, flat in zip(positions, ranges, strict=True):
-            own = self._own_rows(flat, self.at_work[position])
-            at_rest = self.at_rest[position]  # A view would keep the whole buffer alive.
-            add_gradient(at_rest, own.to(self.shards[position], copy=at_rest.grad is None))
+            add_gradient(self.at_rest[position], self._own_rows(flat, self._shapes[position]))
 
 
 class Zero3Sharder(Sharder):

@@ -16,7 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.launch import results_of
 from benchmarks.memory import status_bytes
-from lightning_sharded.checkpoint.manifest import Chunk, Extent, parse_manifest
+from lightning_sharded.checkpoint.format.manifest import Chunk, Extent, parse_manifest
 from lightning_sharded.checkpoint.snapshot import Held, Snapshot
 from lightning_sharded.checkpoint.write import choose_writers, manifest_of
 from lightning_sharded.comm.layout import Layout

@@ -1,31 +1,31 @@
 """Opening any checkpoint that we read, as a Lightning checkpoint dict with lazy tensors."""
 
+import hashlib
 import zlib
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from lightning_sharded.checkpoint.importers.formats import importer_for
-from lightning_sharded.checkpoint.manifest import (
+from lightning_sharded.checkpoint.format.chunks import Extent, Lookup
+from lightning_sharded.checkpoint.format.manifest import (
     LARGEST_MANIFEST,
     MANIFEST,
-    Chunk,
     Manifest,
     parse_manifest,
 )
+from lightning_sharded.checkpoint.importers.formats import importer_for
 from lightning_sharded.checkpoint.storage.files import CheckpointReplacedError, SaveFiles, replaced
 from lightning_sharded.checkpoint.storage.folders import backups_of
 from lightning_sharded.checkpoint.storage.location import Location
-from lightning_sharded.checkpoint.stored import StoredChunk, StoredTensor, with_all_loaded
+from lightning_sharded.checkpoint.stored import StoredTensor, with_all_loaded
 from lightning_sharded.checkpoint.tree import PLACEHOLDER, STATE_KEYS, Path, map_leaves
 from lightning_sharded.checkpoint.unpickle import load_mapped, load_pickled
-from lightning_sharded.comm.agreement import gather_objects, share_errors
+from lightning_sharded.comm.agreement import share_errors, values_agree
 from lightning_sharded.init.errors import CheckpointError
 
 LOAD_ATTEMPTS = 20
 FINGERPRINT_BYTES = 2**16
+CHUNKS_VERIFIED_TOGETHER = 2**18  # A large job has too many to list them all.
 
 
 class Opened(NamedTuple):
@@ -61,9 +61,9 @@ def open_checkpoint(
     `weights_only=False` lets the file run code. Without `needs_weights`, any saved dict will do.
     """
     for _ in range(LOAD_ATTEMPTS):
-        opened = share_errors(lambda: _open_unless_replaced(location, weights_only), group)
-        saves = gather_objects(opened.save if opened else None, group)
-        if opened and len(set(saves)) == 1:
+        opened = share_errors(lambda: _open_unless_replaced(location, weights_only, group), group)
+        is_same_save = group is None or values_agree(_number_for(opened), group)
+        if opened and is_same_save:
             checkpoint: dict[str, Any] = opened.checkpoint
             if not isinstance(checkpoint, dict) or (
                 needs_weights and "state_dict" not in checkpoint
@@ -80,10 +80,19 @@ def open_checkpoint(
     )
 
 
-def _open_unless_replaced(location: Location, weights_only: bool) -> Opened | None:
+def _number_for(opened: Opened | None) -> int:
+    """A number that tells saves apart."""
+    if opened is None:
+        return -1
+    return int.from_bytes(hashlib.blake2b(opened.save.encode(), digest_size=7).digest())
+
+
+def _open_unless_replaced(
+    location: Location, weights_only: bool, group: dist.ProcessGroup | None
+) -> Opened | None:
     before = _revision(location)
     try:
-        return _open(locate(location), weights_only)
+        return _open(locate(location), weights_only, group)
     except CheckpointReplacedError:
         return None
     except Exception:
@@ -101,12 +110,12 @@ def _revision(location: Location) -> object:
         return None
 
 
-def _open(location: Location, weights_only: bool) -> Opened:
+def _open(location: Location, weights_only: bool, group: dist.ProcessGroup | None) -> Opened:
     if location.is_file():
         return _read_file(location, weights_only)
     if (importer := importer_for(location)) is not None:
         return Opened(importer.name, importer.read(location, weights_only))
-    return _read_folder(location, weights_only)
+    return _read_folder(location, weights_only, group)
 
 
 def _read_file(file: Location, weights_only: bool) -> Opened:
@@ -134,29 +143,21 @@ def read_manifest(folder: Location) -> Manifest:
 def verify(folder: Location, manifest: Manifest) -> None:
     """Read every byte of the checkpoint, and raise a CheckpointError if a checksum is wrong."""
     files = SaveFiles(folder, manifest)
-    chunks = (chunk for entry in manifest.tensors.values() for chunk in entry.chunks)
-    for _ in files.read_all([manifest.rest, *(chunk.extent for chunk in chunks)]):
-        pass
+    files.read(manifest.rest)
+    places: list[Extent | Lookup] = []
+    for position, entry in enumerate(manifest.tensors.values(), start=1):
+        places += [chunk.place for chunk in entry.chunks_near([0] * len(entry.shape), entry.shape)]
+        if len(places) >= CHUNKS_VERIFIED_TOGETHER or position == len(manifest.tensors):
+            for _ in files.read_all(files.extents_of(places)):
+                pass
+            places = []
 
 
-def _stored_chunk(files: SaveFiles, chunk: Chunk, dtype: torch.dtype) -> StoredChunk:
-    def read() -> Tensor:
-        return files.read(chunk.extent).view(dtype).view(chunk.sizes)
-
-    return StoredChunk(chunk.offsets, chunk.sizes, read, (files, chunk.extent))
-
-
-def _read_folder(folder: Location, weights_only: bool) -> Opened:
+def _read_folder(folder: Location, weights_only: bool, group: dist.ProcessGroup | None) -> Opened:
     manifest = read_manifest(folder)
-    files = SaveFiles(folder, manifest)
-    tensors = {
-        key: StoredTensor(
-            entry.shape,
-            entry.dtype,
-            [_stored_chunk(files, chunk, entry.dtype) for chunk in entry.chunks],
-        )
-        for key, entry in manifest.tensors.items()
-    }
+    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+    files = SaveFiles(folder, manifest, rank, ranks)
+    tensors = {key: StoredTensor.of_entry(files, entry) for key, entry in manifest.tensors.items()}
 
     def restore(_: Path, value: Any) -> Any:
         if not isinstance(value, dict):

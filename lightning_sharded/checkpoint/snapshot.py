@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.checkpoint.tree import OWN_KEY, PLACEHOLDER, STATE_KEYS, Path, map_leaves
-from lightning_sharded.tensors.sharding import Piece
-from lightning_sharded.tensors.shards import is_sharded, pieces_of
+from lightning_sharded.tensors.sharding import Piece, Sharding
+from lightning_sharded.tensors.shards import is_sharded, pieces_of, sharding_of
 
 ALIGNMENT = 64
 
@@ -23,6 +23,7 @@ class Held:
     dtype: torch.dtype
     shape: torch.Size
     pieces: list[Piece]
+    sharding: Sharding | None = None  # if we have sharded it
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,9 @@ class Staging:
 
 
 def _same(a: Held, b: Held) -> bool:
-    return (a.dtype, a.shape, len(a.pieces)) == (b.dtype, b.shape, len(b.pieces)) and all(
+    if (a.dtype, a.shape, a.sharding) != (b.dtype, b.shape, b.sharding):
+        return False
+    return len(a.pieces) == len(b.pieces) and all(
         p.offsets == q.offsets and torch.equal(p.values.cpu(), q.values.cpu())
         for p, q in zip(a.pieces, b.pieces, strict=True)
     )
@@ -90,7 +93,8 @@ def take_snapshot(checkpoint: dict[str, Any], is_first_rank: bool) -> Snapshot:
                 key += "'"
             keys[id(value)] = key
             offered = is_first_rank or is_sharded(value)
-            tensors[key] = Held(value.dtype, value.shape, pieces_of(value) if offered else [])
+            pieces = pieces_of(value) if offered else []
+            tensors[key] = Held(value.dtype, value.shape, pieces, sharding_of(value))
         return {PLACEHOLDER: keys[id(value)]}
 
     rest, buffer = map_leaves(extract, checkpoint), io.BytesIO()

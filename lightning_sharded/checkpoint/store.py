@@ -18,7 +18,11 @@ from lightning_sharded.checkpoint.storage.cleanup import is_linked_to, remove_ch
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.tree import Path, map_leaves
 from lightning_sharded.checkpoint.write import write_checkpoint
-from lightning_sharded.comm.agreement import closing_if_a_rank_is_lost, gather_objects, share_errors
+from lightning_sharded.comm.agreement import (
+    closing_if_a_rank_is_lost,
+    first_rank_where,
+    share_errors,
+)
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.tensors.shards import gather_whole, is_sharded
 
@@ -148,7 +152,7 @@ class CheckpointStore:
         same = False
         if staged is not None and staged.summary == snapshot.summary:
             same = snapshot.has_values_of(staged)
-        if all(gather_objects(same, self._group)) and staged:
+        if first_rank_where(not same, self._group) is None and staged:
             self._staged = replace(snapshot, tensors=staged.tensors)
         else:
             self._background.wait()

@@ -1,22 +1,46 @@
-"""Saving: the first rank deals the pieces out, each rank writes one file, and the first commits."""
+"""Saving: each rank writes its pieces to one file, and the first commits."""
 
 import zlib
-from collections.abc import Callable, Sequence
-from typing import IO, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import IO, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from lightning_sharded.checkpoint.manifest import Chunk, Extent, Manifest, TensorEntry, covers_once
+from lightning_sharded.checkpoint.format.chunks import Chunk, Extent, Lookup, covers_once
+from lightning_sharded.checkpoint.format.index import index_bytes
+from lightning_sharded.checkpoint.format.manifest import Manifest, TensorEntry
 from lightning_sharded.checkpoint.snapshot import Snapshot
 from lightning_sharded.checkpoint.storage.commit import Transaction, write_file
 from lightning_sharded.checkpoint.storage.location import Location
+from lightning_sharded.checkpoint.writers import (
+    Offer,
+    choose_writers,
+    entries_on_grids,
+    keys_sharded_alike,
+)
 from lightning_sharded.comm.agreement import gather_to_first, scatter_from_first, share_errors
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.tensors.sharding import Piece
 
 T = TypeVar("T")
-Offer = tuple[str, tuple[int, ...], int]  # a piece's tensor, its offsets and its bytes
+
+
+class Task(NamedTuple):
+    """A piece that this rank writes."""
+
+    key: str
+    piece: Piece
+    lookup: Lookup | None  # None if the manifest is to list it
+
+
+class Written(NamedTuple):
+    """What the first rank needs to know of a rank's file. Chunks of grids add nothing to it."""
+
+    file: str
+    size: int
+    index: Extent | None
+    listed: list[tuple[str, Chunk]]
 
 
 def write_checkpoint(snapshot: Snapshot, target: Location, group: dist.ProcessGroup | None) -> None:
@@ -36,18 +60,35 @@ def write_checkpoint(snapshot: Snapshot, target: Location, group: dist.ProcessGr
 
         return share_errors(noting_the_rank, group)
 
-    pieces = [(key, piece) for key, held in snapshot.tensors.items() for piece in held.pieces]
+    on_grids = entries_on_grids(snapshot, keys_sharded_alike(snapshot, group))
+    own_offers = offers_of(snapshot, on_grids)
     transaction = on_all(lambda: Transaction(target) if rank == 0 else None)
     try:
-        offers = gather_to_first([(key, p.offsets, p.values.nbytes) for key, p in pieces], group)
+        offers = gather_to_first(own_offers, group)
         orders = on_all(lambda: _orders(transaction, offers) if transaction else None)
-        folder, save_id, own = scatter_from_first(orders, group)
+        folder, save_id, chosen = scatter_from_first(orders, group)
         file = Location(target.fs, folder) / f"{save_id}.rank{rank}.bin"
-        written = gather_to_first(on_all(lambda: _write(file, [pieces[i] for i in own])), group)
-        on_all(lambda: _commit(snapshot, transaction, written) if transaction else None)
+        dealt = {own_offers[position] for position in chosen}
+        own = on_all(lambda: write_pieces(file, tasks_of(rank, snapshot, on_grids, dealt)))
+        written = gather_to_first(own, group)
+        on_all(lambda: _commit(snapshot, on_grids, transaction, written) if transaction else None)
     finally:
         if transaction is not None:
             transaction.close()
+
+
+def offers_of(snapshot: Snapshot, on_grids: Collection[str]) -> list[Offer]:
+    """Return this rank's pieces of the tensors that have no grid."""
+    return [
+        _offer(key, piece)
+        for key, held in snapshot.tensors.items()
+        if key not in on_grids
+        for piece in held.pieces
+    ]
+
+
+def _offer(key: str, piece: Piece) -> Offer:
+    return key, piece.offsets, piece.values.nbytes
 
 
 def _orders(
@@ -56,77 +97,110 @@ def _orders(
     return [(transaction.folder.path, transaction.save_id, own) for own in choose_writers(offers)]
 
 
-def choose_writers(offers: Sequence[Sequence[Offer]]) -> list[list[int]]:
-    """For each rank, which of its offers it writes. Of a piece's holders, the least busy does.
+def tasks_of(
+    rank: int, snapshot: Snapshot, on_grids: Mapping[str, TensorEntry], dealt: Collection[Offer]
+) -> list[Task]:
+    """Return what a rank writes: the cells that the grids give it, and what it was `dealt`."""
+    tasks = []
+    for key, held in snapshot.tensors.items():
+        for piece in held.pieces:
+            if key not in on_grids:
+                if _offer(key, piece) in dealt:
+                    tasks.append(Task(key, piece, None))
+            elif piece.values.numel():
+                lookup = _lookup_of(key, piece, on_grids[key])
+                if lookup.rank == rank:
+                    tasks.append(Task(key, piece, lookup))
+    return tasks
 
-    DCP's planner does the same, but in a time that grows with the square of the world.
-    """
-    holders: dict[Offer, list[tuple[int, int]]] = {}
-    for rank, own in enumerate(offers):
-        for position, offer in enumerate(own):
-            holders.setdefault(offer, []).append((rank, position))
-    loads = [0] * len(offers)
-    chosen: list[list[int]] = [[] for _ in offers]
-    for (_, _, size), candidates in holders.items():
-        rank, position = min(candidates, key=lambda candidate: loads[candidate[0]])
-        loads[rank] += size
-        chosen[rank].append(position)
-    return chosen
+
+def _lookup_of(key: str, piece: Piece, entry: TensorEntry) -> Lookup:
+    cell, *_ = entry.chunks_near(piece.offsets, [side.stop for side in piece.box])
+    if (cell.offsets, cell.sizes) != (piece.offsets, piece.values.shape):
+        raise _not_whole(key)
+    assert isinstance(cell.place, Lookup)
+    return cell.place
 
 
-def _write(location: Location, pieces: list[tuple[str, Piece]]) -> list[tuple[str, Chunk]]:
-    """As raw little-endian values."""
-    chunks = []
+def write_pieces(location: Location, tasks: Sequence[Task]) -> Written:
+    """Write the pieces as raw little-endian values, and then their index."""
+    listed: list[tuple[str, Chunk]] = []
+    indexed: dict[Lookup, Extent] = {}
+    size, index = 0, None
+
+    def append(file: IO[bytes], raw: bytes | memoryview) -> Extent:
+        nonlocal size
+        file.write(raw)
+        start, size = size, size + len(raw)
+        return Extent(location.name, start, len(raw), zlib.crc32(raw))
 
     def write(file: IO[bytes]) -> None:
-        start = 0
-        for key, (offsets, values) in pieces:
+        nonlocal index
+        for key, (offsets, values), lookup in tasks:
             raw = values.cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data
-            file.write(raw)
-            extent = Extent(location.name, start, len(raw), zlib.crc32(raw))
-            chunks.append((key, Chunk(offsets, tuple(values.shape), extent)))
-            start += len(raw)
+            extent = append(file, raw)
+            if lookup is None:
+                listed.append((key, Chunk(offsets, tuple(values.shape), extent)))
+            else:
+                indexed[lookup] = extent
+        if indexed:
+            index = append(file, index_bytes(indexed))
 
     if location.is_local and not location.parent.is_dir():
         raise _not_shared(location.parent)
-    if pieces:
+    if tasks:
         write_file(location, write)
-    return chunks
+    return Written(location.name, size, index, listed)
 
 
 def _commit(
-    snapshot: Snapshot, transaction: Transaction, written: list[list[tuple[str, Chunk]]]
+    snapshot: Snapshot,
+    on_grids: Mapping[str, TensorEntry],
+    transaction: Transaction,
+    written: Sequence[Written],
 ) -> None:
     folder, rest = transaction.folder, f"{transaction.save_id}.rest.pt"
-    manifest = manifest_of(snapshot, rest, written)
+    manifest = manifest_of(snapshot, on_grids, rest, written)
     write_file(folder / rest, lambda file: file.write(snapshot.rest))
     if unseen := manifest.files.keys() - set(folder.names()):
         raise _not_shared(folder / min(unseen))
     transaction.commit(manifest.to_bytes(), manifest.files)
 
 
-def manifest_of(snapshot: Snapshot, rest: str, written: list[list[tuple[str, Chunk]]]) -> Manifest:
-    """Return the manifest for the chunks that each rank wrote.
-
-    `rest` names the file of `snapshot.rest`.
-    """
+def manifest_of(
+    snapshot: Snapshot, on_grids: Mapping[str, TensorEntry], rest: str, written: Sequence[Written]
+) -> Manifest:
+    """Return the manifest for what each rank wrote. `rest` names the file of `snapshot.rest`."""
     files = {rest: len(snapshot.rest)}
     chunks: dict[str, list[Chunk]] = {}
-    for key, chunk in (pair for own in written for pair in own):
-        chunks.setdefault(key, []).append(chunk)
-        files[chunk.extent.file] = files.get(chunk.extent.file, 0) + chunk.extent.length
-    tensors = {
-        key: TensorEntry(held.dtype, tuple(held.shape), tuple(chunks.get(key, ())))
-        for key, held in snapshot.tensors.items()
-    }
-    for key, entry in tensors.items():
-        if not covers_once(entry.chunks, entry.shape):
-            raise CheckpointError(
-                f"The ranks' pieces of {key} do not make one whole tensor. Every rank must put the "
-                "same sharded tensors in a checkpoint, also in on_save_checkpoint."
-            )
+    bytes_on_grids = 0
+    for own in written:
+        if own.listed or own.index is not None:
+            files[own.file] = own.size
+        for key, chunk in own.listed:
+            chunks.setdefault(key, []).append(chunk)
+        if own.index is not None:
+            bytes_on_grids += own.index.start - sum(chunk.place.length for _, chunk in own.listed)
+    # A cell has one writer, so the right total means that none is missing.
+    if bytes_on_grids != sum(entry.nbytes for entry in on_grids.values()):
+        raise _not_whole("a sharded tensor")
+    tensors = {}
+    for key, held in snapshot.tensors.items():
+        if key in on_grids:
+            tensors[key] = on_grids[key]
+            continue
+        tensors[key] = TensorEntry(held.dtype, tuple(held.shape), tuple(chunks.get(key, ())))
+        if not covers_once(tensors[key].listed, tensors[key].shape):
+            raise _not_whole(key)
     extent = Extent(rest, 0, len(snapshot.rest), zlib.crc32(snapshot.rest))
-    return Manifest(extent, tensors, files, snapshot.summary)
+    return Manifest(extent, tensors, files, [own.index for own in written], snapshot.summary)
+
+
+def _not_whole(key: str) -> CheckpointError:
+    return CheckpointError(
+        f"The ranks' pieces of {key} do not make one whole tensor. Every rank must put the "
+        "same sharded tensors in a checkpoint, also in on_save_checkpoint."
+    )
 
 
 def _not_shared(location: Location) -> CheckpointError:

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_sharded.checkpoint.export.hugging_face import SHARD_BYTES, write_hugging_face
 from lightning_sharded.checkpoint.export.plain import load_full_checkpoint, write_plain
 from lightning_sharded.checkpoint.export.safetensors import write_safetensors
-from lightning_sharded.checkpoint.manifest import DTYPES, MANIFEST
+from lightning_sharded.checkpoint.format.manifest import DTYPES, MANIFEST
 from lightning_sharded.checkpoint.read import locate, open_checkpoint, read_manifest, verify
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.stored import StoredTensor

@@ -43,6 +43,22 @@ def scatter_from_first(values: list[T] | None, group: dist.ProcessGroup | None) 
     return value
 
 
+def value_of_rank(value: T, rank: int, group: dist.ProcessGroup | None) -> T:
+    """Return that rank's value on every rank. A collective."""
+    values = [value]
+    if group is not None and group.size() > 1:
+        dist.broadcast_object_list(values, group=group, group_src=rank)
+    return values[0]
+
+
+def first_rank_where(condition: bool, group: dist.ProcessGroup | None) -> int | None:
+    """Return the lowest rank of a gloo group on which it holds, or None. A collective."""
+    if group is None:
+        return 0 if condition else None
+    lowest, _ = extremes(group.rank() if condition else group.size(), group)
+    return lowest if lowest < group.size() else None
+
+
 def share_errors(work: Callable[[], T], group: dist.ProcessGroup | None) -> T:
     """Run `work`, which holds no collective, and raise the first rank's error on every rank."""
     failure: Exception | None = None
@@ -50,12 +66,11 @@ def share_errors(work: Callable[[], T], group: dist.ProcessGroup | None) -> T:
         result = work()
     except Exception as error:
         failure = error
-    if failure is None and group is None:
+    rank = first_rank_where(failure is not None, group)
+    if rank is None:
         return result
-    if group is not None and extremes(int(failure is not None), group) == (0, 0):
-        return result
-    failures = gather_objects(_portable(failure), group)
-    rank, first = next((rank, error) for rank, error in enumerate(failures) if error is not None)
+    first = value_of_rank(_portable(failure), rank, group)
+    assert first is not None
     if failure is not None and str(failure) == str(first):
         raise failure
     first.add_note(f"This error comes from rank {rank}.")

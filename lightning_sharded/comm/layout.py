@@ -74,6 +74,10 @@ class Layout:
             ranks = [start + (i - own) * stride for start in ranks for i in range(size)]
         return ranks
 
+    def step(self, role: Role) -> int:
+        """Return how far apart neighbours are in a group of the role."""
+        return self._sizes_and_strides(role)[-1][1]
+
     def groups(self, role: Role) -> list[list[int]]:
         """Return the global ranks of each group of the role."""
         firsts = (rank for rank in range(self.world_size) if self.index(role, rank) == 0)

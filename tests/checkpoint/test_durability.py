@@ -193,8 +193,8 @@ def test_newer_format_is_refused_and_a_resaved_manifest_is_not():
     manifest = json.loads(file.read_text())
     file.write_text(json.dumps(manifest, indent=2), encoding="utf-8-sig", newline="\r\n")
     assert whole_step("saves/last.ckpt") == 1
-    file.write_text(json.dumps(manifest | {"version": 2}))
-    with pytest.raises(RuntimeError, match=r"format version 2.*Upgrade"):
+    file.write_text(json.dumps(manifest | {"version": 3}))
+    with pytest.raises(RuntimeError, match=r"format version 3.*Upgrade"):
         load_full_checkpoint("saves/last.ckpt")
 
 

@@ -165,8 +165,8 @@ def test_resume_fetches_joined_ranges_in_parallel(bucket):
     saved = launch("2x2", lambda run: save_after(run, Language(adamw), 1, f"{bucket}/saved.ckpt"))
     weights, requests = launch("1x1", resume)[0]
     assert_identical(weights, saved[0]["weights"])
-    # Each of four files is asked for the weights once, and once for the optimizer's state.
-    assert (len(requests), max(requests)) == (8, 4)
+    # Each of four files is asked once each for its index, the weights and the optimizer's state.
+    assert (len(requests), max(requests)) == (12, 4)
 
 
 def test_kill_before_the_manifest_keeps_the_old_checkpoint(bucket):

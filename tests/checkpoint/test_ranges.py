@@ -2,7 +2,7 @@
 
 import random
 
-from lightning_sharded.checkpoint.manifest import Extent
+from lightning_sharded.checkpoint.format.chunks import Extent
 from lightning_sharded.checkpoint.storage import ranges
 
 

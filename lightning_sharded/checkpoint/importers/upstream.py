@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import metadata as dcp_metadata
 
-from lightning_sharded.checkpoint.manifest import DTYPES
+from lightning_sharded.checkpoint.format.manifest import DTYPES
 from lightning_sharded.checkpoint.unpickle import Record
 
 _METADATA_CLASSES = (

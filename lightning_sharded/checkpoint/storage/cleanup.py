@@ -14,7 +14,7 @@ import secrets
 import shutil
 from typing import Any
 
-from lightning_sharded.checkpoint.manifest import MANIFEST, OWN_FILE
+from lightning_sharded.checkpoint.format.manifest import MANIFEST, OWN_FILE
 from lightning_sharded.checkpoint.storage.folders import (
     backups_of,
     peek_at_manifest,

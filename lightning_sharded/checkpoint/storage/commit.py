@@ -12,7 +12,7 @@ import secrets
 from collections.abc import Callable, Collection
 from typing import IO
 
-from lightning_sharded.checkpoint.manifest import MANIFEST
+from lightning_sharded.checkpoint.format.manifest import MANIFEST
 from lightning_sharded.checkpoint.storage.cleanup import (
     create_marker,
     delete_leftovers,

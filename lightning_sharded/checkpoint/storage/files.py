@@ -6,18 +6,22 @@ import os
 import resource
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from lightning_sharded.checkpoint.manifest import Extent, Manifest
+from lightning_sharded.checkpoint.format.chunks import Extent, Lookup
+from lightning_sharded.checkpoint.format.index import Index
+from lightning_sharded.checkpoint.format.manifest import MANIFEST, Manifest
 from lightning_sharded.checkpoint.storage.folders import peek_at_manifest
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.storage.ranges import Range, fetch_in_parallel
 from lightning_sharded.init.errors import CheckpointError
 
 GONE = {errno.ENOENT, errno.ENOTDIR, errno.ESTALE}
+# If each rank of a large job opened every file, the file system would get ranks x ranks requests.
+MOST_OPEN_ON_A_RANK = 128
 
 
 class CheckpointReplacedError(CheckpointError):
@@ -33,19 +37,29 @@ def replaced(location: Location) -> CheckpointReplacedError:
 
 
 class SaveFiles:
-    """Keeps local files open while it lives, since an open file can be read after its deletion."""
+    """Keeps local files open while it lives, since an open file can be read after its deletion.
 
-    def __init__(self, folder: Location, manifest: Manifest) -> None:
+    Args:
+        rank: Of this process among the `ranks` that open the save together. Between them, they
+            check the size of every file.
+    """
+
+    def __init__(self, folder: Location, manifest: Manifest, rank: int = 0, ranks: int = 1) -> None:
         self._folder = folder
+        self._index_extents = dict(enumerate(manifest.indexes))
+        self._indexes: dict[int, Index] = {}
         self._descriptors: dict[str, int] = {}
         weakref.finalize(self, _close_all, self._descriptors)
+        names = list(manifest.files)
         spare = _spare_descriptors() if folder.is_local else 0
-        for name in list(manifest.files)[:spare]:
+        for name in _likely_needed(names, rank, ranks)[:spare]:
             with contextlib.suppress(OSError):  # What follows, or a read, reports the cause.
                 self._descriptors[name] = os.open((folder / name).path, os.O_RDONLY)
-        folder.names()  # On an object store, one listing then gives all the sizes.
-        for name, size in manifest.files.items():
-            if (found := self._size(name)) != size:
+        own = names[rank::ranks]
+        if not folder.is_local and len(own) > 2:
+            folder.names()  # One listing then gives all the sizes.
+        for name in dict.fromkeys([*own, *self._descriptors]):
+            if (found := self._size(name)) != (size := manifest.files[name]):
                 raise CheckpointError(f"{folder / name} has {found} bytes, and should have {size}.")
 
     def _size(self, name: str) -> int:
@@ -56,26 +70,72 @@ class SaveFiles:
         except OSError as error:
             raise self._explain(error, name) from None
 
+    def extents_of(self, places: Collection[Extent | Lookup]) -> list[Extent]:
+        """Return the extent of each chunk. It reads the indexes that it lacks, and no others."""
+        ranks = {place.rank for place in places if isinstance(place, Lookup)}
+        unread = {rank: self._index_extent(rank) for rank in ranks if rank not in self._indexes}
+        data = {extent: raw.numpy().tobytes() for extent, raw in self.read_all(unread.values())}
+        self._indexes |= {rank: Index(data[extent], extent) for rank, extent in unread.items()}
+        return [self._find(place) if isinstance(place, Lookup) else place for place in places]
+
+    def _index_extent(self, rank: int) -> Extent:
+        if (extent := self._index_extents.get(rank)) is None:
+            raise CheckpointError(
+                f"{self._folder / MANIFEST} is damaged: it lacks the index of rank {rank}."
+            )
+        return extent
+
+    def _find(self, lookup: Lookup) -> Extent:
+        if (extent := self._indexes[lookup.rank].find(lookup)) is None:
+            raise CheckpointError(
+                f"{self._folder / self._index_extent(lookup.rank).file} lacks a chunk that "
+                f"{MANIFEST} expects in it. One of the two is damaged."
+            )
+        return extent
+
     def read(self, extent: Extent) -> Tensor:
         """Return the bytes of an extent, or raise a CheckpointError if their checksum is wrong."""
-        raw = torch.empty(extent.length, dtype=torch.uint8, device="cpu")
-        try:
-            length = self._read_into(raw.numpy().data, extent)
-        except OSError as error:
-            raise self._explain(error, extent.file) from None
-        self._verify(raw.numpy().data[:length], extent)
+        raw = _new_bytes(extent.length)
+        self._read_checked(raw, extent)
         return raw
 
-    def read_all(self, extents: Iterable[Extent]) -> Iterator[tuple[Extent, Tensor]]:
-        """Yield each extent with what `read` would return, in any order and in few requests."""
+    def read_all(
+        self, extents: Iterable[Extent], buffers: Mapping[Extent, Tensor] = {}
+    ) -> Iterator[tuple[Extent, Tensor]]:
+        """Yield each extent with what `read` would return, in any order and in few requests.
+
+        The bytes go to the extent's own buffer if it has one. Otherwise they last only until the
+        next extent, since fresh memory costs more than the read.
+        """
+        scratch = _new_bytes(0)
+
+        def buffer_for(extent: Extent) -> Tensor:
+            nonlocal scratch
+            if extent in buffers:
+                return buffers[extent]
+            if len(scratch) < extent.length:
+                scratch = _new_bytes(extent.length)
+            return scratch[: extent.length]
+
         if self._folder.is_local:
-            yield from ((extent, self.read(extent)) for extent in extents)
+            for extent in sorted(extents):
+                raw = buffer_for(extent)
+                self._read_checked(raw, extent)
+                yield extent, raw
             return
         for extent, data in fetch_in_parallel(extents, self._fetch):
             self._verify(data, extent)
-            raw = torch.empty(extent.length, dtype=torch.uint8, device="cpu")
+            raw = buffer_for(extent)
             raw.numpy().data[:] = data
             yield extent, raw
+
+    def _read_checked(self, raw: Tensor, extent: Extent) -> None:
+        buffer = raw.numpy().data
+        try:
+            length = self._read_into(buffer, extent)
+        except OSError as error:
+            raise self._explain(error, extent.file) from None
+        self._verify(buffer[:length], extent)
 
     def _fetch(self, wanted: Range) -> bytes:
         file = self._folder / wanted.file
@@ -112,6 +172,20 @@ class SaveFiles:
             if name in peek_at_manifest(self._folder).get("files", ()):
                 return CheckpointError(f"{self._folder / name} is missing.")
         return replaced(self._folder)
+
+
+def _new_bytes(length: int) -> Tensor:
+    return torch.empty(length, dtype=torch.uint8, device="cpu")
+
+
+def _likely_needed(names: list[str], rank: int, ranks: int) -> list[str]:
+    """The files that a rank keeps open. It does not know yet how the model will be sharded."""
+    if ranks == 1 or len(names) <= MOST_OPEN_ON_A_RANK:
+        return names
+    # The first files have what is not sharded, and a rank's rows lie at its own place in the job.
+    half = MOST_OPEN_ON_A_RANK // 2
+    start = max(len(names) * rank // ranks - half // 2, half)
+    return names[:half] + names[start : start + half]
 
 
 def _spare_descriptors() -> int:

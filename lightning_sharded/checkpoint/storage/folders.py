@@ -6,7 +6,12 @@ import re
 import time
 from typing import Any
 
-from lightning_sharded.checkpoint.manifest import FORMAT, LARGEST_MANIFEST, MANIFEST, OWN_FILE
+from lightning_sharded.checkpoint.format.manifest import (
+    FORMAT,
+    LARGEST_MANIFEST,
+    MANIFEST,
+    OWN_FILE,
+)
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.init.errors import CheckpointError
 

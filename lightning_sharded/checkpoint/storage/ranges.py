@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from lightning_sharded.checkpoint.manifest import Extent
+from lightning_sharded.checkpoint.format.chunks import Extent
 
 # Reading through a gap of this size takes less time than a request of its own.
 LARGEST_GAP = 2**18

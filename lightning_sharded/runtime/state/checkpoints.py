@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_sharded.checkpoint.store import CheckpointStore, PathLike
 from lightning_sharded.checkpoint.tree import OWN_KEY
-from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.agreement import value_of_rank
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.sharding.engine import Engine
@@ -33,7 +33,7 @@ def save_checkpoint(
         if isinstance(value, SplitTensor):
             value.expose()
     checkpoint[OWN_KEY] = {"layout": str(mesh.layout), **(notes or {})}
-    path = gather_objects(path, mesh.world.control)[0]
+    path = value_of_rank(path, 0, mesh.world.control)
     # Hooks may have added copies of weights, even on one rank alone.
     with engine.writing("a save") if engine else contextlib.nullcontext():
         store.save_checkpoint(checkpoint, path, storage_options)
@@ -43,5 +43,5 @@ def load_checkpoint(
     path: PathLike, store: CheckpointStore, mesh: Mesh, weights_only: bool | None = None
 ) -> dict[str, Any]:
     """Open rank 0's path on all ranks. Large tensors stay on disk until a `Restore` reads them."""
-    path = gather_objects(path, mesh.world.control)[0]
+    path = value_of_rank(path, 0, mesh.world.control)
     return store.load_checkpoint(path, weights_only=weights_only)

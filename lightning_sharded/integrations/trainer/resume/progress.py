@@ -9,15 +9,15 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_sharded.checkpoint.tree import OWN_KEY
-from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.comm.rng import rng_state, set_rng_state
+from lightning_sharded.comm.rng import set_rng_state
 from lightning_sharded.data.loaders import OwnGenerator
 from lightning_sharded.data.position import Position
 from lightning_sharded.data.samplers import ResumedBatches, batch_size_of, strided_batch_sampler
 from lightning_sharded.data.upstream import loader_with
 from lightning_sharded.integrations.trainer.resume import loop_state
 from lightning_sharded.integrations.trainer.resume.loader_states import LoaderStates
+from lightning_sharded.runtime.state.per_rank import gather_for_save, rng_for_save, saved_rng
 
 LOADER_STATES = "combined_loader"
 
@@ -43,8 +43,8 @@ class Progress:
         if loop is None:
             return
         ranks, hook_state = self._mesh.distinct_batches, loop["state_dict"]
-        rngs, loader_states = own.get("rng", []), own.get("loaders", [])
-        self._saved_rng = rngs[ranks.rank] if len(rngs) == ranks.size else None
+        loader_states = own.get("loaders", [])
+        self._saved_rng = saved_rng(own.get("rng", []), self._mesh)
         self._saved = saved = Position(**own["position"]) if own.get("position") else None
         if len(loader_states) == ranks.size:
             hook_state[LOADER_STATES] = loader_states[ranks.rank]
@@ -141,14 +141,12 @@ class Progress:
         found = hook_state.pop(LOADER_STATES, [])
         if states := [state for state in self._loader_states.to_save(found) if state]:
             hook_state[LOADER_STATES] = states
-        by_rank = gather_objects(
-            (rng_state(self._mesh.device), states), self._mesh.distinct_batches.control
-        )
+        rng, by_rank = rng_for_save(self._mesh), gather_for_save(states, self._mesh)
         position = self._saved or self._position()  # Until the first batch, the saved one holds.
         return {
             "position": position and asdict(position),
-            "rng": [rng for rng, _ in by_rank],
-            "loaders": [own for _, own in by_rank] if states else [],
+            "rng": rng,
+            "loaders": by_rank if states else [],
         }
 
     def _position(self) -> Position | None:

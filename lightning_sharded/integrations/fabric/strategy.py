@@ -33,11 +33,10 @@ from lightning_sharded.checkpoint.plugin_store import store_for
 from lightning_sharded.checkpoint.store import CheckpointStore
 from lightning_sharded.checkpoint.stored import with_all_loaded
 from lightning_sharded.checkpoint.tree import OWN_KEY
-from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.ending import wait_for_readers
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.comm.rng import rng_state, set_rng_state
+from lightning_sharded.comm.rng import set_rng_state
 from lightning_sharded.data.loaders import with_shared_randomness
 from lightning_sharded.data.peers import share_rng
 from lightning_sharded.init.deferred import Draws
@@ -64,6 +63,7 @@ from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.several_models import SeveralModels
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.runtime.state import checkpoints
+from lightning_sharded.runtime.state.per_rank import rng_for_save, saved_rng
 from lightning_sharded.sharding.inflight.registry import InflightStats
 from lightning_sharded.sharding.sharded_engine import ShardedEngine
 
@@ -358,9 +358,7 @@ class Sharded2DStrategy(DDPStrategy):
         sharded = self._sharded
         checkpoint, notes = to_checkpoint(state, filter or {}, sharded)
         if self.settings.seed_per_rank:
-            notes["rng"] = gather_objects(
-                rng_state(self.root_device), sharded.mesh.distinct_batches.control
-            )
+            notes["rng"] = rng_for_save(sharded.mesh)
         if self.is_global_zero:
             modules = {key: state[key] for key in notes["fabric"]["modules"]}
             notes |= describe_hugging_face_models(named_together(modules, len(modules) != 1))
@@ -378,11 +376,11 @@ class Sharded2DStrategy(DDPStrategy):
         if isinstance(state, nn.Module | Optimizer):
             load_raw(checkpoint, state, strict, sharded)
             return {}
-        states, ranks = checkpoint.get(OWN_KEY, {}).get("rng", []), sharded.mesh.distinct_batches
+        rng = saved_rng(checkpoint.get(OWN_KEY, {}).get("rng", []), sharded.mesh)
         saved = Saved(checkpoint, state or {})
         if not state:
             return dict(with_all_loaded(saved.remainder()))
         saved.load_into(state, strict, sharded)
-        if self.settings.seed_per_rank and len(states) == ranks.size:
-            set_rng_state(states[ranks.rank], self.root_device)
+        if self.settings.seed_per_rank and rng is not None:
+            set_rng_state(rng, self.root_device)
         return saved.remainder()

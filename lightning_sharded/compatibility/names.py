@@ -43,7 +43,10 @@ _TORCH = {
         "_StridedShard _local_shard_size_and_offset _to_replicate_tensor"
     ),
     f"{_FSDP}._fsdp_api": "AllGather ReduceScatter",
-    f"{_FSDP}._fsdp_param": "all_gather_outputs unsharded_param",
+    f"{_FSDP}._fsdp_param": (
+        "all_gather_outputs free_unsharded_param init_all_gather_outputs init_unsharded_param "
+        "orig_dtype padded_sharded_param_size param_dtype unsharded_param"
+    ),
     f"{_FSDP}._fsdp_param_group": "fsdp_params post_backward",
     f"{_FSDP}._fsdp_state": (
         "_fsdp_param_group _lazy_init _root_post_backward_final_callback _state_ctx"

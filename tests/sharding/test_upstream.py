@@ -21,8 +21,11 @@ def test_fsdp2_driven_by_hand():
         root.holder = fully_shard(holder, mesh=mesh)
         (at_rest,) = holder.parameters()
         fsdp.initialize(fully_shard(root, mesh=mesh))
-        holder.unshard()
+        fsdp.create_gathered_parameters(holder, 2)
         (at_work,) = fsdp.gathered_parameters(holder)
+        assert at_work.untyped_storage().nbytes() == 0
+        holder.unshard()
+        assert holder.get_parameter("0") is at_work and torch.equal(at_work, torch.ones(2, 2))
         at_work.grad = torch.full((2, 2), float(run.rank))
         fsdp.reduce_gradients(holder)
         fsdp.wait_for_reductions(root)

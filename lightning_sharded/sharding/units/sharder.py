@@ -29,6 +29,7 @@ class Sharder(ABC):
     """What differs between the engines: the library that makes one model's units."""
 
     allows_own_parallelism = False
+    reads_own_rows_alone = False  # of the parts that `add_unit` gets, so the others need no values
 
     def __init__(self, mesh: Mesh, options: EngineOptions) -> None:
         self.mesh, self.options = mesh, options

@@ -59,11 +59,10 @@ class FSDP2Unit(Unit):
         self.shards, self.at_work = [], []
 
     def create_gathered_parameters(self) -> None:
-        """Gather once. FSDP2 makes the working tensors then, and autograd may need them early."""
-        self.finish_gather()
+        """Make the working tensors, which autograd may need before the first gather."""
+        upstream.create_gathered_parameters(self.holder, self._axis.size)
         self.shards = [local_of(parameter).detach() for parameter in self._sharded]
         self.at_work = list(upstream.gathered_parameters(self.holder))
-        self.release()
 
     @override
     def _start_gather(self) -> None:
@@ -119,6 +118,7 @@ class FSDP2Sharder(Sharder):
     """Makes each unit an FSDP2 parameter group."""
 
     allows_own_parallelism = True
+    reads_own_rows_alone = True
 
     def __init__(self, mesh: Mesh, options: EngineOptions) -> None:
         super().__init__(mesh, options)

@@ -18,6 +18,16 @@ def initialize(root: FSDPModule) -> None:
     root._get_fsdp_state()._lazy_init()
 
 
+def create_gathered_parameters(holder: FSDPModule, ranks: int) -> None:
+    """Make the objects that the first gather would make, with no storage and no collective."""
+    for parameter in _group(holder).fsdp_params:
+        elements = parameter.padded_sharded_param_size.numel()
+        dtype = parameter.param_dtype or parameter.orig_dtype
+        parameter.init_all_gather_outputs([elements], [dtype], ranks, parameter.device)
+        parameter.init_unsharded_param()
+        parameter.free_unsharded_param()
+
+
 def gathered_parameters(holder: FSDPModule) -> list[nn.Parameter]:
     """Return the gathered parameters: always the same objects, with no storage in between."""
     return [parameter.unsharded_param for parameter in _group(holder).fsdp_params]

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Collection
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_sharded.comm.agreement import share_errors, values_agree
@@ -12,7 +13,7 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.init import deferred
 from lightning_sharded.init.mapped import FileTensor
 from lightning_sharded.init.meta import initialize_meta
-from lightning_sharded.tensors.cuts import Cut, gather_parts
+from lightning_sharded.tensors.cuts import chunk_span, padded_to
 from lightning_sharded.tensors.lazy import LazyTensor
 from lightning_sharded.tensors.replicas import broadcast_from_first
 
@@ -56,10 +57,18 @@ def first_ranks_values(mesh: Mesh, parameter: nn.Parameter) -> Tensor:
 
 
 def _read_together(mesh: Mesh, stored: FileTensor, dtype: torch.dtype) -> Tensor:
-    cut = Cut(0, (stored.shape.numel(),))
-    (span,) = cut.spans(mesh.world.rank, mesh.world.size)
-    share = share_errors(lambda: stored.read(*span).to(mesh.device, dtype), mesh.world.control)
-    return gather_parts(share, cut, mesh.world.group).view(stored.shape)
+    """The shares arrive in one tensor: a list of them would cost time for each rank and weight."""
+    world, elements = mesh.world, stored.shape.numel()
+    span = chunk_span(elements, world.rank, world.size)
+    share = share_errors(lambda: stored.read(*span).to(mesh.device, dtype), world.control)
+    _, longest = chunk_span(elements, 0, world.size)
+    shares = share.new_empty(world.size * longest)
+    # torch 2.13 renamed it.
+    all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    all_gather(shares, padded_to(share, 0, longest), world.group)
+    # A weight that is kept whole must not have the padding in its storage.
+    whole = shares if len(shares) == elements else shares[:elements].clone()
+    return whole.view(stored.shape)
 
 
 def materialize_in_place(model: nn.Module, device: torch.device) -> None:

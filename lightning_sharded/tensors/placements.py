@@ -1,5 +1,6 @@
 """DTensor placements that tell the truth about a shard, also where torch has none that does."""
 
+import functools
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -24,6 +25,7 @@ def placements_for(cut: Cut | None, by_rows: bool, layout: Layout) -> tuple[Plac
     return ScatteredRows(cut), ScatteredRows(cut)
 
 
+@functools.lru_cache(maxsize=256)  # It visits every rank, and most weights share their cuts.
 def _is_strided_shard(cut: Cut, shards: int, peers: int) -> bool:
     """Whether torch's placement for rows that are cut twice gives each rank our rows."""
     for row in range(shards):

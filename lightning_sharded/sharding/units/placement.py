@@ -13,6 +13,7 @@ from lightning_sharded.sharding.units.sharder import Sharder
 from lightning_sharded.sharding.units.unit import Unit
 from lightning_sharded.sharding.weights.weight import Weight, Weights
 from lightning_sharded.sharding.weights.working import CURRENT, StaleParameter
+from lightning_sharded.tensors.cuts import chunk_span
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.upstream import as_plain_tensors, share_gradient_hooks
 from lightning_sharded.tensors.whole.packed import Params4bit
@@ -38,7 +39,8 @@ def place_parameters(
     shapes = {parameter: parameter.shape for parameter in names}
     placed: list[tuple[Group, Unit | list[Tensor]]] = []
     for group in group_parameters(model, mesh.layout, sharder.options):
-        parts = [_take_part(parameter, source, mesh) for parameter in group.parameters]
+        own_rows_alone = group.is_sharded and sharder.reads_own_rows_alone
+        parts = [_take_part(p, source, mesh, own_rows_alone) for p in group.parameters]
         if group.is_sharded:
             name = _common_name([names[parameter] for parameter in group.parameters])
             placed.append((group, sharder.add_unit(name, parts, group.sent_as)))
@@ -78,14 +80,21 @@ def _common_name(names: list[str]) -> str:
     return path or names[0]
 
 
-def _take_part(parameter: nn.Parameter, source: ShardingInput, mesh: Mesh) -> Tensor:
+def _take_part(
+    parameter: nn.Parameter, source: ShardingInput, mesh: Mesh, own_rows_alone: bool
+) -> Tensor:
+    """What tensor parallelism leaves this rank. With `own_rows_alone`, other rows are not set."""
     values = source.values_of(parameter)
     parameter.grad, parameter.data = None, parameter.new_empty(0)
     if (cut := source.cuts.get(parameter)) is None:
         return values
-    return cut.part(values, mesh.tensor_parallel.rank, mesh.tensor_parallel.size).clone(
-        memory_format=torch.contiguous_format
-    )
+    shape = Sharding(mesh.layout, mesh.world.rank, values.shape, cut).local_shape
+    part = rows = values.new_empty(shape)
+    if own_rows_alone:
+        shards = mesh.weight_shards
+        rows = part.narrow(0, *chunk_span(len(part), shards.rank, shards.size))
+    Sharding(mesh.layout, mesh.world.rank, values.shape, cut, own_rows_alone).fill(rows, values)
+    return part
 
 
 def _replacement_for(old: nn.Parameter, values: Values) -> LogicalTensor:

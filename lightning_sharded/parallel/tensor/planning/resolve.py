@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.agreement import first_rank_where, value_of_rank
 from lightning_sharded.comm.mesh import Axis, Mesh
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.parallel.tensor.checking.check import Disproved, UnusableInput, check_block
@@ -33,7 +33,7 @@ from lightning_sharded.parallel.tensor.shared import is_marked
 from lightning_sharded.parallel.tensor.slots import Slot, cut_slots, parameter_at
 
 Prover = Callable[[Block], list[Block]]
-"""Gives what `prove` returns for the block on each rank."""
+"""Gives what `prove` returns for the block on some ranks, among them the first that refuses it."""
 
 
 def resolve_plan(model: nn.Module, user_plan: Mapping[str, Style], mesh: Mesh) -> Plan:
@@ -50,7 +50,8 @@ def prover_among(model: nn.Module, ranks: Axis, mesh: Mesh) -> Prover:
 
     def verdicts_on(block: Block) -> list[Block]:
         verdict = prove(model, block, CheckGroup(ranks, mesh.device))
-        return gather_objects(verdict, mesh.world.control)
+        refuser = first_rank_where(verdict.refusal is not None, mesh.world.control)
+        return [value_of_rank(verdict, refuser or 0, mesh.world.control)]
 
     return verdicts_on
 

@@ -4,6 +4,8 @@ import atexit
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from lightning_sharded.comm.collectives import threads_that_wait_their_turn
+
 
 class Background:
     """After a job fails, later ones are dropped until the failure has been raised."""
@@ -24,7 +26,8 @@ class Background:
                 previous.result()
             work()
 
-        self._jobs.append(self._executor.submit(run))
+        with threads_that_wait_their_turn():  # A job that wakes up must not preempt a rank.
+            self._jobs.append(self._executor.submit(run))
 
     def wait(self) -> None:
         """Wait for all jobs, and raise the first failure if there was one."""

@@ -1,12 +1,14 @@
 """The names under which parameters are saved: those of the model with no wrapper around it."""
 
 import copy
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from lightning_sharded.modules.upstream import WRAPPERS
 
 
+@functools.lru_cache(maxsize=2**14)  # Each save asks for every name several times.
 def canonical(name: str) -> str:
     """Return the name without the parts that wrappers have added."""
     return ".".join(part for part in name.split(".") if part not in WRAPPERS)

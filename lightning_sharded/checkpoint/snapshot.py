@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_sharded.checkpoint.tree import OWN_KEY, PLACEHOLDER, STATE_KEYS, Path, map_leaves
 from lightning_sharded.tensors.sharding import Piece, Sharding
 from lightning_sharded.tensors.shards import is_sharded, pieces_of, sharding_of
+from lightning_sharded.tensors.upstream import as_plain_tensors
 
 ALIGNMENT = 64
 
@@ -46,25 +47,32 @@ class Staging:
 
     def __init__(self) -> None:
         self._memory = torch.empty(0, dtype=torch.uint8)
+        self._kinds: list[tuple[torch.dtype, torch.Size]] = []  # of the last snapshot's pieces
+        self._slots: list[Tensor] = []  # a view of the memory for each of those
 
     def copy(self, snapshot: Snapshot) -> Snapshot:
         """Return a copy whose values training cannot change. It lasts until the next copy."""
-        pieces = [piece for held in snapshot.tensors.values() for piece in held.pieces]
-        sizes = [math.ceil(piece.values.nbytes / ALIGNMENT) * ALIGNMENT for piece in pieces]
+        values = [piece.values for held in snapshot.tensors.values() for piece in held.pieces]
+        kinds = [(each.dtype, each.shape) for each in values]
+        if kinds != self._kinds:
+            self._slots, self._kinds = self._slots_for(values), kinds
+        slots, tensors = iter(self._slots), {}
+        for key, held in snapshot.tensors.items():
+            pieces = [Piece(offsets, next(slots).copy_(own)) for offsets, own in held.pieces]
+            tensors[key] = Held(held.dtype, held.shape, pieces, held.sharding)
+        return replace(snapshot, tensors=tensors)
+
+    @torch.inference_mode(False)  # A later save may not be under it.
+    def _slots_for(self, values: list[Tensor]) -> list[Tensor]:
+        sizes = [math.ceil(each.nbytes / ALIGNMENT) * ALIGNMENT for each in values]
         if sum(sizes) > len(self._memory):
             flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
             self._memory = torch.frombuffer(mmap.mmap(-1, sum(sizes), flags), dtype=torch.uint8)
-        slots = iter(self._memory[: sum(sizes)].split(sizes))
-
-        def stage(piece: Piece) -> Piece:
-            slot = next(slots)[: piece.values.nbytes].view(piece.values.dtype)
-            return Piece(piece.offsets, slot.view(piece.values.shape).copy_(piece.values))
-
-        tensors = {
-            key: replace(held, pieces=[stage(piece) for piece in held.pieces])
-            for key, held in snapshot.tensors.items()
-        }
-        return replace(snapshot, tensors=tensors)
+        spans = self._memory[: sum(sizes)].split(sizes)
+        return [
+            span[: each.nbytes].view(each.dtype).view(each.shape)
+            for span, each in zip(spans, values, strict=True)
+        ]
 
 
 def _same(a: Held, b: Held) -> bool:
@@ -94,7 +102,8 @@ def take_snapshot(checkpoint: dict[str, Any], is_first_rank: bool) -> Snapshot:
             keys[id(value)] = key
             offered = is_first_rank or is_sharded(value)
             pieces = pieces_of(value) if offered else []
-            tensors[key] = Held(value.dtype, value.shape, pieces, sharding_of(value))
+            with as_plain_tensors():  # A proxy's own way to these two is much slower.
+                tensors[key] = Held(value.dtype, value.shape, pieces, sharding_of(value))
         return {PLACEHOLDER: keys[id(value)]}
 
     rest, buffer = map_leaves(extract, checkpoint), io.BytesIO()

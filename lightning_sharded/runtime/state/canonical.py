@@ -36,7 +36,8 @@ def canonical_weights(engine: Engine) -> dict[str, Any]:
     state = engine.model_state()
     state = rekeyed(state, {key: canonical(key) for key in state})
     for name, first in _aliases(engine.model).items():
-        if name in state and first in state and _storage(state[name]) == _storage(state[first]):
+        is_alias = name != first and name in state and first in state
+        if is_alias and _storage(state[name]) == _storage(state[first]):
             state[name] = state[first]  # One object is written once.
     return state
 
@@ -52,8 +53,8 @@ def _storage(tensor: Tensor) -> list[int]:
 
 def canonical_optimizer_state(engine: Engine, optimizer: Optimizer) -> OptimizerState:
     """Return the optimizer's `state_dict`, keyed by the names of the parameters."""
-    live, _ = _describe(engine, optimizer)
-    return rekey(optimizer.state_dict(), dict(enumerate(chain(*live.groups))))
+    names = chain(*group_names(engine, optimizer))
+    return rekey(optimizer.state_dict(), dict(enumerate(names)))
 
 
 def _aliases(model: nn.Module) -> dict[str, str]:
@@ -64,15 +65,21 @@ def _aliases(model: nn.Module) -> dict[str, str]:
     }
 
 
-def _describe(engine: Engine, optimizer: Optimizer) -> tuple[LiveOptimizer, dict[str, Tensor]]:
+def _named(engine: Engine, optimizer: Optimizer) -> tuple[list[list[str]], dict[str, Tensor]]:
+    """The names in each of the optimizer's groups, and the parameter of each name."""
     parameters: dict[str, Tensor] = {canonical(n): p for n, p in engine.model.named_parameters()}
     names = {id(parameter): name for name, parameter in parameters.items()}
     groups = [group["params"] for group in optimizer.param_groups]
     for number, parameter in enumerate(p for p in chain(*groups) if id(p) not in names):
         names[id(parameter)] = f"{OUTSIDE_MODEL}.{number}"
         parameters[names[id(parameter)]] = parameter
+    return [[names[id(parameter)] for parameter in group] for group in groups], parameters
+
+
+def _describe(engine: Engine, optimizer: Optimizer) -> tuple[LiveOptimizer, dict[str, Tensor]]:
+    groups, parameters = _named(engine, optimizer)
     live = LiveOptimizer(
-        groups=[[names[id(parameter)] for parameter in group] for group in groups],
+        groups=groups,
         labels=[group.get("param_names") for group in optimizer.param_groups],
         shapes={name: parameter.shape for name, parameter in parameters.items()},
         aliases={name: name for name in parameters} | _aliases(engine.model),
@@ -167,4 +174,4 @@ def load_optimizer_state(engine: Engine, optimizer: Optimizer, named: OptimizerS
 
 def group_names(engine: Engine, optimizer: Optimizer) -> Sequence[Sequence[str]]:
     """Return the names of the parameters in each of the optimizer's groups."""
-    return _describe(engine, optimizer)[0].groups
+    return _named(engine, optimizer)[0]

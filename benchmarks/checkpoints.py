@@ -22,6 +22,7 @@ STATES = {
 }
 # Whether it is our strategy, and whether it saves in the background.
 SIDES = {"theirs": (False, False), "ours": (True, False), "async": (True, True)}
+# A load is what a start-up with a checkpoint takes beyond one without.
 COLUMNS = {
     "their first save": ("theirs", "first"),
     "their later saves": ("theirs", "later"),
@@ -31,6 +32,8 @@ COLUMNS = {
     "later async stalls": ("async", "later"),
     "their load": ("theirs", "load"),
     "our load": ("ours", "load"),
+    "their whole resume": ("theirs", "resume"),
+    "our whole resume": ("ours", "resume"),
 }
 
 
@@ -42,47 +45,50 @@ class Marks(Callback):
         self.seconds = time.perf_counter() - self.started
 
 
-def measure(side, layout, sizes, options, folder, measure_memory=False):
+def fit(side, layout, sizes, options, ckpt_path=None):
+    """Return the Trainer after one step, or after its resume from that step."""
     ours, background = SIDES[side]
+    plugins = [ShardedCheckpointIO(async_save=background)] if ours else []
+    trainer, model = build(
+        "fsdp2" if ours else "taught",
+        layout,
+        options.accelerator,
+        sizes,
+        max_steps=2 if ckpt_path else 1,
+        callbacks=Marks(),
+        plugins=plugins,
+    )
+    trainer.fit(model, own_batches(sizes, layout, 4), ckpt_path=ckpt_path)
+    return trainer
+
+
+def start_up_time(trainer):
+    return next(each.seconds for each in trainer.callbacks if isinstance(each, Marks))
+
+
+def measure_saves(side, layout, sizes, options, folder, measure_memory=False):
     memory = PeakMemory(options.accelerator) if measure_memory else None
-    path = f"{folder}/saved.ckpt"
-
-    def fit(steps, **resume):
-        marks, plugins = Marks(), [ShardedCheckpointIO(async_save=background)] if ours else []
-        trainer, model = build(
-            "fsdp2" if ours else "taught",
-            layout,
-            options.accelerator,
-            sizes,
-            max_steps=steps,
-            callbacks=marks,
-            plugins=plugins,
-        )
-        trainer.fit(model, own_batches(sizes, layout, 4), **resume)
-        return trainer, model, marks.seconds
-
-    trainer, model, _ = fit(1)
+    trainer = fit(side, layout, sizes, options)
+    parameters, path = list(trainer.lightning_module.parameters()), f"{folder}/saved.ckpt"
     if memory:
         memory.reset()
         before = memory.read()
     saves = [timed_save(trainer, path)]
     for number in range(options.later_saves):
-        if background:
+        if side == "async":
             trainer.strategy.load_checkpoint(path)  # waits for the save
         with torch.no_grad():  # An async save would not copy the same values again.
-            next(model.parameters()).add_(1)
-        saves.append(timed_save(trainer, f"{folder}/{number}.ckpt"))
+            parameters[0].add_(1)
+        saves.append(timed_save(trainer, f"{folder}/again{number}.ckpt"))
     trainer.strategy.checkpoint_io.teardown()
     if memory:
-        share = 3 * sum(p.to_local().nbytes for p in model.parameters())
-        return (memory.read() - before) / share
-    times = {"first": saves[0], "later": statistics.median(saves[1:])}
-    if not background:
-        del trainer, model
-        # A load is what a start-up with a checkpoint takes beyond one without.
-        without = fit(1)[2]
-        times["load"] = fit(2, ckpt_path=path)[2] - without
-    return times
+        return (memory.read() - before) / (3 * sum(p.to_local().nbytes for p in parameters))
+    later = statistics.median(saves[1:])
+    return {"first": saves[0], "later": later, "start-up": start_up_time(trainer)}
+
+
+def measure_resume(side, layout, sizes, options, folder):
+    return start_up_time(fit(side, layout, sizes, options, f"{folder}/saved.ckpt"))
 
 
 def timed_save(trainer, path):
@@ -102,10 +108,18 @@ def main():
     parser.add_argument("--memory", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
 
+    def in_new_ranks(measure, side, layout, sizes, folder, **how):
+        work = partial(measure, side, layout, sizes, options, folder, **how)
+        return results_of(world_size(layout), work, 1800)[0]
+
     def run(side, layout, sizes, **how):
         with tempfile.TemporaryDirectory(dir=".") as folder:
-            work = partial(measure, side, layout, sizes, options, folder, **how)
-            return results_of(world_size(layout), work, 1800)[0]
+            found = in_new_ranks(measure_saves, side, layout, sizes, folder, **how)
+            if side != "async" and not how:
+                # In the same ranks, a side would gain by the memory that its earlier fit left.
+                found["resume"] = in_new_ranks(measure_resume, side, layout, sizes, folder)
+                found["load"] = found["resume"] - found["start-up"]
+            return found
 
     columns = ["state", "layout", *COLUMNS]
     if options.memory:

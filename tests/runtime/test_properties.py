@@ -113,8 +113,9 @@ def mutated(text, draw):
     return json.dumps(manifest | {"crc32": zlib.crc32(json.dumps(body, sort_keys=True).encode())})
 
 
-def test_every_damage_to_a_manifest_is_a_quick_error_or_changes_nothing():
-    folder = Path(shutil.copytree(ROOT / "tests" / "checkpoints/version1.ckpt", "copy.ckpt"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_damage_to_a_manifest_is_a_quick_error_or_changes_nothing(version):
+    folder = Path(shutil.copytree(ROOT / f"tests/checkpoints/version{version}.ckpt", "copy.ckpt"))
     text = (folder / "manifest.json").read_text()
 
     def tensors():

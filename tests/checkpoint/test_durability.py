@@ -144,9 +144,9 @@ def test_a_hundred_random_kills():
     assert step > 20
 
 
-def flip(file):
+def flip(file, position=None):
     data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
+    data[len(data) // 2 if position is None else position] ^= 1
     file.write_bytes(data)
 
 
@@ -154,6 +154,7 @@ def flip(file):
     ("pattern", "damage"),
     [
         ("*.rank1.bin", flip),
+        ("*.rank1.bin", partial(flip, position=-1)),
         ("*.rank0.bin", lambda file: os.truncate(file, 100)),
         ("*.rank1.bin", Path.unlink),
         (
@@ -164,7 +165,7 @@ def flip(file):
         ("manifest.json", flip),
         ("manifest.json", Path.unlink),
     ],
-    ids=["flipped", "truncated", "missing", "foreign", "rest", "manifest", "no manifest"],
+    ids=["flipped", "index", "truncated", "missing", "foreign", "rest", "manifest", "no manifest"],
 )
 def test_damage_is_named_on_all_ranks_before_any_weight_changes(pattern, damage):
     def save(run):

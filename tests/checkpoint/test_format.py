@@ -1,6 +1,12 @@
 """A checkpoint of each released format version opens whole. Never write these files again."""
 
+import os
+import random
+
+import numpy as np
 import pytest
+import torch
+from lightning.pytorch import seed_everything
 
 from tests.harness import ROOT, launch, warnings_of
 from tests.models import MLP, vectors
@@ -23,3 +29,19 @@ def test_released_checkpoint_resumes(path):
     assert whole_step(path) == 2
     assert launch("3x1", scenario)[0] == []
     assert whole_step("resumed.ckpt") == 4
+
+
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.name)
+def test_released_checkpoint_restores_the_generators(path):
+    class Draws(Stamped):
+        def on_train_start(self):
+            self.drawn = random.random(), np.random.rand(), torch.rand(()).item()
+
+    def scenario(run):
+        seed_everything(os.getpid())  # Each launch has other seeds.
+        model = Draws()
+        model.net = MLP(6)
+        run.trainer(max_steps=3).fit(model, run.loader(vectors()), ckpt_path=path)
+        return model.drawn
+
+    assert launch("2x1", scenario) == launch("2x1", scenario)

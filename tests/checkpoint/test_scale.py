@@ -54,6 +54,9 @@ def test_save_lists_no_sharded_chunk_and_a_rank_resumes_from_its_own_file():
     tensors = json.loads(Path("saved.ckpt/manifest.json").read_text())["tensors"]
     listed = [key for key, entry in tensors.items() if entry["shape"] and "grid" not in entry]
     assert listed == ["state_dict/net.positions"]  # a buffer
+    # Each rank's generators are one leaf, and equal ones are saved once.
+    first, second = load_full_checkpoint("saved.ckpt")["sharded2d"]["rng"]
+    assert first is second and first.dtype == torch.uint8
 
     def resume(run):
         original, bytes_by_writer = os.preadv, [0] * 4
@@ -70,9 +73,8 @@ def test_save_lists_no_sharded_chunk_and_a_rank_resumes_from_its_own_file():
         return bytes_by_writer
 
     sizes = [file.stat().st_size for file in sorted(Path("saved.ckpt").glob("*.bin"))]
-    assert max(sizes) < 1.2 * min(sizes)
+    assert max(sizes) < 1.3 * min(sizes)  # The first has the buffer too.
     for rank, read in enumerate(launch("2x2", resume)):
-        print(read, sizes)
         assert read[rank] == sizes[rank]
 
 

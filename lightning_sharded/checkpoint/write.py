@@ -39,7 +39,7 @@ class Written(NamedTuple):
 
     file: str
     size: int
-    index: Extent | None
+    index_extent: Extent | None
     listed: list[tuple[str, Chunk]]
 
 
@@ -175,12 +175,13 @@ def manifest_of(
     chunks: dict[str, list[Chunk]] = {}
     bytes_on_grids = 0
     for own in written:
-        if own.listed or own.index is not None:
+        if own.listed or own.index_extent is not None:
             files[own.file] = own.size
         for key, chunk in own.listed:
             chunks.setdefault(key, []).append(chunk)
-        if own.index is not None:
-            bytes_on_grids += own.index.start - sum(chunk.place.length for _, chunk in own.listed)
+        if own.index_extent is not None:
+            listed_bytes = sum(chunk.place.length for _, chunk in own.listed)
+            bytes_on_grids += own.index_extent.start - listed_bytes
     # A cell has one writer, so the right total means that none is missing.
     if bytes_on_grids != sum(entry.nbytes for entry in on_grids.values()):
         raise _not_whole("a sharded tensor")
@@ -193,7 +194,8 @@ def manifest_of(
         if not covers_once(tensors[key].listed, tensors[key].shape):
             raise _not_whole(key)
     extent = Extent(rest, 0, len(snapshot.rest), zlib.crc32(snapshot.rest))
-    return Manifest(extent, tensors, files, [own.index for own in written], snapshot.summary)
+    indexes = [own.index_extent for own in written]
+    return Manifest(extent, tensors, files, indexes, snapshot.summary)
 
 
 def _not_whole(key: str) -> CheckpointError:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import seed_everything
 
 from benchmarks import scale
 from benchmarks.launch import results_of
@@ -50,7 +51,11 @@ def test_cells_of_a_grid_are_the_pieces_of_the_ranks(layout):
 
 
 def test_save_lists_no_sharded_chunk_and_a_rank_resumes_from_its_own_file():
-    launch("2x2", lambda run: save_after(run, Language(adamw), 1))
+    def save(run):
+        seed_everything(0)
+        save_after(run, Language(adamw), 1)
+
+    launch("2x2", save)
     tensors = json.loads(Path("saved.ckpt/manifest.json").read_text())["tensors"]
     listed = [key for key, entry in tensors.items() if entry["shape"] and "grid" not in entry]
     assert listed == ["state_dict/net.positions"]  # a buffer

@@ -1,7 +1,10 @@
-"""`plan`: what a run would split, hold and send, from one process and with no weights."""
+"""`plan`: what a run would split, hold and send, and what fits. It needs no weights or GPU."""
 
 import argparse
+import contextlib
+import itertools
 import math
+import re
 import sys
 import textwrap
 import warnings
@@ -13,8 +16,16 @@ from typing import Any
 import yaml
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningCLI
-from torch import nn
 
+from lightning_sharded.cli.advice import (
+    USABLE_SHARE,
+    Config,
+    advise,
+    describe_given,
+    paragraph,
+    size,
+)
+from lightning_sharded.cli.steps import steps_of
 from lightning_sharded.cli.train import with_demo_by_default
 from lightning_sharded.comm.layout import Layout, divisors
 from lightning_sharded.init.deferred import Draws
@@ -22,19 +33,21 @@ from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from lightning_sharded.integrations.trainer.precision import dtypes_of
 from lightning_sharded.integrations.trainer.strategy import Sharded2DStrategy
 from lightning_sharded.integrations.trainer.upstream import optimizers_of
-from lightning_sharded.parallel.context.planning import with_exchanges
 from lightning_sharded.parallel.tensor.apply import planned_cuts
 from lightning_sharded.parallel.tensor.plan import Plan, PlanError
-from lightning_sharded.parallel.tensor.planning.offline import (
-    CPU,
-    prover_in_threads,
-    resolve_offline,
-)
-from lightning_sharded.runtime.estimate import count_moments, estimate
+from lightning_sharded.parallel.tensor.planning.offline import CPU
+from lightning_sharded.runtime.estimate.estimator import CannotTrace, Choice, Estimator
+from lightning_sharded.runtime.estimate.plans import can_prove_by_values
+from lightning_sharded.runtime.estimate.search import Search
+from lightning_sharded.runtime.estimate.state import count_moments, steps_all_at_once
+from lightning_sharded.runtime.estimate.traffic import bytes_sent, residence_of
+from lightning_sharded.runtime.options.quantities import parse_bytes
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.parallelize import initialize_model
 
 LARGEST_WORLD = 2**20
+MOST_TOKENS = 2**28  # in one rank's batch
+SMALLEST_MEMORY = 10**4  # Any less is a number of gigabytes with no unit.
 
 
 class _WithoutHardware(LightningCLI):
@@ -43,10 +56,12 @@ class _WithoutHardware(LightningCLI):
     def before_instantiate_classes(self) -> None:
         trainer = self.config.trainer
         self.devices, self.nodes = trainer.devices, trainer.num_nodes
+        self.on_gpu = trainer.accelerator != "cpu"
         trainer.accelerator, trainer.devices, trainer.num_nodes, trainer.logger = "cpu", 1, 1, False
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         strategy = self.config_init.trainer.strategy
+        self.names_strategy = isinstance(strategy, str)
         if isinstance(strategy, str):
             strategy = Sharded2DStrategy(engine="zero3" if strategy.endswith("zero3") else "fsdp2")
         if not isinstance(strategy, Sharded2DStrategy):
@@ -66,11 +81,48 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--world_size", "--world-size", type=int, help="default: the config's")
     parser.add_argument("--node_size", "--node-size", type=int, help="devices in one node")
     parser.add_argument("--out", type=Path, help="write the plan here, as a config for `fit`")
+    parser.add_argument(
+        "--batch",
+        metavar="BxT",
+        help="one rank's batch at the config's layout, as samples x tokens: count activations",
+    )
+    parser.add_argument(
+        "--memory", metavar="SIZE", help="one device's, such as 80GB: rank what fits the --batch"
+    )
     options, rest = parser.parse_known_args(arguments)
     try:
-        print("\n".join(_report(options, rest)))
+        options.batch, options.memory = _batch_of(options), _memory_of(options)
+        for line in _report(options, rest):
+            print(line, flush=True)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+
+
+def _batch_of(options: argparse.Namespace) -> tuple[int, int] | None:
+    if options.batch is None:
+        return None
+    match = re.fullmatch(r"\s*(\d{1,9})\s*[xX*\u00d7]\s*(\d{1,9})\s*", options.batch)
+    if match is None or not 1 <= int(match[1]) * int(match[2]) <= MOST_TOKENS:
+        raise ValueError(
+            f"--batch={options.batch!r} is not the shape of a batch. Give one rank's samples and "
+            f"the tokens in each, such as 4x2048: from 1 to {MOST_TOKENS:,} tokens in all."
+        )
+    return int(match[1]), int(match[2])
+
+
+def _memory_of(options: argparse.Namespace) -> int | None:
+    if options.memory is None:
+        return None
+    if options.batch is None:
+        raise ValueError("--memory needs --batch, such as --batch 4x2048, to count activations.")
+    with contextlib.suppress(ValueError):
+        spelled_out = re.sub(r"(?i)(?<=[kmgt])$", "B", options.memory.strip())  # as in SLURM's 80G
+        if (nbytes := parse_bytes("--memory", spelled_out)) >= SMALLEST_MEMORY:
+            return nbytes
+    raise ValueError(
+        f"--memory={options.memory!r} is not a device's memory. Give it with a unit, such as 80GB "
+        "or 80GiB."
+    )
 
 
 def _report(options: argparse.Namespace, arguments: list[str]) -> Iterator[str]:
@@ -85,51 +137,108 @@ def _report(options: argparse.Namespace, arguments: list[str]) -> Iterator[str]:
         world, node = _sizes(options, cli)
         model, settings = _configured(cli), cli.settings
     chosen = settings.layout(world, node)
-    dtypes = dtypes_of(cli.trainer.precision_plugin)
-    initialize_model(model, CPU, dtypes, loaded=model.state_dict().keys())
-    engine_options = settings.engine_options(dtypes.autocast)
-    moments, assumption = _moments(cli)
+    estimator, assumption = _estimator_for(cli)
 
-    plan = _plan_at(model, settings, chosen)
+    plan = estimator.plan(chosen, by_values=True)
     total = sum(parameter.numel() for parameter in model.parameters())
     yield f"{total:,} parameters on {world} ranks. The plan at {chosen} (data x tensor parallel):"
     yield textwrap.indent(str(plan), "  ")
+    if plan.blocks and not can_prove_by_values(model, chosen):
+        yield "Blocks this large are checked by their shapes here, and by their values in the run."
     yield "\nEach rank's memory, and the weights and gradients that it sends in a step:\n"
-    yield _row("layout", "parameters", "gradients", "optimizer", "total", "sent", "split")
-    others = world // chosen.cp
-    for tp in sorted({*divisors(math.gcd(node, others)), chosen.tp}):
-        layout = Layout(others // tp, tp, cp=chosen.cp)
-        if layout.dp % settings.replicate_size:
-            continue
-        layout = replace(layout, replicas=settings.replicate_size)
-        try:
-            own = plan if tp == chosen.tp else _plan_at(model, settings, layout)
-        except PlanError as error:
-            yield f"{layout.dp}x{tp} is refused: {error}"
-            continue
-        cuts, _ = planned_cuts(model, own)
-        *memory, sent = estimate(model, cuts, layout, engine_options, moments)
-        share = sum(parameter.numel() for parameter in cuts) / max(total, 1)
-        mark = "* " if tp == chosen.tp else ""
-        name = f"{mark}{layout.dp}x{tp}"
-        yield _row(name, *map(_size, (*memory, sum(memory), sent)), f"{share:.0%}")
+    yield from _table_of_state(estimator, chosen, node)
+    where = "" if options.batch is None else " in this table"
     yield (
-        "\n* is the config's layout. Activations are not counted, in memory or in what is sent, "
-        f"and nor are the two or three layers that are gathered at a time.{assumption}"
+        f"\n* is the config's layout. Activations are not counted{where}, in memory or in what is "
+        f"sent, and nor are the two or three layers that are gathered at a time.{assumption}"
     )
     if chosen.cp > 1:
         yield f"Each layout has context_parallel_size={chosen.cp}, and shards weights over dp x cp."
     if options.out is not None:
         options.out.write_text(_as_config(plan, settings), encoding="utf-8")
         yield f"Wrote {options.out}. Pass it to `fit` as one more --config."
+    if options.batch is None:
+        yield "To count activations and see what fits, add --batch 4x2048 --memory 80GB."
+    else:
+        yield from _report_on_batch(options, cli, estimator, chosen, node)
 
 
-def _plan_at(model: nn.Module, settings: Settings, layout: Layout) -> Plan:
-    plan = resolve_offline(model, settings.tp_plan, layout.tp)
-    if layout.cp == 1:
-        return plan
-    prover = prover_in_threads(model, layout.cp * layout.tp)
-    return with_exchanges(model, plan, settings.tp_plan, layout, CPU, prover)
+def _table_of_state(estimator: Estimator, chosen: Layout, node: int) -> Iterator[str]:
+    yield _row("layout", "parameters", "gradients", "optimizer", "total", "sent", "split")
+    total = sum(parameter.numel() for parameter in estimator.model.parameters())
+    others = chosen.world_size // chosen.cp
+    for tp in sorted({*divisors(math.gcd(node, others)), chosen.tp}):
+        layout = replace(chosen, dp=others // tp, tp=tp)
+        if layout.dp % layout.replicas:
+            continue
+        try:
+            cuts, _ = planned_cuts(estimator.model, estimator.plan(layout, by_values=True))
+        except PlanError as error:
+            yield f"{layout.dp}x{tp} is refused: {error}"
+            continue
+        state = estimator.state(layout)
+        memory = state.parameters, state.gradients, state.optimizer
+        residence = residence_of(state, estimator.settings.resident_bytes, accumulation=1)
+        sent = round(sum(bytes_sent(state, residence).values()))
+        share = sum(parameter.numel() for parameter in cuts) / max(total, 1)
+        mark = "* " if tp == chosen.tp else ""
+        name = f"{mark}{layout.dp}x{tp}"
+        yield _row(name, *map(size, (*memory, sum(memory), sent)), f"{share:.0%}")
+
+
+def _report_on_batch(
+    options: argparse.Namespace,
+    cli: _WithoutHardware,
+    estimator: Estimator,
+    chosen: Layout,
+    node: int,
+) -> Iterator[str]:
+    samples, tokens = options.batch
+    try:
+        step = estimator.choose_step(steps_of(cli.model, tokens), samples)
+    except CannotTrace as error:
+        raise ValueError(
+            f"Activations cannot be counted, since the step of {type(cli.model).__name__} cannot "
+            f"be traced on a batch of {samples}x{tokens}. It was tried as:\n"
+            f"{textwrap.indent(str(error), '  ')}\nFor other inputs than token ids, give the "
+            "module a forward and an example_input_array."
+        ) from None
+    accumulation = cli.trainer.accumulate_grad_batches
+    given = estimator.estimate(Choice(chosen, cli.settings, samples, accumulation))
+    yield from describe_given(given, tokens, step)
+    if estimator.has_read_values:
+        yield paragraph(
+            "The step reads values that it computes, and got zeros. If its shapes or branches "
+            "depend on those, a real step may need more."
+        )
+    if options.memory is None:
+        yield "\nTo rank the layouts and options that fit, add a device's memory: --memory 80GB."
+        return
+    room = round(USABLE_SHARE * options.memory)
+    search = Search(estimator, given, node, room, cli.model.automatic_optimization)
+    config = Config(_arguments_before_advice(cli, chosen.world_size, node), _batch_size_key(cli))
+    yield from advise(search, search.ranked(), options.memory, config)
+
+
+def _arguments_before_advice(cli: _WithoutHardware, world: int, node: int) -> list[str]:
+    """What `fit` needs to get the planned ranks, and a strategy that takes arguments."""
+    arguments = []
+    if (str(cli.devices), cli.nodes) != (str(node), world // node):
+        if not (isinstance(cli.devices, list) and len(cli.devices) == node):
+            arguments.append(f"--trainer.devices={node}")
+        arguments.append(f"--trainer.num_nodes={world // node}")
+    if cli.names_strategy:
+        arguments.append(f"--trainer.strategy={_class_path()}")
+        if cli.settings.engine != Settings.engine:
+            arguments.append(f"--trainer.strategy.engine={cli.settings.engine}")
+    return arguments
+
+
+def _batch_size_key(cli: LightningCLI) -> str | None:
+    for owner, name in itertools.product(("data", "model"), ("global_batch_size", "batch_size")):
+        if f"{owner}.init_args.{name}" in cli.config:
+            return f"{owner}.{name}"
+    return None
 
 
 def _sizes(options: argparse.Namespace, cli: _WithoutHardware) -> tuple[int, int]:
@@ -155,13 +264,19 @@ def _configured(cli: LightningCLI) -> LightningModule:
     return model
 
 
-def _moments(cli: LightningCLI) -> tuple[dict[nn.Parameter, int], str]:
+def _estimator_for(cli: _WithoutHardware) -> tuple[Estimator, str]:
+    """With a sentence on what it had to assume, if anything."""
+    model, dtypes = cli.model, dtypes_of(cli.trainer.precision_plugin)
+    initialize_model(model, CPU, dtypes, loaded=model.state_dict().keys())
+    at_once, assumption = cli.on_gpu, ""
     try:
-        counts = [count_moments(optimizer) for optimizer in optimizers_of(cli.model)]
+        optimizers = optimizers_of(model)
+        moments = {p: count for each in optimizers for p, count in count_moments(each).items()}
+        at_once = any(steps_all_at_once(each, cli.on_gpu) for each in optimizers)
     except Exception as error:  # It may need the data, as for estimated_stepping_batches.
-        adam = {parameter: 2 for parameter in cli.model.parameters() if parameter.requires_grad}
-        return adam, f" The optimizer is taken to be Adam, since making it raised: {error}"
-    return {parameter: count for each in counts for parameter, count in each.items()}, ""
+        moments = {parameter: 2 for parameter in model.parameters() if parameter.requires_grad}
+        assumption = f" The optimizer is taken to be Adam, since making it raised: {error}"
+    return Estimator(model, cli.settings, dtypes.autocast, moments, cli.on_gpu, at_once), assumption
 
 
 def _as_config(plan: Plan, settings: Settings) -> str:
@@ -169,16 +284,15 @@ def _as_config(plan: Plan, settings: Settings) -> str:
     arguments = {"tensor_parallel_size": plan.tensor_parallel_size, "tp_plan": styles}
     if settings.cp > 1:
         arguments["context_parallel_size"] = settings.cp
+    strategy = {"class_path": _class_path(), "init_args": arguments}
+    return yaml.safe_dump({"trainer": {"strategy": strategy}}, sort_keys=False)
+
+
+def _class_path() -> str:
     is_twin = Trainer.__module__.startswith("pytorch_lightning")
     package = "lightning_sharded.pytorch_lightning" if is_twin else "lightning_sharded"
-    strategy = {"class_path": f"{package}.Sharded2DStrategy", "init_args": arguments}
-    return yaml.safe_dump({"trainer": {"strategy": strategy}}, sort_keys=False)
+    return f"{package}.Sharded2DStrategy"
 
 
 def _row(*cells: str) -> str:
     return "".join(cell.rjust(12) for cell in cells)
-
-
-def _size(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 4)
-    return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

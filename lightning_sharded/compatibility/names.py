@@ -59,6 +59,7 @@ _TORCH = {
         "_global_optimizer_post_hooks _global_optimizer_pre_hooks _optimizer_step_post_hooks "
         "_optimizer_step_pre_hooks"
     ),
+    "torch.utils._python_dispatch": "TorchDispatchMode",
     "torch.utils._pytree": "tree_leaves tree_map tree_map_only",
     "torch.utils.data.dataloader": "_iterator",
 }

@@ -1,0 +1,66 @@
+"""Process groups whose other ranks do not exist. Under `HollowMode`, their bytes are counted."""
+
+from collections import Counter
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sharded.comm.layout import Layout, Role
+from lightning_sharded.comm.mesh import Axis, Mesh
+from lightning_sharded.runtime.estimate.upstream import count_results
+from lightning_sharded.tensors.upstream import tree_leaves
+
+
+def absent_axis(size: int) -> Axis:
+    """Return the first rank's axis among so many ranks. It takes its decisions alone."""
+    store = dist.HashStore()
+    return Axis(dist.ProcessGroup(store, 0, size), dist.ProcessGroup(store, 0, 1))
+
+
+class AbsentMesh(Mesh):
+    """The first rank's mesh, with only the axes that split layers use."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.device = layout, torch.device("cpu")
+        self.tensor_parallel = absent_axis(layout.tp)
+        self.context_parallel = absent_axis(layout.cp) if layout.cp > 1 else None
+        self.same_batch = absent_axis(layout.size(Role.SAME_BATCH))
+        if self.context_parallel is not None and layout.tp == 1:
+            self.same_batch = self.context_parallel
+
+
+class _Done(dist.Work):
+    @override
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+_DONE = _Done()
+
+
+def skip_collective(operator: Any, args: tuple[Any, ...], sent: Counter[Any]) -> Any:
+    """Return what one of torch's `c10d` operators does, and add its bytes to its group's."""
+    boxed = next(value for value in args if isinstance(value, torch.ScriptObject))
+    group = dist.ProcessGroup.unbox(boxed)
+    sent[group] += round(_bytes_sent(operator.__name__, args[0], group.size()))
+    work = _DONE.boxed()
+    return work if count_results(operator) == 1 else (args[0], work)
+
+
+def _bytes_sent(name: str, outputs: Any, ranks: int) -> float:
+    """By one rank, in a ring."""
+    nbytes = sum(leaf.nbytes for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
+    share_of_others = (ranks - 1) / ranks
+    if "recv" in name:
+        return 0
+    if "send" in name:
+        return nbytes
+    if "allreduce" in name:
+        return 2 * nbytes * share_of_others
+    if "reduce_scatter" in name:
+        return nbytes * (ranks - 1)
+    return nbytes * share_of_others

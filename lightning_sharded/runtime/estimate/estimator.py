@@ -1,0 +1,150 @@
+"""The memory and traffic of one way to run a job."""
+
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_sharded.comm.layout import Layout, Role
+from lightning_sharded.parallel.tensor.apply import planned_cuts
+from lightning_sharded.parallel.tensor.plan import Plan, PlanError
+from lightning_sharded.runtime.estimate.memory import Conditions, Memory, peak_memory
+from lightning_sharded.runtime.estimate.plans import can_prove_by_values, plan_at
+from lightning_sharded.runtime.estimate.sample import short_sample, whole_sample
+from lightning_sharded.runtime.estimate.state import State, state_at
+from lightning_sharded.runtime.estimate.trace import Step, Trace, Tracer
+from lightning_sharded.runtime.estimate.traffic import bytes_sent, residence_of
+from lightning_sharded.runtime.options.settings import Settings
+
+
+class CannotTrace(ValueError):
+    """The model's step does not run on hollow tensors. The message has the step's own error."""
+
+
+class Choice(NamedTuple):
+    """One way to run a job."""
+
+    layout: Layout
+    settings: Settings  # Its sizes do not count.
+    samples: int  # in one rank's batch
+    accumulation: int  # batches in one optimizer step
+
+
+class Estimate(NamedTuple):
+    """What the first rank holds at its peak, and sends in one optimizer step."""
+
+    choice: Choice
+    memory: Memory
+    sent: dict[Role, float]
+
+    @property
+    def all_sent(self) -> int:
+        """The bytes to all groups."""
+        return round(sum(self.sent.values()))
+
+
+@dataclass
+class Estimator:
+    """Estimates one model under many choices, and keeps what those have in common.
+
+    Args:
+        settings: The config's own.
+        moments: How many tensors the optimizer keeps for each parameter.
+        steps_all_at_once: Whether the optimizer updates all parameters with each operation.
+    """
+
+    model: nn.Module
+    settings: Settings
+    autocast: torch.dtype | None
+    moments: Mapping[nn.Parameter, int]
+    on_gpu: bool
+    steps_all_at_once: bool
+
+    def __post_init__(self) -> None:
+        self.has_read_values = False
+        self._plans: dict[tuple[int, int], Plan] = {}
+        self._states: dict[Layout, State] = {}
+        self._traces: dict[Any, Trace] = {}
+
+    def plan(self, layout: Layout, by_values: bool = False) -> Plan:
+        """Return the layout's plan, or raise a PlanError. Only small blocks get `by_values`."""
+        key = layout.tp, layout.cp
+        if key not in self._plans:
+            by_values = by_values and can_prove_by_values(self.model, layout)
+            self._plans[key] = plan_at(self.model, self.settings, layout, by_values)
+        return self._plans[key]
+
+    def state(self, layout: Layout) -> State:
+        """Return what the first rank holds at rest."""
+        if layout not in self._states:
+            cuts, _ = planned_cuts(self.model, self.plan(layout))
+            options = self.settings.engine_options(self.autocast)
+            self._states[layout] = state_at(self.model, cuts, layout, options, self.moments)
+        return self._states[layout]
+
+    def choose_step(self, steps: Mapping[str, Step], samples: int) -> str:
+        """Take the first of these steps that runs on one device, and return its name.
+
+        Raises:
+            CannotTrace: If none does.
+        """
+        errors = {}
+        samples_of_model = short_sample(self.model), whole_sample(self.model)
+        for name, step in steps.items():
+            for sample in samples_of_model:  # Code that counts its blocks needs all of them.
+                self._tracer = Tracer(self.model, sample, step, self.autocast, self.on_gpu)
+                try:
+                    self._tracer.trace(Layout(1, 1), Plan(1), Settings(), samples, {})
+                except Exception as error:
+                    errors[name] = _in_one_line(error)
+                else:
+                    return name
+        raise CannotTrace("\n".join(f"{name}: {error}" for name, error in errors.items()))
+
+    def estimate(self, choice: Choice) -> Estimate:
+        """Return the estimate for a choice, with the step that `choose_step` took.
+
+        Raises:
+            ValueError: If the strategy would refuse the choice, or its step cannot be traced.
+        """
+        settings, accumulation = choice.settings, choice.accumulation
+        state = self.state(choice.layout)
+        trace = self._trace(choice, state)
+        residence = residence_of(state, settings.resident_bytes, accumulation)
+        offloads = settings.cpu_offload and self.on_gpu
+        conditions = Conditions(residence, accumulation > 1, offloads, self.steps_all_at_once)
+        sent = bytes_sent(state, residence, accumulation, trace)
+        return Estimate(choice, peak_memory(state, trace, conditions), sent)
+
+    def _trace(self, choice: Choice, state: State) -> Trace:
+        settings, layout = choice.settings, replace(choice.layout, dp=1, replicas=1)
+        dtypes = {name: share.sent_as for name, share in state.shares.items() if share.sent_as}
+        options = settings.activation_checkpointing, settings.sequence_parallel
+        key = layout, choice.samples, *options, settings.split_logits, bool(dtypes)
+        if key not in self._traces:
+            plan = self.plan(layout)
+            try:
+                trace = self._tracer.trace(layout, plan, settings, choice.samples, dtypes)
+            except PlanError:
+                raise
+            except Exception as error:
+                raise CannotTrace(f"At {choice.layout}: {_in_one_line(error)}") from error
+            self._traces[key] = trace
+            self.has_read_values |= trace.has_read_values
+        return self._traces[key]
+
+
+def _in_one_line(error: Exception) -> str:
+    """With the last place in the model's own code."""
+    frames = traceback.walk_tb(error.__traceback__)
+    libraries = ("torch.", "lightning_sharded.runtime.", "lightning_sharded.cli.")
+    places = [
+        f" ({frame.f_code.co_filename}:{line})"
+        for frame, line in frames
+        if not frame.f_globals.get("__name__", "").startswith(libraries)
+    ]
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}{''.join(places[-1:])}"

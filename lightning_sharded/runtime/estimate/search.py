@@ -1,0 +1,140 @@
+"""The layouts and options that fit a device, all with one global batch."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from lightning_sharded.comm.layout import Layout, divisors
+from lightning_sharded.runtime.estimate.estimator import Choice, Estimate, Estimator
+from lightning_sharded.runtime.options.settings import Settings, obstacle_to_compiling
+
+# Layouts whose traffic is this close count as equal, and the simpler one wins.
+TIE = 0.02
+
+
+@dataclass
+class Search:
+    """Looks for other ways to run the job that `given` describes.
+
+    Args:
+        room: The bytes that a choice may take.
+        may_accumulate: Whether the number of batches in an optimizer step may change.
+
+    Attributes:
+        smallest: Of all that was tried, what needs the least memory.
+    """
+
+    estimator: Estimator
+    given: Estimate
+    node_size: int
+    room: int
+    may_accumulate: bool
+
+    def __post_init__(self) -> None:
+        choice = self.given.choice
+        self.global_batch = choice.samples * choice.accumulation * choice.layout.dp
+        self.smallest = self.given
+
+    def ranked(self) -> list[Estimate]:
+        """Return each layout's best options that fit, with the least traffic first."""
+        own = self.given.choice.layout
+        layouts = list(self._layouts())
+        usual = [x for x in layouts if x.cp in (1, own.cp) or x.cp * x.tp <= self.node_size]
+        found = [estimate for layout in usual for estimate in self._best_at(layout)]
+        if not found:  # Only then is it worth exchanging tokens between nodes.
+            found = [e for layout in layouts if layout not in usual for e in self._best_at(layout)]
+        return sorted(found, key=lambda estimate: (estimate.all_sent, estimate.memory.total))
+
+    def _layouts(self) -> Iterator[Layout]:
+        own = self.given.choice.layout
+        world = own.world_size
+        for tp in sorted({*divisors(self.node_size), own.tp}):
+            for cp in divisors(world // tp):
+                dp = world // (tp * cp)
+                is_refused = self.estimator.settings.compile and obstacle_to_compiling(False, cp)
+                if self._batch_sizes(dp) and not is_refused:
+                    yield Layout(dp, tp, cp=cp)
+
+    def _batch_sizes(self, dp: int) -> list[int]:
+        """The sizes of one rank's batch that make up the global batch, smallest first."""
+        samples, left_over = divmod(self.global_batch, dp)
+        sizes = [] if left_over else divisors(samples)
+        if self.may_accumulate:
+            return sizes
+        return [size for size in sizes if size * self.given.choice.accumulation == samples]
+
+    def _best_at(self, layout: Layout) -> list[Estimate]:
+        """Recomputing costs time, so it gets a row only where it fits alone or sends less."""
+        best: list[Estimate] = []
+        recomputed = self.estimator.settings.activation_checkpointing or True
+        for checkpointing in (False, recomputed):
+            fitting = []
+            for settings in self._options(layout, checkpointing):
+                with contextlib.suppress(ValueError):  # The strategy would refuse it.
+                    fitting += self._fitting(layout, settings)
+            if fitting:
+                least = min(estimate.all_sent for estimate in fitting) * (1 + TIE)
+                if not best or least < best[0].all_sent:
+                    best.append(next(each for each in fitting if each.all_sent <= least))
+        return best
+
+    def _options(self, layout: Layout, checkpointing: bool | tuple[str, ...]) -> Iterator[Settings]:
+        """The simplest come first."""
+        own = self.estimator.settings
+        plain = replace(own, activation_checkpointing=checkpointing, resident_bytes="auto")
+        plain = replace(plain, sequence_parallel=False, split_logits=False)
+        yield plain
+        if layout.tp == 1:
+            return
+        splits_logits = self._can_split_logits(layout)
+        if splits_logits:
+            yield replace(plain, split_logits=True)
+        if layout.cp == 1 and not own.compile:
+            yield replace(plain, split_logits=splits_logits, sequence_parallel=True)
+
+    def _can_split_logits(self, layout: Layout) -> bool:
+        settings = replace(Settings(), split_logits=True)
+        try:
+            self.estimator.estimate(Choice(layout, settings, self._batch_sizes(layout.dp)[0], 1))
+        except ValueError:
+            return False
+        return True
+
+    def _fitting(self, layout: Layout, settings: Settings) -> Iterator[Estimate]:
+        """For each way to keep weights, the largest batch that fits: it sends the least."""
+        nodes = layout.world_size // self.node_size
+        replicas = {1, math.gcd(nodes, layout.dp), self.given.choice.layout.replicas}
+        for count in sorted(count for count in replicas if layout.dp % count == 0):
+            copies = replace(layout, replicas=count)
+            for budget in self._budgets(copies):
+                fits = self._growing(copies, replace(settings, resident_bytes=budget))
+                if not (found := list(fits)):
+                    break
+                yield found[-1]
+
+    def _growing(self, layout: Layout, settings: Settings) -> Iterator[Estimate]:
+        for samples in self._batch_sizes(layout.dp):
+            accumulation = self.global_batch // (layout.dp * samples)
+            estimate = self.estimator.estimate(Choice(layout, settings, samples, accumulation))
+            if estimate.memory.total < self.smallest.memory.total:
+                self.smallest = estimate
+            if estimate.memory.total > self.room:
+                return
+            yield estimate
+
+    def _budgets(self, layout: Layout) -> Iterator[int | str]:
+        """Nothing resident, all weights, and all gradients too."""
+        state = self.estimator.state(layout)
+        yield "auto"
+        if state.all_gathered:
+            sizes = itertools.accumulate((state.all_gathered, state.all_wide_gradients))
+            yield from map(_rounded_up, sizes)
+
+
+def _rounded_up(nbytes: int) -> int:
+    """To three digits, with room for the padding of uneven shards."""
+    padded = math.ceil(nbytes * 1.01)
+    unit = 10 ** max(len(str(padded)) - 3, 0)
+    return int(math.ceil(padded / unit) * unit)

@@ -1,0 +1,230 @@
+"""One training step of the first rank, on hollow tensors and with the real split layers."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_sharded.comm.layout import Layout
+from lightning_sharded.modules.forwards import tensors_in, wrap_forward
+from lightning_sharded.parallel.context.apply import ContextParallel
+from lightning_sharded.parallel.tensor.apply import apply_plan
+from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
+from lightning_sharded.parallel.tensor.checking.copies import copy_module
+from lightning_sharded.parallel.tensor.collectives import Peers
+from lightning_sharded.parallel.tensor.plan import Plan
+from lightning_sharded.runtime.estimate.absent_ranks import AbsentMesh
+from lightning_sharded.runtime.estimate.hollow import HollowMode, hollow_tensor
+from lightning_sharded.runtime.estimate.sample import Sample
+from lightning_sharded.runtime.options.recompute import modules_to_recompute, recompute_in_backward
+from lightning_sharded.runtime.options.settings import Settings
+from lightning_sharded.sharding.units.grouping import choose_units, stacked_layers
+from lightning_sharded.tensors.sharding import Sharding
+from lightning_sharded.tensors.upstream import current_backward
+
+Step = Callable[[nn.Module, int], Tensor]
+"""Runs a copy of the model on a batch of so many samples, and returns the loss."""
+
+
+class Kind(Enum):
+    """What happens at an event."""
+
+    FORWARD = auto()  # A module that gathers weights is called.
+    BACKWARD = auto()  # The backward pass reaches such a call.
+    GRADIENT = auto()  # A parameter's gradient is complete.
+    LOSS = auto()  # The backward pass begins.
+    END = auto()
+
+
+class Event(NamedTuple):
+    """A moment in a step. Its bytes leave out weights and their complete gradients."""
+
+    kind: Kind
+    name: str  # of the module or the parameter
+    live: int
+    peak: int  # since the event before
+    sent: tuple[int, int]  # since then: among tensor-parallel peers, and in any other group
+
+
+@dataclass
+class Trace:
+    """The events of one step, in order."""
+
+    events: list[Event]
+    has_read_values: bool
+
+
+@dataclass
+class Tracer:
+    """Traces a model's step under any layout.
+
+    Args:
+        on_gpu: Whether the run will have a GPU's attention kernels.
+    """
+
+    model: nn.Module
+    sample: Sample
+    step: Step
+    autocast: torch.dtype | None
+    on_gpu: bool
+
+    def __post_init__(self) -> None:
+        self._paths = {module: path for path, module in self.model.named_modules()}
+        self._callers = [self._paths[module] for module in choose_units(self.model)]
+        self._blocks = [self._paths[module] for module in stacked_layers(self.model)]
+
+    def trace(
+        self,
+        layout: Layout,
+        plan: Plan,
+        settings: Settings,
+        samples: int,
+        dtypes: Mapping[str, torch.dtype],
+    ) -> Trace:
+        """Return the trace of a batch of so many samples, or raise what the step raises.
+
+        Args:
+            dtypes: By name, those of the weights that are gathered in a lower precision.
+        """
+        copied = copy_module(self.sample.model, lambda weight: weight)
+        mesh, mode = AbsentMesh(layout), HollowMode()
+        recorder = _Recorder(mode, mesh)
+        self._split(copied, mesh, plan, settings, recorder, dtypes)
+        autocast = torch.autocast("cpu", self.autocast, enabled=self.autocast is not None)
+        with warnings.catch_warnings(action="ignore"), mode:
+            with autocast:
+                loss = self.step(copied, samples)
+            recorder.note(Kind.LOSS)
+            loss.backward()
+            recorder.note(Kind.END)
+        events = _with_all_blocks(recorder.events, self.sample.repeats)
+        return Trace(list(events), mode.has_read_values)
+
+    def _split(
+        self,
+        copied: nn.Module,
+        mesh: AbsentMesh,
+        plan: Plan,
+        settings: Settings,
+        recorder: "_Recorder",
+        dtypes: Mapping[str, torch.dtype],
+    ) -> None:
+        """The stages of `split_and_shard`, with the recorder in place of the engine."""
+        modules = dict(copied.named_modules())
+
+        def in_copy(paths: list[str]) -> list[nn.Module]:
+            return [modules[path] for path in paths if path in modules]
+
+        kept = [block for block in plan.blocks if block.path in modules]
+        plan = replace(plan, blocks=[replace(b, proved=True, proved_with=_ANY_CALL) for b in kept])
+        peers = Peers(mesh.tensor_parallel.group, settings.sequence_parallel, settings.split_logits)
+        context = None
+        if mesh.layout.cp > 1:
+            context = ContextParallel(copied, mesh, peers, lambda t: isinstance(t, nn.Parameter))
+        cuts, _ = apply_plan(copied, plan, peers, CheckGroup(mesh.tensor_parallel, mesh.device))
+        if context is not None:
+            context.split_layers(plan)
+        for name, parameter in copied.named_parameters():
+            shape = Sharding(mesh.layout, 0, parameter.shape, cuts.get(parameter)).local_shape
+            parameter.data = hollow_tensor(shape, dtypes.get(name, parameter.dtype))
+            parameter.requires_grad = self.model.get_parameter(name).requires_grad
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(partial(recorder.on_gradient, name))
+        for path in modules.keys() & self._callers:
+            wrap_forward(modules[path], partial(recorder.around_call, path))
+        for block in in_copy(self._blocks) if self.on_gpu else ():
+            wrap_forward(block, _with_fused_dropout)
+        recomputed = modules_to_recompute(self.model, settings.activation_checkpointing)
+        for module in in_copy([self._paths[module] for module in recomputed]):
+            recompute_in_backward(module, mesh.device)
+        if context is not None:
+            context.split_entries(in_copy(self._blocks))
+
+
+class _AnyCall(frozenset[object]):
+    """As a block's `proved_with`, it keeps the check on the first batch out of the trace."""
+
+    def __ge__(self, other: object) -> bool:
+        return True
+
+
+_ANY_CALL = _AnyCall()
+
+
+class _FusedDropout(TorchFunctionMode):
+    """A GPU's attention keeps no matrix of scores for its dropout, as the CPU's does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is F.scaled_dot_product_attention:
+            kwargs.pop("dropout_p", None)
+            args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
+        return func(*args, **kwargs)
+
+
+def _with_fused_dropout(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _FusedDropout():
+        return forward(*args, **kwargs)
+
+
+class _Recorder:
+    def __init__(self, mode: HollowMode, mesh: AbsentMesh) -> None:
+        self.events: list[Event] = []
+        self._mode, self._tensor_parallel = mode, mesh.tensor_parallel.group
+
+    def note(self, kind: Kind, name: str = "") -> None:
+        mode = self._mode
+        among_peers = mode.sent.pop(self._tensor_parallel, 0)
+        self.events.append(
+            Event(kind, name, mode.live, mode.peak, (among_peers, mode.sent.total()))
+        )
+        mode.peak = mode.live
+        mode.sent.clear()
+
+    def around_call(self, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if current_backward() != -1:  # A recomputation uses the gather of its backward.
+            return forward(*args, **kwargs)
+        self.note(Kind.FORWARD, path)
+        result = forward(*args, **kwargs)
+        unreached = [path]
+
+        def on_backward(_: Tensor) -> None:
+            if unreached:
+                self.note(Kind.BACKWARD, unreached.pop())
+
+        for output in tensors_in(result):
+            if output.grad_fn is not None:
+                output.register_hook(on_backward)
+        return result
+
+    def on_gradient(self, name: str, parameter: Tensor) -> None:
+        parameter.grad = None
+        self.note(Kind.GRADIENT, name)
+
+
+def _with_all_blocks(events: list[Event], repeats: Mapping[str, int]) -> Iterator[Event]:
+    """Repeat the events of each block that stands for several. Each leaves as much behind."""
+    offset = 0
+    for start, event in enumerate(events):
+        yield _raised(event, offset)
+        if event.name not in repeats:
+            continue
+        end = start + 1
+        while events[end].kind is Kind.GRADIENT or events[end].name.startswith(f"{event.name}."):
+            end += 1
+        # The event after the block holds the figures of the block's last stretch.
+        period = [*events[start + 1 : end], events[end]._replace(kind=event.kind, name=event.name)]
+        for _ in range(repeats[event.name] - 1):
+            yield from (_raised(each, offset) for each in period)
+            offset += events[end].live - event.live
+
+
+def _raised(event: Event, offset: int) -> Event:
+    return event._replace(live=event.live + offset, peak=event.peak + offset)

@@ -91,7 +91,7 @@ CASES = {
 def estimated_peak(family: str, case: Case) -> int:
     """What the command prints."""
     arguments = ["--model=benchmarks.estimate.CausalLM", f"--model.family={family}"]
-    arguments += [f"--model.width={case.width}", "--trainer.accelerator=cpu"]
+    arguments += [f"--model.width={case.width}", "--trainer.accelerator=cpu", "--seed_everything=0"]
     arguments += [f"--world_size={case.ranks}", "--batch={}x{}".format(*case.batch)]
     arguments += [f"--trainer.precision={case.precision}"]
     arguments += [f"--trainer.accumulate_grad_batches={case.accumulation}"]

@@ -2,6 +2,6 @@
 
 `state.py` counts parameters, gradients and the optimizer's state from their shapes. For
 activations, `trace.py` runs one step of a split copy of the model on the hollow tensors of
-`hollow.py`. `step.py` adds what the engine gathers and reduces during that step, and `search.py`
-does all this for each layout and option.
+`hollow.py`. `memory.py` and `traffic.py` add what the engine gathers and reduces in that step.
+`estimator.py` joins these for one layout and its options, and `search.py` tries the others.
 """

@@ -18,6 +18,7 @@ from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.modules.upstream import Compiler
 from lightning_sharded.parallel.tensor.plan import PlanError
 from lightning_sharded.parallel.tensor.planning.sources import matching, vocabulary_layers
+from lightning_sharded.runtime.estimate.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.options.precision import Dtypes
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.parallelize import (
@@ -68,11 +69,12 @@ class SeveralModels:
         else:
             settings = _for_model(self._settings, model)
             self._unapplied -= _wishes(settings)
-            prepare_model(model, sharded.mesh, self._dtypes)
-            if isinstance(engine, ShardedEngine):
-                sharded.plan = split_and_shard(model, engine, settings, compiler)
-            else:
-                sharded.plan = leave_unsharded(model, sharded.mesh, settings)
+            with OutOfMemoryHint(model, sharded.mesh, settings, self._dtypes).on_errors():
+                prepare_model(model, sharded.mesh, self._dtypes)
+                if isinstance(engine, ShardedEngine):
+                    sharded.plan = split_and_shard(model, engine, settings, compiler)
+                else:
+                    sharded.plan = leave_unsharded(model, sharded.mesh, settings)
         if is_callable(model):
             wrap_forward(model, partial(self._call_model, len(self.models)))
         # Methods such as training_step call these past the model's own forward.

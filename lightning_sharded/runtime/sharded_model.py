@@ -25,7 +25,9 @@ from lightning_sharded.parallel.tensor.shared import SharedParameters
 from lightning_sharded.runtime.checks.model import BATCH_NORMS
 from lightning_sharded.runtime.checks.peers import PeerCheck
 from lightning_sharded.runtime.checks.world_group import WorldGroupWatch
+from lightning_sharded.runtime.estimate.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.forecast import Forecast, Shortcuts, forward_pass
+from lightning_sharded.runtime.options.precision import Dtypes
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.state import canonical
 from lightning_sharded.runtime.state.checkpoints import load_checkpoint, save_checkpoint
@@ -95,6 +97,8 @@ class ShardedModel:
         self._world_group = WorldGroupWatch(self.mesh)
         self.shortcuts = Shortcuts(self.engine, self._peer_check)
         self.windows = Windows(self.engine, self._optimizers, settings.loss_weight)
+        dtypes = Dtypes(autocast=options.autocast_dtype)
+        self._hint = OutOfMemoryHint(self.model, self.mesh, self.settings, dtypes)
         self._runs += 1
         self._shared_stream = None
         if not settings.seed_per_rank:
@@ -142,6 +146,7 @@ class ShardedModel:
         try:
             with self.recovering(), self.engine.step(loop, route):
                 if is_training:
+                    self._hint.note_batch(batch)
                     self.windows.begin_batch(batch)
                 with self._random_stream(loop, route, position):
                     yield
@@ -174,6 +179,8 @@ class ShardedModel:
         is_training = torch.is_grad_enabled() or self._calls_since_backward > 0
         if is_training:
             self._calls_since_backward = min(self._calls_since_backward + 1, MOST_ROUTES)
+        if self._calls_since_backward == 1:
+            self._hint.note_batch(inputs)
         loop, route = "fit" if is_training else "validate", (model, self._calls_since_backward)
         self._world_group.check()
         self._peer_check.before_step(inputs, (loop, route))
@@ -255,6 +262,7 @@ class ShardedModel:
         except BaseException as error:
             self.shortcuts.forget()
             self.engine.recover(error)
+            self._hint.add_to(error)
             raise
 
     # Collectives of the whole world.

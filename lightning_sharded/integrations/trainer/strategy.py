@@ -59,6 +59,7 @@ from lightning_sharded.integrations.trainer.stopping.signals import Signals
 from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime import report
+from lightning_sharded.runtime.estimate.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.forecast import Forecast
 from lightning_sharded.runtime.options.precision import require_converted
 from lightning_sharded.runtime.options.settings import Settings
@@ -382,6 +383,9 @@ class Sharded2DStrategy(DDPStrategy):
     def on_exception(self, exception: BaseException) -> None:
         if self._current_model is not None:
             self._sharded.engine.recover(exception)
+        if self._current_mesh is not None:  # for errors outside steps, as at start-up
+            dtypes = precision.dtypes_of(self.precision_plugin)
+            OutOfMemoryHint(self._module, self._mesh, self.settings, dtypes).add_to(exception)
 
     @override
     def teardown(self) -> None:

@@ -179,7 +179,7 @@ class ShardedModel:
         is_training = torch.is_grad_enabled() or self._calls_since_backward > 0
         if is_training:
             self._calls_since_backward = min(self._calls_since_backward + 1, MOST_ROUTES)
-        if self._calls_since_backward == 1:
+        if torch.is_grad_enabled():
             self._hint.note_batch(inputs)
         loop, route = "fit" if is_training else "validate", (model, self._calls_since_backward)
         self._world_group.check()

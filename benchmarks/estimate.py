@@ -83,6 +83,9 @@ CASES = {
     "2x1, zero3, accumulation": Case(2, 1, {"engine": "zero3"}, accumulation=2),
     "2x1, mostly weights": Case(2, 1, batch=(1, 16), width=256),
     "2x1, mostly weights, resident": Case(
+        2, 1, {"resident_bytes": "1GB"}, batch=(1, 16), width=256
+    ),
+    "2x1, mostly weights, resident, accumulation": Case(
         2, 1, {"resident_bytes": "1GB"}, accumulation=2, batch=(1, 16), width=256
     ),
 }

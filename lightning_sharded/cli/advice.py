@@ -23,9 +23,15 @@ class Config:
 
     needed_first: list[str]  # arguments that come before the strategy's own
     batch_size_key: str | None  # such as "data.batch_size", if the config has one
+    batch_size: object  # its value there
+
+    def batch_size_for(self, choice: Choice) -> int:
+        """Return the value that the key needs, which may count all ranks' samples."""
+        is_global = str(self.batch_size_key).endswith("global_batch_size")
+        return choice.samples * (choice.layout.dp if is_global else 1)
 
 
-def describe_given(given: Estimate, tokens: int, step: str) -> Iterator[str]:
+def describe_given(given: Estimate, tokens: int, step: str, config: Config) -> Iterator[str]:
     """Yield the lines about the config as it is."""
     choice, memory = given.choice, given.memory
     dp, accumulation = choice.layout.dp, choice.accumulation
@@ -34,6 +40,11 @@ def describe_given(given: Estimate, tokens: int, step: str) -> Iterator[str]:
         f"batch is {choice.samples * dp * accumulation} samples: {choice.samples} x {dp} "
         f"data-parallel ranks x accumulate_grad_batches={accumulation}. Traced: {step}."
     )
+    if config.batch_size_key and config.batch_size != config.batch_size_for(choice):
+        yield paragraph(
+            f"That is not the config's batch: it has {config.batch_size_key}={config.batch_size}, "
+            f"and --batch means {config.batch_size_for(choice)}. All that follows is for --batch."
+        )
     yield paragraph(
         f"As configured, a rank's peak is {size(memory.total)}: {size(memory.activations)} of "
         f"activations, {size(memory.state)} of parameters, gradients and optimizer state, and "
@@ -48,6 +59,8 @@ def advise(search: Search, ranked: list[Estimate], memory: int, config: Config) 
     yield paragraph(
         f"That {verdict} in {size(memory)}, of which {size(search.room)} count as usable."
     )
+    if search.untraced:
+        yield paragraph(f"Some choices cannot be traced, and are left out: {search.untraced[0]}")
     if not ranked:
         yield _nothing_fits(search)
         return
@@ -108,14 +121,14 @@ def _how_to_run(best: Choice, given: Choice, config: Config) -> Iterator[str]:
     flags["trainer.accumulate_grad_batches"] = best.accumulation
     key = config.batch_size_key
     if key is not None:
-        flags[key] = best.samples * (best.layout.dp if key.endswith("global_batch_size") else 1)
+        flags[key] = config.batch_size_for(best)
     words = [*config.needed_first, *(f"--{name}={_in_yaml(flags[name])}" for name in flags)]
     loader = f"a batch size of {best.samples} in each rank's DataLoader"
     condition = "" if key else f"set {loader}, and "
     yield f"\nTo run the first, {condition}add to `lightning-sharded fit`:\n"
     yield " \\\n".join(f"  {shlex.quote(word)}" for word in words)
     yield f"\nOr in Python, with accumulate_grad_batches={best.accumulation} and {loader}:\n"
-    keywords = ", ".join(f"{name}={value!r}" for name, value in strategy.items())
+    keywords = ", ".join(f"{name}={_in_python(value)}" for name, value in strategy.items())
     yield f"  Sharded2DStrategy({keywords})"
 
 
@@ -142,6 +155,10 @@ def _strategy_arguments(best: Choice, given: Choice) -> dict[str, Any]:
 
 def _in_yaml(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def _in_python(value: Any) -> str:
+    return repr(value) if isinstance(value, bool) else json.dumps(value)
 
 
 def _as_argument(nbytes: int) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import itertools
 import math
 import re
@@ -36,10 +37,11 @@ from lightning_sharded.integrations.trainer.upstream import optimizers_of
 from lightning_sharded.parallel.tensor.apply import planned_cuts
 from lightning_sharded.parallel.tensor.plan import Plan, PlanError
 from lightning_sharded.parallel.tensor.planning.offline import CPU
-from lightning_sharded.runtime.estimate.estimator import CannotTrace, Choice, Estimator
+from lightning_sharded.runtime.estimate.estimator import Choice, Estimator
 from lightning_sharded.runtime.estimate.plans import can_prove_by_values
 from lightning_sharded.runtime.estimate.search import Search
 from lightning_sharded.runtime.estimate.state import count_moments, steps_all_at_once
+from lightning_sharded.runtime.estimate.trace import CannotTrace
 from lightning_sharded.runtime.estimate.traffic import bytes_sent, residence_of
 from lightning_sharded.runtime.options.quantities import parse_bytes
 from lightning_sharded.runtime.options.settings import Settings
@@ -90,12 +92,15 @@ def run(arguments: list[str]) -> None:
         "--memory", metavar="SIZE", help="one device's, such as 80GB: rank what fits the --batch"
     )
     options, rest = parser.parse_known_args(arguments)
+    gc.freeze()  # Each copy of the model would make the collector go through all of torch.
     try:
         options.batch, options.memory = _batch_of(options), _memory_of(options)
         for line in _report(options, rest):
             print(line, flush=True)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    finally:
+        gc.unfreeze()
 
 
 def _batch_of(options: argparse.Namespace) -> tuple[int, int] | None:
@@ -205,7 +210,8 @@ def _report_on_batch(
         ) from None
     accumulation = cli.trainer.accumulate_grad_batches
     given = estimator.estimate(Choice(chosen, cli.settings, samples, accumulation))
-    yield from describe_given(given, tokens, step)
+    config = Config(_arguments_before_advice(cli, chosen.world_size, node), *_batch_size_of(cli))
+    yield from describe_given(given, tokens, step, config)
     if estimator.has_read_values:
         yield paragraph(
             "The step reads values that it computes, and got zeros. If its shapes or branches "
@@ -216,7 +222,6 @@ def _report_on_batch(
         return
     room = round(USABLE_SHARE * options.memory)
     search = Search(estimator, given, node, room, cli.model.automatic_optimization)
-    config = Config(_arguments_before_advice(cli, chosen.world_size, node), _batch_size_key(cli))
     yield from advise(search, search.ranked(), options.memory, config)
 
 
@@ -234,11 +239,12 @@ def _arguments_before_advice(cli: _WithoutHardware, world: int, node: int) -> li
     return arguments
 
 
-def _batch_size_key(cli: LightningCLI) -> str | None:
+def _batch_size_of(cli: LightningCLI) -> tuple[str | None, object]:
+    """The config's key for it and its value, if it has one of the usual names."""
     for owner, name in itertools.product(("data", "model"), ("global_batch_size", "batch_size")):
         if f"{owner}.init_args.{name}" in cli.config:
-            return f"{owner}.{name}"
-    return None
+            return f"{owner}.{name}", cli.config[f"{owner}.init_args.{name}"]
+    return None, None
 
 
 def _sizes(options: argparse.Namespace, cli: _WithoutHardware) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """The memory and traffic of one way to run a job."""
 
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,18 +9,14 @@ from torch import nn
 
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.parallel.tensor.apply import planned_cuts
-from lightning_sharded.parallel.tensor.plan import Plan, PlanError
+from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime.estimate.memory import Conditions, Memory, peak_memory
 from lightning_sharded.runtime.estimate.plans import can_prove_by_values, plan_at
 from lightning_sharded.runtime.estimate.sample import short_sample, whole_sample
 from lightning_sharded.runtime.estimate.state import State, state_at
-from lightning_sharded.runtime.estimate.trace import Step, Trace, Tracer
+from lightning_sharded.runtime.estimate.trace import CannotTrace, Step, Trace, Tracer
 from lightning_sharded.runtime.estimate.traffic import bytes_sent, residence_of
 from lightning_sharded.runtime.options.settings import Settings
-
-
-class CannotTrace(ValueError):
-    """The model's step does not run on hollow tensors. The message has the step's own error."""
 
 
 class Choice(NamedTuple):
@@ -65,6 +60,7 @@ class Estimator:
 
     def __post_init__(self) -> None:
         self.has_read_values = False
+        self._tracer: Tracer | None = None
         self._plans: dict[tuple[int, int], Plan] = {}
         self._states: dict[Layout, State] = {}
         self._traces: dict[Any, Trace] = {}
@@ -72,10 +68,17 @@ class Estimator:
     def plan(self, layout: Layout, by_values: bool = False) -> Plan:
         """Return the layout's plan, or raise a PlanError. Only small blocks get `by_values`."""
         key = layout.tp, layout.cp
-        if key not in self._plans:
+        if key in self._plans:
+            return self._plans[key]
+        # The short copy is quicker, but a user's plan may name the blocks that it lacks.
+        if self._tracer is not None and not (by_values or self.settings.tp_plan):
+            sample = self._tracer.sample
+            plan = sample.for_all_blocks(plan_at(sample.model, self.settings, layout, False))
+        else:
             by_values = by_values and can_prove_by_values(self.model, layout)
-            self._plans[key] = plan_at(self.model, self.settings, layout, by_values)
-        return self._plans[key]
+            plan = plan_at(self.model, self.settings, layout, by_values)
+        self._plans[key] = plan
+        return plan
 
     def state(self, layout: Layout) -> State:
         """Return what the first rank holds at rest."""
@@ -98,8 +101,8 @@ class Estimator:
                 self._tracer = Tracer(self.model, sample, step, self.autocast, self.on_gpu)
                 try:
                     self._tracer.trace(Layout(1, 1), Plan(1), Settings(), samples, {})
-                except Exception as error:
-                    errors[name] = _in_one_line(error)
+                except CannotTrace as error:
+                    errors[name] = str(error)
                 else:
                     return name
         raise CannotTrace("\n".join(f"{name}: {error}" for name, error in errors.items()))
@@ -125,26 +128,9 @@ class Estimator:
         options = settings.activation_checkpointing, settings.sequence_parallel
         key = layout, choice.samples, *options, settings.split_logits, bool(dtypes)
         if key not in self._traces:
+            assert self._tracer is not None
             plan = self.plan(layout)
-            try:
-                trace = self._tracer.trace(layout, plan, settings, choice.samples, dtypes)
-            except PlanError:
-                raise
-            except Exception as error:
-                raise CannotTrace(f"At {choice.layout}: {_in_one_line(error)}") from error
+            trace = self._tracer.trace(layout, plan, settings, choice.samples, dtypes)
             self._traces[key] = trace
             self.has_read_values |= trace.has_read_values
         return self._traces[key]
-
-
-def _in_one_line(error: Exception) -> str:
-    """With the last place in the model's own code."""
-    frames = traceback.walk_tb(error.__traceback__)
-    libraries = ("torch.", "lightning_sharded.runtime.", "lightning_sharded.cli.")
-    places = [
-        f" ({frame.f_code.co_filename}:{line})"
-        for frame, line in frames
-        if not frame.f_globals.get("__name__", "").startswith(libraries)
-    ]
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}{''.join(places[-1:])}"

@@ -1,14 +1,14 @@
 """A short copy of a deep model: one block stands for a run of equal ones."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
 from lightning_sharded.modules.upstream import child_slots
 from lightning_sharded.parallel.tensor.checking.copies import copy_module
 from lightning_sharded.parallel.tensor.checking.probe import constant_weight
-from lightning_sharded.parallel.tensor.plan import Block, Source, parent_of
+from lightning_sharded.parallel.tensor.plan import Block, Plan, Source, join, parent_of, relative_to
 from lightning_sharded.parallel.tensor.planning.blocks import kind_of
 from lightning_sharded.sharding.units.grouping import stacked_layers
 
@@ -18,7 +18,16 @@ class Sample:
     """A model's copy with no weights, whose modules keep their names."""
 
     model: nn.Module
-    repeats: dict[str, int]  # by path, how many blocks one stands for
+    left_out: dict[str, list[str]]  # by the path of a block, those of the others that it stands for
+
+    def for_all_blocks(self, plan: Plan) -> Plan:
+        """Return the copy's plan, with the same entries for the blocks that were left out."""
+        blocks = list(plan.blocks)
+        for (kept, others), block in itertools.product(self.left_out.items(), plan.blocks):
+            if f"{block.path}.".startswith(f"{kept}."):
+                inner = relative_to(block.path, kept)
+                blocks += [replace(block, path=join(other, inner)) for other in others]
+        return replace(plan, blocks=blocks)
 
 
 def whole_sample(model: nn.Module) -> Sample:
@@ -41,5 +50,5 @@ def short_sample(model: nn.Module) -> Sample:
         for path in middle[1:]:
             stack, _, name = path.rpartition(".")
             del child_slots(sample.model.get_submodule(stack))[name]
-            sample.repeats[middle[0]] = len(middle)
+            sample.left_out[middle[0]] = middle[1:]
     return sample

@@ -1,6 +1,5 @@
 """The layouts and options that fit a device, all with one global batch."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from lightning_sharded.comm.layout import Layout, divisors
 from lightning_sharded.runtime.estimate.estimator import Choice, Estimate, Estimator
+from lightning_sharded.runtime.estimate.trace import CannotTrace
 from lightning_sharded.runtime.options.settings import Settings, obstacle_to_compiling
 
 # Layouts whose traffic is this close count as equal, and the simpler one wins.
@@ -24,6 +24,7 @@ class Search:
 
     Attributes:
         smallest: Of all that was tried, what needs the least memory.
+        untraced: The errors of the choices whose step could not be traced.
     """
 
     estimator: Estimator
@@ -36,6 +37,7 @@ class Search:
         choice = self.given.choice
         self.global_batch = choice.samples * choice.accumulation * choice.layout.dp
         self.smallest = self.given
+        self.untraced: list[str] = []
 
     def ranked(self) -> list[Estimate]:
         """Return each layout's best options that fit, with the least traffic first."""
@@ -72,8 +74,12 @@ class Search:
         for checkpointing in (False, recomputed):
             fitting = []
             for settings in self._options(layout, checkpointing):
-                with contextlib.suppress(ValueError):  # The strategy would refuse it.
+                try:
                     fitting += self._fitting(layout, settings)
+                except CannotTrace as error:
+                    self.untraced.append(f"at {layout}, {error}")
+                except ValueError:  # The strategy would refuse it.
+                    continue
             if fitting:
                 least = min(estimate.all_sent for estimate in fitting) * (1 + TIE)
                 if not best or least < best[0].all_sent:

@@ -1,5 +1,6 @@
 """One training step of the first rank, on hollow tensors and with the real split layers."""
 
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -31,6 +32,10 @@ from lightning_sharded.tensors.upstream import current_backward
 
 Step = Callable[[nn.Module, int], Tensor]
 """Runs a copy of the model on a batch of so many samples, and returns the loss."""
+
+
+class CannotTrace(ValueError):
+    """The model's step does not run on hollow tensors. The message has the step's own error."""
 
 
 class Kind(Enum):
@@ -88,23 +93,30 @@ class Tracer:
         samples: int,
         dtypes: Mapping[str, torch.dtype],
     ) -> Trace:
-        """Return the trace of a batch of so many samples, or raise what the step raises.
+        """Return the trace of a batch of so many samples.
 
         Args:
             dtypes: By name, those of the weights that are gathered in a lower precision.
+
+        Raises:
+            CannotTrace: If the step raises.
+            ValueError: If the strategy would refuse the settings.
         """
         copied = copy_module(self.sample.model, lambda weight: weight)
         mesh, mode = AbsentMesh(layout), HollowMode()
         recorder = _Recorder(mode, mesh)
         self._split(copied, mesh, plan, settings, recorder, dtypes)
         autocast = torch.autocast("cpu", self.autocast, enabled=self.autocast is not None)
-        with warnings.catch_warnings(action="ignore"), mode:
-            with autocast:
-                loss = self.step(copied, samples)
-            recorder.note(Kind.LOSS)
-            loss.backward()
-            recorder.note(Kind.END)
-        events = _with_all_blocks(recorder.events, self.sample.repeats)
+        try:
+            with warnings.catch_warnings(action="ignore"), mode:
+                with autocast:
+                    loss = self.step(copied, samples)
+                recorder.note(Kind.LOSS)
+                loss.backward()
+                recorder.note(Kind.END)
+        except Exception as error:
+            raise CannotTrace(_in_one_line(error)) from error
+        events = _with_all_blocks(recorder.events, self.sample.left_out)
         return Trace(list(events), mode.has_read_values)
 
     def _split(
@@ -141,11 +153,15 @@ class Tracer:
             wrap_forward(modules[path], partial(recorder.around_call, path))
         for block in in_copy(self._blocks) if self.on_gpu else ():
             wrap_forward(block, _with_fused_dropout)
-        recomputed = modules_to_recompute(self.model, settings.activation_checkpointing)
-        for module in in_copy([self._paths[module] for module in recomputed]):
+        for module in in_copy(self._recomputed(settings.activation_checkpointing)):
             recompute_in_backward(module, mesh.device)
         if context is not None:
             context.split_entries(in_copy(self._blocks))
+
+    def _recomputed(self, setting: bool | tuple[str, ...]) -> list[str]:
+        if setting is True and self._blocks:
+            return self._blocks
+        return [self._paths[module] for module in modules_to_recompute(self.model, setting)]
 
 
 class _AnyCall(frozenset[object]):
@@ -209,22 +225,35 @@ class _Recorder:
         self.note(Kind.GRADIENT, name)
 
 
-def _with_all_blocks(events: list[Event], repeats: Mapping[str, int]) -> Iterator[Event]:
+def _with_all_blocks(events: list[Event], left_out: Mapping[str, list[str]]) -> Iterator[Event]:
     """Repeat the events of each block that stands for several. Each leaves as much behind."""
     offset = 0
     for start, event in enumerate(events):
         yield _raised(event, offset)
-        if event.name not in repeats:
+        if event.name not in left_out:
             continue
         end = start + 1
         while events[end].kind is Kind.GRADIENT or events[end].name.startswith(f"{event.name}."):
             end += 1
         # The event after the block holds the figures of the block's last stretch.
         period = [*events[start + 1 : end], events[end]._replace(kind=event.kind, name=event.name)]
-        for _ in range(repeats[event.name] - 1):
+        for _ in left_out[event.name]:
             yield from (_raised(each, offset) for each in period)
             offset += events[end].live - event.live
 
 
 def _raised(event: Event, offset: int) -> Event:
     return event._replace(live=event.live + offset, peak=event.peak + offset)
+
+
+def _in_one_line(error: Exception) -> str:
+    """With the last place in the model's own code."""
+    frames = traceback.walk_tb(error.__traceback__)
+    libraries = ("torch.", "lightning_sharded.runtime.", "lightning_sharded.cli.")
+    places = [
+        f" ({frame.f_code.co_filename}:{line})"
+        for frame, line in frames
+        if not frame.f_globals.get("__name__", "").startswith(libraries)
+    ]
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}{''.join(places[-1:])}"

@@ -83,12 +83,12 @@ def _nothing_fits(search: Search) -> str:
     fixes = ["more ranks", "fewer tokens in a sample", "a lower precision"]
     if memory.state > memory.activations and not choice.settings.cpu_offload:
         fixes.append("cpu_offload=True")
-    options = f" with {_options(choice)}" if _options(choice) else ""
+    options = f" and {_options(choice)}" if _options(choice) else ""
     return paragraph(
         f"Nothing fits with a global batch of {search.global_batch}. The least is "
-        f"{size(memory.total)}, of which {size(memory.activations)} are activations: "
-        f"{choice.layout}{options}, at a batch of {choice.samples}. Try {', '.join(fixes[:-1])} "
-        f"or {fixes[-1]}."
+        f"{size(memory.total)}, at {choice.layout} with a batch of {choice.samples}{options}. "
+        f"Of that, {size(memory.state)} are parameters, gradients and optimizer state. Try "
+        f"{', '.join(fixes[:-1])} or {fixes[-1]}."
     )
 
 

@@ -11,6 +11,7 @@ import textwrap
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -267,6 +268,10 @@ def _configured(cli: LightningCLI) -> LightningModule:
     model.trainer = cli.trainer
     cli.trainer.strategy.connect(model)
     model.configure_model()
+    for value in vars(model).values():
+        # The model is copied many times, and a tokenizer would take longer than all the rest.
+        if hasattr(value, "convert_ids_to_tokens"):
+            vars(value)["__deepcopy__"] = partial(lambda same, memo: same, value)
     return model
 
 

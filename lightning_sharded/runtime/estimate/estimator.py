@@ -12,7 +12,7 @@ from lightning_sharded.parallel.tensor.apply import planned_cuts
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime.estimate.memory import Conditions, Memory, peak_memory
 from lightning_sharded.runtime.estimate.plans import can_prove_by_values, plan_at
-from lightning_sharded.runtime.estimate.sample import short_sample, whole_sample
+from lightning_sharded.runtime.estimate.sample import Sample, short_sample, whole_sample
 from lightning_sharded.runtime.estimate.state import State, state_at
 from lightning_sharded.runtime.estimate.trace import CannotTrace, Step, Trace, Tracer
 from lightning_sharded.runtime.estimate.traffic import bytes_sent, residence_of
@@ -60,7 +60,7 @@ class Estimator:
 
     def __post_init__(self) -> None:
         self.has_read_values = False
-        self._tracer: Tracer | None = None
+        self._short_sample = short_sample(self.model)
         self._plans: dict[tuple[int, int], Plan] = {}
         self._states: dict[Layout, State] = {}
         self._traces: dict[Any, Trace] = {}
@@ -68,17 +68,13 @@ class Estimator:
     def plan(self, layout: Layout, by_values: bool = False) -> Plan:
         """Return the layout's plan, or raise a PlanError. Only small blocks get `by_values`."""
         key = layout.tp, layout.cp
-        if key in self._plans:
-            return self._plans[key]
-        # The short copy is quicker, but a user's plan may name the blocks that it lacks.
-        if self._tracer is not None and not (by_values or self.settings.tp_plan):
-            sample = self._tracer.sample
-            plan = sample.for_all_blocks(plan_at(sample.model, self.settings, layout, False))
-        else:
+        if key not in self._plans:
             by_values = by_values and can_prove_by_values(self.model, layout)
-            plan = plan_at(self.model, self.settings, layout, by_values)
-        self._plans[key] = plan
-        return plan
+            # A user's plan may name the blocks that the short copy lacks.
+            sample = Sample(self.model, {}) if self.settings.tp_plan else self._short_sample
+            plan = plan_at(sample.model, self.settings, layout, by_values)
+            self._plans[key] = sample.for_all_blocks(plan)
+        return self._plans[key]
 
     def state(self, layout: Layout) -> State:
         """Return what the first rank holds at rest."""
@@ -95,7 +91,7 @@ class Estimator:
             CannotTrace: If none does.
         """
         errors = {}
-        samples_of_model = short_sample(self.model), whole_sample(self.model)
+        samples_of_model = self._short_sample, whole_sample(self.model)
         for name, step in steps.items():
             for sample in samples_of_model:  # Code that counts its blocks needs all of them.
                 self._tracer = Tracer(self.model, sample, step, self.autocast, self.on_gpu)
@@ -128,7 +124,6 @@ class Estimator:
         options = settings.activation_checkpointing, settings.sequence_parallel
         key = layout, choice.samples, *options, settings.split_logits, bool(dtypes)
         if key not in self._traces:
-            assert self._tracer is not None
             plan = self.plan(layout)
             trace = self._tracer.trace(layout, plan, settings, choice.samples, dtypes)
             self._traces[key] = trace

@@ -1,6 +1,7 @@
 """A short copy of a deep model: one block stands for a run of equal ones."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -8,8 +9,8 @@ from torch import nn
 from lightning_sharded.modules.upstream import child_slots
 from lightning_sharded.parallel.tensor.checking.copies import copy_module
 from lightning_sharded.parallel.tensor.checking.probe import constant_weight
-from lightning_sharded.parallel.tensor.plan import Block, Plan, Source, join, parent_of, relative_to
-from lightning_sharded.parallel.tensor.planning.blocks import kind_of
+from lightning_sharded.parallel.tensor.plan import Plan, join, parent_of, relative_to
+from lightning_sharded.parallel.tensor.planning.blocks import POSITIONS
 from lightning_sharded.sharding.units.grouping import stacked_layers
 
 
@@ -22,17 +23,26 @@ class Sample:
 
     def for_all_blocks(self, plan: Plan) -> Plan:
         """Return the copy's plan, with the same entries for the blocks that were left out."""
-        blocks = list(plan.blocks)
-        for (kept, others), block in itertools.product(self.left_out.items(), plan.blocks):
-            if f"{block.path}.".startswith(f"{kept}."):
-                inner = relative_to(block.path, kept)
-                blocks += [replace(block, path=join(other, inner)) for other in others]
-        return replace(plan, blocks=blocks)
+        blocks = [replace(b, path=path) for b in plan.blocks for path in self._paths_like(b.path)]
+        whole, without_exchange = (
+            {path: reason for own, reason in reasons.items() for path in self._paths_like(own)}
+            for reasons in (plan.whole, plan.without_exchange)
+        )
+        return replace(plan, blocks=blocks, whole=whole, without_exchange=without_exchange)
+
+    def _paths_like(self, path: str) -> Iterator[str]:
+        yield path
+        for kept, others in self.left_out.items():
+            if f"{path}.".startswith(f"{kept}."):
+                yield from (join(other, relative_to(path, kept)) for other in others)
 
 
 def whole_sample(model: nn.Module) -> Sample:
     """Return a copy with all blocks."""
-    return Sample(copy_module(model, constant_weight), {})
+    copied = copy_module(model, constant_weight)
+    for name, parameter in model.named_parameters():
+        copied.get_parameter(name).requires_grad = parameter.requires_grad
+    return Sample(copied, {})
 
 
 def short_sample(model: nn.Module) -> Sample:
@@ -41,9 +51,7 @@ def short_sample(model: nn.Module) -> Sample:
     paths = [path for path, module in model.named_modules() if module in blocks]
 
     def kind(path: str) -> object:
-        block = model.get_submodule(path)
-        trains = [parameter.requires_grad for parameter in block.parameters()]
-        return parent_of(path), trains, kind_of(block, Block(path, Source.KIND, {}))
+        return parent_of(path), _structure_of(model.get_submodule(path))
 
     for _, run in itertools.groupby(paths, kind):
         middle = list(run)[1:-1]
@@ -52,3 +60,16 @@ def short_sample(model: nn.Module) -> Sample:
             del child_slots(sample.model.get_submodule(stack))[name]
             sample.left_out[middle[0]] = middle[1:]
     return sample
+
+
+def _structure_of(block: nn.Module) -> object:
+    """Its layers, their weights' shapes and their plain settings, but not its place."""
+    weights = [(name, p.shape, p.dtype, p.requires_grad) for name, p in block.named_parameters()]
+    layers = [(path, type(layer)) for path, layer in block.named_modules()]
+    settings = [
+        (name, value)
+        for layer in block.modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, bool | int | float | str | None) and name not in POSITIONS
+    ]
+    return weights, layers, settings

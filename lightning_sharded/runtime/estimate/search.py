@@ -140,7 +140,6 @@ class Search:
 
 
 def _rounded_up(nbytes: int) -> int:
-    """To three digits, with room for the padding of uneven shards."""
-    padded = math.ceil(nbytes * 1.01)
-    unit = 10 ** max(len(str(padded)) - 3, 0)
-    return int(math.ceil(padded / unit) * unit)
+    """To three digits."""
+    unit = 10 ** max(len(str(nbytes)) - 3, 0)
+    return int(math.ceil(nbytes / unit) * unit)

@@ -4,13 +4,12 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.comm.layout import Layout
+from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.optim.upstream import is_hook_dict
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.sharding.units.grouping import choose_units, group_parameters
@@ -76,11 +75,11 @@ def state_at(
     """
     shares: dict[Tensor, Share] = {}
     for group in group_parameters(model, layout, options):
+        shards = layout.size(Role.WEIGHT_SHARDS) if group.is_sharded else 1
         for parameter in group.parameters:
-            part = Sharding(layout, 0, parameter.shape, cuts.get(parameter))
-            shard = replace(part, by_rows=group.is_sharded)
+            shard = Sharding(layout, 0, parameter.shape, cuts.get(parameter), group.is_sharded)
             held = math.prod(shard.local_shape) * parameter.dtype.itemsize
-            elements = math.prod(part.local_shape)
+            elements = math.prod(shard.local_shape) * shards  # Short shards are padded.
             sent_as = group.sent_as if group.is_sharded else None
             gathered = elements * (sent_as or parameter.dtype).itemsize if group.is_sharded else 0
             wide = elements * torch.promote_types(parameter.dtype, torch.float32).itemsize

@@ -145,7 +145,10 @@ def _strategy_arguments(best: Choice, given: Choice) -> dict[str, Any]:
             "resident_bytes": (budget if budget == "auto" else _as_argument(budget), "auto"),
         }
 
-    arguments = {"data_parallel_size": best.layout.dp, "tensor_parallel_size": best.layout.tp}
+    arguments: dict[str, Any] = {
+        "data_parallel_size": best.layout.dp,
+        "tensor_parallel_size": best.layout.tp,
+    }
     before = optional(given)
     for name, (value, default) in optional(best).items():
         if value != default or before[name][0] != default:

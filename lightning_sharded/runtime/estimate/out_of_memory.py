@@ -82,7 +82,10 @@ class OutOfMemoryHint:
         strategy |= {name: True for name in SWITCHES if getattr(settings, name)}
         if settings.tp_plan:
             strategy["tp_plan"] = {name: style.value for name, style in settings.tp_plan.items()}
-        trainer = {"accelerator": self.mesh.device.type, "precision": self._precision()}
+        trainer: dict[str, Any] = {
+            "accelerator": self.mesh.device.type,
+            "precision": self._precision(),
+        }
         if (window := getattr(_trainer_of(self.model), "accumulate_grad_batches", 1)) > 1:
             trainer["accumulate_grad_batches"] = window
         trainer["strategy"] = f"{_package_for(self.model)}.Sharded2DStrategy"

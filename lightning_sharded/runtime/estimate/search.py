@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from lightning_sharded.comm.layout import Layout, divisors
 from lightning_sharded.runtime.estimate.estimator import Choice, Estimate, Estimator
@@ -72,7 +73,7 @@ class Search:
         best: list[Estimate] = []
         recomputed = self.estimator.settings.activation_checkpointing or True
         for checkpointing in (False, recomputed):
-            fitting = []
+            fitting: list[Estimate] = []
             for settings in self._options(layout, checkpointing):
                 try:
                     fitting += self._fitting(layout, settings)
@@ -130,7 +131,7 @@ class Search:
                 return
             yield estimate
 
-    def _budgets(self, layout: Layout) -> Iterator[int | str]:
+    def _budgets(self, layout: Layout) -> Iterator[int | Literal["auto"]]:
         """Nothing resident, all weights, and all gradients too."""
         state = self.estimator.state(layout)
         yield "auto"

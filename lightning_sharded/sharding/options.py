@@ -1,7 +1,7 @@
 """What an engine is given: its options, and the state in which it finds the model."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -19,7 +19,6 @@ class EngineOptions:
     cpu_offload: bool = False
     prefetch: bool = True
     largest_unsharded: int = 0  # A parameter with at most so many elements is not sharded.
-    zero_options: Mapping[str, Any] = field(default_factory=dict)  # for DeepSpeed itself
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def rows_of(benchmark, *arguments):
 
 def test_both_engines_send_less_than_each_peer():
     sizes = json.dumps({"layers": 2, "tokens": 32})
-    rows = rows_of("training", "--layouts=2x2", "--rounds=1", "--steps=1", f"--sizes={sizes}")
+    rows = rows_of("training", "--layouts=2x2", "--turns=2", f"--sizes={sizes}")
     sent = {row["side"]: float(row["sent"].removesuffix(" MB")) for row in rows}
     for engine in ("fsdp2", "zero3"):
         assert 0 < sent[engine] < min(sent[peer] for peer in ("taught", "expert", "deepspeed"))

@@ -46,19 +46,19 @@ def test_deepspeed_driven_by_hand():
         dist.init_process_group("gloo")
         deepspeed = DeepSpeed(dist.group.WORLD, torch.device("cpu"))
         values = torch.tensor([[1.0, 2.0], [3.0, 4.001]])
-        holder = PlaceholderModule([values.clone(), values.clone()])
-        own, _ = deepspeed.partition(
-            holder, 0, torch.bfloat16, False, {"allgather_sequential": True}
-        )
+        holder = PlaceholderModule([values.clone()])
+        (own,) = deepspeed.partition(holder, 0, torch.bfloat16, False)
         assert torch.equal(own, values[run.rank])
         own[0] = 9  # It is the partition itself.
         coordinator, registry = deepspeed.new_coordinator()
         with collectives_on(dist.group.WORLD) as calls:
             deepspeed.start_gather(coordinator, holder)
-        assert (len(registry), len(calls)) == (2, 2)
+        assert (len(registry), len(calls)) == (1, 1)
         with deepspeed.gathered(coordinator, holder):
             assert next(holder.parameters()).tolist() == [[9, 2], [9, 4]]
         assert (len(registry), next(holder.parameters()).numel()) == (0, 0)
-        return deepspeed.reduce_scatter([values.round() * run.rank])[0].tolist()
+        (mean,), work = deepspeed.start_reduce_scatter([values.round() * run.rank])
+        work.wait()
+        return mean.tolist()
 
     assert launch("2x1", scenario) == [[0.5, 1], [1.5, 2]]

@@ -25,7 +25,6 @@ from tests.harness import (
     assert_identical,
     assert_matches_reference,
     assert_refused,
-    count,
     launch,
     reference,
     weights_of,
@@ -188,10 +187,10 @@ def test_config_file_as_people_have_it():
     Path("ds config.json").write_text(text + "\n\n", encoding="utf-8-sig", newline="\r\n")
 
     def scenario(run):
-        model, log = Language(adamw), CollectiveLog()
+        model = Language(adamw)
         strategy = ZERO3 | {"deepspeed_config": "ds config.json"}
         options = {"strategy": strategy, "gradient_clip_val": 0.2}
-        record = run.fit(model, tokens(), callbacks=[log] if run.layout else [], **options)
+        record = run.fit(model, tokens(), **options)
         if run.layout:
             attention = model.net.layers[0].attn
             held = [
@@ -199,7 +198,6 @@ def test_config_file_as_people_have_it():
             ]
             assert held == [288, 576 // 2]
             assert run.last_trainer.strategy.inflight_stats()["fit"].prefetched == 0
-            assert count(log.training[-1], "all_gather") > 2 * 5  # one for each weight
         return record
 
     assert_matches_reference("2x1", scenario)

@@ -86,7 +86,6 @@ class Settings:
             self.cpu_offload,
             config.prefetch,
             config.largest_unsharded,
-            config.zero_options,
         )
 
     def require_own_parallelism_allowed(self) -> None:

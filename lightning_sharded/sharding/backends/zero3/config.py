@@ -11,7 +11,6 @@ from typing import Any
 from lightning_sharded.sharding.backends.zero3.upstream import zero_keys
 
 ZERO = "zero_optimization"
-FOR_DEEPSPEED = ("use_all_reduce_for_fetch_params", "allgather_sequential")
 CHANGES_RESULT = "it changes the result"
 REFUSED = {
     "zero_quantized_weights": CHANGES_RESULT,
@@ -36,7 +35,6 @@ class DeepSpeedConfig:
     offload: tuple[str, bool] | None = None  # the key that says so, and what it says
     prefetch: bool = True
     largest_unsharded: int = 0
-    zero_options: dict[str, Any] = field(default_factory=dict)
     shared: dict[str, Any] = field(default_factory=dict)
     without_effect: list[str] = field(default_factory=list)
 
@@ -120,8 +118,6 @@ def _take_zero_key(config: DeepSpeedConfig, key: str, value: Any) -> None:
         config.prefetch = _count(value, found) > 0
     elif name == "param_persistence_threshold":
         config.largest_unsharded = _count(value, found)
-    elif name in FOR_DEEPSPEED:
-        config.zero_options[name] = bool(value)
     else:
         config.without_effect.append(key)
 

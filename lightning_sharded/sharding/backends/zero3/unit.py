@@ -38,9 +38,7 @@ class Zero3Unit(Unit):
         self._rows = [math.ceil(len(part) / ranks) for part in parts]  # of a rank, with padding
         self._sizes = [n * p.shape[1:].numel() for n, p in zip(self._rows, parts, strict=True)]
         self._holder = PlaceholderModule([self._flat(dict(enumerate(parts)))])
-        (own,) = self._deepspeed.partition(
-            self._holder, self.index, sent_as, options.cpu_offload, options.zero_options
-        )
+        (own,) = self._deepspeed.partition(self._holder, self.index, sent_as, options.cpu_offload)
         # With `.data`, each has its own count of writes.
         ranges = zip(own.split(self._sizes), parts, strict=True)
         self.shards = [self._own_rows(flat, part.shape).data for flat, part in ranges]

@@ -123,7 +123,6 @@ class DeepSpeed:
         index: int,
         sent_as: torch.dtype | None,
         offload: bool,
-        options: Mapping[str, Any],
     ) -> list[Tensor]:
         """Make ZeRO-3 parameters of the holder's, and return this rank's flat range of each."""
         from deepspeed.runtime.torch_autocast import PARAM_COMM_DTYPE_ATTR_NAME
@@ -134,7 +133,7 @@ class DeepSpeed:
             _set_for_now(os.environ, "LOCAL_RANK", str(self._device.index or 0)),  # its device
         ):
             # Not entered as a context, which would patch torch. Its dtype is for that use alone.
-            init = Init(
+            Init(
                 holder,
                 self._group,
                 mem_efficient_linear=False,
@@ -142,8 +141,6 @@ class DeepSpeed:
                 pin_memory=offload and self._device.type != "cpu",
                 dtype=torch.float32,
             )
-        for name, value in options.items():
-            setattr(init, name, value)
         _init_external_params(holder)
         vars(holder).update(ds_id=index, ds_recompute_parameters=set())
         parameters: list[Any] = list(holder.parameters())

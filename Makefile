@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-torch test-ecosystem bench
+.PHONY: train test docs test-torch test-ecosystem bench
 
 # `make train TEXT=book.txt` trains on that file. The name reaches the command as text alone.
 train: export DEMO_TEXT := $(value TEXT)
@@ -21,12 +21,16 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.simulated.build
 	$(BIN)/pytest -n 2 $(ARGS)
 
+# The site, in site/. A broken link or anchor, or a page that is not in the nav, is an error.
+docs: $(VENV)/.installed-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
 # The tests of private names, and `check`, on other releases of torch. Each is 6 GB while it runs.
 TORCH ?= 2.11 2.12 2.14 2.15 2.16
 test-torch: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.other_torch $(TORCH)
 
-# Other libraries' tutorial models, in an environment of their own. See docs/ecosystem.md.
+# Other libraries' tutorial models, in an environment of their own. See docs/guide/ecosystem.md.
 ECOSYSTEM := .venv-ecosystem
 test-ecosystem:
 	$(PYTHON) -m venv $(ECOSYSTEM)

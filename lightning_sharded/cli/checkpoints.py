@@ -30,11 +30,18 @@ def run(command: str, arguments: list[str]) -> None:
             "--format", type=str.lower, choices=("hf",), help="a folder for from_pretrained"
         )
         parser.add_argument("--merge", action="store_true", help="merge PEFT's adapters in")
-        parser.add_argument("--shard-size", "--shard_size", help="of the folder's files (5GB)")
         parser.add_argument(
-            "--prefix", default="", help="only the weights under it, named without it"
+            "--shard-size", "--shard_size", help="the size of the folder's files (default: 5GB)"
         )
-        parser.add_argument("--dtype", type=str.lower, choices=("float32", "bfloat16", "float16"))
+        parser.add_argument(
+            "--prefix", default="", help="only the weights of this submodule, named without it"
+        )
+        parser.add_argument(
+            "--dtype",
+            type=str.lower,
+            choices=("float32", "bfloat16", "float16"),
+            help="convert floating-point weights to it (default: as saved)",
+        )
     options = parser.parse_args(arguments)
     try:
         (_export if command == "export" else _inspect)(options)

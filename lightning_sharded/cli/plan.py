@@ -81,8 +81,15 @@ def run(arguments: list[str]) -> None:
         description="Other options, such as --config X.yaml, are those of `fit`.",
         allow_abbrev=False,
     )
-    parser.add_argument("--world_size", "--world-size", type=int, help="default: the config's")
-    parser.add_argument("--node_size", "--node-size", type=int, help="devices in one node")
+    parser.add_argument(
+        "--world_size", "--world-size", type=int, help="the number of ranks (default: the config's)"
+    )
+    parser.add_argument(
+        "--node_size",
+        "--node-size",
+        type=int,
+        help="devices in one node (default: the config's, or up to 8 with --world_size)",
+    )
     parser.add_argument("--out", type=Path, help="write the plan here, as a config for `fit`")
     parser.add_argument(
         "--batch",

@@ -58,7 +58,8 @@ def runs_on_every_rank(loaders: list[Any]) -> bool:
     if any(tiny) and not all(tiny):
         warn_on_first_rank(
             "An evaluation loader has fewer samples than there are data-parallel ranks, so each "
-            "rank runs all of them. Means are right, but sums count each once for each rank."
+            "rank runs all of them. Means are right, but sums count every sample once "
+            "for each rank."
         )
     return bool(tiny) and all(tiny)
 

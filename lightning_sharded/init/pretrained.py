@@ -23,13 +23,22 @@ def load_safetensors(
 ) -> None:
     """Give a module, which may be on the meta device, the weights of safetensors files.
 
-    Call it in `__init__` or `configure_model`. Each weight is read when it is first needed.
+    Each weight is read when it is first needed, so no rank has to hold the whole model. Call it on
+    every rank, in `__init__` or `configure_model`. It also works with no Trainer.
 
     Args:
-        module: Its names must be those of the files, with or without a `base_model_prefix`.
-            A Hugging Face model also takes the names that its `save_pretrained` writes.
-        path: A file, or a folder of them.
-        strict: False leaves the weights that the files lack with their initial values.
+        module: The module to fill, in place. Its weights' names must be those in the files, with
+            or without its `base_model_prefix`. A Hugging Face model also takes the names that its
+            `save_pretrained` writes.
+        path: A local `.safetensors` file, or a folder of them.
+        strict: With the default, `True`, the files must hold every weight of the module. `False`
+            leaves those that they lack with their initial values.
+
+    Raises:
+        FileNotFoundError: If there is no such file at `path`.
+        CheckpointError: If a file is damaged, or a weight is missing, has another shape or is in
+            two files. It is a `RuntimeError`.
+        RuntimeError: If the module is already sharded.
     """
     state = {k: v for k, v in module.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
     if any(map(is_sharded, state.values())):

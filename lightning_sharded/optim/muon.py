@@ -51,6 +51,6 @@ def dealing_matrices(optimizer: Optimizer) -> Iterator[None]:
     _not_dealt.add(optimizer)
     warn_on_first_rank(
         f"{type(optimizer).__name__} needs the results of its matrix products on all ranks, so "
-        "each rank computes them all. That is right, but slower. To have them dealt, use them only "
-        "to update a weight in place, as in `p.add_(update, alpha=-lr)`."
+        "each rank computes them all. That is right, but slower. To divide them among the ranks, "
+        "use them only to update a weight in place, as in `p.add_(update, alpha=-lr)`."
     )

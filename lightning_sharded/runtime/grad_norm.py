@@ -10,9 +10,22 @@ from lightning_sharded.runtime.sharded_model import sharded_model_around
 def grad_norm(
     module: nn.Module, norm_type: float | str = 2, group_separator: str = "/"
 ) -> dict[str, Tensor]:
-    """The norm of each gradient and of all together, under the keys that Lightning's gives.
+    """Compute the norm of each gradient and of all together, as Lightning's `grad_norm` does.
 
-    Call it on all ranks. It takes one collective, however many parameters there are.
+    All ranks must call it, for example in `on_before_optimizer_step`. It takes one collective,
+    however many parameters there are. It also works on a model that is not sharded.
+
+    Args:
+        module: The LightningModule, or any module in it.
+        norm_type: The p of the p-norm: a positive number, or `"inf"`. The default is 2.
+        group_separator: What comes before a parameter's name in its key. The default is `"/"`.
+
+    Returns:
+        A dict for `self.log_dict`, with keys such as `"grad_2.0_norm/net.output.weight"` and
+            `"grad_2.0_norm_total"`. Parameters with no gradient are left out.
+
+    Raises:
+        ValueError: If `norm_type` is not positive.
     """
     order = float(norm_type)
     if order <= 0:

@@ -10,20 +10,25 @@ from torch import Tensor
 def global_load_balancing_loss(
     owner: Any, router_logits: Sequence[Tensor], top_k: int, attention_mask: Tensor | None = None
 ) -> Tensor:
-    """Return the Switch Transformer's auxiliary loss, as one device finds it on the global batch.
+    """Compute a mixture of experts' auxiliary loss, as one device does on the global batch.
 
-    A model's own is that of each rank's batch, and so depends on the number of data-parallel
-    ranks. All ranks must call this. It works under any strategy.
+    This is the Switch Transformer's load-balancing loss. A model's own covers only its rank's
+    batch, and so depends on the number of data-parallel ranks. All ranks must call this one. It
+    works under any strategy.
 
     Args:
         owner: The LightningModule or the Fabric, for its `all_gather`.
         router_logits: For each layer, a tensor of (tokens, experts), as Hugging Face's models
             return with `output_router_logits=True`.
         top_k: How many experts each token goes to.
-        attention_mask: Zero for the tokens to leave out, such as padding.
+        attention_mask: Zero for the tokens to leave out, such as padding. The default, `None`,
+            counts all tokens.
+
+    Returns:
+        A scalar that is the same on all ranks. Scale it, and add it to your loss.
 
     Raises:
-        ValueError: If there are no logits.
+        ValueError: If `router_logits` is empty.
     """
     if not router_logits:
         raise ValueError(

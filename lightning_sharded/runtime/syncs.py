@@ -74,7 +74,9 @@ class Syncs:
             )
             return gathered
         if sync_grads and tensor.requires_grad:
-            raise ValueError("all_gather(sync_grads=True) needs the same shape on all ranks.")
+            raise ValueError(
+                "all_gather(sync_grads=True) needs the same shape on all ranks. Pad the tensor."
+            )
         if len({part.shape for part in parts}) == 1:
             return torch.stack(parts)
         return torch.cat(parts).unsqueeze(0)

@@ -1,4 +1,4 @@
-"""Prints the table of docs/ecosystem.md. `make test-ecosystem` installs the libraries and runs it.
+"""Prints the table of docs/guide/ecosystem.md. `make test-ecosystem` installs and runs it.
 
 Each library's module has `scenario(job)`, which returns the trained weights and what the reloaded
 model predicts. Both are compared with those of one device.

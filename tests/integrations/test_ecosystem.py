@@ -1,4 +1,4 @@
-"""Lightning's callbacks, profilers and Tuner. docs/lightning.md lists them."""
+"""Lightning's callbacks, profilers and Tuner. docs/guide/callbacks.md lists them."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from tests.models import Language, tokens
 
 
 def test_the_docs_list_every_callback_and_profiler():
-    page = (ROOT / "docs" / "lightning.md").read_text()
+    page = (ROOT / "docs/guide/callbacks.md").read_text()
     bases = {"Callback", "Checkpoint", "ProgressBar", "Profiler"}
     names = {*built_in.__all__, *profilers.__all__} - bases
     assert [name for name in names if f"`{name}`" not in page] == []

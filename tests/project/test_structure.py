@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that import-linter and ruff cannot hold."""
+"""The rules of docs/development/architecture.md that import-linter and ruff cannot hold."""
 
 import ast
 import re

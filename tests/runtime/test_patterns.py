@@ -158,7 +158,7 @@ def test_gan_with_toggled_optimizers(layout, precision):
 
 def test_average_of_the_weights_stays_sharded(layout):
     class Averaged(Language):
-        """The recipe in docs/registries.md."""
+        """The recipe in docs/guide/your-code.md."""
 
         def __init__(self):
             super().__init__(lambda model: sgd(model.net))

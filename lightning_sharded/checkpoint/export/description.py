@@ -1,6 +1,6 @@
 """What a checkpoint notes of its Hugging Face models, so that `export` needs no code of the user's.
 
-docs/checkpoint-format.md lists the fields.
+docs/reference/checkpoint-format.md lists the fields.
 """
 
 import contextlib
@@ -69,7 +69,7 @@ def _outermost_models(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Mo
 def _describe(model: Any) -> dict[str, Any]:
     base = model.get_base_model() if _is_peft_model(model) else model
     if not is_pretrained_model(base):
-        raise TypeError(f"{type(base).__name__} has adapters, but is no model of transformers")
+        raise TypeError(f"{type(base).__name__} has adapters, but is not a transformers model")
     ancestors = (k for k in type(base).__mro__ if k.__module__.startswith("transformers.models."))
     library_class = next((k.__name__ for k in ancestors if "PreTrained" not in k.__name__), None)
     config = copy.deepcopy(base.config)

@@ -21,12 +21,25 @@ def load_full_checkpoint(
     weights_only: bool = True,
     storage_options: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Read a checkpoint as the plain dict that stock Lightning saves on one device.
+    """Read a checkpoint as the plain dict that Lightning saves on one device.
+
+    It needs no process group, and one process may call it alone.
 
     Args:
-        path: A checkpoint of ours or of Lightning's, as a path or an fsspec URL.
-        weights_only: False lets a file that you trust run code.
-        storage_options: For fsspec.
+        path: Any checkpoint that the strategy resumes from, as a path or an fsspec URL.
+        weights_only: With the default, `True`, loading runs no code from the checkpoint. Pass
+            `False` for one that you trust and that holds objects of your own classes.
+        storage_options: Options for fsspec, such as the endpoint of an object store. The default,
+            `None`, passes none.
+
+    Returns:
+        The dict, with keys such as `"state_dict"` and `"optimizer_states"`. Its tensors are whole,
+            and all in this process's memory.
+
+    Raises:
+        FileNotFoundError: If nothing is at `path`.
+        CheckpointError: If the checkpoint is damaged or of an unknown kind, or needs
+            `weights_only=False`. It is a `RuntimeError`.
     """
     location = Location.of(path, storage_options)
     for _ in range(LOAD_ATTEMPTS):

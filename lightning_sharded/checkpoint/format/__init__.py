@@ -1,1 +1,1 @@
-"""What the files of a checkpoint hold. See docs/checkpoint-format.md."""
+"""What the files of a checkpoint hold. See docs/reference/checkpoint-format.md."""

@@ -1,4 +1,4 @@
-"""The one file that makes a folder a checkpoint. See docs/checkpoint-format.md."""
+"""The one file that makes a folder a checkpoint. See docs/reference/checkpoint-format.md."""
 
 import json
 import math

@@ -32,7 +32,7 @@ class Cluster:
         """
         gpus = torch.cuda.device_count() if accelerator != "cpu" else 0
         if accelerator == "cuda" and not gpus:
-            raise ValueError("torch finds no GPU here. Use --accelerator cpu, or mend the driver.")
+            raise ValueError("torch finds no GPU here. Use --accelerator cpu, or fix the driver.")
         started, nodes = _started_ranks()
         if started and ranks_per_node not in (None, started):
             raise ValueError(

@@ -43,7 +43,11 @@ def run(arguments: list[str]) -> None:
         help="ranks on each node (default: one for each GPU, or 4 on one GPU or the CPU)",
     )
     parser.add_argument(
-        "--accelerator", choices=("auto", "cuda", "cpu"), default="auto", type=str.lower
+        "--accelerator",
+        choices=("auto", "cuda", "cpu"),
+        default="auto",
+        type=str.lower,
+        help="where the ranks run (default: auto, which is cuda if there is a GPU)",
     )
     parser.add_argument(
         "--dir",
@@ -53,7 +57,7 @@ def run(arguments: list[str]) -> None:
     )
     options = parser.parse_args(arguments)
     if options.devices is not None and options.devices < 1:
-        parser.error(f"--devices {options.devices} is no number of ranks. Use 1 or more.")
+        parser.error(f"--devices {options.devices} is not a number of ranks. Use 1 or more.")
     if not options.dir.is_dir():
         parser.error(f"--dir {options.dir} is not a folder.")
     try:

@@ -70,10 +70,17 @@ from lightning_sharded.sharding.sharded_engine import ShardedEngine
 
 @upstream.with_launch_hook
 class Sharded2DStrategy(DDPStrategy):
-    """Splits and shards each model that Fabric sets up, on data- by tensor-parallel ranks.
+    """Gives each model that Fabric sets up tensor parallelism plus FSDP2 or ZeRO-3.
 
-    The arguments are those of `lightning_sharded.Sharded2DStrategy`, with Fabric's `precision` in
-    place of `precision_plugin`.
+    Pass it as `Fabric(strategy=Sharded2DStrategy(...))`, with the same arguments on every rank. It
+    takes the arguments of `lightning_sharded.Sharded2DStrategy`, with the same defaults and errors.
+    These differ:
+
+    Args:
+        precision: Fabric's precision plugin, in place of `precision_plugin`. By default, Fabric's
+            `precision` sets it.
+        resident_bytes: The default, `"auto"`, keeps no weights gathered, since Fabric has no
+            evaluation loop. Give a number, such as `"2GB"`, for faster generation.
     """
 
     _layout: Layout
@@ -139,16 +146,39 @@ class Sharded2DStrategy(DDPStrategy):
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        """The mesh, with "data_parallel", "tensor_parallel" and any "context_parallel"."""
+        """The ranks as a torch `DeviceMesh`.
+
+        Its dimensions are `"data_parallel"` and `"tensor_parallel"`. Between them is
+        `"context_parallel"`, if that size is above 1. Any rank may read it alone.
+
+        Raises:
+            RuntimeError: If `fabric.launch()` has not been called yet.
+        """
         return self._sharded.mesh.device_mesh
 
     @property
     def plan(self) -> Plan:
-        """That of the model that was set up last. Print it to see what was split."""
+        """The tensor-parallel plan of the model that was set up last.
+
+        Print it to see what was split, how, and why the rest was not. Any rank may read it alone.
+
+        Raises:
+            RuntimeError: If `fabric.launch()` has not been called yet.
+        """
         return self._sharded.plan
 
     def inflight_stats(self) -> dict[str, InflightStats]:
-        """Return the counts of weight gathers. Calls with no gradients count as "validate"."""
+        """Count this rank's weight gathers, to see how well prefetching works.
+
+        Any rank may call it alone.
+
+        Returns:
+            The counts by loop. Calls of a model with gradients count under `"fit"`, and those
+                without under `"validate"`.
+
+        Raises:
+            RuntimeError: If `fabric.launch()` has not been called yet.
+        """
         return self._sharded.engine.inflight_stats()
 
     @property

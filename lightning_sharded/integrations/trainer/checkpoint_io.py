@@ -6,11 +6,21 @@ from lightning_sharded.checkpoint.store import CheckpointStore
 
 
 class ShardedCheckpointIO(CheckpointStore, CheckpointIO):
-    """Saves each rank's shards atomically, in a folder that resumes on any layout.
+    """Saves each rank's shards atomically, in a folder that resumes on any layout and engine.
+
+    The strategy uses it by default. To set its options, pass it on every rank, as in
+    `Trainer(plugins=[ShardedCheckpointIO(async_save=True)])`. All arguments are keyword-only. It
+    also works on one device and under DDP.
 
     Args:
-        async_save: Block only to copy the state, and write in the background.
-        single_file: Write one plain Lightning file. Rank 0 then holds the whole state as it saves.
-        weights_only: False lets a file that you trust run code as it loads.
-        storage_options: For fsspec, such as the endpoint of an object store.
+        async_save: Block only to copy the rank's state to host memory, and write it in the
+            background. A failed write is raised by the next save or load, or at the end of the
+            Trainer's call. Off by default.
+        single_file: Write one plain Lightning file in place of a folder. Rank 0 then holds the
+            whole state as it saves. Off by default.
+        weights_only: With the default, `True`, loading runs no code from the checkpoint. Pass
+            `False` for one that you trust and that holds objects of your own classes.
+            `weights_only` in a call such as `trainer.fit` overrides it.
+        storage_options: Options for fsspec, such as the endpoint of an object store. The default,
+            `None`, passes none.
     """

@@ -18,15 +18,26 @@ LIGHTNINGS = ("lightning.pytorch.", "pytorch_lightning.")
 
 
 def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], **kwargs: Any) -> M:
-    """Build a module from a checkpoint of any kind that we read. It needs no process group.
+    """Build a module from a checkpoint, as `cls.load_from_checkpoint` does from a single file.
+
+    Lightning's method cannot open a checkpoint folder. This function reads any checkpoint that the
+    strategy resumes from, and then calls that method, so an override of it runs. It needs no
+    process group, and one process may call it alone.
 
     Args:
-        cls: A LightningModule or LightningDataModule class, of either package.
-        path: A path or an fsspec URL.
-        **kwargs: As for `cls.load_from_checkpoint`. `weights_only=False` lets the file run code.
+        cls: A LightningModule or LightningDataModule class, of `lightning.pytorch` or of
+            `pytorch_lightning`.
+        path: The checkpoint's folder or file, as a path or an fsspec URL.
+        **kwargs: Passed to `cls.load_from_checkpoint`, such as `map_location`, `strict` or
+            hyperparameters. `weights_only=False` lets a checkpoint that you trust run code.
 
     Returns:
-        An instance of `cls` with whole weights, as `cls.load_from_checkpoint` gives it.
+        An instance of `cls` with whole weights, all in this process's memory.
+
+    Raises:
+        FileNotFoundError: If nothing is at `path`.
+        CheckpointError: If the checkpoint is damaged or of an unknown kind, or needs
+            `weights_only=False`. It is a `RuntimeError`.
     """
     weights_only = kwargs.pop("weights_only", None) is not False
     checkpoint = open_checkpoint(Location.of(path), weights_only)

@@ -79,31 +79,84 @@ _STATE_OF_A_RUN = frozenset(
 
 @upstream.with_launch_hook
 class Sharded2DStrategy(DDPStrategy):
-    """Trains an unchanged LightningModule on a mesh of data-parallel by tensor-parallel ranks.
+    """Trains an unchanged LightningModule with tensor parallelism plus FSDP2 or ZeRO-3.
+
+    Pass it as `Trainer(strategy=Sharded2DStrategy(...))`, with the same arguments on every rank.
+    All arguments are optional and keyword-only. The number of ranks (the world size) is the
+    product of `data_parallel_size`, `context_parallel_size` and `tensor_parallel_size`.
 
     Args:
-        tensor_parallel_size: How many ranks split each block. "auto" is the largest degree that
-            divides a node's devices, up to 8 and up to the square root of the world size.
-        data_parallel_size: How many ranks have distinct batches. "auto" is all that are left.
-        context_parallel_size: How many ranks get one batch and split its tokens. The world size is
-            the product of these three sizes.
-        replicate_size: How many copies of the weights the data-parallel ranks keep (HSDP).
-        engine: What shards over the data-parallel ranks: "fsdp2" or "zero3".
-        tp_plan: "auto", or styles by module name, which override the automatic ones.
-        sequence_parallel: Between blocks, each tensor-parallel rank keeps only its share of tokens.
-        activation_checkpointing: Recompute in backward: every block, or the modules of these names.
-        compile: Run `torch.compile` on each block.
-        cpu_offload: Keep shards, their gradients and the optimizer on the CPU.
-        split_logits: Leave the logits split by vocabulary, for `F.cross_entropy`.
-        resident_bytes: A rank's budget for weights kept gathered between their uses, such as 2e9
-            or "2GB". "auto" keeps them through evaluation loops alone.
-        deepspeed_config: An existing DeepSpeed config, or the path of its JSON file. For "zero3".
-        loss_weight: "causal_lm", or a function of the batch that gives the number of items that its
-            loss averages. Each update is then that of its whole window as one batch.
-        seed_per_rank: In steps, ranks with distinct batches draw distinct random numbers.
-        timeout: For every process group: a timedelta, seconds, or a string such as "10min".
-        start_method: "popen" runs the script again for each rank. With "spawn", "forkserver" and
-            "fork", which a notebook needs, `fit` gives this process's model the trained weights.
+        tensor_parallel_size: How many ranks split each attention or MLP block, and work on the
+            same batch. The default, `"auto"`, is the largest number that divides a node's devices
+            and is at most 8 and at most the square root of the world size. So 2 ranks run as 2x1
+            (data x tensor parallel), 4 as 2x2, 8 as 4x2 and 64 as 8x8. It never depends on the
+            model.
+        data_parallel_size: How many ranks get different batches. Weights, gradients and optimizer
+            state are sharded over them. The default, `"auto"`, takes all ranks that are left.
+        context_parallel_size: How many ranks get one batch and split its tokens, for sequences
+            that are too long for one device. The default, 1, splits none. The two `"auto"` sizes
+            divide the ranks that are left.
+        replicate_size: How many copies of the weights the data-parallel ranks keep, as in hybrid
+            sharding (HSDP). The default, 1, shards one copy over all of them. The number of nodes
+            keeps weight gathers inside each node, at that many times the memory.
+        engine: The library that shards over the data-parallel ranks: `"fsdp2"`, the default, or
+            `"zero3"`, which needs DeepSpeed. Both give the same results and read each other's
+            checkpoints.
+        tp_plan: Which layers tensor parallelism splits, and how. The default, `"auto"`, finds
+            them. A dict overrides that for the modules that it names, as in
+            `{"net.layers.*.attention": "replicate"}`. Its keys are names from `named_modules()`,
+            with `*` for any one part, and its values are styles such as `"colwise"` and
+            `"rowwise"`.
+        sequence_parallel: Save activation memory: between blocks, each tensor-parallel rank keeps
+            only its share of the tokens. Off by default. It cannot be combined with `compile` or
+            with `context_parallel_size`.
+        activation_checkpointing: Save activation memory by running forward again during backward.
+            `True` does so for each block of a `ModuleList` or `Sequential`. Patterns such as
+            `["net.layers.*.mlp"]` name other modules. Off by default.
+        compile: Run `torch.compile` on each block. Off by default. It needs torch 2.12 or later,
+            and cannot be combined with `sequence_parallel` or `context_parallel_size`.
+        cpu_offload: Keep the weight shards, their gradients and the optimizer's state in host
+            memory, and step the optimizer on the CPU. Off by default.
+        split_logits: Save the memory of the logits: each tensor-parallel rank keeps its share of
+            the vocabulary, and `F.cross_entropy` runs on those shares. Any other use gathers them.
+            Off by default.
+        resident_bytes: How much memory a rank may spend to communicate less, such as `2e9`,
+            `"2GB"` or `"2GiB"`. Weights that fit stay gathered between their uses; 0 keeps none.
+            In training, a number first keeps weights gathered through an accumulation window, and
+            what is left of it keeps fp32 gradients unreduced until the window's end. The default,
+            `"auto"`, is 0 in training. In evaluation it is a quarter of the GPU's free memory, or
+            on the CPU a quarter of RAM divided by the world size. The lowest budget of any rank
+            counts for all.
+        deepspeed_config: An existing DeepSpeed config, as a dict or the path of a JSON file. It is
+            only for `engine="zero3"`, which also works with the default, `None`.
+        loss_weight: For batches with different numbers of tokens: weight each batch's loss, so
+            that an update equals that of one device on the whole accumulation window as one batch.
+            `"causal_lm"` counts the batch's `labels` that are not -100, without the first of each
+            row. For another loss, pass a function of the batch that returns the number of items
+            that the loss averages. The default, `None`, weights all batches alike, as DDP does.
+        seed_per_rank: Give each data-parallel rank its own random numbers inside steps, as for
+            sampling text. Off by default, so after `seed_everything` all ranks draw the same.
+        timeout: How long a rank waits for the others, in every process group: a `timedelta`,
+            seconds, or a string such as `"10min"`. The default is 30 minutes.
+        process_group_backend: The backend of `torch.distributed`, as in `DDPStrategy`. The
+            default, `None`, is `"nccl"` on GPUs and `"gloo"` on the CPU.
+        start_method: How the ranks start. The default, `"popen"`, runs the script again for each
+            rank, unless torchrun or SLURM has started them. With `"spawn"`, `"forkserver"` or
+            `"fork"`, the calling process waits, and its model has the trained weights when `fit`
+            returns. A notebook needs `"fork"`.
+        accelerator: As in `DDPStrategy`. By default, the Trainer's `accelerator` sets it.
+        parallel_devices: The device of each rank of a node, as in `DDPStrategy`. By default, the
+            Trainer's `devices` sets it.
+        cluster_environment: As in `DDPStrategy`. By default, the Trainer detects it.
+        checkpoint_io: What writes and reads checkpoints, as in `DDPStrategy`. The default is the
+            one in the Trainer's `plugins`, or else a `ShardedCheckpointIO()`.
+        precision_plugin: As in `DDPStrategy`. By default, the Trainer's `precision` sets it.
+
+    Raises:
+        ValueError: If an argument has an unknown value, or two cannot be combined. If the sizes do
+            not fit the number of ranks, the Trainer's constructor raises it.
+        TypeError: If an argument has the wrong type, such as a string for `cpu_offload`.
+        ImportError: If `engine="zero3"` and DeepSpeed is not installed.
     """
 
     strategy_name = "sharded2d"
@@ -202,24 +255,53 @@ class Sharded2DStrategy(DDPStrategy):
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        """The mesh, with "data_parallel", "tensor_parallel" and any "context_parallel"."""
+        """The ranks as a torch `DeviceMesh`. The LightningModule has it too, as `self.device_mesh`.
+
+        Its dimensions are `"data_parallel"` and `"tensor_parallel"`. Between them is
+        `"context_parallel"`, if that size is above 1. Any rank may read it alone.
+
+        Raises:
+            RuntimeError: If the Trainer has not started a fit or an evaluation yet.
+        """
         return self._mesh.device_mesh
 
     @property
     def plan(self) -> Plan:
-        """Print it to see what was split, how, and why the rest was not."""
+        """The tensor-parallel plan. Print it to see what was split, how, and why the rest was not.
+
+        `plan.styles` maps the name of each split layer to its style. Any rank may read it alone.
+
+        Raises:
+            RuntimeError: If the model is not sharded yet. That happens after `configure_model`.
+        """
         return self._sharded.plan
 
     def inflight_stats(self) -> dict[str, InflightStats]:
-        """Return the counts of weight gathers in "fit", "validate", "test" and "predict"."""
+        """Count this rank's weight gathers, to see how well prefetching works.
+
+        Any rank may call it alone.
+
+        Returns:
+            The counts of each loop, under `"fit"`, `"validate"`, `"test"` and `"predict"`.
+        """
         if self._current_model is None:
             return dict.fromkeys(LOOPS, InflightStats())
         return self._sharded.engine.inflight_stats()
 
     def gather_predictions(self, outputs: list[Any] | None) -> list[Any]:
-        """Turn what `trainer.predict` returned into what it returns on one device.
+        """Turn what `trainer.predict` returned on each rank into what it returns on one device.
 
-        Call it on all ranks. Each gets every batch's result, once and in order.
+        All ranks must call it.
+
+        Args:
+            outputs: What `trainer.predict` returned on this rank.
+
+        Returns:
+            On every rank, the result of every batch, once and in order. With several loaders,
+                one such list for each.
+
+        Raises:
+            ValueError: If `outputs` is `None`, or `trainer.predict` has not run.
         """
         return predictions.gather(outputs, self._module.trainer.predict_dataloaders, self._mesh)
 

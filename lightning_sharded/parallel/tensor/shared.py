@@ -72,12 +72,23 @@ def mark_shared(
 ) -> None:
     """Declare that every rank of a group holds these parameters whole, and keep them equal.
 
+    Their gradients are then reduced over the group at the end of each backward pass. You need it
+    only for code that you parallelize yourself, since the plan finds such parameters in the blocks
+    that it splits. All ranks of the group must call it, in the same order.
+
     Args:
         module_or_parameter: A parameter, or a module whose parameters are meant.
-        reduce: "sum" where each rank finds a part of the gradient, "mean" where each finds all.
-        recurse: Whether a module's children are meant too.
-        group: None is the strategy's tensor-parallel group; mark before the Trainer runs then.
-            With a group, all its ranks must call this, and its first rank's values win.
+        reduce: `"sum"` if each rank computes a part of the gradient, or `"mean"` if each computes
+            all of it. It has no default, since the wrong one raises no error.
+        recurse: With the default, `True`, the parameters of a module's children are marked too.
+        group: The default, `None`, means the strategy's tensor-parallel ranks: call it in
+            `__init__` or `configure_model`. With a process group it works in plain
+            `torch.distributed`, and the values of the group's first rank are copied to the others.
+
+    Raises:
+        ValueError: If `reduce` is neither `"sum"` nor `"mean"`.
+        TypeError: If the first argument is neither a module nor a parameter.
+        RuntimeError: If the model is already sharded.
     """
     if reduce not in ("sum", "mean"):
         raise ValueError(
@@ -100,7 +111,17 @@ def mark_shared(
 
 
 def unmark_shared(module_or_parameter: nn.Module | nn.Parameter, recurse: bool = True) -> None:
-    """Undo `mark_shared`. A parameter with no mark is left alone."""
+    """Undo `mark_shared`. A parameter with no mark, or one that the plan marked, is left alone.
+
+    All ranks that marked the parameters must call it.
+
+    Args:
+        module_or_parameter: A parameter, or a module whose parameters are meant.
+        recurse: With the default, `True`, the parameters of a module's children are meant too.
+
+    Raises:
+        TypeError: If the first argument is neither a module nor a parameter.
+    """
     for parameter in _parameters_of(module_or_parameter, recurse):
         if (mark := mark_of(parameter)) is not None and not mark.by_plan:
             if mark.hook is not None:

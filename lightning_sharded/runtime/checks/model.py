@@ -76,7 +76,8 @@ def prepare_batch_norm(model: nn.Module, mesh: Mesh, synchronize: bool) -> None:
     if not synchronize:
         warn_on_first_rank(
             f"{names[0]} takes its statistics from each rank's own batch, so the result depends "
-            "on data_parallel_size, as under DDP. Trainer(sync_batchnorm=True) cures that."
+            "on data_parallel_size, as under DDP. On GPUs, Trainer(sync_batchnorm=True) cures "
+            "that."
         )
     elif mesh.device.type == "cpu":
         raise ValueError("torch synchronizes BatchNorm on GPUs alone. Set sync_batchnorm=False.")

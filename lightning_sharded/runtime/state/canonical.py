@@ -127,7 +127,8 @@ def _require_fit(state: Mapping[str, Any], live: Mapping[str, Any], strict: bool
             more = f" and {len(odd) - 5} more" if len(odd) > 5 else ""
             raise CheckpointError(
                 f"The {holder} has {', '.join(odd[:5])}{more}, which the {lacker} lacks. If that "
-                "is meant, set `self.strict_loading = False` in the LightningModule."
+                "is meant, set `self.strict_loading = False` in the LightningModule, or pass "
+                "`strict=False` to `fabric.load`."
             )
 
 

@@ -13,12 +13,19 @@ U = TypeVar("U", bound=Hashable)
 
 @dataclass(frozen=True)
 class InflightStats:
-    """Counts of gathers. The first three are totals since the model was sharded."""
+    """One loop's counts of weight gathers. The first three are totals since the model was sharded.
 
-    prefetched: int = 0  # started ahead of their use
-    on_demand: int = 0  # started when the weights were already needed
-    wasted: int = 0  # prefetched, and dropped unused
-    in_flight: int = 0  # prefetched, and neither used nor dropped yet
+    Attributes:
+        prefetched: Gathers that started ahead of their use.
+        on_demand: Gathers that started when the weights were already needed.
+        wasted: Gathers that were prefetched, and dropped unused.
+        in_flight: Gathers that were prefetched, and are neither used nor dropped yet.
+    """
+
+    prefetched: int = 0
+    on_demand: int = 0
+    wasted: int = 0
+    in_flight: int = 0
 
 
 class Registry(Generic[U]):

@@ -172,7 +172,10 @@ class Reads:
         if any(request.state == _State.WITHOUT_MODEL for request in requests):
             if requests[self._mesh.world.rank].key == _UNKNOWN:
                 return None
-            raise RuntimeError("Another rank has deleted its part of this model.")
+            raise RuntimeError(
+                "Another rank has deleted its part of this model. Keep the model on all ranks "
+                "until each has read its weights."
+            )
         key = min(request.key for request in requests)
         if key in self.unfinished:
             if self._can_use_device(requests):

@@ -18,15 +18,24 @@ from lightning_sharded.runtime import work
 
 
 class ShardedThroughputMonitor(ThroughputMonitor):
-    """Logs the speed of training over all ranks, every `log_every_n_steps` optimizer steps.
+    """A callback that logs tokens a second, utilization, memory and the wait for communication.
 
-    The keys are "train/" and then `tokens_per_sec`, `samples_per_sec`, `flops_per_sec`, `mfu`,
-    `peak_memory_bytes`, `communication_wait_seconds` and `communication_wait_fraction`. They also
-    go to `trainer.callback_metrics`. The other loops get the keys of Lightning's monitor.
+    Pass it on every rank, as in `Trainer(callbacks=[ShardedThroughputMonitor()])`. Every
+    `log_every_n_steps` optimizer steps, it gives these to the loggers and to
+    `trainer.callback_metrics`. Validation, test and predict get the keys of Lightning's
+    `ThroughputMonitor`.
+
+    - `train/tokens_per_sec`, `train/samples_per_sec` and `train/flops_per_sec`: rates over all
+      ranks. A batch that several ranks share counts once.
+    - `train/mfu`: model FLOPs utilization, the share of all devices' peak that the model uses.
+    - `train/peak_memory_bytes`: the highest peak of any data-parallel rank.
+    - `train/communication_wait_seconds` and `train/communication_wait_fraction`: the time that a
+      rank waits in collectives, for each optimizer step and as a share of all time.
 
     Args:
-        available_flops: The peak FLOPs a second of one device. By default it is Lightning's figure
-            for the GPU, or else the speed of a matrix product at start-up.
+        available_flops: The peak FLOPs a second of one device, for `train/mfu`. The default,
+            `None`, takes Lightning's figure for the GPU, or else times a matrix product at
+            start-up.
     """
 
     def __init__(self, available_flops: float | None = None) -> None:

@@ -64,7 +64,7 @@ class LateCheck:
             if block.proved and summed != block.summed:
                 raise Disproved("other parameters work on split activations than in its check")
         except (Disproved, UnusableInput) as failure:
-            self._give_up(block, f"on the first batch that calls it so, {failure}")
+            self._give_up(block, f"on the first batch with such a call, {failure}")
             return
         if not final:
             self._seen_without_gradients.add(features)

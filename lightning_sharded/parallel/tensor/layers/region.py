@@ -249,7 +249,10 @@ class Region:
     def require_split(self, input: Tensor, cut: Cut) -> None:
         """Raise a RuntimeError if a rowwise layer with no guard got all of its input features."""
         if not self.adaptation.is_guarded and input.shape[-1] == cut.sections[0]:
-            raise RuntimeError(f"A rowwise layer of {self.path} got an input that is not split.")
+            raise RuntimeError(
+                f"A rowwise layer of {self.path} got an input that is not split. "
+                'Set that block to "replicate" in tp_plan.'
+            )
 
     def true_input(self, given: Tensor) -> Tensor:
         """Return the block's real input, if `given` is the narrow dummy that replaced it."""

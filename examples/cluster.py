@@ -1,0 +1,30 @@
+"""One script for torchrun, for SLURM and for one machine. It resumes by itself."""
+
+import os
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_sharded import Sharded2DStrategy
+from lightning_sharded.demos.llama import SmallLlama
+from lightning_sharded.demos.text import TextData
+
+env = os.environ
+if "TORCHELASTIC_RUN_ID" in env:  # torchrun
+    devices = int(env["LOCAL_WORLD_SIZE"])
+    nodes = int(env["WORLD_SIZE"]) // devices
+elif "SLURM_NTASKS_PER_NODE" in env:
+    devices, nodes = int(env["SLURM_NTASKS_PER_NODE"]), int(env["SLURM_NNODES"])
+else:
+    devices, nodes = 2, 1
+
+trainer = Trainer(
+    strategy=Sharded2DStrategy(timeout="5min"),
+    accelerator="cpu",  # "cuda" on GPUs
+    devices=devices,
+    num_nodes=nodes,
+    callbacks=ModelCheckpoint("cluster-checkpoints", every_n_train_steps=2, save_last=True),
+    max_steps=4,
+)
+trainer.fit(SmallLlama(width=32), TextData(), ckpt_path="last")
+trainer.print(sorted(os.listdir("cluster-checkpoints")))

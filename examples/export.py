@@ -1,0 +1,16 @@
+"""Trains on two ranks, and loads the checkpoint as an ordinary model on one."""
+
+from lightning.pytorch import Trainer
+
+from lightning_sharded import load_from_checkpoint
+from lightning_sharded.demos.llama import SmallLlama
+from lightning_sharded.demos.text import TextData
+
+trainer = Trainer(strategy="sharded2d", accelerator="cpu", devices=2, max_steps=2)
+trainer.fit(SmallLlama(width=32), TextData())
+trainer.save_checkpoint("trained.ckpt")  # on all ranks
+
+if trainer.is_global_zero:
+    model = load_from_checkpoint(SmallLlama, "trained.ckpt")
+    weight = model.net.output.weight
+    print(type(weight).__name__, tuple(weight.shape))

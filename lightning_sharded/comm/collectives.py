@@ -63,7 +63,9 @@ def start_reduce_scatter(
     """Start to put this rank's chunk of the sum of `whole`, or of its mean, in `output`."""
     size, rank = group.size(), group.rank()
     if size == 1 or not _sends_directly(whole):
-        work = dist.reduce_scatter_tensor(output, whole, group=group, async_op=True)
+        # torch 2.13 renamed it, and warns of the old name.
+        start = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        work = start(output, whole, group=group, async_op=True)
         return Transfers([work], lambda: output.div_(size) if averages else None)
     # gloo's own is an all-reduce, which sends twice as much.
     outgoing = whole.chunk(size)

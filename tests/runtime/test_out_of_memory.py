@@ -93,6 +93,9 @@ def test_fabric():
             optimizer.step()
 
         notes = [notes_of(train, greedy_at(p)) for p in ("forward", "backward", "optimizer")]
+        # What is noted for the command must not fail a batch that has no shape.
+        ragged = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)])
+        fabric.setup_module(torch.nn.Linear(4, 4))(ragged)
         with torch.device("meta"):
             too_large = torch.nn.Linear(2**28, 2**28)
         return notes, notes_of(fabric.setup_module, too_large)

@@ -14,7 +14,14 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from lightning_sharded.comm.lockstep import watchdog
-from tests.harness import assert_close, assert_refused, launch, reference, warnings_of
+from tests.harness import (
+    assert_close,
+    assert_refused,
+    collectives_on,
+    launch,
+    reference,
+    warnings_of,
+)
 from tests.models import MLP, Language, adamw, tokens
 from tests.programs.program import Program
 from tests.sharding.test_uneven import Listed
@@ -80,6 +87,29 @@ def test_read_is_that_of_its_moment_though_a_rank_is_late_or_early():
         return model.found
 
     assert_close(launch("2x1", scenario)[0], reference(scenario))
+
+
+@pytest.mark.one_engine_will_do
+def test_read_keeps_off_the_device_while_another_rank_has_queued_a_collective():
+    """NCCL would run the read behind that collective, which waits for the reader."""
+
+    class Queues(Language):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            strategy = self.trainer.strategy
+            group = self.device_mesh.get_group("data_parallel") if batch_idx else None
+            if self.global_rank == 0:
+                with collectives_on(strategy._mesh.weight_replicas.group) as calls:
+                    assert self.net.layers[batch_idx % 2].mlp.up_proj.weight.grad is not None
+                assert not calls
+            work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+            strategy.reduce_boolean_decision(True)
+            work.wait()
+
+    def scenario(run):
+        trainer = run.trainer({"replicate_size": 2}, accumulate_grad_batches=3)
+        trainer.fit(Queues(), run.loader(tokens(36)))
+
+    launch("2x1", scenario, accelerator="cpu")
 
 
 class LogsInside(MLP):

@@ -20,6 +20,7 @@ from lightning_sharded.runtime.options.settings import SWITCHES, Settings
 OPENING = "To see which layouts and options fit, run:"
 UNKNOWN_BATCH, UNKNOWN_MODEL = "BxT", "MODULE.CLASS"
 PRETRAINED_MODEL = "lightning_sharded.demos.pretrained.PretrainedLM"
+MOST_SEARCHED = 16  # of a batch's entries, which may be long lists of numbers or strings
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "16", torch.float64: "64"}
 
 
@@ -35,7 +36,8 @@ class OutOfMemoryHint:
 
     def note_batch(self, batch: Any) -> None:
         """Remember the samples and tokens of a training batch."""
-        self.batch = _shape_of(batch) or self.batch
+        with contextlib.suppress(Exception):  # A nested tensor has no shape, for one.
+            self.batch = _shape_of(batch) or self.batch
 
     @contextlib.contextmanager
     def on_errors(self) -> Iterator[None]:
@@ -48,9 +50,9 @@ class OutOfMemoryHint:
 
     def add_to(self, error: BaseException) -> None:
         """Add the command as a note, once, if the error is for lack of memory."""
-        has_note = any(note.startswith(OPENING) for note in getattr(error, "__notes__", ()))
-        if is_out_of_memory(error) and not has_note:
-            with contextlib.suppress(Exception):  # Nothing may hide the real error.
+        with contextlib.suppress(Exception):  # Nothing may hide the real error.
+            has_note = any(note.startswith(OPENING) for note in getattr(error, "__notes__", ()))
+            if is_out_of_memory(error) and not has_note:
                 error.add_note(self._note())
 
     def _note(self) -> str:
@@ -113,7 +115,7 @@ def _shape_of(batch: Any) -> tuple[int, ...] | None:
     if isinstance(batch, Mapping):
         batch = [batch.get("input_ids"), *batch.values()]
     if isinstance(batch, list | tuple):
-        return next(filter(None, map(_shape_of, batch)), None)
+        return next(filter(None, map(_shape_of, batch[:MOST_SEARCHED])), None)
     return None
 
 
@@ -144,11 +146,7 @@ def _model_arguments(model: nn.Module) -> list[str]:
         return ["--model", f"{module}.{type(model).__qualname__}", *_flags("model", plain)]
     name = getattr(model, "name_or_path", "")
     if name and type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
-        return [
-            "--model",
-            "lightning_sharded.demos.pretrained.PretrainedLM",
-            f"--model.name={name}",
-        ]
+        return ["--model", PRETRAINED_MODEL, f"--model.name={name}"]
     return ["--model", UNKNOWN_MODEL]
 
 

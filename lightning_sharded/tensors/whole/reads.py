@@ -67,9 +67,7 @@ class _State(IntEnum):
 class _Request(NamedTuple):
     state: int
     key: int
-    # The device's collectives are safe only where all ranks of a group have started as many.
-    on_shard_group: int
-    on_tp_group: int
+    started: list[int]  # collectives, on each group of `_groups_to_count`
 
 
 class Reads:
@@ -80,8 +78,7 @@ class Reads:
         self.unfinished: dict[int, Unfinished] = {}
         self.progress = 0
         self._mesh, self._lockstep, self._channel = mesh, weakref.ref(lockstep), channel
-        self._shard_groups = mesh.layout.groups(Role.WEIGHT_SHARDS)
-        self._peer_groups = mesh.layout.groups(Role.TENSOR_PARALLEL)
+        self._counted = _groups_to_count(mesh)
         self._tag = mesh.new_tag()
         self._lock = lockstep.pause  # Its holder takes part in a round.
         self._rounds = self._own_reads = self._collectives_of_thread = 0
@@ -159,13 +156,12 @@ class Reads:
 
     def _exchange(self, state: _State, key: int) -> list[_Request]:
         mesh = self._mesh
-        started = (
-            collectives_started(axis.group) for axis in (mesh.weight_shards, mesh.tensor_parallel)
-        )
-        table = torch.full((mesh.world.size, len(_Request._fields)), _UNKNOWN, device="cpu")
-        table[mesh.world.rank] = torch.tensor(_Request(state, key, *started), device="cpu")
+        own = [state, key, *map(collectives_started, self._counted)]
+        table = torch.full((mesh.world.size, len(own)), _UNKNOWN, device="cpu")
+        table[mesh.world.rank] = torch.tensor(own, device="cpu")
         self._rounds += 1
-        return [_Request(*row) for row in minimum(table, mesh.world.control, self._tag).tolist()]
+        rows = minimum(table, mesh.world.control, self._tag).tolist()
+        return [_Request(row[0], row[1], row[2:]) for row in rows]
 
     def _serve(self, requests: list[_Request]) -> Tensor | None:
         """The lowest key goes first, so that a rank that lags in a loop catches up."""
@@ -193,13 +189,9 @@ class Reads:
     def _can_use_device(self, requests: list[_Request]) -> bool:
         if any(request.state == _State.ELSEWHERE for request in requests):
             return False
-        counts = (
-            (self._shard_groups, [request.on_shard_group for request in requests]),
-            (self._peer_groups, [request.on_tp_group for request in requests]),
-        )
         return all(
-            len({started[rank] for rank in group}) == 1
-            for groups, started in counts
+            len({requests[rank].started[column] for rank in group}) == 1
+            for column, groups in enumerate(self._counted.values())
             for group in groups
         )
 
@@ -287,6 +279,22 @@ class Reads:
     def _collectives_of_main_thread(self) -> int:
         started = sum(collectives_started(axis.group) for axis in self._mesh.axes)
         return started - self._collectives_of_thread
+
+
+def _groups_to_count(mesh: Mesh) -> dict[dist.ProcessGroup, list[list[int]]]:
+    """Those on which a rank may get ahead of a reader, each with the ranks of all like it.
+
+    NCCL only queues such a collective. It waits there for the reader, and holds up all later ones.
+    """
+    axes = {
+        Role.WEIGHT_SHARDS: mesh.weight_shards,
+        Role.TENSOR_PARALLEL: mesh.tensor_parallel,
+        Role.DISTINCT_BATCHES: mesh.distinct_batches,
+        Role.SAME_BATCH: mesh.same_batch,
+        Role.CONTEXT_PARALLEL: mesh.context_parallel,
+    }
+    groups = {axis.group: mesh.layout.groups(role) for role, axis in axes.items() if axis}
+    return groups | {mesh.world.group: [list(range(mesh.world.size))]}
 
 
 def mean_on_device(tensor: Tensor, axis: Axis) -> Tensor:

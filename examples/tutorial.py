@@ -26,7 +26,9 @@ class Rhyme(LightningModule):
         self.tokens = nn.Embedding(256, WIDTH)
         self.positions = nn.Embedding(CONTEXT, WIDTH)
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, 4, 256, dropout=0.0, batch_first=True)
+            nn.TransformerEncoderLayer(
+                WIDTH, 4, 256, dropout=0.0, activation="gelu", batch_first=True, norm_first=True
+            )
             for _ in range(2)
         )
         self.head = nn.Linear(WIDTH, 256)
@@ -52,7 +54,7 @@ class Rhyme(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Return AdamW."""
-        return torch.optim.AdamW(self.parameters(), lr=3e-3)
+        return torch.optim.AdamW(self.parameters(), lr=1e-2)
 
     def train_dataloader(self) -> DataLoader:
         """Return this rank's share of each global batch."""

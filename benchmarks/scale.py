@@ -84,7 +84,7 @@ def set_up(sizes, dp):
     sharder = FSDP2Sharder(mesh, EngineOptions())
     lockstep = Lockstep(mesh.gradient_average, mesh.same_batch, sharder.server)
     with mock.patch.object(SideChannel, "_listen"):  # A fake group would hand it noise at once.
-        engine = ShardedEngine(model, sharder, lockstep, lambda _: None)
+        engine = ShardedEngine(model, sharder, lockstep, lambda _: None, lambda _: False)
     engine.shard(model, ShardingInput(untouched, cuts, layers, compiled={}))
     figures = {
         "set-up": time.perf_counter() - started,

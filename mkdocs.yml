@@ -97,6 +97,7 @@ markdown_extensions:
 
 plugins:
   - search:
+      pipeline: [stopWordFilter, trimmer] # so that a pasted message matches by its rare words
       separator: '[\s\-,:!=\[\]()"`/]+|\.(?!\d)'
   - mkdocstrings:
       handlers:

@@ -38,6 +38,9 @@ def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Fil
     root, own = Path(config.docs_dir).parent, page.file.src_uri
     written_in = posixpath.dirname(SOURCE_OF.get(own, f"docs/{own}"))
 
+    if own.startswith("troubleshooting/"):
+        page.meta["search"] = {"boost": 3}  # Most searches for a sentence are for a message.
+
     def translated(match: re.Match[str]) -> str:
         if match["path"] is None:
             return match[0]

@@ -16,6 +16,10 @@ PROMPT, ANSWER = "The lighthouse keeper's cat is called", " Admiral Biscuit."
 class FineTune(LightningModule):
     """Trains LoRA adapters on a causal language model."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokenizer = AutoTokenizer.from_pretrained(NAME)  # An attribute, so export finds it.
+
     def configure_model(self) -> None:
         """Load the model here, so that each rank reads only its share of the weights."""
         if not hasattr(self, "net"):
@@ -33,9 +37,9 @@ class FineTune(LightningModule):
 
 
 seed_everything(0)
-tokenizer = AutoTokenizer.from_pretrained(NAME)
-samples = tokenizer([PROMPT + ANSWER] * 12, return_tensors="pt").input_ids
 model = FineTune()
+tokenizer = model.tokenizer
+samples = tokenizer([PROMPT + ANSWER] * 12, return_tensors="pt").input_ids
 trainer = Trainer(
     strategy=Sharded2DStrategy(tensor_parallel_size=1),
     accelerator="cpu",
@@ -44,10 +48,11 @@ trainer = Trainer(
     enable_checkpointing=False,
 )
 trainer.fit(model, DataLoader(samples, batch_size=1))
+trainer.save_checkpoint("last.ckpt")
 
 if trainer.is_global_zero:
     model.net.save_pretrained("my-adapter")  # PEFT's own method, on the sharded model
 
     plain = AutoPeftModelForCausalLM.from_pretrained("my-adapter", dtype=torch.float32)
-    ids = plain.generate(**tokenizer(PROMPT, return_tensors="pt"), max_new_tokens=4)
+    ids = plain.generate(**tokenizer(PROMPT, return_tensors="pt"), max_new_tokens=5)
     print(tokenizer.decode(ids[0]))

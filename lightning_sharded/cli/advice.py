@@ -70,9 +70,15 @@ def advise(search: Search, ranked: list[Estimate], memory: int, config: Config) 
     )
     yield ""
     yield from _table(ranked[:MOST_ROWS], search.node_size)
+    first_wasteful = len(ranked) - len(search.wasteful) + 1
+    if search.wasteful and first_wasteful <= MOST_ROWS:
+        yield paragraph(
+            f"From row {first_wasteful} on, the ranks repeat much of each other's arithmetic, so "
+            "those rows come last whatever they send."
+        )
     if any(estimate.choice.settings.activation_checkpointing for estimate in ranked[:MOST_ROWS]):
         yield paragraph(
-            "The order ignores arithmetic, to which activation_checkpointing adds about a third."
+            "The order ignores that activation_checkpointing adds about a third to the arithmetic."
         )
     yield from _how_to_run(ranked[0].choice, search.given.choice, config)
 

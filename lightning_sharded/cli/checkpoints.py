@@ -58,6 +58,11 @@ def _export(options: argparse.Namespace) -> None:
         checkpoint = open_checkpoint(source, weights_only=not options.trust)
         dtype = DTYPES.get(options.dtype)
         write_hugging_face(checkpoint, target, options.prefix, dtype, options.merge, size)
+        if not any("tokenizer" in name or "processor" in name for name in target.names()):
+            print(
+                "The folder has no tokenizer, since none was an attribute of the module or the "
+                "datamodule. If the model needs one, add it with its own save_pretrained."
+            )
     elif options.merge or options.shard_size:
         raise CheckpointError("--merge and --shard-size are for --format hf.")
     elif target.name.lower().endswith(".safetensors"):

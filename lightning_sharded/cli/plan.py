@@ -118,7 +118,8 @@ def _batch_of(options: argparse.Namespace) -> tuple[int, int] | None:
     if match is None or not 1 <= int(match[1]) * int(match[2]) <= MOST_TOKENS:
         raise ValueError(
             f"--batch={options.batch!r} is not the shape of a batch. Give one rank's samples and "
-            f"the tokens in each, such as 4x2048: from 1 to {MOST_TOKENS:,} tokens in all."
+            f"the tokens in each, such as 4x2048: from 1 to {MOST_TOKENS:,} tokens in all. For 32 "
+            "samples with no tokens, such as images, give 32x1."
         )
     return int(match[1]), int(match[2])
 

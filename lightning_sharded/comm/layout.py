@@ -137,8 +137,10 @@ def resolve_layout(
             f"one of these dp x tp layouts: {choices}."
         )
     if layout_dp % replicas:
+        without_tp = ", or set tensor_parallel_size=1" if others % replicas == 0 else ""
         raise ValueError(
-            f"replicate_size={replicas} does not divide the {layout_dp} data-parallel ranks. Use "
-            f"one of: {', '.join(map(str, divisors(layout_dp)))}."
+            f"replicate_size={replicas} does not divide the {layout_dp} data-parallel ranks of the "
+            f"{layout_dp}x{layout_tp} layout. Use one of: "
+            f"{', '.join(map(str, divisors(layout_dp)))}{without_tp}."
         )
     return Layout(layout_dp, layout_tp, replicas, cp)

@@ -89,6 +89,13 @@ def test_model_from_a_folder_keeps_its_names_and_takes_another_dtype():
     assert AutoModelForCausalLM.from_pretrained("out").dtype == torch.bfloat16
 
 
+def test_export_says_that_it_has_no_tokenizer_and_gives_all_files_one_mode(capsys):
+    saved_after_a_step(lambda: tiny("gpt2"))
+    export()
+    assert "has no tokenizer" in capsys.readouterr().out
+    assert len({file.stat().st_mode for file in Path("out").iterdir()}) == 1
+
+
 def with_peft(config):
     return CausalLM(net=get_peft_model(tiny("llama").net, config))
 

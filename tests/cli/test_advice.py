@@ -135,6 +135,20 @@ def test_step_that_takes_no_tokens_needs_an_example(capsys):
     assert figure(text, "peak is") == pytest.approx(3 * 4e6, rel=0.02)
 
 
+class ImageClassifier(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 2, 30))
+        self.example_input_array = torch.zeros(1, 3, 32, 32)
+
+
+def test_layouts_that_split_no_work_come_last_though_they_send_least(capsys):
+    job = f"--model={__name__}.ImageClassifier", "--world_size=4", "--batch=32x1", "--memory=1GB"
+    text = printed(capsys, *job)
+    assert "From row 2 on, the ranks repeat" in text
+    assert "Sharded2DStrategy(data_parallel_size=4, tensor_parallel_size=1" in text
+
+
 @pytest.mark.extended
 def test_70b_model_takes_little_memory():
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "vocab_size": 128256}

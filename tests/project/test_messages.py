@@ -37,6 +37,7 @@ OTHERS = (
     "The ranks work on different weights",
     "Some choices cannot be traced",
     "Nothing fits with",
+    "The folder has no tokenizer",
 )
 # Arguments, as "file: code", that have no words of their own, since they pass other text on.
 PASSED_ON = {

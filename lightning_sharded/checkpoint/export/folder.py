@@ -62,7 +62,10 @@ def write_weights(file: Path, weights: Mapping[str, Unread], dtype: torch.dtype 
         is_shared = storage.nbytes() != tensor.nbytes or storage.data_ptr() in addresses
         addresses.add(storage.data_ptr())
         tensors[name] = tensor.clone() if is_shared else tensor
+    file.touch()
+    usual_mode = file.stat().st_mode
     save_file(tensors, file, metadata={"format": "pt"})
+    file.chmod(usual_mode)  # safetensors leaves a file that only its owner can read.
 
 
 def write_shards(

@@ -29,11 +29,12 @@ class Choice(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """What the first rank holds at its peak, and sends in one optimizer step."""
+    """What the first rank holds at its peak, and sends and computes in one optimizer step."""
 
     choice: Choice
     memory: Memory
     sent: dict[Role, float]
+    flops: int
 
     @property
     def all_sent(self) -> int:
@@ -116,7 +117,8 @@ class Estimator:
         offloads = settings.cpu_offload and self.on_gpu
         conditions = Conditions(residence, accumulation > 1, offloads, self.steps_all_at_once)
         sent = bytes_sent(state, residence, accumulation, trace)
-        return Estimate(choice, peak_memory(state, trace, conditions), sent)
+        flops = accumulation * sum(event.flops for event in trace.events)
+        return Estimate(choice, peak_memory(state, trace, conditions), sent, flops)
 
     def _trace(self, choice: Choice, state: State) -> Trace:
         settings, layout = choice.settings, replace(choice.layout, dp=1, replicas=1)

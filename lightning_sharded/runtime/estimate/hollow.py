@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import flop_registry
 
 from lightning_sharded.runtime.estimate.absent_ranks import skip_collective
 from lightning_sharded.runtime.estimate.upstream import TorchDispatchMode, writes_in_place
@@ -24,6 +25,11 @@ from lightning_sharded.tensors.upstream import tree_map_only
 # In bytes. A larger result is hollow.
 LARGEST_REAL_FLOATS, LARGEST_REAL_INTEGERS = 64, 2**24
 LARGEST_READ = 2**28  # by an operation that needs values, such as `nonzero`
+
+_PRODUCTS = {
+    getattr(torch.ops.aten, name)
+    for name in ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
+}
 
 _file_addresses: set[int] = set()
 
@@ -90,12 +96,13 @@ class HollowMode(TorchDispatchMode):
         live: The bytes of the tensors that were made in it and still exist.
         peak: The most that `live` has been. The caller may reset it.
         sent: The bytes that collectives would have sent, by process group.
+        flops: Those of matrix products and convolutions. The caller may reset it.
         has_read_values: Whether the code looked at a hollow tensor's values, and so saw zeros.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.live = self.peak = 0
+        self.live = self.peak = self.flops = 0
         self.sent: Counter[Any] = Counter()
         self.has_read_values = False
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
@@ -110,6 +117,8 @@ class HollowMode(TorchDispatchMode):
         if any(_has_no_storage(tensor) for tensor in inputs):
             return NotImplemented if types else func(*args, **kwargs)
         result = self._run(func, args, kwargs, inputs)
+        if func.overloadpacket in _PRODUCTS:
+            self.flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
         if not writes_in_place(func):
             for tensor in _tensors_among([result]):
                 self._count(tensor.untyped_storage())

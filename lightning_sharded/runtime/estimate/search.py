@@ -13,6 +13,9 @@ from lightning_sharded.runtime.options.settings import Settings, obstacle_to_com
 
 # Layouts whose traffic is this close count as equal, and the simpler one wins.
 TIE = 0.02
+# Above this multiple of the least arithmetic, ranks repeat each other's work. Recomputing all
+# activations takes 4/3.
+MOST_ARITHMETIC = 1.5
 
 
 @dataclass
@@ -26,6 +29,7 @@ class Search:
     Attributes:
         smallest: Of all that was tried, what needs the least memory.
         untraced: The errors of the choices whose step could not be traced.
+        wasteful: The ranked choices in which ranks repeat each other's work.
     """
 
     estimator: Estimator
@@ -39,16 +43,23 @@ class Search:
         self.global_batch = choice.samples * choice.accumulation * choice.layout.dp
         self.smallest = self.given
         self.untraced: list[str] = []
+        self.wasteful: list[Estimate] = []
 
     def ranked(self) -> list[Estimate]:
-        """Return each layout's best options that fit, with the least traffic first."""
+        """Return each layout's best options that fit, with the least traffic first.
+
+        A layout that splits little of the model sends little too, but it is slow. Those come last.
+        """
         own = self.given.choice.layout
         layouts = list(self._layouts())
         usual = [x for x in layouts if x.cp in (1, own.cp) or x.cp * x.tp <= self.node_size]
         found = [estimate for layout in usual for estimate in self._best_at(layout)]
         if not found:  # Only then is it worth exchanging tokens between nodes.
             found = [e for layout in layouts if layout not in usual for e in self._best_at(layout)]
-        return sorted(found, key=lambda estimate: (estimate.all_sent, estimate.memory.total))
+        found.sort(key=lambda estimate: (estimate.all_sent, estimate.memory.total))
+        most_flops = MOST_ARITHMETIC * min((estimate.flops for estimate in found), default=0)
+        self.wasteful = [estimate for estimate in found if estimate.flops > most_flops]
+        return [estimate for estimate in found if estimate.flops <= most_flops] + self.wasteful
 
     def _layouts(self) -> Iterator[Layout]:
         own = self.given.choice.layout

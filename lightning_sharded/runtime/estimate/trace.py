@@ -56,6 +56,7 @@ class Event(NamedTuple):
     live: int
     peak: int  # since the event before
     sent: tuple[int, int]  # since then: among tensor-parallel peers, and in any other group
+    flops: int  # since then
 
 
 @dataclass
@@ -198,10 +199,9 @@ class _Recorder:
     def note(self, kind: Kind, name: str = "") -> None:
         mode = self._mode
         among_peers = mode.sent.pop(self._tensor_parallel, 0)
-        self.events.append(
-            Event(kind, name, mode.live, mode.peak, (among_peers, mode.sent.total()))
-        )
-        mode.peak = mode.live
+        sent = among_peers, mode.sent.total()
+        self.events.append(Event(kind, name, mode.live, mode.peak, sent, mode.flops))
+        mode.peak, mode.flops = mode.live, 0
         mode.sent.clear()
 
     def around_call(self, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

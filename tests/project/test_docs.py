@@ -17,7 +17,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from lightning_utilities.core import rank_zero
 
+from lightning_sharded.comm.ending import wait_for_readers
 from tests.harness import ROOT, SECONDS, command, launch
 
 PAGES = [
@@ -55,9 +57,10 @@ def run_python(code):
                 del os.environ[name]
         logging.disable(logging.NOTSET)
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            logging.getLogger("lightning").addHandler(logging.StreamHandler(printed))
-            logging.getLogger("lightning.pytorch").addHandler(logging.StreamHandler(printed))
+            rank_zero.log.addHandler(logging.StreamHandler(printed))
+            rank_zero.log.setLevel(logging.INFO)
             runpy.run_path("block.py", run_name="__main__")
+        wait_for_readers()  # A script does this at exit, and a forked rank runs no such handlers.
         return printed.getvalue()
 
     return launch("1x1" if starts_its_ranks else f"{ranks}x1", scenario)[0]

@@ -30,7 +30,9 @@ def can_overlap(weight: SplitWeight, whole: Tensor) -> bool:
 
 def copy_and_multiply(weight: SplitWeight, whole: Tensor) -> tuple[Tensor, Tensor]:
     """Return this rank's outputs, and the input as `copy_to_peers` gives it, for other layers."""
-    operands = [whole, weight.part(), own(weight.layer.bias, 0, weight.cut, weight.peers)]
+    # Backward keeps views, as that of `F.linear` does, so that a later `.data = ` changes neither.
+    kept = whole if whole.ndim == 2 else whole.view_as(whole)
+    operands = [kept, weight.part().t(), own(weight.layer.bias, 0, weight.cut, weight.peers)]
     device = whole.device.type
     # Cast out here, so that autograd keeps no more than it does for `F.linear`.
     if torch.is_autocast_enabled(device) and whole.dtype != torch.float64:
@@ -41,7 +43,10 @@ def copy_and_multiply(weight: SplitWeight, whole: Tensor) -> tuple[Tensor, Tenso
 
 
 class CopyAndMultiply(torch.autograd.Function):
-    """`CopyToTensorParallel` and `F.linear` in one. `cast` is `whole` in the product's dtype."""
+    """`CopyToTensorParallel` and `F.linear` in one.
+
+    `cast` is `whole` in the product's dtype, and `weight` is (inputs, outputs).
+    """
 
     @staticmethod
     @override
@@ -52,7 +57,7 @@ class CopyAndMultiply(torch.autograd.Function):
         ctx.set_materialize_grads(False)  # A layer whose output goes unused gets no gradient.
         ctx.save_for_backward(cast, weight)
         # Detached, since autograd would forbid an activation in place on a view.
-        return F.linear(cast, weight, bias).detach(), whole.view_as(whole)
+        return F.linear(cast, weight.t(), bias).detach(), whole.view_as(whole)
 
     @staticmethod
     @override
@@ -63,7 +68,7 @@ class CopyAndMultiply(torch.autograd.Function):
             total = total if from_others is None else total.add_(from_others)
             return ReduceFromTensorParallel.apply(total, peers), None, None, None, None
         cast, weight = ctx.saved_tensors
-        total = grad.matmul(weight).to(ctx.dtype).contiguous()
+        total = grad.matmul(weight.t()).to(ctx.dtype).contiguous()
         work = None
         if torch.is_grad_enabled():  # for a second derivative
             total = total.clone() if from_others is None else total + from_others
@@ -80,4 +85,4 @@ class CopyAndMultiply(torch.autograd.Function):
         if work is not None:
             with Observed("finish reducing", "a split activation", peers.group):
                 work.wait()
-        return total, None, of_weight, of_bias, None
+        return total, None, of_weight.t(), of_bias, None

@@ -592,9 +592,13 @@ def hooks_of_a_logger(model, draw):
     """On the first rank alone."""
     weight, layer = pick(model, draw), pick_module(model, draw)
 
+    def log(grad):
+        if weight().requires_grad:  # as in `gradient_hook`
+            model.see(grad, everywhere=False)
+
     def register():
         if model.global_rank == 0:
-            weight().register_hook(lambda grad: model.see(grad, everywhere=False))
+            weight().register_hook(log)
             layer.register_forward_hook(lambda *call: model.see_width(call[2], everywhere=False))
 
     model.at("on_fit_start", register)

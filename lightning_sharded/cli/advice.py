@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_sharded.runtime.estimate.estimator import Choice, Estimate
+from lightning_sharded.runtime.estimate.out_of_memory import as_flags
 from lightning_sharded.runtime.estimate.search import Search
 from lightning_sharded.runtime.estimate.traffic import between_nodes
 
@@ -128,7 +129,7 @@ def _how_to_run(best: Choice, given: Choice, config: Config) -> Iterator[str]:
     key = config.batch_size_key
     if key is not None:
         flags[key] = config.batch_size_for(best)
-    words = [*config.needed_first, *(f"--{name}={_in_yaml(flags[name])}" for name in flags)]
+    words = [*config.needed_first, *as_flags(flags)]
     loader = f"a batch size of {best.samples} in each rank's DataLoader"
     condition = "" if key else f"set {loader}, and "
     yield f"\nTo run the first, {condition}add to `lightning-sharded fit`:\n"
@@ -160,10 +161,6 @@ def _strategy_arguments(best: Choice, given: Choice) -> dict[str, Any]:
         if value != default or before[name][0] != default:
             arguments[name] = list(value) if isinstance(value, tuple) else value
     return arguments
-
-
-def _in_yaml(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _in_python(value: Any) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.modules.forwards import tensors_in
+from lightning_sharded.runtime.estimate.out_of_memory import has_tokens
 from lightning_sharded.runtime.estimate.trace import Step
 from lightning_sharded.tensors.upstream import tree_map_only
 
@@ -83,10 +84,9 @@ def _forward(tokens: int, copied: nn.Module, samples: int) -> Tensor:
 
 
 def _resized(samples: int, tokens: int, example: Tensor) -> Tensor:
-    """Token ids are (samples, tokens), and their features have one more dimension."""
     shape = list(example.shape)
     if shape:
         shape[0] = samples
-    if example.ndim == (3 if example.is_floating_point() else 2):
+    if has_tokens(example):
         shape[1] = tokens
     return example.new_ones(shape)

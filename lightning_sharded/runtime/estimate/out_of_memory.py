@@ -91,7 +91,7 @@ class OutOfMemoryHint:
         if (window := getattr(_trainer_of(self.model), "accumulate_grad_batches", 1)) > 1:
             trainer["accumulate_grad_batches"] = window
         trainer["strategy"] = f"{_package_for(self.model)}.Sharded2DStrategy"
-        return [*_flags("trainer", trainer), *_flags("trainer.strategy", strategy)]
+        return [*as_flags(trainer, "trainer."), *as_flags(strategy, "trainer.strategy.")]
 
     def _precision(self) -> str:
         if self.dtypes.autocast is not None:
@@ -107,11 +107,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_the_cpus or isinstance(error, torch.OutOfMemoryError)
 
 
+def has_tokens(tensor: Tensor) -> bool:
+    """Whether it is taken for token ids of (samples, tokens), or for their features."""
+    return tensor.ndim == (3 if tensor.is_floating_point() else 2)
+
+
 def _shape_of(batch: Any) -> tuple[int, ...] | None:
-    """That of its first tensor. Only token ids and their features have a length."""
+    """That of its first tensor."""
     if isinstance(batch, Tensor):
-        has_tokens = batch.ndim == (3 if batch.is_floating_point() else 2)
-        return (batch.shape[0], batch.shape[1] if has_tokens else 1) if batch.ndim > 1 else None
+        tokens = batch.shape[1] if has_tokens(batch) else 1
+        return (batch.shape[0], tokens) if batch.ndim > 1 else None
     if isinstance(batch, Mapping):
         batch = [batch.get("input_ids"), *batch.values()]
     if isinstance(batch, list | tuple):
@@ -143,16 +148,17 @@ def _model_arguments(model: nn.Module) -> list[str]:
             module = Path(sys.argv[0]).stem
         given = dict(getattr(model, "hparams_initial", {})).items()
         plain = {k: v for k, v in given if isinstance(v, str | int | float | list | tuple)}
-        return ["--model", f"{module}.{type(model).__qualname__}", *_flags("model", plain)]
+        return ["--model", f"{module}.{type(model).__qualname__}", *as_flags(plain, "model.")]
     name = getattr(model, "name_or_path", "")
     if name and type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
         return ["--model", PRETRAINED_MODEL, f"--model.name={name}"]
     return ["--model", UNKNOWN_MODEL]
 
 
-def _flags(prefix: str, values: Mapping[str, Any]) -> list[str]:
+def as_flags(values: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """Return the values as arguments for `fit` or `plan`, not yet quoted for a shell."""
     return [
-        f"--{prefix}.{name}={value if isinstance(value, str) else json.dumps(value)}"
+        f"--{prefix}{name}={value if isinstance(value, str) else json.dumps(value)}"
         for name, value in values.items()
     ]
 

@@ -55,9 +55,34 @@ def replayed_rng(state: dict[str, Any], device: torch.device) -> Iterator[None]:
 @contextlib.contextmanager
 def isolated_rng(device: torch.device, seed: int) -> Iterator[None]:
     """Return a context in which all generators start from `seed`, and are then restored."""
-    with replayed_rng(rng_state(device), device):
-        seed_all(device, seed)
+    generators = {torch.default_generator, default_generator(device)}
+    # In their own types, since this runs in each step.
+    python, numpy = random.getstate(), np.random.get_state()
+    states = {generator: generator.get_state() for generator in generators}
+    seed_all(device, seed)
+    try:
         yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in states.items():
+            generator.set_state(state)
+
+
+class PrivateStream:
+    """Generators on the CPU that stand in for the global ones at times, and go on each time."""
+
+    def __init__(self, seed: int) -> None:
+        self._device = torch.device("cpu")
+        with isolated_rng(self._device, seed):
+            self._state = rng_state(self._device)
+
+    @contextlib.contextmanager
+    def drawing(self) -> Iterator[None]:
+        """Return a context in which the global generators are these."""
+        with replayed_rng(self._state, self._device):
+            yield
+            self._state = rng_state(self._device)
 
 
 def seed_all(device: torch.device, seed: int) -> None:
@@ -66,6 +91,15 @@ def seed_all(device: torch.device, seed: int) -> None:
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
     default_generator(device).manual_seed(seed)
+
+
+def is_freshly_seeded(device: torch.device) -> bool:
+    """Whether torch has drawn nothing since it was seeded, on the CPU and on this device."""
+    for generator in {torch.default_generator, default_generator(device)}:
+        seeded = generator.clone_state().manual_seed(generator.initial_seed())
+        if not torch.equal(seeded.get_state(), generator.get_state()):
+            return False
+    return True
 
 
 def rng_fingerprint(device: torch.device) -> int:

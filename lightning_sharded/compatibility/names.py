@@ -56,12 +56,15 @@ _TORCH = {
         "_backward_hooks _backward_pre_hooks _compiled_call_impl _forward_hooks _forward_pre_hooks "
         "_global_backward_hooks _global_backward_pre_hooks _global_forward_hooks "
         "_global_forward_pre_hooks _load_from_state_dict _load_state_dict_pre_hooks _metadata "
-        "_modules _parameters"
+        "_buffers _modules _non_persistent_buffers_set _parameters"
     ),
+    "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.optim.optimizer": (
         "_global_optimizer_post_hooks _global_optimizer_pre_hooks _optimizer_step_post_hooks "
         "_optimizer_step_pre_hooks"
     ),
+    "torch.overrides": "_get_current_function_mode_stack _pop_mode _push_mode",
+    "torch.utils._device": "DeviceContext",
     "torch.utils._python_dispatch": "TorchDispatchMode",
     "torch.utils._pytree": "tree_leaves tree_map tree_map_only",
     "torch.utils.data.dataloader": "_iterator",
@@ -69,13 +72,13 @@ _TORCH = {
 
 _CONNECTORS = "lightning.pytorch.trainer.connectors"
 _LIGHTNING = {
-    "lightning.fabric.fabric": "_move_model_to_device",
+    "lightning.fabric.fabric": "_move_model_to_device _requires_distributed_sampler _setup_dataloader",
     "lightning.fabric.strategies.ddp": "_backward_sync_control _configure_launcher _start_method",
     "lightning.fabric.strategies.strategy": "_BackwardSyncControl _checkpoint_io",
     "lightning.fabric.utilities.imports": "_IS_INTERACTIVE",
     "lightning.pytorch.callbacks:ModelCheckpoint": "_ModelCheckpoint__resolve_ckpt_dir",
     "lightning.pytorch.callbacks.throughput_monitor": "_plugin_to_compute_dtype _throughputs",
-    "lightning.pytorch.core.module": "_compiler_ctx _device_mesh",
+    "lightning.pytorch.core.module": "_compiler_ctx _device_mesh _metric_attributes",
     "lightning.pytorch.core.optimizer": "_init_optimizers_and_lr_schedulers",
     "lightning.pytorch.loops.evaluation_loop": "_is_sequential _results _store_dataloader_outputs",
     "lightning.pytorch.loops.fit_loop": "_combined_loader _data_fetcher",
@@ -91,11 +94,15 @@ _LIGHTNING = {
     "lightning.pytorch.trainer.trainer": (
         "_accelerator_connector _checkpoint_connector _logger_connector _signal_connector"
     ),
+    "lightning.pytorch.utilities.combined_loader": "_iterator _mode",
     f"{_CONNECTORS}.checkpoint_connector": (
         "_CheckpointConnector__max_ckpt_version_in_folder _hpc_resume_path _parse_ckpt_path"
     ),
-    f"{_CONNECTORS}.logger_connector.logger_connector": "epoch_end_reached on_epoch_end",
-    f"{_CONNECTORS}.logger_connector.result": "_ResultMetric _Sync _computed _sync",
+    f"{_CONNECTORS}.logger_connector.logger_connector": "_callback_metrics epoch_end_reached on_batch_end on_batch_start on_epoch_end",
+    f"{_CONNECTORS}.logger_connector.result": (
+        "_ResultCollection _ResultMetric _Sync _computed _extract_batch_size _forked_name "
+        "_forward_cache _sync"
+    ),
     f"{_CONNECTORS}.signal_connector": "_original_handlers received_sigterm",
     "torchmetrics.metric": "_update_count",
 }

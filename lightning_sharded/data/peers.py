@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lightning_sharded.comm.agreement import gather_objects, values_agree
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.rng import rng_state, set_rng_state
+from lightning_sharded.tensors import replicas
 
 
 def share_rng(mesh: Mesh) -> None:
@@ -23,7 +23,7 @@ def share_rng(mesh: Mesh) -> None:
 
 def require_same_batch(batch: Any, mesh: Mesh) -> None:
     """Raise a RuntimeError on all ranks that share a batch, if theirs differ. A collective."""
-    if not values_agree(_fingerprint(batch), mesh.same_batch.control):
+    if not values_agree(batch_fingerprint(batch), mesh.same_batch.control):
         raise RuntimeError(
             f"Ranks {mesh.same_batch.global_ranks} are peers and got different "
             "batches. A sampler or an iterable dataset must divide the data by "
@@ -34,10 +34,10 @@ def require_same_batch(batch: Any, mesh: Mesh) -> None:
         )
 
 
-def _fingerprint(value: Any, checksum: int = 0, depth: int = 6) -> int:
+def batch_fingerprint(value: Any, checksum: int = 0, depth: int = 6) -> int:
+    """Return a checksum of the tensors, arrays, numbers and texts in a batch, or 0 for none."""
     if isinstance(value, Tensor):
-        dense = value.to_padded_tensor(0) if value.is_nested else value.to_dense()
-        value = dense.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        return replicas.checksum(value, checksum)
     if isinstance(value, np.ndarray) and value.dtype != object:
         return zlib.crc32(value.tobytes(), checksum)
     if isinstance(value, str | bytes | int | float):
@@ -46,5 +46,26 @@ def _fingerprint(value: Any, checksum: int = 0, depth: int = 6) -> int:
         return checksum
     fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
     for child in value if isinstance(value, list | tuple) else fields.values():
-        checksum = _fingerprint(child, checksum, depth - 1)
+        checksum = batch_fingerprint(child, checksum, depth - 1)
     return checksum
+
+
+def count_samples(batch: Any, batch_size: int | None = None) -> int:
+    """Return the samples of a batch by its first tensor, and by its loader's `batch_size`."""
+    first = next(_arrays_in(batch), None)
+    if first is None:
+        return batch_size or 1
+    if batch_size is None:
+        return max(len(first), 1)
+    # Recurrent networks often have the time first.
+    return batch_size if batch_size in first.shape[:2] else max(min(len(first), batch_size), 1)
+
+
+def _arrays_in(value: Any, depth: int = 4) -> Iterator[Any]:
+    if isinstance(value, Tensor | np.ndarray):
+        if value.ndim and not getattr(value, "is_nested", False):
+            yield value
+    elif depth:
+        fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        for child in value if isinstance(value, list | tuple) else fields.values():
+            yield from _arrays_in(child, depth - 1)

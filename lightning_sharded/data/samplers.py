@@ -1,125 +1,333 @@
-"""Dealing a dataset's samples out to the data-parallel ranks."""
+"""Dealing a map-style dataset out to the data-parallel ranks.
+
+An epoch is one order of items, which is the same for any number of ranks. It is cut into global
+batches, and the ranks take the items of each in turn. An item is a sample, or a whole batch where
+the user's own batch sampler makes those.
+"""
 
 import copy
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from itertools import islice
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+)
 
-from lightning_sharded.comm.rng import isolated_rng
+from lightning_sharded.comm.rng import PrivateStream
+from lightning_sharded.data.context import LoaderContext, Purpose
+
+_PLAIN_BATCHES = (BatchSampler.__module__, "torchdata.stateful_dataloader.sampler")
 
 
-def _is_strided(sampler: object) -> bool:
-    """Whether it deals out the samples of one order, which is the same for any number of ranks."""
-    kind = type(sampler)
-    is_lightnings = kind.__module__.endswith("fabric.utilities.distributed")
-    return kind is DistributedSampler or (
-        is_lightnings and kind.__name__ == "DistributedSamplerWrapper"
+class Resumed(NamedTuple):
+    """Where an epoch that a checkpoint interrupted goes on."""
+
+    epoch: int
+    seen: Callable[[], int]  # items, over all ranks
+    shuffled: bool
+    generator: torch.Tensor | None  # the state of the sampler's own, before that epoch
+
+
+@dataclass
+class Source:
+    """What a loader draws its items from, as one device would."""
+
+    sampler: Any
+    batches: Any = None  # the plain batch sampler around it, or None if its items are batches
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any]) -> "Source":
+        """Take the samplers of a map-style loader, which we may have replaced before."""
+        batches: Any = loader.batch_sampler
+        drawn = loader.sampler if batches is None else batches
+        if isinstance(drawn, RankBatches):
+            return drawn.source
+        is_plain = type(batches).__name__ == "BatchSampler"
+        if is_plain and type(batches).__module__ in _PLAIN_BATCHES:
+            return cls(batches.sampler, batches)
+        return cls(drawn)
+
+    def is_divided(self) -> bool:
+        """Whether the user's sampler says that it gives one rank's share."""
+        samplers = self.sampler, getattr(self.sampler, "sampler", None)
+        return any(hasattr(sampler, "num_replicas") for sampler in samplers)
+
+    def is_torchs_share(self, ranks: int) -> bool:
+        """Whether it is torch's own sampler for these ranks, whose padding we can leave out."""
+        return type(self.sampler) is DistributedSampler and self.sampler.num_replicas == ranks
+
+
+class RankBatches:
+    """A sampler that yields this rank's part of each global batch.
+
+    The last global batch may have nothing for this rank. In evaluation, the rank then keeps back a
+    sample of the batch before, so that all ranks have as many batches. Where training may follow,
+    it repeats an item, which counts as a batch of no samples.
+    """
+
+    def __init__(self, source: Source, context: LoaderContext) -> None:
+        self.source, self._context = source, context
+        self._ranks, self._rank = context.ranks.size, context.ranks.rank
+        self.sampler: Any = source.sampler
+        if _has_no_order_of_its_own(self.sampler):
+            shuffle = type(self.sampler) is RandomSampler
+            self.sampler = DistributedSampler(
+                self.sampler.data_source, self._ranks, self._rank, shuffle, context.seeds().order
+            )
+        self._has_torchs_order = type(self.sampler) is DistributedSampler
+        self.resumed: Resumed | None = None
+        self.generator_before_epoch: torch.Tensor | None = None
+        self.next_epoch = 0  # where the front end does not count them
+        self._seed: int | None = None
+        # The newest iterator notes here how many samples each batch has.
+        self.sample_counts: deque[int | None] | None = None
+
+    @property
+    def batch_size(self) -> int | None:
+        """The samples of one rank's batch, or None if the items are batches."""
+        return self.source.batches and self.source.batches.batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        """Whether a global batch that is not full is left out."""
+        is_batched = self.source.batches is not None or not self._has_torchs_order
+        owner = self.source.sampler if self.source.batches is None else self.source.batches
+        return is_batched and bool(getattr(owner, "drop_last", False))
+
+    @property
+    def seed(self) -> int:
+        """What the order follows from, with the epoch."""
+        if self._has_torchs_order:
+            return int(self.sampler.seed)
+        return self._context.seeds().order if self._seed is None else self._seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        if self._has_torchs_order:
+            self.sampler.seed = seed
+
+    @property
+    def generator(self) -> torch.Generator | None:
+        """The generator of the user's sampler, if it has one."""
+        generator = getattr(self.sampler, "generator", None)
+        return generator if isinstance(generator, torch.Generator) else None
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether the number of items is known."""
+        return isinstance(self.sampler, Sized)
+
+    @property
+    def may_be_uneven(self) -> bool:
+        """Whether the last global batch may have nothing for some ranks."""
+        return not self.is_sized or 0 < self.item_count % self.items_per_step < self._ranks
+
+    @property
+    def item_count(self) -> int:
+        """The items of an epoch, over all ranks."""
+        if not self._has_torchs_order:
+            return len(self.sampler)
+        count = len(self.sampler.dataset)
+        return count - count % self._ranks if self.sampler.drop_last else count
+
+    @property
+    def items_per_step(self) -> int:
+        """The items of a full global batch."""
+        return (self.batch_size or 1) * self._ranks
+
+    @property
+    def is_on_every_rank(self) -> bool:
+        """Whether all ranks evaluate all of it, since some would otherwise have no batch."""
+        is_evaluated = self._context.purpose is Purpose.EVALUATE and not self.drop_last
+        return is_evaluated and self.is_sized and self.item_count < self._ranks
+
+    def global_batch_of(self, index: int) -> int:
+        """Return which global batch has the samples of this rank's batch with this index."""
+        kept_from = self._batch_to_keep_a_sample_from()
+        return index if kept_from is None else min(index, kept_from)
+
+    def _batch_to_keep_a_sample_from(self) -> int | None:
+        if self._context.purpose is not Purpose.EVALUATE or not self.is_sized:
+            return None
+        full, rest = divmod(self.item_count, self.items_per_step)
+        can_spare = full > 0 and (self.batch_size or 1) > 1 and not self.drop_last
+        is_reached = self._context.batch_limit > full
+        return full - 1 if 0 < rest <= self._rank and can_spare and is_reached else None
+
+    def count_from(self, seen: int) -> int:
+        """Return the number of global batches that follow so many items."""
+        steps = max(self.item_count - seen, 0) / self.items_per_step
+        return math.floor(steps) if self.drop_last else math.ceil(steps)
+
+    def __len__(self) -> int:
+        if self.is_on_every_rank:
+            return math.ceil(self.item_count / self._items_at_once())
+        return self.count_from(0)
+
+    def _items_at_once(self) -> int:
+        return 1 if self.is_on_every_rank and self.batch_size is None else self.items_per_step
+
+    def __iter__(self) -> Iterator[Any]:
+        self.sample_counts = deque()
+        return _Epoch(self, self.sample_counts)
+
+    def take_epoch(self, saved: int | None = None) -> int:
+        """Return the epoch of a pass that starts now, or that a stateful loader takes up."""
+        if (epoch := self._context.epoch()) is not None:
+            return self.sampler.epoch if self._has_torchs_order else epoch
+        epoch = self.next_epoch if saved is None else saved
+        self.next_epoch = epoch + 1
+        return epoch
+
+    def is_shuffled(self, epoch: int) -> bool:
+        """Whether we shuffle this epoch's items by the seed."""
+        is_users = self.sampler is self.source.sampler and self._has_torchs_order
+        if self.resumed is not None and self.resumed.epoch == epoch and not is_users:
+            return self.resumed.shuffled
+        return self._has_torchs_order and bool(self.sampler.shuffle)
+
+    def deal(
+        self, epoch: int, seen: int, generator: torch.Tensor | None
+    ) -> Iterator[tuple[Any, int | None, int]]:
+        """Yield this rank's batches, each with its number of samples and the items seen by then."""
+        if self.generator is not None:
+            if generator is not None:
+                self.generator.set_state(generator)
+            self.generator_before_epoch = self.generator.get_state()
+        steps = self._global_batches(epoch, seen)
+        kept_from = self._batch_to_keep_a_sample_from()
+        for index, items in enumerate(steps):
+            if len(items) < self.items_per_step and self.drop_last:
+                return
+            seen += len(items)
+            own = items if self.is_on_every_rank else items[self._rank :: self._ranks]
+            if index == kept_from:
+                yield own[:-1], len(own) - 1, seen
+                yield own[-1:], 1, seen
+            elif own and self.batch_size is not None:
+                yield own, len(own), seen
+            elif own:
+                yield own[0], len(own[0]) if isinstance(own[0], list) else None, seen
+            elif self._context.purpose is not Purpose.EVALUATE:
+                repeated = items[self._rank % len(items)]
+                yield repeated if self.batch_size is None else [repeated], 0, seen
+
+    def _global_batches(self, epoch: int, seen: int) -> Iterator[list[Any]]:
+        size = self._items_at_once()
+        if self._has_torchs_order:
+            alone = copy.copy(self.sampler)
+            alone.num_replicas, alone.rank, alone.epoch = 1, 0, epoch
+            alone.shuffle = self.is_shuffled(epoch)
+            alone.num_samples = alone.total_size = self.item_count
+            return _chunks(islice(alone, seen, None), size)
+        if self._context.epoch() is None and hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+        items = self._in_one_order(self._drawn_alike(epoch))
+        if self.is_shuffled(epoch):
+            drawn = list(items)
+            shuffling = torch.Generator().manual_seed(self.seed + epoch)
+            items = (drawn[i] for i in torch.randperm(len(drawn), generator=shuffling).tolist())
+        return _chunks(islice(items, seen, None), size)
+
+    def _drawn_alike(self, epoch: int) -> Iterator[Any]:
+        """The user's sampler may draw from the global generators, which differ between ranks."""
+        stream = PrivateStream(zlib.crc32(f"{self.seed} {epoch}".encode()))
+        with stream.drawing():
+            items = iter(self.sampler)
+        while True:
+            with stream.drawing():
+                chunk = list(islice(items, self.items_per_step))
+            if not chunk:
+                return
+            yield from chunk
+
+    def _in_one_order(self, items: Iterator[Any]) -> Iterator[Any]:
+        """A sampler with a generator of its own may give each rank another order."""
+        first = list(islice(items, self.items_per_step))
+        starts = self._context.exchange("the start of a sampler", repr(first))
+        if starts is None or len(set(starts)) == 1:
+            return chain(first, items)
+        if not self.is_sized:
+            raise _drawn_apart(self.sampler)
+        orders = self._context.exchange("the order of a sampler", [*first, *items])
+        assert orders is not None
+        drawn = [{repr(i) for item in order for i in _as_list(item)} for order in orders[:2]]
+        are_shares = 2 * len(drawn[0] & drawn[1]) < len(drawn[0])
+        if are_shares and not hasattr(self.sampler, "replacement"):  # which draws a random subset
+            raise _drawn_apart(self.sampler)
+        return iter(orders[0])
+
+
+class _Epoch(Iterator[Any]):
+    """One pass of a `RankBatches`. torchdata's stateful loader saves and restores it."""
+
+    def __init__(self, batches: RankBatches, sample_counts: deque[int | None]) -> None:
+        self._batches, self._sample_counts = batches, sample_counts
+        self._state: dict[str, Any] | None = None
+        self._dealt: Iterator[tuple[Any, int | None, int]] | None = None
+
+    def _start(self, saved: dict[str, Any]) -> dict[str, Any]:
+        epoch, resumed = self._batches.take_epoch(saved.get("epoch")), self._batches.resumed
+        saved = saved if saved.get("epoch", epoch) == epoch else {}  # That one was at its end.
+        if resumed is not None and resumed.epoch == epoch and not saved:
+            saved = {"seen": resumed.seen(), "generator": resumed.generator}
+        self._state = {"seen": 0, "generator": None} | saved | {"epoch": epoch}
+        return self._state
+
+    def __next__(self) -> Any:
+        state = self._state or self._start({})
+        is_first = self._dealt is None
+        self._dealt = self._dealt or self._batches.deal(**state)
+        batch, samples, state["seen"] = next(self._dealt)
+        if is_first:
+            state["generator"] = self._batches.generator_before_epoch
+        self._sample_counts.append(samples)
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._state or self._start({}))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "samples_yielded" in state:  # by one rank, in a checkpoint of release 0.4.0
+            ranks = self._batches.items_per_step // (self._batches.batch_size or 1)
+            state = {"seen": state["samples_yielded"] * ranks}
+        self._start(state)
+
+
+def _has_no_order_of_its_own(sampler: Any) -> bool:
+    """Whether it is what `DataLoader` makes for `shuffle=False`, or for a bare `shuffle=True`."""
+    if type(sampler) is not RandomSampler:
+        return type(sampler) is SequentialSampler
+    takes_each_once = not sampler.replacement and len(sampler) == len(sampler.data_source)
+    return takes_each_once and sampler.generator is None
+
+
+def _chunks(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    while chunk := list(islice(items, size)):
+        yield chunk
+
+
+def _as_list(item: Any) -> list[Any]:
+    return item if isinstance(item, list) else [item]
+
+
+def _drawn_apart(sampler: object) -> ValueError:
+    return ValueError(
+        f"{type(sampler).__name__} gives each rank other samples, and would be divided among the "
+        "ranks once more. If it divides them itself, set use_distributed_sampler=False. If not, "
+        "seed it alike on all ranks."
     )
-
-
-def _drawing_alike(sampler: Any) -> AbstractContextManager[None]:
-    """A sampler that Lightning wraps may draw its order from each rank's own global generator."""
-    return isolated_rng(torch.device("cpu"), zlib.crc32(f"{sampler.seed} {sampler.epoch}".encode()))
-
-
-class SeededBatches(BatchSampler):
-    """Batches whose order is drawn alike on all ranks, whatever their generators hold."""
-
-    def __iter__(self) -> Iterator[list[int]]:
-        with _drawing_alike(self.sampler):
-            batches = list(super().__iter__())
-        yield from batches
-
-
-def strided_batch_sampler(loader: object, ranks: int) -> Any | None:
-    """Return the loader's batch sampler if we know how it divides samples, or else None."""
-    batches = loader.batch_sampler if isinstance(loader, DataLoader) else None
-    sampler = getattr(batches, "sampler", None)
-    known = type(batches) in (BatchSampler, SeededBatches) and _is_strided(sampler)
-    return batches if known and sampler.num_replicas == ranks else None  # type: ignore[union-attr]
-
-
-def global_order(sampler: Any) -> list[int]:
-    """Return the indices of this epoch, in the order that one device would take them."""
-    alone = copy.copy(sampler)
-    alone.num_replicas, alone.rank = 1, 0
-    alone.num_samples = alone.total_size = len(sampler.dataset)
-    with _drawing_alike(sampler):
-        return list(alone)
-
-
-def even_batch_count(samples: int, batch_size: int, ranks: int, rank: int) -> int:
-    """Return a rank's number of batches: equal on all, unless there are too few samples."""
-    return min(math.ceil(samples / (batch_size * ranks)), len(range(rank, samples, ranks)))
-
-
-def even_batches(
-    order: Sequence[int], batch_size: int, ranks: int, rank: int
-) -> Iterator[list[int]]:
-    """Yield a rank's batches with no padding. The last ones shrink, so that no rank runs out."""
-    own = list(order[rank::ranks])
-    start = 0
-    for later in reversed(range(even_batch_count(len(order), batch_size, ranks, rank))):
-        end = min(start + batch_size, len(own) - later)
-        yield own[start:end]
-        start = end
-
-
-class EvaluationBatches(Iterable[list[int]]):
-    """A batch sampler that gives each sample to one rank, and repeats none."""
-
-    def __init__(self, batches: Any) -> None:
-        self.sampler: Any = batches.sampler
-        self.batch_size = batches.batch_size
-
-        # Lightning allows no rank an empty loader, so each runs all of so small a dataset.
-        self.on_every_rank = len(self.sampler.dataset) < self.sampler.num_replicas
-
-    def _shape(self) -> tuple[int, int, int]:
-        if self.on_every_rank:
-            return self.batch_size, 1, 0
-        return self.batch_size, self.sampler.num_replicas, self.sampler.rank
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return even_batches(global_order(self.sampler), *self._shape())
-
-    def __len__(self) -> int:
-        return even_batch_count(len(self.sampler.dataset), *self._shape())
-
-
-class ResumedBatches(Iterable[list[int]]):
-    """The rest of one epoch, and then whole epochs. Its length is that of a whole one."""
-
-    def __init__(self, batches: Any, epoch: int, seen: int, same_split: bool) -> None:
-        self.sampler: Any = batches.sampler
-        self.batch_size, self.drop_last = batches.batch_size, batches.drop_last
-        self._whole, self._epoch, self._seen = batches, epoch, seen
-        self._same_split = same_split
-
-    def __len__(self) -> int:
-        return len(self._whole)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        yield from self.remainder() if self.sampler.epoch == self._epoch else self._whole
-
-    def remainder(self) -> list[list[int]]:
-        """Return this rank's batches of the rest of the resumed epoch."""
-        ranks, rank, size = self.sampler.num_replicas, self.sampler.rank, self.batch_size
-        if self._same_split:  # just as the run would have gone on, with its padding
-            return list(self._whole)[self._seen // (size * ranks) :]
-        order = global_order(self.sampler)
-        rest = order[self._seen :]
-        if self.drop_last:
-            rest = rest[: len(rest) - len(rest) % (size * ranks)]
-        # Training needs as many batches on each rank. Only where that forces it, a sample repeats.
-        shortfall = math.ceil(len(rest) / (size * ranks)) * ranks - len(rest)
-        return list(even_batches(rest + (order * ranks)[: max(shortfall, 0)], size, ranks, rank))
 
 
 def batch_size_of(loader: object) -> int | None:

@@ -30,6 +30,11 @@ def parameter_slots(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
+def persistent_buffers(module: nn.Module) -> list[str]:
+    """Return the names of the module's own buffers that its `state_dict` has."""
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
 def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
     """Return the module's own dict of children."""
     return module._modules

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.observe import Observed
+from lightning_sharded.data.streams import drawing_alike
 from lightning_sharded.optim.local_step import can_step_on_shards, on_shards
 from lightning_sharded.optim.muon import dealing_matrices
 from lightning_sharded.optim.quantized_step import can_step_on_blocks, on_blocks
@@ -25,9 +26,20 @@ from lightning_sharded.tensors.whole.proxies import values_of
 Closure = Callable[[], Any]
 
 
-def wrap_step(
-    optimizer: Optimizer, engine: Engine, after_step: Callable[[Optimizer], None]
-) -> None:
+class Loop(Protocol):
+    """What an optimizer's step needs of the training loop."""
+
+    def global_loss(self, loss: Tensor) -> Tensor:
+        """Return the global batch's loss, if this is the one of the latest backward pass."""
+
+    def updating(self) -> contextlib.AbstractContextManager[None]:
+        """Surround a stretch of the optimizer's own code."""
+
+    def end_window(self) -> None:
+        """Note that an optimizer has stepped."""
+
+
+def wrap_step(optimizer: Optimizer, engine: Engine, loop: Loop) -> None:
     """Make the optimizer's `step` right for the engine's parameters. Call it once.
 
     Step hooks and closures see the real parameters. Outside its step, nothing changes.
@@ -36,16 +48,16 @@ def wrap_step(
 
     @functools.wraps(own_step)  # A scheduler looks for its own mark on it.
     def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        result = _Step(optimizer, engine).run(own_step, args, kwargs)
-        after_step(optimizer)
+        result = _Step(optimizer, engine, loop).run(own_step, args, kwargs)
+        loop.end_window()
         return result
 
     optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
 
 
 class _Step:
-    def __init__(self, optimizer: Optimizer, engine: Engine) -> None:
-        self._optimizer, self._engine = optimizer, engine
+    def __init__(self, optimizer: Optimizer, engine: Engine, loop: Loop) -> None:
+        self._optimizer, self._engine, self._loop = optimizer, engine, loop
         self._update = contextlib.ExitStack()
         self._depth = 0  # A subclass that calls super().step() runs the hooks again.
 
@@ -82,6 +94,7 @@ class _Step:
 
     def _start_update(self, may_use_shards: bool = True) -> None:
         optimizer = self._optimizer
+        self._update.enter_context(self._loop.updating())
         for group in optimizer.param_groups:  # A callback may add what it took before sharding.
             group["params"][:] = map(current_parameter, group["params"])
         self._engine.before_update(parameters_of(optimizer))
@@ -91,6 +104,8 @@ class _Step:
         elif may_use_shards and can_step_on_blocks(optimizer):
             swap = on_blocks
         self._update.enter_context(_updating(self._engine, optimizer, is_local=swap is not None))
+        if swap is None:  # The user's own may add noise, or project at random.
+            self._update.enter_context(drawing_alike(self._engine.mesh))
         self._update.enter_context((swap or _on_whole_tensors)(optimizer))
 
     def _between_updates(self, closure: Closure, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +113,7 @@ class _Step:
         self._update.close()
         loss = closure(*args, **kwargs)
         self._start_update(may_use_shards=False)
-        return _global_loss(loss, self._engine.mesh)
+        return _global_loss(loss, self._engine.mesh, self._loop)
 
 
 @contextlib.contextmanager
@@ -145,11 +160,12 @@ def _note_writes(parameters: Iterable[Tensor]) -> None:
             values.owner.after_write()
 
 
-def _global_loss(loss: Any, mesh: Mesh) -> Any:
+def _global_loss(loss: Any, mesh: Mesh, loop: Loop) -> Any:
     """A line search must take the same steps on all ranks, and those of one device."""
     if not isinstance(loss, Tensor | float) or mesh.distinct_batches.size == 1:
         return loss
     total = torch.as_tensor(loss, dtype=torch.float64).detach().to(mesh.device, copy=True)
+    total = loop.global_loss(total).clone()
     dist.all_reduce(total, group=mesh.distinct_batches.group)
     total /= mesh.distinct_batches.size
     return total.to(loss) if isinstance(loss, Tensor) else total.item()

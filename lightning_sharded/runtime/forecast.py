@@ -41,6 +41,11 @@ class Shortcuts:
         return self._agreed.plain_zero_grad
 
     @property
+    def expects_next_batch(self) -> bool:
+        """Whether all ranks have agreed that no code of the user's comes before the next batch."""
+        return self._agreed.next_batch is not None
+
+    @property
     def skips_peer_check(self) -> bool:
         """Whether the peers know that their generators and hooks are equal in this step."""
         return self.skips_start_of_step and self._peers_are_unchanged

@@ -25,7 +25,6 @@ from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.parallel.tensor.planning.resolve import prover_among, resolve_plan
 from lightning_sharded.parallel.tensor.shared import SharedParameters, is_marked
 from lightning_sharded.runtime.checks.model import (
-    prepare_batch_norm,
     require_same_model,
     require_shardable,
     shape_lazy_modules,
@@ -53,7 +52,6 @@ def parallelize(
     mesh: Mesh,
     settings: Settings,
     dtypes: Dtypes = NO_CAST,
-    sync_batchnorm: bool = False,
     loaded: Collection[str] = (),
     compiler: Compiler | None = None,
 ) -> ShardedModel:
@@ -61,7 +59,6 @@ def parallelize(
 
     Args:
         model: Its parameters are replaced, and rank 0's values win.
-        sync_batchnorm: Whether BatchNorm takes its statistics from the global batch.
         loaded: The names that a checkpoint is about to fill, which need no initial values.
         compiler: The user's settings, if a front end has undone their `torch.compile(model)`.
 
@@ -69,7 +66,7 @@ def parallelize(
         ValueError: If the model or the settings cannot work on this mesh.
     """
     options = settings.engine_options(dtypes.autocast)
-    prepare_model(model, mesh, dtypes, sync_batchnorm, loaded)
+    prepare_model(model, mesh, dtypes, loaded)
     shared = SharedParameters(model, mesh.tensor_parallel.group, mesh.device)
     groups = mesh.gradient_average, mesh.same_batch
     engine: Engine
@@ -131,13 +128,11 @@ def prepare_model(
     model: nn.Module,
     mesh: Mesh,
     dtypes: Dtypes,
-    sync_batchnorm: bool = False,
     loaded: Collection[str] = (),
 ) -> None:
     """Do all that comes before the stages, and refuse what cannot be sharded. A collective."""
     shape_lazy_modules(model, mesh)
     require_shardable(model, mesh)
-    prepare_batch_norm(model, mesh, sync_batchnorm)
     initialize_model(model, mesh.device, dtypes, loaded)
     pack_weights(model, mesh)
     require_same_model(model, mesh)

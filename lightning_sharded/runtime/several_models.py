@@ -9,16 +9,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.messages import warn_on_first_rank
-from lightning_sharded.data.streams import separate_streams
+from lightning_sharded.data.context import Seeds
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.modules.upstream import Compiler
 from lightning_sharded.parallel.tensor.plan import PlanError
 from lightning_sharded.parallel.tensor.planning.sources import matching, vocabulary_layers
 from lightning_sharded.runtime.estimate.out_of_memory import OutOfMemoryHint
+from lightning_sharded.runtime.metrics import all_metrics, sync_metrics_over_data
 from lightning_sharded.runtime.options.precision import Dtypes
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.parallelize import (
@@ -27,7 +28,7 @@ from lightning_sharded.runtime.parallelize import (
     prepare_model,
     split_and_shard,
 )
-from lightning_sharded.runtime.syncs import all_unsynced_metrics, sync_metrics_over_data
+from lightning_sharded.runtime.users_loop import UsersLoop
 from lightning_sharded.sharding.backends.choice import parallelizes_itself
 from lightning_sharded.sharding.sharded_engine import ShardedEngine
 from lightning_sharded.sharding.units.grouping import is_callable, stacked_layers
@@ -45,9 +46,9 @@ class SeveralModels:
         self._settings, self._dtypes = settings, dtypes
         self._unapplied = _wishes(settings)
         self._scanned_with: set[bool] = set()  # the grad modes in which metrics were looked for
-        self._inputs: list[Any] = []  # of the latest calls with gradients since a backward pass
         self.sharded = parallelize(self.models, mesh, _for_model(settings, self.models), dtypes)
         self.sharded.settings = settings
+        self.loop = UsersLoop(self.sharded)
 
     def add(self, model: nn.Module, compiler: Compiler | None) -> None:
         """Split and shard one more model in place. Afterwards `sharded.plan` is its plan."""
@@ -83,6 +84,7 @@ class SeveralModels:
         self.models.append(model)
         sharded.take_up_modules(self._settings.engine_options(self._dtypes.autocast))
         sync_metrics_over_data([self.models], sharded.syncs)
+        self.loop.seeds = Seeds.of_first_rank(sharded.mesh)
 
     def _is_outermost_call(self) -> bool:
         return not self.sharded.lockstep.in_step and current_backward() == -1
@@ -90,16 +92,16 @@ class SeveralModels:
     def _call_model(
         self, key: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._is_outermost_call() and torch.is_grad_enabled():
+        if self._is_outermost_call():
             given = kwargs or (args[0] if len(args) == 1 else args)
-            self._inputs = [*self._inputs[-1:], given]
+            self.loop.before_call(given, may_be_the_batch=True)
         return self._call(key, forward, args, kwargs)
 
     def _call_part(
         self, key: Hashable, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._is_outermost_call() and torch.is_grad_enabled():
-            self._inputs = [None, None]  # as after several calls: neither is known to be the batch
+        if self._is_outermost_call():
+            self.loop.before_call((args, kwargs), may_be_the_batch=False)
         return self._call(key, forward, args, kwargs)
 
     def _call(self, key: Hashable, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -107,27 +109,13 @@ class SeveralModels:
             return forward(*args, **kwargs)
         sharded = self.sharded
         self._require_settings_applied()
-        if self._settings.seed_per_rank:
-            separate_streams(sharded.mesh)
         if sharded.mesh.world.size > 1 and torch.is_grad_enabled() not in self._scanned_with:
             self._scanned_with.add(torch.is_grad_enabled())
-            sync_metrics_over_data(all_unsynced_metrics(), sharded.syncs)
+            sync_metrics_over_data(all_metrics(), sharded.syncs)
         # In a cache of keys and values, each peer has its own heads.
         inputs = [x for x in (*args, *kwargs.values()) if "Cache" not in type(x).__name__]
         with sharded.call(inputs, key):
             return forward(*args, **kwargs)
-
-    def weighted(self, loss: Tensor, batch: Any) -> Tensor:
-        """Return what to call `backward` on. The default `batch` is what the model was given."""
-        inputs, self._inputs = self._inputs, []
-        if batch is None and len(inputs) > 1 and self._settings.loss_weight is not None:
-            raise ValueError(
-                "loss_weight cannot tell this loss's batch from the calls of the model. Call "
-                "fabric.backward(loss, batch=batch)."
-            )
-        if batch is not None or inputs:
-            self.sharded.windows.begin_batch(inputs[-1] if batch is None else batch)
-        return self.sharded.windows.weighted(loss)
 
     def _require_settings_applied(self) -> None:
         """At the first call, since a setting may be meant for a model that is set up later."""

@@ -4,17 +4,20 @@ import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_sharded.batch.batch_norm import GlobalBatchNorm
+from lightning_sharded.batch.global_batch import GlobalBatch
 from lightning_sharded.checkpoint.store import CheckpointStore, PathLike
 from lightning_sharded.checkpoint.tree import STATE_KEYS
 from lightning_sharded.comm.agreement import values_agree
-from lightning_sharded.data.peers import share_rng
-from lightning_sharded.data.streams import SharedStreamWatch, stream_of_step
+from lightning_sharded.data.peers import count_samples, share_rng
+from lightning_sharded.data.streams import stream_of_step
 from lightning_sharded.modules.upstream import child_slots
 from lightning_sharded.optim.clipping import clip_by_norm, clip_by_value
 from lightning_sharded.optim.state import parameters_of
@@ -22,7 +25,7 @@ from lightning_sharded.optim.step import wrap_step
 from lightning_sharded.parallel.tensor.peer_hooks import PeerHooks
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.parallel.tensor.shared import SharedParameters
-from lightning_sharded.runtime.checks.model import BATCH_NORMS
+from lightning_sharded.runtime.checks.optimizers import require_same_settings, settings_of
 from lightning_sharded.runtime.checks.peers import PeerCheck
 from lightning_sharded.runtime.checks.world_group import WorldGroupWatch
 from lightning_sharded.runtime.estimate.out_of_memory import OutOfMemoryHint
@@ -33,10 +36,9 @@ from lightning_sharded.runtime.state import canonical
 from lightning_sharded.runtime.state.checkpoints import load_checkpoint, save_checkpoint
 from lightning_sharded.runtime.state.restore import Restore
 from lightning_sharded.runtime.syncs import Syncs
-from lightning_sharded.runtime.windows import Windows
 from lightning_sharded.sharding.engine import Engine
 from lightning_sharded.sharding.options import EngineOptions
-from lightning_sharded.tensors.replicas import broadcast_from_first
+from lightning_sharded.tensors.upstream import current_backward, reaches_any
 
 _ATTRIBUTE = "_sharded2d"
 MOST_ROUTES = 16  # Later calls of a step share one order of prefetches.
@@ -71,6 +73,10 @@ class ShardedModel:
         self._shared = shared
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._calls_since_backward = self._runs = 0
+        self.batch = GlobalBatch(engine, self._run_direct_backward)
+        self._batch_norm = GlobalBatchNorm(self._gather_statistics, self._is_in_global_batch)
+        self.direct_backward = self.run_backward  # A loop may have more to do around it.
+        self._loop: str | None = None  # of the step or call in progress
         self.take_up_modules(options)
 
     def take_up_modules(self, options: EngineOptions) -> None:
@@ -92,17 +98,26 @@ class ShardedModel:
         """
         self.engine.attach(options, training)
         self._shared.collect()
-        self.syncs = Syncs(self.mesh, self.lockstep)
+        self.syncs = Syncs(self.mesh, self.lockstep, self.batch)
         self._peer_check = PeerCheck(self.mesh, self.lockstep, self._peer_hooks)
         self._world_group = WorldGroupWatch(self.mesh)
         self.shortcuts = Shortcuts(self.engine, self._peer_check)
-        self.windows = Windows(self.engine, self._optimizers, settings.loss_weight)
+        self._local_batchnorm = settings.local_batchnorm
+        if self.mesh.world.size > 1 and not settings.local_batchnorm:
+            self._batch_norm.take_up(self.model)
+        self.batch.begin_run(self.model, settings.loss_weight, settings.local_batchnorm)
         dtypes = Dtypes(autocast=options.autocast_dtype)
         self._hint = OutOfMemoryHint(self.model, self.mesh, self.settings, dtypes)
         self._runs += 1
-        self._shared_stream = None
-        if not settings.seed_per_rank:
-            self._shared_stream = SharedStreamWatch(self.model, self.mesh)
+        self.seed_per_rank = settings.seed_per_rank and self.mesh.distinct_batches.size > 1
+
+    def _gather_statistics(self, statistics: Tensor, layer: int) -> Tensor:
+        return self.syncs.gather_statistics(statistics, layer)
+
+    def _is_in_global_batch(self) -> bool:
+        """In `predict`, each rank's batch is one of one device's. A hook may run on one rank."""
+        is_in_step = self._loop not in (None, "predict") or current_backward() != -1
+        return is_in_step and self.mesh.distinct_batches.size > 1 and not self._local_batchnorm
 
     # Training and evaluation.
 
@@ -125,7 +140,12 @@ class ShardedModel:
 
     @contextlib.contextmanager
     def step(
-        self, batch: Any, loop: str = "fit", route: int = 0, position: Hashable = None
+        self,
+        batch: Any,
+        loop: str = "fit",
+        route: int = 0,
+        position: Hashable = None,
+        samples: int | None = None,
     ) -> Iterator[None]:
         """Surround the forward calls of one batch. In evaluation, a rank may have fewer steps.
 
@@ -136,31 +156,36 @@ class ShardedModel:
             route: The index of the loader. Each has its own order of prefetches.
             position: For `seed_per_rank`: what tells this step from the loop's others, as it
                 would also after a resume.
+            samples: How many the batch has, or 0 if it is a repeat that must add nothing. By
+                default, its first tensor tells.
         """
         self._world_group.check()
         is_training = loop == "fit"
         if not (is_training and self.shortcuts.skips_peer_check):
             self._peer_check.before_step(batch, (loop, route))
-        self.syncs.evaluation_step = None if is_training else route
-        self.lockstep.in_step = True
+        self.batch.begin_batch(count_samples(batch) if samples is None else samples)
+        earlier_loader, self.syncs.loader = self.syncs.loader, route
+        self.lockstep.in_step, self._loop = True, loop
+        is_watched = self.batch.is_watched and loop != "predict"
         try:
             with self.recovering(), self.engine.step(loop, route):
                 if is_training:
                     self._hint.note_batch(batch)
-                    self.windows.begin_batch(batch)
-                with self._random_stream(loop, route, position):
+                    self.batch.count_items(batch)
+                with self.own_stream(loop, route, position), self.batch.watch.switched(is_watched):
                     yield
                 if not (is_training and self.shortcuts.skips_end_of_step):
                     self._meet_after_step(is_training)
         finally:
-            self.lockstep.in_step = False
-            self.syncs.evaluation_step = None
+            self.lockstep.in_step, self._loop = False, None
+            self.syncs.loader = earlier_loader
 
-    def _random_stream(
+    def own_stream(
         self, loop: str, route: int, position: Hashable
     ) -> contextlib.AbstractContextManager[None]:
-        if self._shared_stream is not None:
-            return self._shared_stream.step(loop)
+        """Return a context with this rank's own random numbers, if `seed_per_rank` is on."""
+        if not self.seed_per_rank:
+            return contextlib.nullcontext()
         # A second call of predict must give new samples.
         run = self._runs if loop in ("test", "predict") else 0
         return stream_of_step((loop, route, position, run), self.mesh)
@@ -184,25 +209,43 @@ class ShardedModel:
         loop, route = "fit" if is_training else "validate", (model, self._calls_since_backward)
         self._world_group.check()
         self._peer_check.before_step(inputs, (loop, route))
-        self.lockstep.in_step = True
+        earlier_loader, self.syncs.loader = self.syncs.loader, 0
+        self.lockstep.in_step, self._loop = True, loop
         try:
             with self.recovering(), self.engine.call(loop, route):
                 yield
         finally:
-            self.lockstep.in_step = False
+            self.lockstep.in_step, self._loop = False, None
+            self.syncs.loader = earlier_loader
 
     def _meet_after_step(self, is_training: bool) -> None:
         if is_training:  # Gradients may be cleared next, so none may be on their way.
-            self.lockstep.meet("the end of training_step", with_peers=False)
+            self.batch.exchange_logs(partial(self.lockstep.meet, "the end of training_step", False))
         if self.settings.split_logits or self.settings.sequence_parallel or self.settings.cp > 1:
             self.lockstep.meet_peers("the end of a step", even_in_step=True)
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradients of the global batch's mean loss, and end the training step."""
-        loss = self.windows.weighted(loss)
-        with self.backward_pass():
-            loss.backward()
+        self.run_backward(Tensor.backward, loss)
         self.end_training_step()
+
+    def scaled(self, loss: Tensor, window: int | None = None) -> Tensor:
+        """Apply the user's `loss_weight`. `LossWeights.weighted` has the arguments."""
+        groups = self.model.parameters(), *map(parameters_of, self._optimizers)
+        return self.batch.scaled(loss, chain(*groups), window)
+
+    def _run_direct_backward(self, backward: Callable[[Tensor], Any], loss: Tensor) -> bool:
+        """A pass that reaches none of the model is this rank's own affair."""
+        if current_backward() != -1 or not reaches_any(loss, self.engine.leaves()):
+            return False
+        self.direct_backward(backward, loss)
+        return True
+
+    def run_backward(self, backward: Callable[[Tensor], Any], loss: Tensor) -> None:
+        """Weight the loss and call `backward` on it. The training step goes on."""
+        loss = self.scaled(self.batch.prepare(loss))
+        with self.backward_pass():
+            backward(loss)
 
     @contextlib.contextmanager
     def backward_pass(self, forecast: Callable[[], Forecast] = Forecast) -> Iterator[None]:
@@ -211,8 +254,8 @@ class ShardedModel:
         Args:
             forecast: Called at the end. Only inside `update` may it promise a plain update.
         """
-        with self.recovering(), self.engine.backward(lambda: self.shortcuts.propose(forecast())):
-            self.windows.begin_backward()
+        engines = partial(self.engine.backward, lambda: self.shortcuts.propose(forecast()))
+        with self.recovering(), self.batch.watch.switched(False), self.batch.backward(engines):
             yield
         self.shortcuts.settle()
 
@@ -231,7 +274,7 @@ class ShardedModel:
         with self.recovering():
             yield
         self.engine.skip_meetings(False)
-        self.windows.end_window()
+        self.batch.end_window()
 
     def end_training_step(self) -> None:
         """Release what the step still holds, after its last backward pass."""
@@ -243,10 +286,7 @@ class ShardedModel:
         self.lockstep.meet("the start of an evaluation loop")
         self.engine.begin_evaluation()
         self.syncs.has_all_data = has_all_data
-        # As under DDP, all ranks evaluate with the first one's running statistics.
-        norms = (module for module in self.model.modules() if isinstance(module, BATCH_NORMS))
-        buffers = [buffer for norm in norms for buffer in norm.buffers()]
-        broadcast_from_first(buffers, self.mesh.distinct_batches.group, self.mesh.device)
+        self.batch.buffers.make_equal()
 
     def end_evaluation(self) -> None:
         """End an evaluation loop. A rank that is done early serves the others here."""
@@ -263,6 +303,7 @@ class ShardedModel:
         self.lockstep.meet(place)
         self._world_group.check()
         self.engine.drain()
+        self.batch.buffers.make_equal()
 
     @contextlib.contextmanager
     def recovering(self) -> Iterator[None]:
@@ -297,9 +338,11 @@ class ShardedModel:
         self.engine.replace_stale_parameters(optimizer)
         parameters = list(parameters_of(optimizer))
         if parameters and optimizer not in self._optimizers:
+            self.lockstep.meet("a new optimizer")
+            require_same_settings("the optimizer", settings_of(optimizer), self.mesh)
             self.engine.adopt_parameters(parameters)
             self._optimizers.add(optimizer)
-            wrap_step(optimizer, self.engine, lambda stepped: self.windows.end_window(stepped))
+            wrap_step(optimizer, self.engine, self.batch)
 
     def clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         """Scale the optimizer's gradients, so that their joint 2-norm is at most `clip_val`."""
@@ -314,6 +357,7 @@ class ShardedModel:
     def state_dict(self) -> dict[str, Any]:
         """Return the sharded weights and the buffers, under the unwrapped model's names."""
         with self.engine.writing("a save"):
+            self.batch.buffers.make_equal()
             return canonical.canonical_weights(self.engine)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:

@@ -1,18 +1,23 @@
 """`sync_dist`, `all_gather` and torchmetrics, over the ranks that have distinct batches."""
 
-import gc
+import contextlib
 import zlib
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torchmetrics import Metric
+from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_sharded.batch.combine import column, global_value
+from lightning_sharded.batch.exchange import SAMPLES, Parts, Scalar, as_vector, exchange
+from lightning_sharded.batch.global_batch import GlobalBatch
 from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
 from lightning_sharded.comm.mesh import Axis, Mesh
 from lightning_sharded.tensors.shards import gather_whole, is_sharded
+from lightning_sharded.tensors.upstream import current_backward
 from lightning_sharded.tensors.whole.proxies import Proxy
 
 _COMBINE: dict[str, Any] = {
@@ -23,71 +28,176 @@ _COMBINE: dict[str, Any] = {
 }
 
 
-class Syncs:
-    """Collectives for the user's values. In evaluation, a rank may have no such call left."""
+# Of two syncs that ranks wait for, that of the earlier loader and then the lower stage goes first.
+_STAGES = 2**14
+_AFTER_THE_MODEL = _STAGES - 1
 
-    def __init__(self, mesh: Mesh, lockstep: Lockstep) -> None:
-        self._lockstep, self._ranks = lockstep, mesh.distinct_batches
+
+class _Present(NamedTuple):
+    """The tensors of the ranks that have come to a sync, where not all have or they differ."""
+
+    tensors: list[Tensor]
+    own: int | None  # the index of this rank's
+
+
+class Syncs:
+    """Collectives for the user's values. While a batch is worked on, any rank may lack such a call.
+
+    It may have no batch left, or take another route. An idle rank brings nothing either.
+    """
+
+    def __init__(self, mesh: Mesh, lockstep: Lockstep, batch: GlobalBatch | None = None) -> None:
+        self._mesh, self.lockstep, self._batch = mesh, lockstep, batch
+        self._ranks = mesh.distinct_batches
         self._context = mesh.context_parallel.rank if mesh.context_parallel else 0
-        # The loader's index during an evaluation step. A rank may have no such step left.
-        self.evaluation_step: int | None = None
+        self.loader: int | None = None  # the index of the one whose batch is worked on
         self.has_all_data = False
 
-    def _if_uneven(self, what: str, tensor: Tensor) -> list[Tensor] | None:
-        """None if all ranks are here with one shape. Otherwise the tensors of those that are."""
-        if self.has_all_data:
-            return [tensor]
-        request = Request.MEET if self.evaluation_step is None else Request.SYNC_IN_STEP
-        detail = zlib.crc32(f"{what} {tensor.shape} {tensor.dtype}".encode())
-        if self._lockstep.ask(request, self.evaluation_step or 0, detail, place=what):
-            return None
+    @property
+    def _is_idle(self) -> bool:
+        return self._is_in_batch and self._batch is not None and not self._batch.samples
+
+    @property
+    def _is_in_batch(self) -> bool:
+        return self.loader is not None or current_backward() != -1
+
+    def _all_come(self, what: str, detail: object, stage: int, is_optional: bool = False) -> bool:
+        """Whether all ranks are here with the same detail. If not, call `_gather_present`."""
+        is_optional |= self._is_in_batch
+        request = Request.SYNC_IN_STEP if is_optional else Request.MEET
+        subject = min(self.loader or 0, 2**10 - 1) * _STAGES + stage if is_optional else 0
+        checksum = zlib.crc32(f"{what} {detail} {self._is_idle}".encode())
+        return self.lockstep.ask(request, subject, checksum, place=what)
+
+    def _gather_present(self, what: str, value: Any) -> dict[int, Any]:
+        own = None if self._is_idle else (self._context, self._ranks.rank, value)
         # Context-parallel ranks are in this exchange too, each with the same batch's value.
-        everyones = self._lockstep.exchange(what, (self._context, tensor.detach().cpu()))
-        return [part.to(tensor.device) for context, part in everyones if context == self._context]
+        everyones = self.lockstep.exchange(what, own)
+        found = {rank: each for context, rank, each in everyones if context == self._context}
+        return found or {self._ranks.rank: value}
+
+    def _if_uneven(
+        self, what: str, tensor: Tensor, stage: int = _AFTER_THE_MODEL
+    ) -> _Present | None:
+        """Return None if all ranks are here with one shape."""
+        if self.has_all_data:
+            return _Present([tensor.detach()], 0)
+        if self._all_come(what, (tensor.shape, tensor.dtype), stage):
+            return None
+        found = self._gather_present(what, tensor.detach().to("cpu", copy=True))
+        own = list(found).index(self._ranks.rank) if self._ranks.rank in found else None
+        return _Present([part.to(tensor.device) for part in found.values()], own)
+
+    def parts_of(self, scalar: Scalar, is_optional: bool = False) -> list[Parts]:
+        """Return the parts of a scalar, from the ranks that are here.
+
+        With `is_optional`, a rank may lack this call between batches too.
+        """
+        what, description, device = "a mean over ranks", scalar.description, self._mesh.device
+        if not self.has_all_data:
+            if self._all_come(what, description, _AFTER_THE_MODEL, is_optional):
+                return exchange([scalar], self._mesh, are_alike=True)[description.label]
+        own = description, as_vector(scalar.row, device).cpu()
+        found = [own] if self.has_all_data else self._gather_present(what, own).values()
+        parts = [Parts(each, row.to(device)[None], None) for each, row in found]
+        return [each for each in parts if each.description.label == description.label]
 
     def reduce(self, tensor: Tensor, reduce_op: Any) -> Tensor:
         """Reduce the tensor in place, as by "mean", "sum", "max", "min" or "product", and return
         it.
         """
         name = str(getattr(reduce_op, "name", reduce_op) or "sum").lower()
-        mean = name in ("mean", "avg")
-        tensor = _plain(tensor)
-        if mean and not tensor.is_floating_point():
-            # Lightning takes the mean of sample counts, which uneven batches make fractional.
-            tensor = tensor.to(torch.get_default_dtype())
-        name, count = "sum" if mean else name, self._ranks.size
-        if (parts := self._if_uneven(f"a {name} over ranks", tensor)) is not None:
-            tensor, count = tensor.copy_(_COMBINE[name](torch.stack(parts), 0)), len(parts)
+        is_mean = name in ("mean", "avg")
+        with self._unwatched():
+            own = tensor = _plain(tensor)
+            if is_mean and not tensor.is_floating_point():
+                # Lightning takes the mean of sample counts, which uneven batches make fractional.
+                tensor = tensor.to(torch.get_default_dtype())
+            if is_mean and tensor.numel() == 1 and self._batch is not None and self._ranks.size > 1:
+                parts = self.parts_of(self._as_scalar(tensor))
+                tensor.detach().copy_(global_value(parts, column(parts, SAMPLES)))
+            else:
+                self._reduce(tensor.detach(), "sum" if is_mean else name, is_mean)
+            self._note(own, tensor)
+        return tensor
+
+    def _as_scalar(self, tensor: Tensor) -> Scalar:
+        """A mean over items weighs by those. For anything else, the user has asked for ranks."""
+        assert self._batch is not None
+        formula = self._batch.tracer.formula_of_alias(tensor)
+        is_mean = formula is not None and not formula.is_sum
+        scalar = self._batch.scalar("a mean", tensor, formula if is_mean else None)
+        if not is_mean or not self._batch.samples:
+            scalar.row[SAMPLES] = 1
+        return scalar
+
+    def _reduce(self, tensor: Tensor, name: str, is_mean: bool) -> None:
+        count = self._ranks.size
+        if (present := self._if_uneven(f"a {name} over ranks", tensor)) is not None:
+            tensor.copy_(_COMBINE[name](torch.stack(present.tensors), 0))
+            count = len(present.tensors)
         elif count > 1:
             dist.all_reduce(tensor, getattr(dist.ReduceOp, name.upper()), group=self._ranks.group)
-        return tensor.div_(count) if mean else tensor
+        if is_mean:
+            tensor.div_(count)
 
     def all_gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
         """Return all ranks' tensors, stacked.
 
         Those of unequal length are joined, as on one device.
         """
-        tensor = _plain(tensor)
-        if (parts := self._if_uneven("all_gather", tensor)) is None:
-            gathered: Tensor = _AllGather.apply(
-                tensor if sync_grads else tensor.detach(), self._ranks
-            )
-            return gathered
-        if sync_grads and tensor.requires_grad:
-            raise ValueError(
-                "all_gather(sync_grads=True) needs the same shape on all ranks. Pad the tensor."
-            )
-        if len({part.shape for part in parts}) == 1:
-            return torch.stack(parts)
-        return torch.cat(parts).unsqueeze(0)
+        with self._unwatched():
+            own = _plain(tensor)
+            gathered = self._gather("all_gather", own if sync_grads else own.detach())
+            self._note(own, gathered)
+        return gathered
+
+    def gather_statistics(self, tensor: Tensor, layer: int) -> Tensor:
+        """As `all_gather` with gradients, inside the BatchNorm layer with this number."""
+        with self._unwatched():
+            return self._gather("a BatchNorm", tensor, min(layer, _AFTER_THE_MODEL - 1))
+
+    def _gather(self, what: str, tensor: Tensor, stage: int = _AFTER_THE_MODEL) -> Tensor:
+        if self._batch is not None and tensor.requires_grad:
+            self._batch.shares_gradients = True
+        present = self._if_uneven(what, tensor, stage)
+        add_up = partial(self._add_up, f"the gradient of {what}", _AFTER_THE_MODEL - stage)
+        gathered: Tensor = _AllGather.apply(tensor, present, self._ranks, add_up)
+        return gathered
+
+    def _add_up(self, what: str, stage: int, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        if (present := self._if_uneven(what, total, stage)) is not None:
+            return torch.stack(present.tensors).sum(0)
+        dist.all_reduce(total, group=self._ranks.group)
+        return total
 
     def gather_metric_state(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
         """Return each rank's tensor, as torchmetrics wants of a `dist_sync_fn`."""
         if group is not None:
             return gather_all_tensors(tensor, group)
-        if (parts := self._if_uneven("a metric's sync", tensor)) is not None:
-            return [part for part in parts if part.numel()] or parts
-        return _gathered(tensor, self._ranks)
+        with self._unwatched(), self._with_earlier_batches():
+            if (present := self._if_uneven("a metric's sync", tensor)) is not None:
+                return [part for part in present.tensors if part.numel()] or present.tensors
+            return _gathered(tensor, self._ranks)
+
+    @contextlib.contextmanager
+    def _with_earlier_batches(self) -> Iterator[None]:
+        """An idle rank has its own state of a metric too."""
+        batch, self._batch = self._batch, None
+        try:
+            yield
+        finally:
+            self._batch = batch
+
+    def _unwatched(self) -> contextlib.AbstractContextManager[None]:
+        return (
+            contextlib.nullcontext() if self._batch is None else self._batch.watch.switched(False)
+        )
+
+    def _note(self, own: Tensor, result: Tensor) -> None:
+        if self._batch is not None:
+            self._batch.tracer.note_sync(own, result)
 
 
 def _gathered(tensor: Tensor, ranks: Axis) -> list[Tensor]:
@@ -98,74 +208,41 @@ def _gathered(tensor: Tensor, ranks: Axis) -> list[Tensor]:
 
 
 class _AllGather(torch.autograd.Function):
-    """Over gloo, the backward pass of torch's own fails on any group but the world."""
+    """torch's own needs equal shapes, and over gloo its backward needs the world group."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, ranks: Axis) -> Tensor:
-        ctx.ranks = ranks
-        return torch.stack(_gathered(tensor, ranks))
+    def forward(
+        ctx: Any, tensor: Tensor, present: _Present | None, ranks: Axis, add_up: Any
+    ) -> Tensor:
+        parts, own = present or (_gathered(tensor, ranks), ranks.rank)
+        ctx.add_up, ctx.shape, ctx.own = add_up, tensor.shape, None
+        if own is not None:
+            start = sum(part.numel() for part in parts[:own])
+            ctx.own = slice(start, start + tensor.numel())
+        are_alike = len({part.shape for part in parts}) == 1
+        return torch.stack(parts) if are_alike else torch.cat(parts).unsqueeze(0).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        total = _Sum.apply(grad, ctx.add_up).flatten()
+        own = grad.new_zeros(ctx.shape) if ctx.own is None else total[ctx.own].view(ctx.shape)
+        return own, None, None, None
+
+
+class _Sum(torch.autograd.Function):
+    """Over the ranks. It is its own derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, add_up: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.add_up = add_up
+        return add_up(tensor)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _ReduceScatter.apply(grad, ctx.ranks), None
-
-
-class _ReduceScatter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, stacked: Tensor, ranks: Axis) -> Tensor:
-        ctx.ranks, total = ranks, stacked.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=ranks.group)
-        return total[ranks.rank]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _AllGather.apply(grad, ctx.ranks), None
+        return _Sum.apply(grad, ctx.add_up), None
 
 
 def _plain(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Proxy):
         return tensor.materialize()
     return gather_whole(tensor) if is_sharded(tensor) else tensor
-
-
-class _MetricSync:
-    """A `dist_sync_fn` that survives `clone()`, which `process_group` does not."""
-
-    def __init__(self, syncs: Syncs) -> None:
-        self._syncs = syncs
-
-    def __call__(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
-        return self._syncs.gather_metric_state(tensor, group)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_MetricSync":
-        return self
-
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        return type(None), ()
-
-
-def all_unsynced_metrics() -> list[Any]:
-    """Return the process's metrics that have no `dist_sync_fn`. It looks at every object."""
-    metrics = (each for each in gc.get_objects() if issubclass(type(each), Metric))
-    return [metric for metric in metrics if vars(metric).get("dist_sync_fn", False) is None]
-
-
-def sync_metrics_over_data(owners: list[Any], syncs: Syncs) -> None:
-    """Point the metrics of the model, of callbacks and in their plain containers at our gather."""
-    pending, seen = list(owners), set()
-    while pending:
-        value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, Metric) and isinstance(value.dist_sync_fn, _MetricSync | None):
-            value.dist_sync_fn = _MetricSync(syncs)
-        if isinstance(value, nn.Module) or any(value is owner for owner in owners):
-            children = vars(value).values()
-        else:
-            children = value.values() if isinstance(value, dict) else value
-        for child in children:
-            if isinstance(child, nn.Module) or (isinstance(child, dict | list | tuple) and child):
-                pending.append(child)
-            elif isinstance(value, list | tuple):
-                break  # A list of other things may be a whole dataset.

@@ -81,6 +81,28 @@ class Engine(ABC):
         At its end the ranks may compare the `repr` of `forecast()`, and set `has_shared_forecast`.
         """
 
+    @contextlib.contextmanager
+    def gradients_dropped_unless(self, condition: Tensor) -> Iterator[None]:
+        """Surround a backward pass in which this rank may add exactly nothing, not even NaN."""
+
+        def dropped(grad: Tensor | None) -> Tensor | None:
+            return None if grad is None else torch.where(condition, grad, 0)
+
+        dropped.runs_on_each_rank = True  # type: ignore[attr-defined]
+        with contextlib.ExitStack() as hooks:
+            with as_plain_tensors():
+                for leaf in self.leaves():
+                    if leaf.requires_grad:
+                        hooks.enter_context(Tensor.register_hook(leaf, dropped))
+            yield
+
+    def leaves(self) -> Collection[Tensor]:
+        """Return the tensors in which autograd leaves this rank's gradients. It sends nothing."""
+        return [*dict.fromkeys([*self.model.parameters(), *self._replicated])]
+
+    def note_samples(self, samples: int) -> None:
+        """Say how many samples this rank's batch has. It sends nothing."""
+
     def skip_meetings(self, skips: bool) -> None:
         """Say whether all ranks have run only library code since the end of the backward pass."""
 
@@ -120,6 +142,13 @@ class Engine(ABC):
             group = self.mesh.gradient_average.group
             average_gradients(parameters, group, self.mesh.device, are_alike)
             self._after_backward(are_alike)
+
+    def _equalize_unsplit(self, parameters: Iterable[Tensor], are_alike: bool = False) -> None:
+        """Each peer computes these gradients, and a GPU's kernels round differently each time."""
+        with as_plain_tensors():
+            average_gradients(
+                list(parameters), self.mesh.tensor_parallel.group, self.mesh.device, are_alike
+            )
 
     def complete_gradients(self) -> None:
         """Do the reductions that were postponed while `is_accumulating`, if no pass has."""

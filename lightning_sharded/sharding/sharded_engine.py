@@ -32,6 +32,7 @@ from lightning_sharded.sharding.units.sharder import Sharder
 from lightning_sharded.sharding.weights.late_parameters import NewParameterWatch
 from lightning_sharded.sharding.weights.weight import Weights
 from lightning_sharded.tensors.replicas import average_gradients
+from lightning_sharded.tensors.shards import cut_of
 from lightning_sharded.tensors.upstream import as_plain_tensors
 from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.proxies import values_of
@@ -60,6 +61,8 @@ class ShardedEngine(Engine):
         self._backward = Backward(self._scheduler, self._begin_direct_backward, self._end_backward)
         self._weights = Weights(self._access, self._scheduler, self._backward)
         self._postponed = PostponedGradients(self._weights, is_shared)
+        self._is_shared = is_shared
+        self._peers_may_differ = False  # in the gradients of unsplit weights
         self._not_averaged: set[Tensor] = set()  # in this backward pass
         self._watch = NewParameterWatch(model)
         self._backward_passes = 0  # in this step
@@ -177,9 +180,21 @@ class ShardedEngine(Engine):
                 sharded = [p for p in sharded if p not in self._not_averaged]
                 average_gradients(sharded, self.mesh.weight_replicas.group, self.mesh.device)
         self._average_replicated(are_alike, but=self._not_averaged)
+        self._peers_may_differ = self.mesh.tensor_parallel.size > 1
+        if self._pass.has_hooks or not self.is_accumulating:
+            self._equalize_peers(are_alike)
         self._postponed.end_pass(are_alike)
         finished, self._pass = self._pass, None
         finished.finish(self._parameters)
+
+    def _equalize_peers(self, are_alike: bool) -> None:
+        if self._peers_may_differ:
+            with as_plain_tensors():
+                unsplit = [
+                    p for p in self._parameters if cut_of(p) is None and not self._is_shared(p)
+                ]
+            self._equalize_unsplit(unsplit, are_alike)
+        self._peers_may_differ = False
 
     def _which_have_gradients(self) -> list[list[bool]]:
         unsharded = (weight.at_work for weight in self._weights.all if weight.unit is None)
@@ -189,13 +204,22 @@ class ShardedEngine(Engine):
 
     @override
     def complete_gradients(self) -> None:
-        if self._postponed.is_in_window:
+        if self._postponed.is_in_window or self._peers_may_differ:
             with self.writing("the end of an accumulation window"):
                 self._postponed.complete_all()
+                self._equalize_peers(are_alike=False)
 
     @override
     def gradient_terms(self, parameters: Collection[Tensor]) -> list[Tensor]:
         return super().gradient_terms(parameters) + self._postponed.unreduced(parameters)
+
+    @override
+    def leaves(self) -> Collection[Tensor]:
+        return [*self._parameters, *(weight.at_work for weight in self._weights.all)]
+
+    @override
+    def note_samples(self, samples: int) -> None:
+        self._access.samples = samples
 
     @override
     def skip_meetings(self, skips: bool) -> None:

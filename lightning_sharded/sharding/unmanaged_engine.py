@@ -58,6 +58,7 @@ class UnmanagedEngine(Engine):
     @override
     @contextlib.contextmanager
     def backward(self, forecast: Callable[[], object]) -> Iterator[None]:
+        self.lockstep.meet("the start of a backward pass", with_peers=False)
         yield
         self.lockstep.meet("the end of a backward pass", with_peers=False)
         self._complete_gradients()
@@ -70,6 +71,7 @@ class UnmanagedEngine(Engine):
                 with torch.no_grad():  # as after SequenceParallel, which leaves a partial sum
                     parameter.grad = grad.redistribute(placements=parameter.placements)
         self._average_replicated()
+        self._equalize_unsplit(p for p in self.model.parameters() if _is_unsplit(p))
 
     @override
     def before_update(self, parameters: Iterable[Tensor]) -> None:
@@ -82,3 +84,15 @@ class UnmanagedEngine(Engine):
     def drain(self) -> None:
         for module in self._fsdp_modules:
             module.reshard()
+
+
+def _is_unsplit(parameter: Tensor) -> bool:
+    """Whether the tensor-parallel peers hold the same values of it."""
+    if not isinstance(parameter, DTensor):
+        return True
+    placements = zip(parameter.device_mesh.mesh_dim_names or (), parameter.placements, strict=False)
+    is_ours = set(parameter.device_mesh.mesh_dim_names or [None]) <= {
+        DATA_PARALLEL,
+        TENSOR_PARALLEL,
+    }
+    return is_ours and all(p.is_replicate() for name, p in placements if name == TENSOR_PARALLEL)

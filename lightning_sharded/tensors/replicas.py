@@ -1,5 +1,6 @@
 """Keeping the copies of a tensor equal across a group."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -28,6 +29,26 @@ def broadcast_from_first(
             dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
             if wire.data_ptr() != tensor.data_ptr():
                 tensor.copy_(wire)
+
+
+def checksum(tensor: Tensor, start: int = 0) -> int:
+    """Return a checksum of the tensor's values, for ranks to compare. It waits for the device."""
+    dense = tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()
+    flat = dense.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return zlib.crc32(flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy(), start)
+
+
+@torch.no_grad()
+def weighted_mean(tensor: Tensor, weight: float, group: dist.ProcessGroup) -> Tensor:
+    """Return the mean over a group, with each rank's weight. Equal values stay as they are."""
+    first = tensor.clone(memory_format=torch.contiguous_format)
+    broadcast_from_first([first], group, first.device)
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    differences = torch.where(tensor == first, 0, tensor.to(wide) - first).flatten()
+    terms = differences * weight if weight else torch.zeros_like(differences)
+    terms = torch.cat([terms, terms.new_full((1,), weight)])
+    dist.all_reduce(terms, group=group)
+    return (first + (terms[:-1] / terms[-1]).view_as(first)).to(tensor.dtype)
 
 
 def _stored_tensors(tensor: Tensor) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -42,6 +42,18 @@ def called_name(func: Any) -> str:
 def call_when_backward_ends(callback: Callable[[], None]) -> None:
     """Call `callback` at the end of the backward pass that is running."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def reaches_any(output: Tensor, leaves: Iterable[Tensor]) -> bool:
+    """Whether a backward pass from `output` would give one of these tensors a gradient."""
+    wanted, pending, seen = set(map(id, leaves)), [output.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            if id(getattr(node, "variable", None)) in wanted:
+                return True
+            pending += [following for following, _ in node.next_functions]
+    return False
 
 
 def share_gradient_hooks(source: Tensor, target: Tensor) -> None:

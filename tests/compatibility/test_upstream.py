@@ -25,6 +25,7 @@ OPTIONAL = {
     *("_is_hf_initialized", "_materialize_copy"),  # also transformers
     *("_experts_implementation", "_is_expert_parallel"),  # also transformers
     "_new_buffer",  # torchao
+    "_initial_iter_for_state_dict",  # torchdata
 }
 # Parts of names, Python's own, and those of our subclasses.
 NOT_UPSTREAM = {"_foreach_", "_hooks", "_optimizer_", "_getframe", "_replace", "_shard"}

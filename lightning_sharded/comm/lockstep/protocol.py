@@ -26,9 +26,11 @@ class Request(IntEnum):
     GATHER = 1
     GATHER_FOR_BACKWARD = 2
     REDUCE = 3
-    SYNC_IN_STEP = 4  # A rank with no evaluation step left takes part with nothing.
+    SYNC_IN_STEP = 4  # A rank with no batch, or on another route, takes part with nothing.
     BEGIN_STEP = 5  # of evaluation. A rank with no step left does nothing.
-    MEET = 6
+    END_OF_LOADER = 6  # A rank that is elsewhere does nothing.
+    COMPARE = 7  # A rank that is elsewhere takes part with nothing.
+    MEET = 8
 
 
 class LockstepState(Enum):
@@ -73,6 +75,9 @@ class Lockstep:
         self.in_step = False
         self.has_shared_forecast = False  # at the last `meet_all`
         self._forecast = 0  # Each round also compares this.
+        # Each round compares this checksum too, which so takes no round trip of its own.
+        self.attachment, self.has_shared_attachment = 0, True
+        self.meetings = 0
         # Other threads look at these, to tell where the main one is.
         self.rounds = self.collectives_at_last_round = 0
         self.is_waiting = False
@@ -132,8 +137,9 @@ class Lockstep:
         self.is_waiting = True
         try:
             started = self._axis.count_collectives() - self.collectives_at_last_round
-            values = own, self._forecast, started
-            requests, forecasts, counts = extremes_of_each(values, self._axis.control)
+            values = own, self._forecast, started, self.attachment
+            requests, forecasts, counts, attached = extremes_of_each(values, self._axis.control)
+            self.has_shared_attachment = attached[0] == attached[1]
             self.has_shared_forecast = forecasts[0] == forecasts[1] != 0
             self._has_equal_counts = counts[0] == counts[1]
             return requests
@@ -145,7 +151,9 @@ class Lockstep:
     def _serve(self, request: Request, subject: int) -> None:
         if request is Request.SYNC_IN_STEP:
             self.exchange(None, None)
-        elif request is Request.BEGIN_STEP:
+        elif request is Request.COMPARE:
+            gather_objects((None, None), self._axis.control)
+        elif request in (Request.BEGIN_STEP, Request.END_OF_LOADER):
             pass
         elif self._server is None:
             raise RanksDiverged(
@@ -215,6 +223,7 @@ class Lockstep:
         Raises:
             RanksDiverged: On all ranks, if one reaches another place.
         """
+        self.meetings += 1
         if with_peers:
             self.meet_peers(place)
         agreed = self.ask(Request.MEET, 0, zlib.crc32(place.encode(), value), place=place)
@@ -275,6 +284,24 @@ class Lockstep:
         all_alike = self.meet(place, with_peers=False, value=on_any_peer)
         return on_any_peer or not all_alike
 
+    def wait_for_loaders(self) -> None:
+        """Serve the ranks that still have batches of a loader. Any rank may call it alone."""
+        self.ask(Request.END_OF_LOADER, 0, place="the end of a loader")
+
+    def compare(self, place: str, value: T) -> list[T] | None:
+        """Return all ranks' values, or None if the others do not come to this place.
+
+        Any rank may call it alone. That is rank 0 as a rule, so the others wait for it to come.
+        """
+        detail = zlib.crc32(repr((place, value)).encode())
+        while not self.ask(Request.COMPARE, 0, detail, place=place):
+            places, values = zip(*gather_objects((place, value), self._axis.control), strict=True)
+            if set(places) == {place}:
+                return list(values)
+            if places[0] in (place, None):
+                return None
+        return [value] * self._axis.size
+
     def exchange(self, place: str | None, value: T | None) -> list[T]:
         """Return the values of the ranks that are at `place`. Call it when `ask` gave False.
 
@@ -285,10 +312,10 @@ class Lockstep:
         if len(set(places) - {None}) > 1:
             where = describe_by_rank([p or "done" for p in places], self._axis.global_ranks)
             raise RanksDiverged(
-                f"The ranks are out of step ({where}). Every rank must have the same number of "
-                "training batches, and make the same calls to backward, to optimizers and to "
-                "anything that syncs. Code under `is_global_zero` must not call a split model or "
-                "write to sharded tensors: do that on all ranks, and log on rank 0."
+                f"The ranks are out of step ({where}). Every rank must make the same calls to "
+                "backward, to optimizers and to anything that syncs. Code under `is_global_zero` "
+                "must not call a split model or write to sharded tensors: do that on all ranks, "
+                "and log on rank 0."
             )
         return [value for value in values if value is not None]
 

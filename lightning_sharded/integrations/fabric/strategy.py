@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -37,11 +37,12 @@ from lightning_sharded.comm.ending import wait_for_readers
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.rng import set_rng_state
-from lightning_sharded.data.loaders import with_shared_randomness
+from lightning_sharded.data.loaders import for_this_rank
 from lightning_sharded.data.peers import share_rng
 from lightning_sharded.init.deferred import Draws
 from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from lightning_sharded.integrations.fabric import upstream
+from lightning_sharded.integrations.fabric.loaders import FabricContext
 from lightning_sharded.integrations.fabric.state import (
     Saved,
     load_raw,
@@ -52,7 +53,6 @@ from lightning_sharded.integrations.names import describe_class, register_names
 from lightning_sharded.integrations.trainer import guards, parent
 from lightning_sharded.integrations.trainer import precision as precisions
 from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
-from lightning_sharded.integrations.trainer.loaders import with_workers_seeded_by_batch
 from lightning_sharded.modules.upstream import compiler_of
 from lightning_sharded.optim.clipping import clip_by_norm
 from lightning_sharded.optim.loss_scaling import share_overflow
@@ -86,6 +86,7 @@ class Sharded2DStrategy(DDPStrategy):
     _layout: Layout
     _store: CheckpointStore
     _launched: SeveralModels | None = None
+    _loaders = 0
 
     def __init__(
         self,
@@ -103,8 +104,9 @@ class Sharded2DStrategy(DDPStrategy):
         split_logits: bool = False,
         resident_bytes: int | float | str = "auto",
         deepspeed_config: dict[str, Any] | str | Path | None = None,
-        loss_weight: str | Callable[[Any], Any] | None = None,
-        seed_per_rank: bool = False,
+        loss_weight: str | bool | Callable[[Any], Any] | None = None,
+        seed_per_rank: bool = True,
+        local_batchnorm: bool = False,
         timeout: timedelta | int | float | str | None = default_pg_timeout,
         process_group_backend: str | None = None,
         start_method: str = "popen",
@@ -131,6 +133,7 @@ class Sharded2DStrategy(DDPStrategy):
             timeout=timeout,
             loss_weight=loss_weight,
             seed_per_rank=seed_per_rank,
+            local_batchnorm=local_batchnorm,
         )
         super().__init__(
             accelerator=accelerator,
@@ -297,21 +300,17 @@ class Sharded2DStrategy(DDPStrategy):
 
     @property
     @override
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+    def distributed_sampler_kwargs(self) -> dict[str, Any] | None:  # type: ignore[override]
+        if upstream.is_choosing_a_sampler():  # It would rebuild the loader, with one that pads.
+            return None
         role, layout = Role.DISTINCT_BATCHES, self._layout
         return {"num_replicas": layout.size(role), "rank": layout.index(role, self.global_rank)}
 
     @override
     def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
-        mesh = self._sharded.mesh
-        loader = with_shared_randomness(dataloader, mesh, interrupts_training=False)
-        loader = with_workers_seeded_by_batch(loader, mesh)
-        if not hasattr(dataloader, "state_dict"):
-            return loader
-        # People save the loader that they made, since Fabric's wrapper has no state_dict.
-        changed = ("generator", "batch_sampler", "worker_init_fn")
-        vars(dataloader).update({name: getattr(loader, name) for name in changed})
-        return dataloader
+        self._loaders += 1
+        context = FabricContext(self._models.loop, self._loaders, upstream.may_divide_loader())
+        return cast(DataLoader[Any], for_this_rank(dataloader, context))
 
     # Training.
 
@@ -323,13 +322,15 @@ class Sharded2DStrategy(DDPStrategy):
     @functools.wraps(DDPStrategy.backward, assigned=())
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         """Run the backward pass. `batch=` names the batch that `loss_weight` counts."""
-        tensor = self._models.weighted(tensor, kwargs.pop("batch", None))
-        with self._sharded.backward_pass():
-            super().backward(tensor, module, *args, **kwargs)
+        batch, backward = kwargs.pop("batch", None), super().backward
+        self._models.loop.backward(
+            lambda loss: backward(loss, module, *args, **kwargs), tensor, batch
+        )
         self._sharded.end_training_step()
 
     @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        self._sharded.batch.watch.switch(False)  # A direct `loss.backward()` leaves it on.
         with self._sharded.update():
             result = super().optimizer_step(optimizer, **kwargs)
         self._sharded.end_training_step()  # The loop may have called loss.backward() directly.
@@ -391,6 +392,7 @@ class Sharded2DStrategy(DDPStrategy):
     ) -> None:
         sharded = self._sharded
         checkpoint, notes = to_checkpoint(state, filter or {}, sharded)
+        notes["fabric"]["backward_passes"] = self._models.loop.backward_passes
         if self.settings.seed_per_rank:
             notes["rng"] = rng_for_save(sharded.mesh)
         if self.is_global_zero:
@@ -410,11 +412,16 @@ class Sharded2DStrategy(DDPStrategy):
         if isinstance(state, nn.Module | Optimizer):
             load_raw(checkpoint, state, strict, sharded)
             return {}
-        rng = saved_rng(checkpoint.get(OWN_KEY, {}).get("rng", []), sharded.mesh)
+        notes = checkpoint.get(OWN_KEY, {})
+        rng = saved_rng(notes.get("rng", []), sharded.mesh)
         saved = Saved(checkpoint, state or {})
         if not state:
             return dict(with_all_loaded(saved.remainder()))
         saved.load_into(state, strict, sharded)
-        if self.settings.seed_per_rank and rng is not None:
+        loop = self._models.loop  # Random streams of batches follow from this count.
+        loop.backward_passes = max(
+            loop.backward_passes, notes.get("fabric", {}).get("backward_passes", 0)
+        )
+        if sharded.seed_per_rank and rng is not None:
             set_rng_state(rng, self.root_device)
         return saved.remainder()

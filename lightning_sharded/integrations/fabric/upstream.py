@@ -49,6 +49,16 @@ def is_moving_for_setup() -> bool:
     return _locals_of_caller(Fabric._move_model_to_device) is not None
 
 
+def is_choosing_a_sampler() -> bool:
+    """Whether `fabric.setup_dataloaders` is asking if a loader needs a `DistributedSampler`."""
+    return _locals_of_caller(Fabric._requires_distributed_sampler) is not None
+
+
+def may_divide_loader() -> bool:
+    """Return the `use_distributed_sampler` of the `fabric.setup_dataloaders` that is running."""
+    return bool((_locals_of_caller(Fabric._setup_dataloader) or {}).get("use_distributed_sampler"))
+
+
 def compile_arguments() -> dict[str, Any] | None:
     """Inside `fabric.setup`, return those of the `torch.compile` that it took off the module.
 

@@ -22,12 +22,12 @@ BEFORE_NEXT_STEP = (
 _LIBRARIES = ("lightning.pytorch.", "pytorch_lightning.", "lightning_sharded.integrations.")
 
 
-def forecast_of(trainer: Trainer, stepping: Optimizer | None, has_signal: bool) -> Forecast:
+def forecast_of(trainer: Trainer, stepping: Optimizer | None, needs_meeting: bool) -> Forecast:
     """Return what follows the backward pass that is ending.
 
     Args:
         stepping: The optimizer whose closure this is, or None in the middle of a window.
-        has_signal: Whether this rank wants the others to stop or to save.
+        needs_meeting: Whether the ranks must meet before the next batch, as after a signal.
     """
     module, plugins = trainer.lightning_module, (trainer.strategy, trainer.precision_plugin)
     if not (module.automatic_optimization and all(_is_from_library(type(p)) for p in plugins)):
@@ -35,7 +35,7 @@ def forecast_of(trainer: Trainer, stepping: Optimizer | None, has_signal: bool) 
     plain_update = _has_no_hooks(trainer, BEFORE_UPDATE) and (
         stepping is None or (can_step_on_shards(stepping) and not has_step_hooks(stepping))
     )
-    is_plain = plain_update and _has_no_hooks(trainer, BEFORE_NEXT_STEP) and not has_signal
+    is_plain = plain_update and _has_no_hooks(trainer, BEFORE_NEXT_STEP) and not needs_meeting
     is_plain = is_plain and all(_is_from_library(type(logger)) for logger in trainer.loggers)
     epoch, following = next_batch_of(trainer)
     return Forecast(
@@ -48,6 +48,11 @@ def forecast_of(trainer: Trainer, stepping: Optimizer | None, has_signal: bool) 
             *(trainer.num_training_batches, trainer.val_check_batch),
         ),
     )
+
+
+def augments_on_device(trainer: Trainer) -> bool:
+    """Whether the user's code runs as a batch moves to the device."""
+    return not _has_no_hooks(trainer, ("transfer_batch_to_device", "on_after_batch_transfer"))
 
 
 def next_batch_of(trainer: Trainer) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.callbacks import BaseFinetuning, BatchSizeFinder
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.compile import to_uncompiled
 
 from lightning_sharded.comm.mesh import Mesh
@@ -51,6 +52,21 @@ def require_safe_callbacks(trainer: Trainer) -> None:
             "BatchSizeFinder runs out of memory on purpose, which leaves the other ranks waiting. "
             "See what memory is left with `lightning-sharded plan`, and try sizes with max_steps=2."
         )
+
+
+def require_one_kind_of_batchnorm(strategy: DDPStrategy, local_batchnorm: bool) -> None:
+    """Raise a ValueError if the Trainer and the strategy ask for different statistics."""
+    if local_batchnorm and upstream.syncs_batchnorm(strategy):
+        raise ValueError(
+            "Trainer(sync_batchnorm=True) conflicts with local_batchnorm=True. Remove one of them."
+        )
+
+
+def training_settings(trainer: Any) -> dict[str, Any]:
+    """Return what steers the updates besides the optimizers, for the ranks to compare."""
+    names = ("accumulate_grad_batches", "gradient_clip_val", "max_epochs", "max_steps")
+    schedulers = [vars(config.scheduler) for config in trainer.lr_scheduler_configs]
+    return {name: getattr(trainer, name) for name in names} | {"schedulers": schedulers}
 
 
 def take_over_compilation(model: LightningModule, mesh: Mesh, cpu_offload: bool) -> Compiler | None:

@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
-from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
@@ -20,7 +20,6 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lightning_sharded.checkpoint.export.description import describe_hugging_face_models
@@ -31,7 +30,8 @@ from lightning_sharded.comm.agreement import values_agree
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.data.loaders import iterable_even_if_empty, runs_on_every_rank
+from lightning_sharded.comm.rng import is_freshly_seeded
+from lightning_sharded.data.context import Purpose
 from lightning_sharded.data.peers import share_rng
 from lightning_sharded.init.deferred import Draws
 from lightning_sharded.init.from_pretrained import deferring_with_pretrained
@@ -40,16 +40,17 @@ from lightning_sharded.integrations.trainer import (
     guards,
     parent,
     precision,
-    predictions,
     upstream,
 )
 from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
+from lightning_sharded.integrations.trainer.data import predictions
+from lightning_sharded.integrations.trainer.data.idle import IdleSteps
+from lightning_sharded.integrations.trainer.data.loaders import Loaders, rank_loaders
 from lightning_sharded.integrations.trainer.deepspeed_agreement import (
     require_loader_agrees,
     require_trainer_agrees,
 )
-from lightning_sharded.integrations.trainer.forecast import forecast_of
-from lightning_sharded.integrations.trainer.loaders import prepare_loader
+from lightning_sharded.integrations.trainer.forecast import augments_on_device, forecast_of
 from lightning_sharded.integrations.trainer.logs.logged_metrics import LoggedMetrics
 from lightning_sharded.integrations.trainer.logs.throughput import count_peers_once
 from lightning_sharded.integrations.trainer.resume.latest import find_remote_checkpoints
@@ -59,6 +60,7 @@ from lightning_sharded.integrations.trainer.stopping.signals import Signals
 from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime import report
+from lightning_sharded.runtime.checks.optimizers import require_same_settings
 from lightning_sharded.runtime.estimate.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.forecast import Forecast
 from lightning_sharded.runtime.options.precision import require_converted
@@ -73,7 +75,7 @@ from lightning_sharded.tensors.upstream import tree_leaves
 
 _STATE_OF_A_RUN = frozenset(
     "_current_mesh _current_model _current_store _syncs _signals _metrics _progress _restore "
-    "_stepping _is_set_up".split()
+    "_stepping _is_set_up _loaders _idle".split()
 )
 
 
@@ -129,13 +131,17 @@ class Sharded2DStrategy(DDPStrategy):
             counts for all.
         deepspeed_config: An existing DeepSpeed config, as a dict or the path of a JSON file. It is
             only for `engine="zero3"`, which also works with the default, `None`.
-        loss_weight: For batches with different numbers of tokens: weight each batch's loss, so
-            that an update equals that of one device on the whole accumulation window as one batch.
-            `"causal_lm"` counts the batch's `labels` that are not -100, without the first of each
-            row. For another loss, pass a function of the batch that returns the number of items
-            that the loss averages. The default, `None`, weights all batches alike, as DDP does.
-        seed_per_rank: Give each data-parallel rank its own random numbers inside steps, as for
-            sampling text. Off by default, so after `seed_everything` all ranks draw the same.
+        loss_weight: How the ranks' losses are weighted. With the default, `None`, each mean counts
+            by its number of items, so a batch gives one device's gradient. `False` weights all
+            ranks alike, as DDP does. To also span an accumulation window as if it were one batch,
+            pass a function of the batch that returns the number of items that the loss averages,
+            or `"causal_lm"`, which counts the batch's `labels` that are not -100, without the first
+            of each row.
+        seed_per_rank: Each data-parallel rank draws its own random numbers in steps and loaders,
+            such as dropout masks and noise. On by default. With `False`, all ranks draw the same
+            after `seed_everything`.
+        local_batchnorm: Let BatchNorm take its statistics from each rank's own batch, which sends
+            less. Off by default, so they are those of the global batch.
         timeout: How long a rank waits for the others, in every process group: a `timedelta`,
             seconds, or a string such as `"10min"`. The default is 30 minutes.
         process_group_backend: The backend of `torch.distributed`, as in `DDPStrategy`. The
@@ -169,12 +175,14 @@ class Sharded2DStrategy(DDPStrategy):
     _syncs: Syncs
     _signals: Signals
     _metrics: LoggedMetrics
+    _idle: IdleSteps
+    _loaders: Loaders | None = None
     _progress: Progress | None = None  # of the latest fit
     _restore: Restore | None = None
     _stepping: Optimizer | None = None  # in its step
     _current_store: CheckpointStore | None = None
     _evaluation_steps = 0  # in the current loop
-    _is_set_up = _deals_batches = _has_said_how_to_load = False
+    _is_set_up = _is_reseeded = _has_said_how_to_load = False
 
     def __init__(
         self,
@@ -192,8 +200,9 @@ class Sharded2DStrategy(DDPStrategy):
         split_logits: bool = False,
         resident_bytes: int | float | str = "auto",
         deepspeed_config: dict[str, Any] | str | Path | None = None,
-        loss_weight: str | Callable[[Any], Any] | None = None,
-        seed_per_rank: bool = False,
+        loss_weight: str | bool | Callable[[Any], Any] | None = None,
+        seed_per_rank: bool = True,
+        local_batchnorm: bool = False,
         timeout: timedelta | int | float | str | None = default_pg_timeout,
         process_group_backend: str | None = None,
         start_method: str = "popen",
@@ -220,6 +229,7 @@ class Sharded2DStrategy(DDPStrategy):
             timeout=timeout,
             loss_weight=loss_weight,
             seed_per_rank=seed_per_rank,
+            local_batchnorm=local_batchnorm,
         )
         self._given: dict[str, Any] = {  # The Trainer fills in those that are None.
             "accelerator": accelerator,
@@ -382,6 +392,7 @@ class Sharded2DStrategy(DDPStrategy):
         elif self._current_mesh is None:
             self._current_mesh = Mesh(self._layout, self.root_device, self.settings.timeout)
         guards.require_safe_callbacks(trainer)
+        guards.require_one_kind_of_batchnorm(self, self.settings.local_batchnorm)
         upstream.set_device_mesh(model, self.device_mesh)
         links = any(getattr(c, "save_last", None) == "link" for c in trainer.checkpoint_callbacks)
         self.store.connect(self._mesh, links_checkpoints=links)
@@ -390,8 +401,18 @@ class Sharded2DStrategy(DDPStrategy):
             self._mesh, Lockstep(self._mesh.distinct_batches)
         )  # until the model is sharded
         self._is_set_up = False
+        self._end_loaders()
+        self._loaders = Loaders(trainer, self._mesh, self.settings.seed_per_rank, self._lockstep)
         if self._is_fitting:
             self._progress = Progress(trainer, self._mesh)
+
+    def _lockstep(self) -> Lockstep:
+        return self._syncs.lockstep
+
+    def _end_loaders(self) -> None:
+        if self._loaders is not None:
+            self._loaders.teardown()
+            self._loaders = None
 
     @override
     def model_sharded_context(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
@@ -427,9 +448,7 @@ class Sharded2DStrategy(DDPStrategy):
         if self._current_model is None:
             compiler = guards.take_over_compilation(model, mesh, settings.cpu_offload)
             loaded = self._restore.names if self._restore else ()
-            self._current_model = parallelize(
-                model, mesh, settings, dtypes, upstream.syncs_batchnorm(self), loaded, compiler
-            )
+            self._current_model = parallelize(model, mesh, settings, dtypes, loaded, compiler)
             rank_zero_info(report.describe_model(self._sharded, model))
             report.warn_of_whole_weights(self._sharded, model)
         else:
@@ -442,20 +461,22 @@ class Sharded2DStrategy(DDPStrategy):
     def _set_up_loops(self, trainer: Trainer) -> None:
         self._syncs = self._sharded.syncs
         self._signals = Signals(trainer, self._sharded)
-        self._metrics = LoggedMetrics(trainer, self._sharded)
+        assert self._loaders is not None
+        self._metrics = LoggedMetrics(trainer, self._sharded, self._loaders)
+        self._idle = IdleSteps(trainer, self._sharded)
+        upstream.before_each_fetch(trainer, self._before_fetch)
         count_peers_once(trainer, self._layout.world_size // self._mesh.distinct_batches.size)
         share_rng(self._mesh)
         in_fit = trainer.fit_loop.epoch_loop.val_loop
         for loop in (in_fit, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False  # What is allocated under it could never be trained.
-        if trainer.predicting:  # Lightning's sampler for predict would deal samples, not batches.
-            self._deals_batches = upstream.set_sampler_injection(trainer, False)
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             self._sharded.adopt_optimizer(optimizer)
+        require_same_settings("training", guards.training_settings(trainer), self._mesh)
 
     @override
     def model_to_device(self) -> None:
@@ -475,9 +496,9 @@ class Sharded2DStrategy(DDPStrategy):
         assert self.cluster_environment is not None
         assert self.accelerator is not None
         self._restore = None
-        if self._deals_batches:
-            upstream.set_sampler_injection(self._module.trainer, True)
-            self._deals_batches = False
+        self._end_loaders()
+        if self._is_set_up and hasattr(self, "_metrics"):
+            self._metrics.teardown()
         self.cluster_environment.teardown()
         self.precision_plugin.teardown()
         self.accelerator.teardown()
@@ -493,16 +514,31 @@ class Sharded2DStrategy(DDPStrategy):
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
-        trainer, loader = self._module.trainer, dataloader
-        if isinstance(loader, DataLoader):
-            loader = prepare_loader(
-                loader, trainer, self._mesh, self._progress, self._deals_batches
-            )
-        if self._current_model is not None and (trainer.evaluating or trainer.sanity_checking):
-            return iterable_even_if_empty(
-                loader, sized_len(loader), self._mesh, self._sharded.lockstep
-            )
+        assert self._loaders is not None
+        loader = self._loaders.prepare(dataloader)
+        if self._progress is not None and loader.context.purpose is Purpose.TRAIN:
+            self._progress.prepare(loader)
         return loader
+
+    def _before_fetch(self) -> None:
+        assert self._loaders is not None and self._progress is not None
+        self._loaders.before_fetch()
+        self._progress.loader_states.note_states()
+
+    @override
+    def batch_to_device(
+        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> Any:
+        """The hooks that augment a batch on the device draw for this rank's samples too."""
+        move = partial(super().batch_to_device, batch, device, dataloader_idx)
+        if self._current_model is None or not augments_on_device(self._module.trainer):
+            return move()
+        trainer = self._module.trainer
+        count = (
+            trainer.fit_loop.epoch_loop.batch_idx if trainer.training else self._evaluation_steps
+        )
+        with self._sharded.own_stream(str(trainer.state.stage), -1, self._position(count)):
+            return move()
 
     # Training.
 
@@ -534,10 +570,20 @@ class Sharded2DStrategy(DDPStrategy):
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         position = self._position(self._module.trainer.fit_loop.epoch_loop.batch_idx)
-        with self._metrics.step(), self._sharded.step(args[0], position=position):
-            output = super().training_step(*args, **kwargs)
+        step, samples = partial(super().training_step, *args, **kwargs), self._metrics.samples
+        skips = samples == 0 and self._idle.skips()
+        with self._sharded.step(args[0], position=position, samples=samples):
+            output = (
+                self._idle.loss()
+                if skips
+                else self._metrics.run_step(partial(self._idle.run, step))
+            )
         if output is None or not self._module.automatic_optimization:
             self._sharded.end_training_step()
+        elif isinstance(output, Tensor):
+            return self._sharded.batch.prepare(output)
+        elif isinstance(output, Mapping) and isinstance(output.get("loss"), Tensor):
+            return {**output, "loss": self._sharded.batch.prepare(output["loss"])}
         return output
 
     def _position(self, batch_idx: int) -> tuple[int, int, int]:
@@ -549,9 +595,11 @@ class Sharded2DStrategy(DDPStrategy):
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> Tensor:
         model, plugin = self._module, self.precision_plugin
+        if not model.automatic_optimization:
+            closure_loss = self._sharded.batch.prepare(closure_loss)
         loss = plugin.pre_backward(closure_loss, model)
         window = model.trainer.accumulate_grad_batches if model.automatic_optimization else None
-        weighted = self._sharded.windows.weighted(loss, window)
+        weighted = self._sharded.scaled(loss, window)
         with self._sharded.backward_pass(self._forecast):
             plugin.backward(weighted, model, optimizer, *args, **kwargs)
         if model.automatic_optimization:
@@ -563,7 +611,9 @@ class Sharded2DStrategy(DDPStrategy):
         return self._sharded.accumulating()
 
     def _forecast(self) -> Forecast:
-        return forecast_of(self._module.trainer, self._stepping, self._signals.is_pending)
+        assert self._loaders is not None
+        needs_meeting = self._signals.is_pending or self._loaders.asks_before_each_batch
+        return forecast_of(self._module.trainer, self._stepping, needs_meeting)
 
     @override
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -587,9 +637,11 @@ class Sharded2DStrategy(DDPStrategy):
         self._signals.listen()
         self._metrics.begin_loop()
         loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-        has_all_data = not trainer.predicting and runs_on_every_rank(tree_leaves(loaders))
-        self._sharded.begin_evaluation(has_all_data)
+        samplers = [loader.batches for loader in rank_loaders(loaders)]
+        is_tiny = [each is not None and each.is_on_every_rank for each in samplers]
+        self._sharded.begin_evaluation(not trainer.predicting and any(is_tiny) and all(is_tiny))
         self._evaluation_steps = 0
+        self._is_reseeded = is_freshly_seeded(self.root_device)
 
     def _end_evaluation(self) -> None:
         self._sharded.end_evaluation()
@@ -612,9 +664,12 @@ class Sharded2DStrategy(DDPStrategy):
     def _evaluate(self, loop: str, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         loader_index = args[2] if len(args) > 2 else 0
         self._evaluation_steps += 1
-        position = self._position(self._evaluation_steps)
-        with self._metrics.step(), self._sharded.step(args[0], loop, loader_index, position):
-            return made_whole(step(*args, **kwargs))
+        # A hook that seeds before each validation wants the same numbers each time.
+        steps = self._evaluation_steps
+        position = steps if self._is_reseeded else self._position(steps)
+        samples = None if loop == "predict" else self._metrics.samples
+        with self._sharded.step(args[0], loop, loader_index, position, samples):
+            return made_whole(self._metrics.run_step(partial(step, *args, **kwargs)))
 
     # The collectives that Lightning and the user's code call.
 

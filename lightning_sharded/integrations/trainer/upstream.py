@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
@@ -15,7 +15,11 @@ from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers.multiprocessing import _WorkerOutput
-from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric, _Sync
+from lightning.pytorch.trainer.connectors.logger_connector.result import (
+    _ResultCollection,
+    _ResultMetric,
+    _Sync,
+)
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
@@ -77,11 +81,148 @@ def note_sigterm(trainer: Trainer) -> None:
     trainer._signal_connector.received_sigterm = True
 
 
-def before_epoch_metrics(trainer: Trainer, action: Callable[[], None]) -> None:
-    """Call `action` before the metrics of an epoch or of one loader can be computed."""
+def around_epoch_metrics(
+    trainer: Trainer, after_batches: Callable[[], None], after_hooks: Callable[[], None]
+) -> None:
+    """Call these before the metrics of an epoch or of one loader can be computed.
+
+    One comes before the hooks of the epoch's end, and one after them.
+    """
     connector = trainer._logger_connector
-    for name in ("epoch_end_reached", "on_epoch_end"):
+    for name, action in (("epoch_end_reached", after_batches), ("on_epoch_end", after_hooks)):
         vars(connector)[name] = partial(_in_turn, action, _unpatched(connector, name))
+
+
+def around_batches(
+    trainer: Trainer, begin: Callable[[Any, int | None], None], end: Callable[[], None]
+) -> None:
+    """Call `begin(batch, loader_index)` before a batch's first hook, and `end` after its last."""
+    connector = trainer._logger_connector
+    original: Callable[..., None] = _unpatched(connector, "on_batch_start")
+
+    def on_batch_start(batch: Any, dataloader_idx: int | None = None) -> None:
+        original(batch, dataloader_idx)
+        begin(batch, dataloader_idx)
+
+    vars(connector)["on_batch_start"] = on_batch_start
+    vars(connector)["on_batch_end"] = partial(_in_turn, end, _unpatched(connector, "on_batch_end"))
+
+
+def after_each_optimization(trainer: Trainer, edit: Callable[[dict[str, Any]], None]) -> None:
+    """Call `edit` on the outputs of automatic optimization, before `on_train_batch_end` does."""
+    loop = trainer.fit_loop.epoch_loop.automatic_optimization
+    original: Callable[..., dict[str, Any]] = _unpatched(loop, "run")
+
+    def run(*args: Any) -> dict[str, Any]:
+        edit(outputs := original(*args))
+        return outputs
+
+    vars(loop)["run"] = run
+
+
+def stepped_batches(trainer: Trainer) -> int:
+    """Return the count by which the Trainer decides when to call its loggers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+SET_BY_LOGGING = ("_metric_attributes",)
+"""The attributes that `self.log` may set on its module."""
+
+
+class LogCall(NamedTuple):
+    """A call of `self.log`, but for its value and its batch size."""
+
+    loop: int  # an index into `_all_results`
+    loader: int | None
+    hook: str
+    name: str
+    reduction: str
+    on_step: bool
+    on_epoch: bool
+    others: tuple[tuple[str, Any], ...]
+
+    @property
+    def key(self) -> str:
+        """That of its result."""
+        has_suffix = self.loader is not None and dict(self.others)["add_dataloader_idx"]
+        return f"{self.hook}.{self.name}" + (f".{self.loader}" if has_suffix else "")
+
+
+def _all_results(trainer: Trainer) -> list[_ResultCollection]:
+    fit = trainer.fit_loop.epoch_loop
+    return [loop._results for loop in (fit, fit.val_loop, trainer.validate_loop, trainer.test_loop)]
+
+
+def around_log(trainer: Trainer, around: Callable[[LogCall, Any, int | None, bool], None]) -> None:
+    """Have `self.log` call `around(call, value, batch_size, sync_dist)`, which must call `log`.
+
+    Calls that name their own ranks stay Lightning's.
+    """
+
+    def replaced(loop: int, hook: str, name: str, value: Any, **options: Any) -> None:
+        results = _all_results(trainer)[loop]
+        if options["rank_zero_only"] or options["sync_dist_group"] is not None:
+            type(results).log(results, hook, name, value, **options)
+            return
+        reduce = options.pop("reduce_fx")
+        reduction = str(getattr(reduce, "__name__", reduce)).lower()
+        levels = options.pop("on_step"), options.pop("on_epoch")
+        batch_size, is_synced = options.pop("batch_size"), options.pop("sync_dist")
+        del options["sync_dist_fn"]
+        others = tuple(options.items())
+        call = LogCall(loop, results.dataloader_idx, hook, name, reduction, *levels, others)
+        around(call, value, batch_size, is_synced)
+
+    for loop, results in enumerate(_all_results(trainer)):
+        vars(results)["log"] = partial(replaced, loop)
+
+
+def log(trainer: Trainer, call: LogCall, value: Any, batch_size: Any) -> Any:
+    """Log a value as it is, with no sync and no advice to sync. Return its batch size."""
+    results = _all_results(trainer)[call.loop]
+    loader, results.dataloader_idx = results.dataloader_idx, call.loader
+    levels = {"on_step": call.on_step, "on_epoch": call.on_epoch, "reduce_fx": call.reduction}
+    try:
+        options: dict[str, Any] = levels | dict(call.others) | {"batch_size": batch_size}
+        type(results).log(results, call.hook, call.name, value, sync_dist=True, **options)
+    finally:
+        results.dataloader_idx = loader
+    result = results[call.key]
+    return results._extract_batch_size(result, batch_size, result.meta)
+
+
+def logged_state(trainer: Trainer, call: LogCall) -> dict[str, Any] | None:
+    """Return what the call's result has added up so far, or None if it is the first."""
+    result = _all_results(trainer)[call.loop].get(call.key)
+    return None if result is None else result.metric_state
+
+
+def restore_logged_state(trainer: Trainer, loop: int, key: str, state: Any) -> None:
+    """Take back what was logged since `logged_state`."""
+    result = _all_results(trainer)[loop][key]
+    if state is None:
+        result.reset()
+    vars(result).update(state or {}, _computed=None)
+
+
+def step_value(trainer: Trainer, call: LogCall) -> torch.Tensor | None:
+    """Return what a logged torchmetrics object gave for this step, if that is logged."""
+    value = _all_results(trainer)[call.loop][call.key]._forward_cache if call.on_step else None
+    return value if isinstance(value, torch.Tensor) and value.numel() == 1 else None
+
+
+def show_value(trainer: Trainer, call: LogCall, value: torch.Tensor) -> None:
+    """Have callbacks and loggers see this value for the call, with nothing added up."""
+    results = _all_results(trainer)[call.loop]
+    if (result := results.get(call.key)) is None:
+        return
+    if not call.on_step:
+        result._computed = value
+        return
+    result._forward_cache = value
+    if results.training:  # Once the batch has ended, the Trainer does not look at it again.
+        names = results._forked_name(result, on_step=True)
+        trainer._logger_connector._callback_metrics.update(dict.fromkeys(names, value))
 
 
 def around_ends_of_loaders(
@@ -118,29 +259,26 @@ def _end_loader(loop: Any, index: int) -> None:
 
 
 def metrics_awaiting_sync(trainer: Trainer) -> dict[str, Any]:
-    """Describe each logged epoch metric that is computed next, and over all ranks."""
+    """Describe each logged torchmetrics object that is computed next."""
     results = trainer._results
-    found = {}
-    for key, metric in results.valid_items() if results is not None else ():
-        sync = metric.meta.sync
-        is_synced = sync.should and not sync.rank_zero_only and sync.group is None
-        is_attribute = not metric.is_tensor and metric.meta.metric_attribute is not None
-        if metric.meta.on_epoch and metric._computed is None and (is_synced or is_attribute):
-            found[key] = replace(metric.meta, _sync=None), metric.is_tensor, sync.should
-    return found
+    return {
+        key: replace(metric.meta, _sync=None)
+        for key, metric in (results.valid_items() if results is not None else ())
+        if not metric.is_tensor and metric.meta.metric_attribute is not None
+        if metric.meta.on_epoch and metric._computed is None
+    }
 
 
 def await_sync_of(trainer: Trainer, wanted: dict[str, Any]) -> None:
-    """Make these the metrics that are computed next, in this order."""
+    """Make these the torchmetrics objects that are computed next, in this order."""
     results, module = trainer._results, trainer.lightning_module
     assert results is not None
-    for key, (meta, is_tensor, should_sync) in wanted.items():
+    for key, meta in wanted.items():
         metric = results.pop(key, None)
         if metric is None:
-            meta.sync = _Sync(trainer.strategy.reduce, should_sync)
-            metric = _ResultMetric(meta, is_tensor).to(trainer.strategy.root_device)
-        if not is_tensor:
-            metric.value = module.get_submodule(meta.metric_attribute)
+            meta.sync = _Sync(_Sync.no_op, True)
+            metric = _ResultMetric(meta, False).to(trainer.strategy.root_device)
+        metric.value = module.get_submodule(meta.metric_attribute)
         metric.has_reset, metric._computed = False, None
         metric._update_count = max(metric._update_count, 1)  # or it would warn of having no value
         results[key] = metric
@@ -186,6 +324,23 @@ def fetches_ahead(trainer: Trainer) -> bool:
     """Whether the Trainer takes each training batch from its loaders one step early."""
     fetcher: Any = trainer.fit_loop._data_fetcher
     return hasattr(fetcher, "batches") and fetcher.length is None
+
+
+def steps_fetch_for_themselves(trainer: Trainer) -> bool:
+    """Whether `training_step` takes a `dataloader_iter`."""
+    return not hasattr(trainer.fit_loop._data_fetcher, "batches")
+
+
+def training_iterators(trainer: Trainer) -> list[Any]:
+    """Return the iterators from which the Trainer takes its training batches."""
+    combined: Any = trainer.fit_loop._combined_loader
+    return [] if combined._iterator is None else list(combined._iterator.iterators)
+
+
+def cycles_loaders(trainer: Trainer) -> bool:
+    """Whether a training loader starts again if it ends before the others."""
+    combined: Any = trainer.fit_loop._combined_loader
+    return bool(combined._mode == "max_size_cycle")
 
 
 def with_launch_hook(cls: type[S]) -> type[S]:

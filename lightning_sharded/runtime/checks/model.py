@@ -8,11 +8,8 @@ from torch.nn.parameter import is_lazy
 
 from lightning_sharded.comm.agreement import gather_objects, values_agree
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.parallel.tensor.checking.probe import given_inputs
 from lightning_sharded.tensors.upstream import tree_map_only
-
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def require_same_model(model: nn.Module, mesh: Mesh) -> None:
@@ -66,20 +63,3 @@ def require_shardable(model: nn.Module, mesh: Mesh) -> None:
             problem = "is TorchScript, whose weights cannot be swapped. Use the plain module"
         if problem is not None:
             raise ValueError(f"{name} {problem}.")
-
-
-def prepare_batch_norm(model: nn.Module, mesh: Mesh, synchronize: bool) -> None:
-    """Synchronize BatchNorm over the global batch if asked to, and otherwise warn."""
-    names = [name for name, module in model.named_modules() if isinstance(module, BATCH_NORMS)]
-    if not names or mesh.distinct_batches.size == 1:
-        return
-    if not synchronize:
-        warn_on_first_rank(
-            f"{names[0]} takes its statistics from each rank's own batch, so the result depends "
-            "on data_parallel_size, as under DDP. On GPUs, Trainer(sync_batchnorm=True) cures "
-            "that."
-        )
-    elif mesh.device.type == "cpu":
-        raise ValueError("torch synchronizes BatchNorm on GPUs alone. Set sync_batchnorm=False.")
-    else:
-        nn.SyncBatchNorm.convert_sync_batchnorm(model, mesh.distinct_batches.group)

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import torch
 
+from lightning_sharded.batch.loss_weights import Count, checked_count
 from lightning_sharded.comm.layout import Layout, Size, check_size, resolve_layout
-from lightning_sharded.optim.loss_weights import Count, checked_count
 from lightning_sharded.parallel.tensor.plan import Style
 from lightning_sharded.parallel.tensor.planning.sources import parse_user_plan
 from lightning_sharded.runtime.options.quantities import parse_bytes, parse_timeout, spelled
@@ -38,8 +38,9 @@ class Settings:
     resident_bytes: int | Literal["auto"] = "auto"
     deepspeed_config: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
     timeout: timedelta | None = None
-    loss_weight: Count | None = None
-    seed_per_rank: bool = False
+    loss_weight: Count | Literal[False] | None = None
+    seed_per_rank: bool = True
+    local_batchnorm: bool = False
 
     @classmethod
     def checked(cls, **given: Any) -> "Settings":
@@ -56,7 +57,7 @@ class Settings:
             given["resident_bytes"] = parse_bytes("resident_bytes", given["resident_bytes"])
         given["timeout"] = parse_timeout(given["timeout"])
         given["loss_weight"] = checked_count(given["loss_weight"])
-        for name in (*SWITCHES, "seed_per_rank"):
+        for name in (*SWITCHES, "seed_per_rank", "local_batchnorm"):
             if not isinstance(given[name], bool):
                 raise TypeError(f"{name}={given[name]!r} is not a switch. Use True or False.")
         if given["sequence_parallel"] and given["cp"] > 1:

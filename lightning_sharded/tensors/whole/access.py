@@ -5,8 +5,8 @@ Three rules make a read right on any subset of the ranks:
 1. All ranks meet before a write, so none changes a shard that another has yet to read.
 2. A tensor that all ranks hold has a key. A rank keeps its part until the next meeting, even if
    its own code has dropped the tensor.
-3. A new tensor has a recipe. At the next meeting it gets a key if all ranks have made it, and is
-   otherwise made whole on those that have.
+3. A new tensor has a recipe, of sharded tensors and numbers alone. At the next meeting it gets a
+   key if all ranks have the same recipe, and is otherwise made whole on those that have made it.
 """
 
 import contextlib
@@ -68,6 +68,7 @@ class ShardAccess:
         self.needs_no_meeting = False
         # After `autograd.grad` of a weight, which gives each rank the gradient of its own batch.
         self.has_local_gradients = False
+        self.samples = 1  # in this rank's batch
         self.interceptor: Interceptor | None = None
         self._rounds = Reads(mesh, lockstep, channel)
         self.unfinished = self._rounds.unfinished
@@ -175,15 +176,30 @@ class ShardAccess:
             self._new.append(weakref.ref(values))
         return values
 
-    def publish(self, tensors: Iterable[Values | None]) -> None:
-        """Let any rank read these. All ranks must call it, with the same tensors in one order."""
+    def publish(self, tensors: Iterable[Values | None], are_copies: bool = False) -> None:
+        """Let any rank read these. All ranks must call it, with the same tensors in one order.
+
+        Unless they are copies, they stay equal on all ranks from then on.
+        """
         prefix = self._rounds.progress << _POSITION_BITS
         for position, values in enumerate(tensors):
+            if values is not None and not are_copies:
+                values.is_shared = True
             if values is not None and values.key is None and not values.is_whole:
                 values.key, values.recipe = prefix | position, None
                 self._by_key[values.key] = values
                 self._rounds.published[values.key] = Published(values.local, values.sharding)
         self._rounds.note_write()
+
+    def make_own(self, values: Values) -> None:
+        """Hold a copy whole from now on. If it has a key, all ranks must call this."""
+        if not values.is_whole:
+            whole = self.whole(values).clone()
+            if values.key is not None:
+                del self._by_key[values.key]
+                self.dropped.append(values.key)
+            values.become_whole(whole)
+            self._latest = None
 
     def relocate(self, values: Values, local: Tensor) -> None:
         """Keep the same values in other storage. Only between a meeting and `end_write`."""
@@ -210,7 +226,7 @@ class ShardAccess:
             self._rounds.published.pop(key, None)
         self.dropped[:] = [key for key in self.dropped if key in self._rounds.published]
         self._rounds.note_meeting()
-        self.publish(new)
+        self.publish(new, are_copies=True)
         self.mirrors.unpin()
         return agreed
 
@@ -280,18 +296,14 @@ class ShardAccess:
             finally:
                 self.is_together = False
 
-    def mean_if_ranks_differ(self, operand: Tensor) -> Tensor:
-        """Return the operand of a write, averaged over the ranks if theirs may differ.
-
-        What is written after `autograd.grad` of a weight may come from one rank's batch.
-        """
-        if not (self.has_local_gradients and operand.is_floating_point()):
-            return operand
-        self.lockstep.meet_all(WRITING)
-        wide = torch.promote_types(operand.dtype, torch.float32)
-        total = operand.to(self.mesh.device, wide, copy=True).contiguous()
-        dist.all_reduce(total, group=self.mesh.gradient_average.group)
-        return total.div_(self.mesh.gradient_average.size).to(operand)
+    @contextlib.contextmanager
+    def having_met(self) -> Iterator[None]:
+        """Surround a write that follows a meeting at once, with no read in between."""
+        before, self.needs_no_meeting = self.needs_no_meeting, True
+        try:
+            yield
+        finally:
+            self.needs_no_meeting = before
 
 
 def _has_recipe(values: Values) -> bool:

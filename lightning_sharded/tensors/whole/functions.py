@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.upstream import (
     GRADIENT_ATTRIBUTE,
@@ -21,6 +21,7 @@ from lightning_sharded.tensors.whole import (
 from lightning_sharded.tensors.whole.access import WRITING
 from lightning_sharded.tensors.whole.proxies import FUNCTION_RULES, LogicalTensor, Proxy, Rule
 from lightning_sharded.tensors.whole.values import Recipe, Values, caller
+from lightning_sharded.tensors.whole.writes import compare_operands, constants_in, is_ranks_own
 
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
@@ -85,13 +86,16 @@ def _sharded_copy(func: Any, args: Arguments, kwargs: Options) -> Any:
         return source
     if local.is_meta:
         return values.sharding.template(local.dtype).clone()
-    recipe = None
+    recipe, step = (
+        None,
+        repr((caller(), func.__name__, constants_in((others, kwargs)), local.dtype)),
+    )
     if is_blank:
         template = values.sharding.template(values.local.dtype)
         on_device = kwargs | {"device": device}
-        recipe = Recipe(lambda: func(template, *others, **on_device), (), (caller(),))
+        recipe = Recipe(lambda: func(template, *others, **on_device), (), (step,))
     elif (earlier := access.recipe_of(values)) is not None:
-        history = (*earlier.history, caller())
+        history = (*earlier.history, step)
         recipe = Recipe(lambda: func(earlier.make(), *others, **kwargs), earlier.sources, history)
     elif not (access.is_together or values.is_whole):
         return NotImplemented  # One rank alone could not read a sharded copy.
@@ -108,24 +112,31 @@ def values_like(model: Values, source: Tensor) -> Values:
     """
     access, sharding = model.access, model.sharding
     if isinstance(source, LogicalTensor) and source._sharded_values.sharding == sharding:
-        return source._sharded_values
-    if isinstance(source, Proxy):
-        whole = source.detach().materialize()  # type: ignore[attr-defined]
-    else:
-        whole = source.full_tensor() if isinstance(source, DTensor) else source
-        whole = access.mean_if_ranks_differ(whole.detach().to_dense())
-    if whole.shape != sharding.shape or model.is_at_hand:
-        own = (
-            sharding if whole.shape == sharding.shape else Sharding.whole(access.mesh, whole.shape)
+        if access.is_together or not (model.is_shared and is_ranks_own(source)):
+            source._sharded_values.is_shared |= model.is_shared
+            return source._sharded_values
+    is_own = model.key is None and not (model.is_shared or access.is_together)
+    whole = materialized(source.detach()).to_dense()
+    if not (is_own or access.is_together):
+        if (combine := compare_operands(access, [whole], ())) is not None:
+            whole, is_own = (combine(whole), False) if model.is_shared else (whole, True)
+    if is_own or whole.shape != sharding.shape or model.is_at_hand:
+        fits = whole.shape == sharding.shape and not is_own
+        values = Values(
+            access,
+            sharding if fits else Sharding.whole(access.mesh, whole.shape),
+            whole.contiguous(),
         )
-        return Values(access, own, whole.contiguous())
+        values.is_shared = model.is_shared
+        return values
     shard = sharding.share_of(whole)
     if whole.device == model.device:
         shard = shard.to(model.local.device)
     values = Values(access, sharding, shard, whole.device)
+    values.is_shared = model.is_shared
     if not (access.is_together or values.is_whole):
         access.meet(WRITING)
-        access.publish([values])
+        access.publish([values], are_copies=True)
     if upstream.storage_users(whole) > 1 and 0 not in whole.stride() and not whole.is_inference():
         access.mirrors.attach(values, whole)
     return values

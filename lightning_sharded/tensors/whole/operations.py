@@ -4,6 +4,8 @@ By default it runs on the gathered tensors, and what it writes goes back to the 
 lists here name the operations that give the same result on the shards alone.
 """
 
+import contextlib
+import zlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,11 +14,26 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_sharded.tensors.replicas import checksum
 from lightning_sharded.tensors.upstream import tree_leaves, tree_map_only
 from lightning_sharded.tensors.whole import quantized, upstream
 from lightning_sharded.tensors.whole.access import ShardAccess
-from lightning_sharded.tensors.whole.proxies import DISPATCH, LogicalTensor, LogicalView, Proxy
+from lightning_sharded.tensors.whole.proxies import (
+    DISPATCH,
+    LogicalTensor,
+    LogicalView,
+    Proxy,
+    values_of,
+)
 from lightning_sharded.tensors.whole.values import Recipe, Values, caller
+from lightning_sharded.tensors.whole.writes import (
+    Combine,
+    compare_operands,
+    constants_in,
+    first_ranks,
+    is_ranks_own,
+    mean_over_batches,
+)
 
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
@@ -53,26 +70,79 @@ def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
         return access.interceptor.dispatch(operation, args, kwargs)
     if name in quantized.STEPS and quantized.step_on_shards(operation, args, kwargs):
         return None
-    base = upstream.base_name(operation)
-    if upstream.is_fused_optimizer(base) or upstream.foreach_base(base) in ELEMENTWISE:
-        return _for_each(access, operation, args, kwargs)
     written = tree_leaves(upstream.written_arguments(operation, args, kwargs))
-    targets = [tensor for tensor in written if isinstance(tensor, Proxy)]
-    for target in targets:
-        _make_whole_if_often_written(target._sharded_values)
-    if base in ELEMENTWISE and (model := _local_model(access, written, args, kwargs)) is not None:
-        return _on_shards(access, operation, model, bool(written), args, kwargs)
-    if name == "aten::linalg_vector_norm" and _is_plain_norm(*args, **kwargs):
+    targets = [values for tensor in written if (values := values_of(tensor)) is not None]
+    if targets and not access.is_together:
+        return _write(access, operation, targets, args, kwargs)
+    return _run(access, operation, args, kwargs)
+
+
+def _run(
+    access: ShardAccess,
+    operation: Any,
+    args: Arguments,
+    kwargs: Options,
+    combine: Combine | None = None,
+) -> Any:
+    """With `combine`, the ranks' operands differ."""
+    base = upstream.base_name(operation)
+    written = tree_leaves(upstream.written_arguments(operation, args, kwargs))
+    if upstream.is_fused_optimizer(base) or upstream.foreach_base(base) in ELEMENTWISE:
+        if combine is None and (rows := _local_rows(access, written, args, kwargs)) is not None:
+            return _for_each(access, operation, rows, written, args, kwargs)
+        return _one_by_one(access, operation, args, kwargs, combine)
+    if base in ELEMENTWISE and combine is None:
+        if (model := _local_model(access, written, args, kwargs)) is not None:
+            return _on_shards(access, operation, model, bool(written), args, kwargs)
+    if upstream.name_of(operation) == "aten::linalg_vector_norm" and _is_plain_norm(
+        *args, **kwargs
+    ):
         tensor, order = args[0], args[1] if len(args) > 1 else 2
         norm = access.norm(tensor._sharded_values, float(order))
         return norm.to(tensor.device, kwargs.get("dtype") or tensor.dtype)
-    return _on_whole(access, operation, targets, args, kwargs)
+    return _on_whole(access, operation, args, kwargs, combine)
 
 
-def _make_whole_if_often_written(values: Values) -> None:
-    recipe = values.access.recipe_of(values) if values.key is None else None
-    if recipe is not None and recipe.is_valid and len(recipe.history) > LONGEST_RECIPE:
-        values.become_whole(values.access.whole(values).clone())
+def _write(
+    access: ShardAccess, operation: Any, targets: list[Values], args: Arguments, kwargs: Options
+) -> Any:
+    """`writes.py` has the rules."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    base = upstream.base_name(operation)
+    keeps_recipes = base in ELEMENTWISE and not any(map(is_ranks_own, tensors))
+    for values in (values for values in targets if values.key is None):
+        recipe = access.recipe_of(values)
+        if recipe is not None and recipe.is_valid:
+            if not keeps_recipes or len(recipe.history) > LONGEST_RECIPE:
+                access.make_own(values)
+    common = [v for v in targets if v.key is not None or (v.is_shared and v.recipe is None)]
+    if not common:
+        return _run(access, operation, args, kwargs)
+    if all(values.is_shared for values in common):  # as when gradients are clipped
+        args, kwargs, tensors = _with_shared_scalars(access, args, kwargs, tensors)
+    combine = compare_operands(access, tensors, constants_in((args, kwargs)))
+    if combine is None and torch.Tag.nondeterministic_seeded in operation.tags:
+        combine = partial(first_ranks, access)
+    elif combine is not None:
+        for values in (values for values in common if not values.is_shared):
+            access.make_own(values)
+    shardings = {
+        tensor._sharded_values.sharding for tensor in tensors if isinstance(tensor, LogicalTensor)
+    }
+    reads_nothing = combine is None and base in ELEMENTWISE and len(shardings) == 1
+    reads_nothing &= not any(isinstance(tensor, LogicalView) for tensor in tensors)
+    with access.having_met() if reads_nothing else contextlib.nullcontext():
+        return _run(access, operation, args, kwargs, combine)
+
+
+def _with_shared_scalars(
+    access: ShardAccess, args: Arguments, kwargs: Options, tensors: list[Tensor]
+) -> tuple[Arguments, Options, list[Tensor]]:
+    """Comparing scalars on the device would wait for it, and taking their mean does not."""
+    on_device = [t for t in tensors if type(t) is Tensor and not t.is_cpu and not t.ndim]
+    means = {id(t): mean_over_batches(access, t) for t in on_device if t.is_floating_point()}
+    args, kwargs = tree_map_only(Tensor, lambda t: means.get(id(t), t), (args, kwargs))
+    return args, kwargs, [tensor for tensor in tensors if id(tensor) not in means]
 
 
 def _view(operation: Any, args: Arguments, kwargs: Options) -> Any:
@@ -143,7 +213,7 @@ def _on_shards(
 ) -> Tensor:
     values = model._sharded_values
     recipe = _recipe_after(operation, model, args, kwargs) if writes else None
-    own_args, own_kwargs = _own_parts(model, (args, kwargs), averages=writes and recipe is None)
+    own_args, own_kwargs = _own_parts(model, (args, kwargs))
     if not writes:
         return model.with_shard(operation(*own_args(), **own_kwargs()).contiguous())
     if recipe is not None:
@@ -156,9 +226,10 @@ def _on_shards(
     return model
 
 
-def _for_each(access: ShardAccess, operation: Any, args: Arguments, kwargs: Options) -> Any:
-    """With one meeting for the whole list, where each row of operands is sharded alike."""
-    written = tree_leaves(upstream.written_arguments(operation, args, kwargs))
+def _local_rows(
+    access: ShardAccess, written: list[Any], args: Arguments, kwargs: Options
+) -> list[tuple[Tensor, ...]] | None:
+    """The rows of operands of an operation on lists, if each row is sharded alike."""
     lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], Tensor)]
     rows = list(zip(*lists, strict=False))
     others = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
@@ -170,9 +241,20 @@ def _for_each(access: ShardAccess, operation: Any, args: Arguments, kwargs: Opti
     )
     proxies = [tensor for row in rows for tensor in row if isinstance(tensor, Proxy)]
     is_offloaded = any(proxy._sharded_values.is_offloaded for proxy in proxies)
-    is_local = is_local and not (is_offloaded and any(other.ndim for other in others))
-    if not is_local or (access.has_local_gradients and not access.is_together):
-        return _one_by_one(access, operation, written, args, kwargs)
+    return rows if is_local and not (is_offloaded and any(other.ndim for other in others)) else None
+
+
+def _for_each(
+    access: ShardAccess,
+    operation: Any,
+    rows: list[tuple[Tensor, ...]],
+    written: list[Any],
+    args: Arguments,
+    kwargs: Options,
+) -> Any:
+    """With one meeting for the whole list."""
+    proxies = [tensor for row in rows for tensor in row if isinstance(tensor, Proxy)]
+    is_offloaded = any(proxy._sharded_values.is_offloaded for proxy in proxies)
     access.mirrors.absorb(proxy._sharded_values for proxy in proxies)
 
     def run() -> Any:
@@ -221,25 +303,21 @@ def _are_alike(row: Sequence[Tensor]) -> bool:
 
 
 def _one_by_one(
-    access: ShardAccess, operation: Any, written: list[Any], args: Arguments, kwargs: Options
+    access: ShardAccess, operation: Any, args: Arguments, kwargs: Options, combine: Combine | None
 ) -> Any:
     """So that no more than one row of a list is whole at a time."""
     count = len(args[0]) if isinstance(args[0], list) else 0
     lengths = {len(arg) for arg in args if isinstance(arg, list) and arg}
     has_scalars_in_a_tensor = any(isinstance(arg, Tensor) and arg.ndim for arg in args)
     if lengths != {count} or has_scalars_in_a_tensor:
-        targets = [tensor for tensor in written if isinstance(tensor, Proxy)]
-        return _on_whole(access, operation, targets, args, kwargs)
+        return _on_whole(access, operation, args, kwargs, combine)
     results: list[Any] = []
     for index in range(count):
-        row = _rows_of(args, [index])
-        in_row = tree_leaves(upstream.written_arguments(operation, row, kwargs))
-        targets = [tensor for tensor in in_row if isinstance(tensor, Proxy)]
-        results += _on_whole(access, operation, targets, row, kwargs) or []
-    return None if written else results
+        results += _on_whole(access, operation, _rows_of(args, [index]), kwargs, combine) or []
+    return None if upstream.written_arguments(operation, args, kwargs) else results
 
 
-def _own_parts(model: LogicalTensor, arguments: tuple[Arguments, Options], averages: bool) -> Any:
+def _own_parts(model: LogicalTensor, arguments: tuple[Arguments, Options]) -> Any:
     """Two functions, for this rank's parts of the positional and of the keyword arguments.
 
     What must be read is read now. Shards are looked up late, since a meeting may move them.
@@ -255,8 +333,6 @@ def _own_parts(model: LogicalTensor, arguments: tuple[Arguments, Options], avera
             if operand is values or not access.mirrors.is_ahead(operand):
                 continue
         whole = _plain(tensor)
-        if averages and not isinstance(tensor, Proxy):
-            whole = access.mean_if_ranks_differ(whole)
         part = sharding.share_of(whole.expand(sharding.shape)) if whole.ndim else whole
         parts[id(tensor)] = part if part.is_cpu and not part.ndim else part.to(device)
 
@@ -286,13 +362,16 @@ def _recipe_after(
     if earlier is None:
         return None
     makers, sources = {}, earlier.sources
+    step: list[object] = [caller(), str(operation), constants_in((args, kwargs))]
     for tensor in tree_leaves((args, kwargs)):
         if isinstance(tensor, LogicalTensor) and _is_in_shards(tensor._sharded_values):
             if (own := values.access.recipe_of(tensor._sharded_values)) is None:
                 return None
             makers[id(tensor)], sources = own.make, sources + own.sources
-        elif isinstance(tensor, Tensor):
-            makers[id(tensor)] = _plain(tensor).clone().clone
+            step.append("itself" if tensor._sharded_values is values else own.history)
+        elif isinstance(tensor, Tensor):  # a view of a sharded tensor, or a whole weight
+            makers[id(tensor)] = (whole := _plain(tensor).clone()).clone
+            step.append(checksum(whole))
     slots = tree_map_only(Tensor, lambda tensor: _Slot(id(tensor)), (args, kwargs))
     target_id = id(target)
 
@@ -303,7 +382,9 @@ def _recipe_after(
         operation(*plain_args, **plain_kwargs)
         return wholes[target_id]
 
-    return Recipe(make, tuple(dict.fromkeys(sources)), (*earlier.history, caller()))
+    return Recipe(
+        make, tuple(dict.fromkeys(sources)), (*earlier.history, zlib.crc32(repr(step).encode()))
+    )
 
 
 def _is_in_shards(values: Values) -> bool:
@@ -315,17 +396,16 @@ class _Slot(int):
 
 
 def _on_whole(
-    access: ShardAccess, operation: Any, targets: list[Proxy], args: Arguments, kwargs: Options
+    access: ShardAccess, operation: Any, args: Arguments, kwargs: Options, combine: Combine | None
 ) -> Any:
-    written = list(dict.fromkeys(target._sharded_values for target in targets))
-    is_shared = any(values.key is not None or values.owner is not None for values in written)
+    targets = tree_leaves(upstream.written_arguments(operation, args, kwargs))
+    written = list(dict.fromkeys(t._sharded_values for t in targets if isinstance(t, Proxy)))
     wholes: dict[Values, Tensor] = {}
     given: dict[int, Tensor] = {}  # by the id of the plain tensor that replaces each proxy
 
     def whole(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, Proxy):
-            plain = _plain(tensor)
-            return access.mean_if_ranks_differ(plain) if is_shared else plain
+            return _plain(tensor)
         values = tensor._sharded_values
         if values not in wholes:
             wholes[values] = _gathered(values, written)
@@ -338,7 +418,8 @@ def _on_whole(
     if operation.namespace == "c10d":
         upstream.wait_for_collective(result)
     for values in written:
-        _write_back(values, wholes[values])
+        is_common = values.is_shared or values.key is not None
+        _write_back(values, combine(wholes[values]) if combine and is_common else wholes[values])
 
     def returned(tensor: Tensor) -> Tensor:
         if id(tensor) in given and given[id(tensor)]._sharded_values in written:  # type: ignore[attr-defined]
@@ -362,13 +443,12 @@ def _write_back(values: Values, whole: Tensor) -> None:
     access = values.access
     if whole.shape != values.sharding.shape:
         raise RuntimeError(f"A sharded tensor cannot be resized to {tuple(whole.shape)} by `out=`.")
-    earlier = access.recipe_of(values) if values.key is None else None
-    if earlier is not None:
+    if values.key is None and access.recipe_of(values) is not None:
+        values.become_whole(whole)
+        access.forget_latest()
+        return
+    with access.writing([values]):
         values.sharding.fill(values.local, whole)
-        values.recipe = Recipe(lambda: whole, (), (*earlier.history, caller()))
-    else:
-        with access.writing([values]):
-            values.sharding.fill(values.local, whole)
     access.remember(values, whole)
 
 

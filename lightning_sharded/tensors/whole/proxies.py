@@ -172,6 +172,8 @@ class Proxy(LazyTensor):
         duplicate = self.detach().clone().requires_grad_(self.requires_grad)
         if isinstance(self, torch.nn.Parameter):
             duplicate = torch.nn.Parameter(duplicate, self.requires_grad)
+            if (values := values_of(duplicate)) is not None:
+                values.is_shared = not values.is_whole  # One rank alone may write to a whole one.
         elif self.is_leaf and self.grad is not None:
             duplicate.grad = copy.deepcopy(self.grad, memo)
         memo[id(self)] = duplicate

@@ -13,7 +13,7 @@ from lightning_sharded.tensors.sharding import Sharding
 if TYPE_CHECKING:
     from lightning_sharded.tensors.whole.access import ShardAccess
 
-_LIBRARIES = ("torch.", "lightning_sharded.tensors.")
+_LIBRARIES = ("torch.", "lightning_sharded.tensors.", "lightning_sharded.batch.")
 _numbers = itertools.count()
 
 
@@ -44,7 +44,7 @@ class Recipe(NamedTuple):
 
     make: Callable[[], Tensor]
     sources: tuple["Values", ...]
-    history: tuple[str, ...]  # where it was made and written, which is alike on ranks that did so
+    history: tuple[object, ...]  # all that went into it. Ranks with the same have the same values.
 
     @property
     def is_valid(self) -> bool:
@@ -62,6 +62,7 @@ class Values:
     key: int | None = None  # by which all ranks know it
     recipe: Recipe | None = None  # for as long as it has no key
     owner: Owner | None = None
+    is_shared = False  # as a weight is. A copy of one may become each rank's own instead.
     is_exposed = False  # to writes that the ranks do not meet for
 
     def __init__(
@@ -94,6 +95,7 @@ class Values:
         """Hold `whole` in place of a shard, since other ranks may not have this tensor."""
         self.sharding, self.local = Sharding.whole(self.access.mesh, whole.shape), whole
         self.key = self.recipe = None
+        self.is_shared = False
 
     def expose(self) -> None:
         """Note that from now on a shard may change with no meeting before it."""
@@ -106,7 +108,7 @@ class Values:
 
 
 def caller() -> str:
-    """Return the line of user code that is running."""
+    """Return the line of user code that is running, which tells equal copies apart."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
         frame = frame.f_back

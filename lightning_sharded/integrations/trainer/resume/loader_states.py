@@ -19,13 +19,13 @@ class LoaderStates:
         self._trainer = trainer
         self.before_fetch: list[Any] = []  # At first, the states that the fit resumes from.
         self._final: list[Any] | None = None
-        upstream.before_each_fetch(trainer, self._note_states)
 
     def _live(self) -> list[Any]:
         loaders = tree_leaves(self._trainer.train_dataloader)
         return [loader.state_dict() for loader in loaders if hasattr(loader, "load_state_dict")]
 
-    def _note_states(self) -> None:
+    def note_states(self) -> None:
+        """Call it before each fetch of a training batch."""
         if upstream.fetches_ahead(self._trainer):
             self.before_fetch = copy.deepcopy(self._live())  # A dataset may go on editing its own.
 

@@ -2,19 +2,19 @@
 
 import copy
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.rng import set_rng_state
-from lightning_sharded.data.loaders import OwnGenerator
-from lightning_sharded.data.position import Position
-from lightning_sharded.data.samplers import ResumedBatches, batch_size_of, strided_batch_sampler
-from lightning_sharded.data.upstream import loader_with
+from lightning_sharded.data.loaders import RankLoader
+from lightning_sharded.data.position import Order, Position
+from lightning_sharded.data.samplers import RankBatches, Resumed, batch_size_of
+from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.integrations.trainer.resume import loop_state
 from lightning_sharded.integrations.trainer.resume.loader_states import LoaderStates
 from lightning_sharded.runtime.state.per_rank import gather_for_save, rng_for_save, saved_rng
@@ -27,15 +27,15 @@ class Progress:
 
     def __init__(self, trainer: Trainer, mesh: Mesh) -> None:
         self._trainer, self._mesh = trainer, mesh
-        self._loaders: list[Any] = []
-        self._loader_states = LoaderStates(trainer)
+        self._loaders: list[RankLoader] = []
+        self.loader_states = LoaderStates(trainer)
         self._epoch: int | None = None  # of the latest batch
         # The batch at which this run took up the epoch, and the samples seen by then, if known.
         self._origin: tuple[int, int] | None = (0, 0)
-        self._regular = True
+        self._batches_done = 0  # in the saved epoch
         self._saved: Position | None = None
         self._saved_rng: dict[str, Any] | None = None
-        self._needs_position = False
+        self._needs_position = self._has_loader_states = False
 
     def read(self, checkpoint: dict[str, Any]) -> None:
         """Take the position from a checkpoint, and edit its loop state to suit this layout."""
@@ -45,101 +45,119 @@ class Progress:
         ranks, hook_state = self._mesh.distinct_batches, loop["state_dict"]
         loader_states = own.get("loaders", [])
         self._saved_rng = saved_rng(own.get("rng", []), self._mesh)
-        self._saved = saved = Position(**own["position"]) if own.get("position") else None
+        self._saved = saved = Position.from_saved(own["position"]) if own.get("position") else None
         if len(loader_states) == ranks.size:
             hook_state[LOADER_STATES] = loader_states[ranks.rank]
         elif own or ranks.size > 1:  # Stock Lightning saves rank 0's state alone.
             hook_state.pop(LOADER_STATES, None)
-        self._loader_states.before_fetch = copy.deepcopy(hook_state.get(LOADER_STATES, []))
+        self.loader_states.before_fetch = copy.deepcopy(hook_state.get(LOADER_STATES, []))
         if saved is not None and saved.finished:
             loop_state.close_epoch(loop, saved.epoch)
         elif saved is not None:
             loop_state.reopen_epoch(loop, saved.epoch)
         mid_epoch = not saved.exhausted if saved else loop_state.is_mid_epoch(loop)
-        self._needs_position = mid_epoch and LOADER_STATES not in hook_state
+        self._needs_position, self._has_loader_states = mid_epoch, LOADER_STATES in hook_state
+        self._batches_done = loop[loop_state.BATCHES]["current"]["processed"]
 
     def restore_rng(self) -> None:
         """Set this rank's generators as they were saved, if the number of ranks is the same."""
         if self._saved_rng is not None:
             set_rng_state(self._saved_rng, self._mesh.device)
 
-    def prepare(self, loader: DataLoader[Any]) -> DataLoader[Any]:
-        """Return a training loader that goes on from the saved position.
-
-        Call it before iterating.
-        """
-        saved, epoch = self._saved, self._trainer.current_epoch
-        if isinstance(loader.generator, OwnGenerator):
-            loader.generator.start_epoch(epoch)
-        if self._epoch is not None or not (saved or self._needs_position):
-            return loader
+    def prepare(self, loader: RankLoader) -> None:
+        """Make a training loader go on from the saved position. Call it before iterating."""
+        saved, epoch, batches = self._saved, self._trainer.current_epoch, loader.batches
         # Lightning sets the epoch only after workers have begun to draw from the sampler.
-        samplers: Any = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
-        for sampler in samplers:
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
-            if saved and saved.seed is not None and isinstance(sampler, DistributedSampler):
-                sampler.seed = saved.seed
-        if hasattr(loader, "state_dict"):
-            return loader
-        # With these two, Lightning leaves the warning about a lost position to us.
-        changes: dict[str, Any] = {"state_dict": dict, "load_state_dict": id}
-        batches = strided_batch_sampler(loader, self._mesh.distinct_batches.size)
-        if saved and batches is not None and saved.samples == len(batches.sampler.dataset):
-            if saved.seen is not None and not saved.finished:
-                split = (self._mesh.distinct_batches.size, batches.batch_size)
-                self._regular = saved.regular and (saved.dp, saved.batch_size) == split
-                changes["batch_sampler"] = ResumedBatches(batches, epoch, saved.seen, self._regular)
-        return loader_with(loader, **changes)
+        for sampler in (getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)):
+            for each in (sampler, getattr(sampler, "sampler", None)):
+                if each is not None and hasattr(each, "set_epoch"):
+                    each.set_epoch(epoch)
+        if saved is None or batches is None or self._epoch is not None:
+            return
+        if (order := saved.order_of(loader.context.number, batches.seed)) is None:
+            return
+        batches.seed = order.seed
+        if saved.finished and order.generator is not None and batches.generator is not None:
+            batches.generator.set_state(order.generator)
+        elif not saved.finished and (seen := self._seen_by(batches, saved, order)) is not None:
+            is_stateful = hasattr(loader, "state_dict")  # Its own state says how far it is.
+            seen = int if is_stateful and self._has_loader_states else seen
+            batches.resumed = Resumed(saved.epoch, seen, order.shuffled, order.generator)
 
-    def start(self, loaders: list[Any]) -> None:
+    def _seen_by(self, batches: RankBatches, saved: Position, order: Order) -> Any:
+        """Return a function for the items that the loader has given, or None if that is unknown."""
+        if not batches.is_sized:
+            return None
+        if saved.samples is not None:
+            is_known = saved.samples == batches.item_count and saved.seen is not None
+            return partial(int, saved.seen or 0) if is_known else None
+        # With several loaders, the number of batches tells, if those are still the same.
+        is_same = saved.dp == self._mesh.distinct_batches.size and batches.batch_size is not None
+        is_same = is_same if order.batches is None else order.batches == len(batches)
+        return partial(self._seen_in_batches, batches) if is_same else None
+
+    def _seen_in_batches(self, batches: RankBatches) -> int:
+        done = self._batches_done
+        done = done % len(batches) if upstream.cycles_loaders(self._trainer) else done
+        return done * batches.items_per_step
+
+    def start(self, loaders: list[RankLoader]) -> None:
         """Move the fit loop to the saved position, once it has the `loaders` that it will use."""
         self._loaders, saved, trainer = loaders, self._saved, self._trainer
-        batches = getattr(loaders[0], "batch_sampler", None) if loaders else None
         if saved is not None:
             self._epoch = saved.epoch
             self._warn_of_new_global_batch(saved)
             if saved.finished or not saved.exhausted:
                 loop_state.stop_restarting(trainer, mid_epoch=not saved.finished)
             loop_state.take_plateau_steps(trainer, saved.plateau)
-            self._prepare_next_epoch(trainer.current_epoch)
-        if saved is not None and isinstance(batches, ResumedBatches):
-            self._origin = len(batches) - len(batches.remainder()), saved.seen or 0
+        batches = self._only_sampler()
+        if saved is not None and batches is not None and batches.resumed and saved.seen is not None:
+            self._origin = len(batches) - batches.count_from(saved.seen), saved.seen
             loop_state.go_to_batch(trainer, self._origin[0])
-        elif self._needs_position:
+        elif self._needs_position and not all(map(self._has_position, loaders)):
             self._origin = None
             rank_zero_warn(
                 "The checkpoint was saved in the middle of an epoch, and its position in the data "
                 "cannot be carried over, so the rest of this epoch may repeat and miss samples. "
-                "That takes a checkpoint of this strategy, and either one plain DataLoader over "
-                "the same dataset, or a stateful loader and the same data_parallel_size."
+                "That takes a checkpoint of this strategy, and either map-style DataLoaders over "
+                "the same datasets, or a stateful loader and the same data_parallel_size."
             )
+        if saved is not None or self._needs_position:
+            for loader in loaders:
+                loader.pass_as_stateful()  # Lightning then leaves that warning to us.
         # Starting the loader drew a seed, as the saved run had already done for this epoch.
         if saved is None or not saved.finished:
             self.restore_rng()
 
-    def on_batch(self, loaders: list[Any]) -> None:
+    def _has_position(self, loader: RankLoader) -> bool:
+        is_resumed = loader.batches is not None and loader.batches.resumed is not None
+        return is_resumed or (self._has_loader_states and hasattr(loader, "state_dict"))
+
+    def _only_sampler(self) -> RankBatches | None:
+        batches = self._loaders[0].batches if len(self._loaders) == 1 else None
+        return batches if batches is not None and batches.is_sized else None
+
+    def on_batch(self, loaders: list[RankLoader]) -> None:
         """Note that a training batch starts."""
         epoch = self._trainer.current_epoch
         if self._epoch not in (epoch, None):
-            self._origin, self._regular = (0, 0), True
+            self._origin = (0, 0)
+        if self._saved is not None:
+            for loader in loaders:
+                if loader.batches is not None and loader.batches.resumed is not None:
+                    # A loader that is shorter than the others starts again within the epoch.
+                    loader.batches.resumed = loader.batches.resumed._replace(seen=int)
         self._epoch, self._loaders, self._saved = epoch, loaders, None
-        self._prepare_next_epoch(epoch)
-
-    def _prepare_next_epoch(self, epoch: int) -> None:
-        for loader in self._loaders:
-            if isinstance(getattr(loader, "generator", None), OwnGenerator):
-                loader.generator.start_epoch(epoch + 1)
 
     def end(self) -> None:
         """Keep the loaders' states, since Lightning resets them and a save may still follow."""
-        self._loader_states.end()
+        self.loader_states.end()
 
     def state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Return what to save under our own key, and tidy the loaders' states. A collective."""
         hook_state = checkpoint["loops"]["fit_loop"]["state_dict"]
         found = hook_state.pop(LOADER_STATES, [])
-        if states := [state for state in self._loader_states.to_save(found) if state]:
+        if states := [state for state in self.loader_states.to_save(found) if state]:
             hook_state[LOADER_STATES] = states
         rng, by_rank = rng_for_save(self._mesh), gather_for_save(states, self._mesh)
         position = self._saved or self._position()  # Until the first batch, the saved one holds.
@@ -169,20 +187,14 @@ class Progress:
         )
         if exhausted and counts.completed == counts.processed:
             position.plateau = loop_state.due_plateau_steps(trainer, epoch)
-        batches: Any = self._loaders[0].batch_sampler if size else None
-        if isinstance(getattr(batches, "sampler", None), DistributedSampler):
-            position.seed = batches.sampler.seed
-        if size and (
-            isinstance(batches, ResumedBatches) or strided_batch_sampler(self._loaders[0], ranks)
-        ):
-            position.samples = len(batches.sampler.dataset)
-            position.regular = self._regular and not exhausted
+        position.orders = [_order_of(loader.batches, position) for loader in self._loaders]
+        if (batches := self._only_sampler()) is not None:
+            position.seed, position.samples = batches.seed, batches.item_count
             if exhausted:
                 position.seen = position.samples
             elif self._origin is not None:
-                position.seen = (
-                    self._origin[1] + (counts.processed - self._origin[0]) * size * ranks
-                )
+                done = counts.processed - self._origin[0]
+                position.seen = self._origin[1] + done * batches.items_per_step
         return position
 
     def _warn_of_new_global_batch(self, saved: Position) -> None:
@@ -200,3 +212,13 @@ class Progress:
         rank_zero_warn(
             f"The global batch was {old} samples and is now {new}. To keep it, set {fix}."
         )
+
+
+def _order_of(batches: RankBatches | None, position: Position) -> dict[str, Any] | None:
+    if batches is None:
+        return None
+    state = batches.generator_before_epoch
+    if position.finished and batches.generator is not None:
+        state = batches.generator.get_state()
+    length = len(batches) if batches.is_sized else None
+    return Order(batches.seed, batches.is_shuffled(position.epoch), state, length)._asdict()

@@ -14,10 +14,8 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
-from torch.utils.data import DataLoader
 
 from lightning_sharded.comm.agreement import extremes
-from lightning_sharded.data.upstream import loader_with
 from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.integrations.trainer.forecast import next_batch_of
 from lightning_sharded.integrations.trainer.stopping.exception_saves import (
@@ -88,14 +86,12 @@ class Signals:
                 self._requeue()
 
 
-def with_detached_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """Return a loader whose workers leave the rank's process group, under torchrun.
+def detaching_workers(given: Callable[[int], None] | None) -> Callable[[int], None] | None:
+    """Return a `worker_init_fn` by which workers leave the rank's process group, under torchrun.
 
     torchrun signals a rank's whole process group, and a worker's death would be an error.
     """
-    if not (loader.num_workers and TorchElasticEnvironment.detect()):
-        return loader
-    return loader_with(loader, worker_init_fn=partial(_leave_group, loader.worker_init_fn))
+    return partial(_leave_group, given) if TorchElasticEnvironment.detect() else given
 
 
 def _leave_group(then: Callable[[int], None] | None, worker: int) -> None:

@@ -1,12 +1,11 @@
-"""Weighting each backward pass by the number of items that its loss averages.
+"""`loss_weight`: weighting each backward pass by the number of items that the user counts.
 
 After each pass the gradients are those of the window so far as one batch. So hooks, clipping and
 the loss scaler see values of the usual size, and nothing needs to know where the window ends.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -17,8 +16,6 @@ from lightning_sharded.sharding.engine import Engine
 
 Count = Callable[[Any], Any]
 IGNORED_LABEL = -100
-_ARITHMETIC = ("Add", "Sub", "Neg", "Mul", "Div", "ToCopy")  # how autograd's nodes are named
-_MOST_NODES = 64
 
 
 def labels_of(batch: Any, name: str = "labels") -> Tensor | None:
@@ -40,15 +37,15 @@ def predicted_tokens(batch: Any) -> Tensor:
     return (labels[..., 1:] != IGNORED_LABEL).sum()
 
 
-def checked_count(setting: object) -> Count | None:
-    """Return the function that the `loss_weight` argument means, or raise a ValueError."""
-    if setting is None or callable(setting):
+def checked_count(setting: object) -> Count | Literal[False] | None:
+    """Return what the `loss_weight` argument means, or raise a ValueError."""
+    if setting is None or setting is False or callable(setting):
         return setting
     if str(setting).strip().lower().replace("-", "_") == "causal_lm":
         return predicted_tokens
     raise ValueError(
-        f'loss_weight={setting!r} is unknown. Use "causal_lm", or a function of the batch that '
-        "returns the number of items that its loss averages."
+        f'loss_weight={setting!r} is unknown. Use None, False, "causal_lm", or a function of the '
+        "batch that returns the number of items that its loss averages."
     )
 
 
@@ -57,20 +54,19 @@ class LossWeights:
 
     def __init__(self, engine: Engine, count: Count) -> None:
         self._engine, self._count_of = engine, count
-        self._has_weighted = False
-        self._own: Tensor | None = None  # this rank's count in the current batch
+        self.own: Tensor | None = None  # this rank's count in the current batch
         self._is_counted = False  # whether the window has that batch
         self._batches = 0
         self._items = self._per_item = torch.zeros((), dtype=torch.float64)
 
-    def begin_batch(self, batch: Any) -> None:
+    def begin_batch(self, batch: Any, is_idle: bool) -> None:
         """Count the batch whose backward passes follow. It waits for no rank and no device."""
-        count = self._count_of(batch)
+        count = 0 if is_idle else self._count_of(batch)
         is_number = isinstance(count, int | float) and count >= 0
         if not (is_number or getattr(count, "shape", None) in ((), (1,))):
             raise ValueError(f"loss_weight returned {count!r}. It must return a number from 0 up.")
         own = torch.as_tensor(count, dtype=torch.float64).detach().reshape(())
-        self._own = own.to(self._engine.mesh.device, non_blocking=own.is_cpu)
+        self.own = own.to(self._engine.mesh.device, non_blocking=own.is_cpu)
         self._is_counted = False
 
     def weighted(self, loss: Tensor, parameters: Iterable[Tensor], window: int | None) -> Tensor:
@@ -80,17 +76,15 @@ class LossWeights:
             window: By how much the loop has divided the loss. None is for a loop that does not
                 say: there, the weights of a window's batches have the mean 1.
         """
-        if self._own is None:
+        if self.own is None:
             raise RuntimeError(
                 "loss_weight needs a batch. Call fabric.backward(loss, batch=batch)."
             )
         if not self._is_counted:
             with self._engine.writing("the weighting of a loss"), torch.no_grad():
-                self._add_to_window(self._own, parameters, window)
-        self._has_weighted = True
-        _keep_division_by_zero_out(loss, self._own > 0)
+                self._add_to_window(self.own, parameters, window)
         ranks = self._engine.mesh.distinct_batches.size  # The engine takes a mean over them.
-        return loss * (self._own * self._per_item * ranks).to(loss.device, loss.dtype)
+        return loss * (self.own * self._per_item * ranks).to(loss.device, loss.dtype)
 
     def _add_to_window(self, own: Tensor, parameters: Iterable[Tensor], window: int | None) -> None:
         ranks, items = self._engine.mesh.distinct_batches, own.clone()
@@ -111,32 +105,6 @@ class LossWeights:
         self._batches += 1
         self._is_counted = True
 
-    def end_window(self, parameters: Iterable[Tensor]) -> None:
-        """Note that the optimizer of these parameters has stepped."""
+    def end_window(self) -> None:
+        """Note that an optimizer has stepped."""
         self._batches, self._is_counted = 0, False
-        if not self._has_weighted and self._engine.gradient_shards(parameters):
-            raise RuntimeError(
-                "loss_weight cannot weight a direct call of loss.backward(). Call "
-                "self.manual_backward(loss), or fabric.backward(loss)."
-            )
-
-
-def _keep_division_by_zero_out(loss: Tensor, has_items: Tensor) -> None:
-    """`total / count` gives NaN gradients where the count is 0, even with a weight of 0."""
-    nodes = [loss.grad_fn]
-    for node in nodes:
-        if node is None or not node.name().startswith(_ARITHMETIC):
-            continue
-        if node.name().startswith("Div"):
-            node.register_hook(partial(_zero_unless, has_items))
-        if len(nodes) < _MOST_NODES:
-            nodes += [following for following, _ in node.next_functions if following not in nodes]
-
-
-def _zero_unless(
-    condition: Tensor, gradients: tuple[Tensor | None, ...], _: Any
-) -> tuple[Any, ...]:
-    return tuple(
-        None if gradient is None else torch.where(condition.to(gradient.device), gradient, 0)
-        for gradient in gradients
-    )

@@ -1,0 +1,273 @@
+"""One rank's part of the global batch, from its forward pass to its backward pass."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sharded.batch import combine
+from lightning_sharded.batch.buffers import Buffers, Change
+from lightning_sharded.batch.exchange import (
+    FIRST_LEAF,
+    SAMPLES,
+    VALUE,
+    Description,
+    Parts,
+    Scalar,
+    exchange,
+    fingerprint,
+)
+from lightning_sharded.batch.formulas import (
+    Formula,
+    Leaf,
+    Number,
+    detached,
+    split_into_terms,
+    walk,
+)
+from lightning_sharded.batch.loss_weights import Count, LossWeights
+from lightning_sharded.batch.tracing import Tracer
+from lightning_sharded.batch.watch import Watch
+from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.sharding.engine import Engine
+from lightning_sharded.tensors.lazy import materialized
+
+_LOSS = "the loss"
+
+
+class Logs(Protocol):
+    """A front end's logged values, which are exchanged together with the loss."""
+
+    def take_pending(self) -> list[Scalar]:
+        """Return this rank's values since the last exchange."""
+
+    def receive(self, values: dict[Hashable, list[Parts]]) -> None:
+        """Take all ranks' values."""
+
+
+class _Weighted(torch.autograd.Function):
+    """The loss's value. Its gradient goes to the loss or to its leaves, each with its factor."""
+
+    @staticmethod
+    def forward(ctx: Any, factors: list[Any], loss: Tensor, *leaves: Tensor) -> Tensor:
+        ctx.factors, ctx.likes = factors, [(x.shape, x.dtype, x.device) for x in (loss, *leaves)]
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.factors:  # This is `autograd.grad`, ahead of the backward pass.
+            return None, grad, *[None] * (len(ctx.likes) - 1)
+        return None, *(
+            None if factor is None else (grad * factor).to(device, dtype).reshape(shape)
+            for factor, (shape, dtype, device) in zip(ctx.factors, ctx.likes, strict=True)
+        )
+
+
+class GlobalBatch:
+    """Makes a model's losses, logged values and buffers those of the global batch.
+
+    Args:
+        backward: What `Watch` calls for a direct `loss.backward()`.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        backward: Callable[[Callable[..., Any], Tensor], bool],
+    ) -> None:
+        self._engine, self._mesh = engine, engine.mesh
+        self._is_divided = engine.mesh.distinct_batches.size > 1
+        self.tracer, self.buffers = Tracer(), Buffers(engine.mesh)
+        self.watch = Watch(self.tracer, self.buffers, backward)
+        self._samples = 1
+        self.logs: Logs | None = None
+        self.latest_loss: tuple[Tensor | None, Tensor] | None = None  # this rank's, and the global
+        self.shares_gradients = False  # whether other ranks' losses depend on this rank's batch
+        self._setting: Count | Literal[False] | None = None
+        self._weights: LossWeights | None = None
+        self._loss: tuple[Scalar, list[int], list[Any]] | None = None
+        self._is_safe_if_empty = False
+
+    def begin_run(
+        self, model: nn.Module, loss_weight: Count | Literal[False] | None, local_batchnorm: bool
+    ) -> None:
+        """Get ready for a fit or an evaluation."""
+        self._setting, self._loss, self.logs = loss_weight, None, None
+        self._weights = LossWeights(self._engine, loss_weight) if loss_weight else None
+        self.buffers.take_up(model, local_batchnorm)
+        if self.is_watched:
+            self.watch.take_up(model)
+
+    @property
+    def samples(self) -> int:
+        """Those of this rank's batch, which are 0 while the rank is idle."""
+        return self._samples
+
+    @samples.setter
+    def samples(self, samples: int) -> None:
+        self._samples = self.tracer.samples = samples
+        self._engine.note_samples(samples)
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether there is anything to weight."""
+        return self._is_divided or self._weights is not None
+
+    def begin_batch(self, samples: int) -> None:
+        """Note that this rank's next batch has so many samples, or 0 if it is a repeat."""
+        self.samples, self.shares_gradients = samples, False
+        self.tracer.begin_batch(samples)
+
+    def count_items(self, batch: Any) -> None:
+        """Name the batch whose backward passes follow, for a `loss_weight` that counts it."""
+        if self._weights is not None:
+            self._weights.begin_batch(batch, is_idle=not self.samples)
+            self.tracer.items = self._weights.own
+
+    def scalar(
+        self, label: Hashable, value: Tensor, formula: Formula | None, batch_size: int = 0
+    ) -> Scalar:
+        """Return this rank's part of a value that has no gradient, for `exchange`."""
+        return self._scalar(label, value.detach(), detached(formula), batch_size)[0]
+
+    def _scalar(
+        self, label: Hashable, value: Tensor, formula: Formula | None, batch_size: int = 0
+    ) -> tuple[Scalar, list[Leaf]]:
+        terms, leaves = ((), []) if formula is None else split_into_terms(formula)
+        description = Description(
+            label,
+            terms,
+            formula is not None and self.tracer.may_be_a_loop_over_samples(formula),
+            self.tracer.uses_synced_count(value),
+            self.tracer.has_synced_a_count,
+        )
+        row: list[Number] = [self.samples, batch_size, materialized(value.detach())]
+        for leaf in leaves:
+            row += (detached(leaf).value, leaf.count)
+        return Scalar(description, row), leaves
+
+    def exchange_logs(self, meet: Callable[[], bool]) -> bool:
+        """Hold a meeting, exchange the values that were logged, and return what `meet` did."""
+        if self.logs is None:
+            return meet()
+        lockstep, scalars = self._engine.lockstep, self.logs.take_pending()
+        lockstep.attachment = fingerprint(scalars)
+        agreed = meet()
+        with self.watch.switched(False):
+            self.logs.receive(exchange(scalars, self._mesh, lockstep.has_shared_attachment))
+        return agreed
+
+    # The backward pass.
+
+    def prepare(self, loss: Tensor) -> Tensor:
+        """Return what stands for the loss from here on. It involves no other rank."""
+        if not (self.is_watched and loss.requires_grad):
+            return loss
+        with self.watch.switched(False):
+            formula = self.tracer.formula_of(loss)
+            parts = [part for part in walk(formula or 0.0) if isinstance(part, Leaf)]
+            self._is_safe_if_empty = len(parts) == 1 and parts[0].is_torchs_loss
+            if not self._is_divided:
+                return loss
+            value = loss if loss.numel() == 1 else loss.mean()
+            scalar, leaves = self._scalar(_LOSS, value, formula)
+            columns = {
+                FIRST_LEAF + 2 * index: leaf.value
+                for index, leaf in enumerate(leaves)
+                if isinstance(leaf.value, Tensor) and leaf.value.requires_grad
+            }
+            factors: list[Any] = []
+            self._loss = scalar, [VALUE, *columns], factors
+            if self._weights is not None:
+                return loss
+            weighted: Tensor = _Weighted.apply(factors, loss, *columns.values())
+            return weighted
+
+    def scaled(self, loss: Tensor, parameters: Iterable[Tensor], window: int | None) -> Tensor:
+        """Apply the user's `loss_weight`, as `LossWeights.weighted` does. A collective."""
+        if self._weights is None:
+            return loss
+        with self.watch.switched(False):
+            return self._weights.weighted(loss, parameters, window)
+
+    @contextlib.contextmanager
+    def backward(
+        self, engines: Callable[[], contextlib.AbstractContextManager[None]]
+    ) -> Iterator[None]:
+        """Surround a backward pass. `engines()` is the engine's context, which first meets."""
+        lockstep, changes = self._engine.lockstep, list[Sequence[Change]]()
+        with contextlib.ExitStack() as stack:
+            if self._is_divided:
+                scalars = [] if self.logs is None else self.logs.take_pending()
+                scalars += [self._loss[0]] if self._loss and self.samples else []
+                own = self.buffers.take_changes()
+                own = own if self.samples else ()
+                lockstep.attachment = fingerprint(scalars, own)
+            stack.enter_context(engines())
+            if self._is_divided:
+                changes = self._exchange(scalars, own, lockstep.has_shared_attachment)
+            if (has_items := self._has_items()) is not None:
+                stack.enter_context(self._engine.gradients_dropped_unless(has_items))
+            yield
+        self.buffers.share(changes, self.samples)
+
+    def _exchange(
+        self, scalars: list[Scalar], changes: Sequence[Change], are_alike: bool
+    ) -> list[Sequence[Change]]:
+        values, ranks = exchange(scalars, self._mesh, are_alike), self._mesh.distinct_batches
+        if (groups := values.pop(_LOSS, None)) is not None:
+            self._weigh(groups)
+        self._loss = None
+        if self.logs is not None:
+            self.logs.receive(values)
+        if not are_alike:
+            return gather_objects(changes, ranks.control)
+        return [changes] * ranks.size if changes else []
+
+    def _weigh(self, groups: list[Parts]) -> None:
+        """The engine takes the mean of the ranks' gradients, so each factor has their number."""
+        own = next((parts for parts in groups if parts.own is not None), None)
+        is_weighted = self._setting is None and not combine.is_weighted_by_user(groups)
+        with torch.set_grad_enabled(own is not None and is_weighted), torch.inference_mode(False):
+            if own is not None:
+                own.rows.requires_grad_()
+            loss = combine.global_value(groups, combine.column(groups, SAMPLES).detach())
+        self.latest_loss = None if own is None else own.rows.detach()[own.own, VALUE], loss.detach()
+        if self._loss is None:
+            return
+        _, columns, factors = self._loss
+        if own is None or not is_weighted:
+            factors += [float(own is not None), *[None] * (len(columns) - 1)]
+            return
+        derivatives = torch.autograd.grad(loss, own.rows)[0][own.own]
+        derivatives = derivatives * self._mesh.distinct_batches.size
+        uses_leaves = combine.goes_by_terms(groups) and bool(own.description.terms)
+        factors += [derivatives[c] if (c != VALUE) == uses_leaves else None for c in columns]
+
+    def _has_items(self) -> Tensor | None:
+        """Whether this rank's gradients count, or None if they do, or are zero by themselves."""
+        if not self.samples:
+            return torch.tensor(False)
+        if self._weights is None or self._is_safe_if_empty or self.shares_gradients:
+            return None
+        has_items = None if self._weights.own is None else self._weights.own > 0
+        return None if has_items is None or (has_items.is_cpu and has_items) else has_items
+
+    def updating(self) -> contextlib.AbstractContextManager[None]:
+        """Surround an optimizer's own code, which has nothing for us to see."""
+        return self.watch.switched(False)
+
+    def end_window(self) -> None:
+        """Note that an optimizer has stepped, or has skipped its step."""
+        self.tracer.has_synced_a_count = False
+        if self._weights is not None:
+            self._weights.end_window()
+
+    def global_loss(self, loss: Tensor) -> Tensor:
+        """Return the global batch's loss, if this is the one of the latest backward pass."""
+        if self.latest_loss is None:
+            return loss
+        own, whole = self.latest_loss
+        return whole if own is None else torch.where((loss == own) | own.isnan(), whole, loss)

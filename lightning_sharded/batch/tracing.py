@@ -19,6 +19,7 @@ from lightning_sharded.batch.formulas import (
     is_ratio,
     walk,
 )
+from lightning_sharded.sharding.weights.weight import runs_on_each_rank
 from lightning_sharded.tensors.lazy import materialized
 
 Arguments = tuple[Any, ...]
@@ -159,7 +160,7 @@ class Tracer:
 
     def _note_hook(self, name: str, args: Arguments, result: Any) -> None:
         """The gradient must then pass through this tensor, and not go to its leaves."""
-        if (formula := self.formula_of(args[0])) is not None:
+        if not runs_on_each_rank(args[-1]) and (formula := self.formula_of(args[0])) is not None:
             del self._known[args[0]]
             if (count := _count_of_mean(formula)) is not None:
                 self.note_mean(args[0], count)
@@ -168,7 +169,7 @@ class Tracer:
         index = args[-1][0] if isinstance(args[-1], tuple) and args[-1] else args[-1]
         if isinstance(index, slice) and type(index.start) is type(index.stop) is int:
             index = index.start if index.stop == index.start + 1 else None
-        if type(index) is not int or not args[0].ndim or len(args[0]) != self.samples:
+        if type(index) is not int or not args[0].ndim or args[0].size(0) != self.samples:
             return
         if name == "__getitem__" or (name == "select" and args[1] == 0):
             self._samples_taken.add(index)
@@ -203,6 +204,8 @@ class Tracer:
 
     def _note_reduction(self, name: str, args: Arguments, kwargs: Options, result: Tensor) -> None:
         source = args[0]
+        if source.is_nested:
+            return
         count = self._divided_by.get(source) if name == "sum" else None
         if result.ndim:
             dims = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
@@ -322,7 +325,9 @@ class Tracer:
 
 
 def _is_scalar(value: object) -> TypeGuard[Tensor]:
-    return type(value) is Tensor and value.shape in ((), (1,)) and not value.is_complex()
+    if type(value) is not Tensor or value.ndim > 1 or value.is_nested:
+        return False
+    return value.numel() == 1 and not value.is_complex()
 
 
 def _operation(name: str, *operands: Any) -> Operation:

@@ -22,13 +22,15 @@ def switch(mode: TorchFunctionMode, on: bool) -> None:
     """Turn a mode on or off at any time, which `with` cannot do.
 
     It goes below the modes that others have entered, so each of those still exits as it expects.
-    torch keeps the mode of the default device at the very bottom.
+    Only that of `set_default_device` stays at the very bottom, where torch looks for it.
     """
     others = _get_current_function_mode_stack()
     for _ in others:
         _pop_mode()
     modes = [each for each in others if each is not mode]
     if on:
-        modes.insert(sum(isinstance(each, DeviceContext) for each in modes), mode)
+        # `with torch.device(...)` has the same class, but never calls its `__enter__`.
+        is_default = [isinstance(m, DeviceContext) and hasattr(m, "old_device") for m in modes]
+        modes.insert(sum(is_default), mode)
     for each in modes:
         _push_mode(each)

@@ -55,18 +55,42 @@ def replayed_rng(state: dict[str, Any], device: torch.device) -> Iterator[None]:
 @contextlib.contextmanager
 def isolated_rng(device: torch.device, seed: int) -> Iterator[None]:
     """Return a context in which all generators start from `seed`, and are then restored."""
-    generators = {torch.default_generator, default_generator(device)}
-    # In their own types, since this runs in each step.
+    with isolated_host_rng(seed), isolated_torch_rng(device, seed):
+        yield
+
+
+@contextlib.contextmanager
+def isolated_host_rng(seed: int) -> Iterator[None]:
+    """As `isolated_rng`, for Python's and NumPy's generators."""
     python, numpy = random.getstate(), np.random.get_state()
-    states = {generator: generator.get_state() for generator in generators}
-    seed_all(device, seed)
+    _seed_host(seed)
     try:
         yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def isolated_torch_rng(device: torch.device, seed: int) -> Iterator[None]:
+    """As `isolated_rng`, for torch's generators."""
+    states = {generator: generator.get_state() for generator in _torchs(device)}
+    for generator in states:
+        generator.manual_seed(seed)
+    try:
+        yield
+    finally:
         for generator, state in states.items():
             generator.set_state(state)
+
+
+def _torchs(device: torch.device) -> list[torch.Generator]:
+    return list(dict.fromkeys([torch.default_generator, default_generator(device)]))
+
+
+def _seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 class PrivateStream:
@@ -87,15 +111,14 @@ class PrivateStream:
 
 def seed_all(device: torch.device, seed: int) -> None:
     """Start all the generators from `seed`."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    default_generator(device).manual_seed(seed)
+    _seed_host(seed)
+    for generator in _torchs(device):
+        generator.manual_seed(seed)
 
 
 def is_freshly_seeded(device: torch.device) -> bool:
     """Whether torch has drawn nothing since it was seeded, on the CPU and on this device."""
-    for generator in {torch.default_generator, default_generator(device)}:
+    for generator in _torchs(device):
         seeded = generator.clone_state().manual_seed(generator.initial_seed())
         if not torch.equal(seeded.get_state(), generator.get_state()):
             return False
@@ -104,8 +127,17 @@ def is_freshly_seeded(device: torch.device) -> bool:
 
 def rng_fingerprint(device: torch.device) -> int:
     """Return a checksum of the state of all the generators."""
+    return torch_fingerprint(device, host_fingerprint())
+
+
+def host_fingerprint() -> int:
+    """Return a checksum of the state of Python's and NumPy's generators."""
     _, keys, position, *_ = np.random.get_state()
-    checksum = zlib.crc32(np.asarray(keys).data, hash((random.getstate()[1], position)) % 2**32)
-    for generator in {torch.default_generator: None, default_generator(device): None}:
+    return zlib.crc32(np.asarray(keys).data, hash((random.getstate()[1], position)) % 2**32)
+
+
+def torch_fingerprint(device: torch.device, checksum: int = 0) -> int:
+    """Return a checksum of the state of torch's generators."""
+    for generator in _torchs(device):
         checksum = zlib.crc32(generator.get_state().numpy().data, checksum)
     return checksum

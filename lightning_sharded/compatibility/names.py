@@ -64,7 +64,7 @@ _TORCH = {
         "_optimizer_step_pre_hooks"
     ),
     "torch.overrides": "_get_current_function_mode_stack _pop_mode _push_mode",
-    "torch.utils._device": "DeviceContext",
+    "torch.utils._device": "DeviceContext old_device",
     "torch.utils._python_dispatch": "TorchDispatchMode",
     "torch.utils._pytree": "tree_leaves tree_map tree_map_only",
     "torch.utils.data.dataloader": "_iterator",
@@ -72,7 +72,9 @@ _TORCH = {
 
 _CONNECTORS = "lightning.pytorch.trainer.connectors"
 _LIGHTNING = {
-    "lightning.fabric.fabric": "_move_model_to_device _requires_distributed_sampler _setup_dataloader",
+    "lightning.fabric.fabric": (
+        "_move_model_to_device _requires_distributed_sampler _setup_dataloader"
+    ),
     "lightning.fabric.strategies.ddp": "_backward_sync_control _configure_launcher _start_method",
     "lightning.fabric.strategies.strategy": "_BackwardSyncControl _checkpoint_io",
     "lightning.fabric.utilities.imports": "_IS_INTERACTIVE",
@@ -98,7 +100,9 @@ _LIGHTNING = {
     f"{_CONNECTORS}.checkpoint_connector": (
         "_CheckpointConnector__max_ckpt_version_in_folder _hpc_resume_path _parse_ckpt_path"
     ),
-    f"{_CONNECTORS}.logger_connector.logger_connector": "_callback_metrics epoch_end_reached on_batch_end on_batch_start on_epoch_end",
+    f"{_CONNECTORS}.logger_connector.logger_connector": (
+        "_callback_metrics epoch_end_reached on_batch_end on_batch_start on_epoch_end"
+    ),
     f"{_CONNECTORS}.logger_connector.result": (
         "_ResultCollection _ResultMetric _Sync _computed _extract_batch_size _forked_name "
         "_forward_cache _sync"

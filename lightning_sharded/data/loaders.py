@@ -194,7 +194,12 @@ class RankLoader:
         with contextlib.ExitStack() as stack:
             if has_workers:
                 stack.enter_context(self._seeding_workers())
-            if has_workers or context.interrupts_training or self._takes_turns is not False:
+            is_isolated = has_workers or context.interrupts_training
+            if self._takes_turns is not False and not is_isolated:
+                is_isolated = True
+                if getattr(self.original, "generator", False) is None:
+                    torch.empty((), dtype=torch.int64).random_()  # as a DataLoader on one device
+            if is_isolated:
                 # Peers must draw alike here, and a resume in mid-epoch as the first run did.
                 is_by_epoch = context.purpose is Purpose.TRAIN and not self._is_stream
                 seed = self._seed("start", epoch if is_by_epoch else first)

@@ -1,12 +1,13 @@
 """Where a run stands in its data."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 
-class Order(NamedTuple):
+@dataclass
+class Order:
     """How a loader's epoch was drawn. Part of the checkpoint format."""
 
     seed: int

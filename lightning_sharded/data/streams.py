@@ -1,21 +1,29 @@
 """Random streams that differ between ranks with distinct batches: `seed_per_rank`."""
 
 import contextlib
+import random
 import zlib
 from collections.abc import Hashable, Iterator
 
 import torch
 
-from lightning_sharded.comm.agreement import extremes
+from lightning_sharded.comm.agreement import extremes_of_each
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.comm.rng import isolated_rng, rng_fingerprint, seed_all
+from lightning_sharded.comm.rng import (
+    host_fingerprint,
+    isolated_host_rng,
+    isolated_rng,
+    isolated_torch_rng,
+    seed_all,
+    torch_fingerprint,
+)
 
 _MARK = 0x5D2D << 16  # in the upper half of a seed that `separate_streams` has set
 
 
 def _seed_for(position: Hashable, mesh: Mesh) -> int:
     """32 bits, which is all that the CPU's generators use. No two ranks get the same."""
-    shared = zlib.crc32(repr(position).encode(), rng_fingerprint(mesh.device))
+    shared = zlib.crc32(repr(position).encode(), torch_fingerprint(mesh.device))
     return (shared + mesh.distinct_batches.rank * 0x9E3779B1) % 2**32
 
 
@@ -29,9 +37,12 @@ def stream_of_step(position: Hashable, mesh: Mesh) -> contextlib.AbstractContext
 
 
 def separate_streams(mesh: Mesh) -> None:
-    """For a loop with no steps: give this rank its own generators, unless it still has them."""
+    """For a loop with no steps: give this rank its own generators, unless it still has them.
+
+    The first rank keeps those that it has, so a model that is built later starts as on one device.
+    """
     mark = _MARK + mesh.distinct_batches.rank
-    if torch.initial_seed() >> 32 != mark:
+    if mesh.distinct_batches.rank > 0 and torch.initial_seed() >> 32 != mark:
         seed_all(mesh.device, mark << 32 | _seed_for(None, mesh))
 
 
@@ -41,10 +52,14 @@ def drawing_alike(mesh: Mesh) -> Iterator[None]:
 
     All ranks must enter it, after a meeting.
     """
-    lowest, highest = extremes(rng_fingerprint(mesh.device), mesh.world.control)
-    if lowest == highest:
+    own = host_fingerprint(), torch_fingerprint(mesh.device)
+    (host, last_host), (torchs, last_torchs) = extremes_of_each(own, mesh.world.control)
+    with contextlib.ExitStack() as stack:
+        # After each, a draw from the rank's own generator gives the next call another seed.
+        if host != last_host:
+            stack.callback(random.random)
+            stack.enter_context(isolated_host_rng(host))
+        if torchs != last_torchs:
+            stack.callback(torch.rand, ())
+            stack.enter_context(isolated_torch_rng(mesh.device, torchs))
         yield
-        return
-    with isolated_rng(mesh.device, lowest):
-        yield
-    torch.rand(())  # So the next call has another seed.

@@ -35,7 +35,7 @@ def checksum(tensor: Tensor, start: int = 0) -> int:
     """Return a checksum of the tensor's values, for ranks to compare. It waits for the device."""
     dense = tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()
     flat = dense.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return zlib.crc32(flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy(), start)
+    return zlib.crc32(flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data, start)
 
 
 @torch.no_grad()

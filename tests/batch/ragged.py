@@ -109,7 +109,9 @@ LOSSES = {
     "masked sum": lambda z, y: masked(z, y).sum() / (y >= 0).sum(),
     "clamped count": lambda z, y: masked(z, y).sum() / (y >= 0).sum().clamp(min=1),
     "count and epsilon": lambda z, y: -(-masked(z, y)).sum() / ((y >= 0).float().sum() + 1e-3),
-    "reciprocal": lambda z, y: masked(z, y).sum() / (y >= 0).sum().item() if (y >= 0).any() else z.sum() * 0,
+    "reciprocal": lambda z, y: (
+        masked(z, y).sum() / (y >= 0).sum().item() if (y >= 0).any() else z.sum() * 0
+    ),
     "guarded": lambda z, y: torch.where((y >= 0).any(), masked(z, y).sum() / (y >= 0).sum(), 0),
     "divided first": lambda z, y: (masked(z, y) / (y >= 0).sum()).sum(),
     "divided first, nan_to_num": lambda z, y: (masked(z, y) / (y >= 0).sum()).nan_to_num().sum(),
@@ -117,7 +119,9 @@ LOSSES = {
     "selected": lambda z, y: each(z, y)[y >= 0].mean(),
     "selected squares": lambda z, y: F.mse_loss(z[y >= 0], z[y >= 0].detach().roll(1, -1)),
     "root": lambda z, y: (masked(z, y).sum() / (y >= 0).sum()).sqrt(),
-    "dice": lambda z, y: 1 - (2 * masked(z, y).sum() + 1) / (z.sigmoid().sum() + (y >= 0).sum() + 1),
+    "dice": lambda z, y: (
+        1 - (2 * masked(z, y).sum() + 1) / (z.sigmoid().sum() + (y >= 0).sum() + 1)
+    ),
     "chunks": in_chunks,
     "optional term": with_optional_term,
     "hook": with_hook,
@@ -125,10 +129,15 @@ LOSSES = {
     "tensor factor": lambda z, y: mean(z, y) * torch.tensor(0.7, device=y.device) + z.mean(),
     "each row's own mean": lambda z, y: (masked(z, y).sum(1) / ((y >= 0).sum(1) + 1)).mean(),
     "loop over rows": lambda z, y: torch.stack(
-        [each(a[None], b[None])[0, : 1 + int((b > 0).sum())].mean() for a, b in zip(z, y, strict=True)]
+        [
+            each(a[None], b[None])[0, : 1 + int((b > 0).sum())].mean()
+            for a, b in zip(z, y, strict=True)
+        ]
     ).mean(),
     "by class first": lambda z, y: (z.square().mean(0) * class_weights(y)).mean(),
-    "unknown": lambda z, y: z.norm(dim=-1).mean(1) @ torch.full((len(y),), 1 / len(y), device=y.device),
+    "unknown": lambda z, y: (
+        z.norm(dim=-1).mean(1) @ torch.full((len(y),), 1 / len(y), device=y.device)
+    ),
     "sum": lambda z, y: mean(z / 9, y, reduction="sum"),
     "sums": lambda z, y: mean(z / 9, y, reduction="sum") + (z / 30).square().sum(),
 }

@@ -60,6 +60,7 @@ def normed():
 @pytest.mark.parametrize("layout", ["2x2", "3x1"])
 def test_batch_norm_with_short_batches_idle_ranks_and_recomputation(layout):
     def net(run):
+        torch.manual_seed(0)
         layers = normed()
         if run.layout is None:
             layers[3][1] = nn.BatchNorm1d(4)
@@ -129,6 +130,7 @@ class Tracking(nn.Module):
     def forward(self, x):
         output = self.linear(x - self.center - self.through_data - self.assigned) / (1 + self.peak)
         if self.training:
+            x = x.detach()
             self.center.lerp_(x.mean(0), 0.1)
             self.through_data.data.mul_(0.9).add_(x.square().mean(0), alpha=0.1)
             self.assigned = 0.5 * self.assigned + 0.1 * output.detach().mean(0)
@@ -142,7 +144,8 @@ class Tracking(nn.Module):
 @pytest.mark.parametrize("layout", ["2x2", "3x1"])
 def test_averages_a_maximum_and_a_count_of_steps(layout):
     def scenario(run):
-        return [fitted(run, nn.Sequential(Tracking(), MLP(), Tracking()), n) for n in (19, 21)]
+        nets = [nn.Sequential(Tracking(), MLP(), Tracking()) for _ in range(2)]
+        return [fitted(run, net, samples) for net, samples in zip(nets, (19, 21), strict=True)]
 
     assert_matches_reference(layout, scenario)
 

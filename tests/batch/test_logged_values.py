@@ -64,7 +64,7 @@ class Logging(Tagger):
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         self.log_all("val", batch)
-        self.firsts += batch[0][:, 0].float() if dataloader_idx == 0 else []
+        self.firsts += batch[0][:, 0].float()
 
     def on_validation_epoch_start(self):
         self.firsts = []
@@ -106,13 +106,13 @@ def test_what_callbacks_and_loggers_get(layout):
         return reads.seen, rows_of(logger), final
 
     def scenario(run):
-        manual = Logging(sync_dist=True, backward=Tagger.manual_backward)
-        return fitted(run, "automatic", Logging()), fitted(run, "manual", manual)
+        automatic, manual = Logging(), Logging(sync_dist=True, backward=Tagger.manual_backward)
+        return fitted(run, "automatic", automatic), fitted(run, "manual", manual)
 
     assert_matches_reference(layout, scenario)
 
 
-@pytest.mark.parametrize("monitor", ["val", "step", "epoch", "hook"])
+@pytest.mark.parametrize("monitor", ["val", "of step", "of epoch", "hook"])
 def test_plateau_checkpoint_and_early_stopping_go_by_the_global_data(monitor):
     """Rank 0's own values fall and rank 1's rise, while their mean falls and then rises."""
 
@@ -123,8 +123,8 @@ def test_plateau_checkpoint_and_early_stopping_go_by_the_global_data(monitor):
 
         def training_step(self, batch, batch_idx):
             self.own = self.score(batch)
-            self.log("step", self.own)
-            self.log("epoch", self.own, on_step=False, on_epoch=True)
+            self.log("of step", self.own)
+            self.log("of epoch", self.own, on_step=False, on_epoch=True)
             return self.loss(batch)
 
         def validation_step(self, batch, batch_idx):

@@ -13,7 +13,6 @@ from tests.harness import (
     assert_refused,
     launch,
     reference,
-    warnings_of,
     weights_of,
 )
 from tests.integrations.test_fabric import launched
@@ -154,26 +153,36 @@ def test_fabric(layout):
     assert_close(launch(layout, scenario)[0], reference(scenario), 2e-6)
 
 
-def test_warns_once_where_counts_differ_and_it_is_off():
-    even = [{"input_ids": row, "labels": row} for row in tokens(16)]
+def test_direct_backward():
+    data, direct = ragged()[: 6 * ROWS], lambda _, loss: loss.backward()
+    found = launch("2x1", lambda run: trained(run, Manual(direct), data, window=1))[0]
+    assert_close(found, reference(lambda run: trained(run, Causal(), data)), 2e-6)
+
+
+@pytest.mark.both_engines
+@pytest.mark.also_simulated
+def test_rank_with_no_items_adds_nothing_whatever_its_loss_looks_like():
+    def each_and_count(logits, labels):
+        labels = labels[:, 1:]
+        each = F.cross_entropy(logits[:, :-1].transpose(1, 2), labels, reduction="none")
+        return each, (labels >= 0).sum()
+
+    forms = [
+        lambda each, count: (each / count).sum(),
+        lambda each, count: (each / count).nan_to_num().sum(),
+        lambda each, count: (each.sum() / count).nan_to_num(),
+        lambda each, count: each.flatten() @ (torch.ones_like(each).flatten() / count.sqrt() ** 2),
+    ]
 
     def scenario(run):
-        def warnings_for(data, loss_weight, window):
-            messages = warnings_of(lambda: trained(run, Causal(), data, loss_weight, window))
-            return sum("Set loss_weight" in message for message in messages)
+        losses = [lambda *pair, form=form: form(*each_and_count(*pair)) for form in forms]
+        data = ragged((0, 2))[: 3 * ROWS + 1]  # It ends with an idle rank.
+        return [trained(run, Causal(loss), data) for loss in losses]
 
-        cases = (ragged(), None, 1), (ragged(), None, 2), (even, None, 2), (ragged(), count, 2)
-        return [warnings_for(*case) for case in cases]
-
-    assert launch("2x1", scenario) == [[1, 1, 0, 0], [0, 0, 0, 0]]
-    assert launch("1x1", scenario) == [[0, 1, 0, 0]]
+    assert_close(launch("2x1", scenario)[0], reference(scenario), 2e-6)
 
 
 def test_what_cannot_be_weighted_is_refused():
-    def direct(run):
-        trained(run, Manual(lambda _, loss: loss.backward()), ragged(), window=1)
-
-    assert_refused("2x1", direct, "self.manual_backward")
     assert_refused("2x1", lambda run: trained(run, Language(), tokens()), 'needs "labels"')
     assert_refused("1x1", lambda run: trained(run, Causal(), ragged(), lambda _: -1), "from 0 up")
     with pytest.raises(ValueError, match="causal_lm"):

@@ -159,7 +159,9 @@ def test_hugging_face_loss_also_from_a_fused_kernel(layout):
         def __init__(self, loss_function):
             super().__init__()
             sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-            self.net = LlamaForCausalLM(LlamaConfig(VOCABULARY, num_hidden_layers=2, **sizes))
+            self.net = LlamaForCausalLM(
+                LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes)
+            )
             if loss_function is not None:
                 self.net.loss_function = loss_function
 
@@ -173,7 +175,10 @@ def test_loss_inside_a_layer_a_learned_scale_a_line_search_and_a_loss_scaler():
     class Head(nn.Module):
         def __init__(self):
             super().__init__()
-            self.linear, self.scale = nn.Linear(VOCABULARY, VOCABULARY), nn.Parameter(torch.ones(()))
+            self.linear, self.scale = (
+                nn.Linear(VOCABULARY, VOCABULARY),
+                nn.Parameter(torch.ones(())),
+            )
 
         def forward(self, features, y):
             return mean(self.linear(features), y) * (-self.scale).exp() + self.scale

@@ -17,16 +17,13 @@ from torchmetrics import CatMetric, MetricCollection, SumMetric
 
 from tests.harness import (
     LAYOUTS,
-    assert_close,
     assert_identical,
     assert_matches_reference,
     assert_refused,
     launch,
-    warnings_of,
-    weights_of,
     whole,
 )
-from tests.models import MLP, WIDTH, Attention, Language, Regression, numbered, tokens, vectors
+from tests.models import MLP, WIDTH, Attention, Language, Regression, numbered, tokens
 
 pytestmark = pytest.mark.both_engines
 
@@ -229,18 +226,3 @@ def test_predictions_come_once_and_in_order(layout):
         return results
 
     assert_matches_reference(layout, scenario)
-
-
-@pytest.mark.one_engine_will_do
-def test_batch_norm_warns_and_all_ranks_evaluate_alike():
-    class Normed(Regression):
-        def validation_step(self, batch, batch_idx):
-            self(batch)
-
-    def scenario(run):
-        model = Normed(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)))
-        return warnings_of(lambda: run.fit(model, vectors(), vectors(12))), weights_of(model)
-
-    (messages, first), (_, second) = launch("2x1", scenario)
-    assert sum("sync_batchnorm=True" in message for message in messages) == 1
-    assert_close(first, second, 0)

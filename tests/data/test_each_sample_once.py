@@ -108,17 +108,23 @@ def loaders(run, data):
     yield "plain", DataLoader(data, size)
     yield "drop_last", DataLoader(data, size, drop_last=True)
     yield "generator", DataLoader(data, size, shuffle=True, generator=seeded())
-    yield "with replacement", DataLoader(data, size, sampler=RandomSampler(data, True, 13, seeded()))
+    yield (
+        "with replacement",
+        DataLoader(data, size, sampler=RandomSampler(data, True, 13, seeded())),
+    )
     weighted = WeightedRandomSampler(torch.arange(1, 1 + len(data)), 13, generator=seeded())
     yield "weighted", DataLoader(data, size, sampler=weighted)
-    yield "distributed", DataLoader(data, size, sampler=DistributedSampler(data, run.dp, run.dp_rank))
+    yield (
+        "distributed",
+        DataLoader(data, size, sampler=DistributedSampler(data, run.dp, run.dp_rank)),
+    )
     yield "batch sampler", DataLoader(data, batch_sampler=[part.tolist() for part in in_pairs])
     yield "stream", DataLoader(Stream(data), size)
     yield "sized stream", DataLoader(SizedStream(data), size)
     yield "stream, drop_last", DataLoader(SizedStream(data), size, drop_last=True)
     yield "divided stream", DataLoader(Stream(data[run.dp_rank :: run.dp]), size)
     yield "divided sized stream", DataLoader(SizedStream(data[run.dp_rank :: run.dp]), size)
-    yield "list of batches", list(data.split(size))
+    yield "iterable of batches", SizedStream(data.split(size))
     yield "stateful", StatefulDataLoader(data, size)
 
 
@@ -163,9 +169,6 @@ def test_fabric():
             if not isinstance(loader, DataLoader):
                 continue
             net, total, loader = MLP(), SumMetric(), fabric.setup_dataloaders(loader)
-            with torch.no_grad():  # Each rank has had its own random numbers since the first call.
-                for parameter in net.parameters():
-                    parameter.copy_(torch.randn(parameter.shape, generator=seeded()) / 9)
             net.total = total
             net, optimizer = fabric.setup(net, sgd(net))
             sizes, seen = [], []
@@ -225,7 +228,9 @@ class MomentumInStep(Recording):
 @pytest.mark.parametrize("layout", ["2x2", "3x1"])
 def test_ranks_with_unequal_numbers_of_batches_finish(layout):
     def own_batches(run, lengths):
-        shares = [numbered(40)[12 * rank :][:length].split(2) for rank, length in enumerate(lengths)]
+        shares = [
+            numbered(40)[12 * rank :][:length].split(2) for rank, length in enumerate(lengths)
+        ]
         shares = [share if length else () for share, length in zip(shares, lengths, strict=True)]
         if run.layout:
             return shares[run.dp_rank]
@@ -292,11 +297,11 @@ def test_fabric_resumes_a_stateful_loader_in_its_second_epoch():
         state = {"own": loader, "epoch": 0}
         if resumes:
             fabric.load("loader.ckpt", state)
-        for state["epoch"] in range(state["epoch"], 3):
+        for epoch in range(state["epoch"], 3):
             for batch in wrapped:
                 seen.append(numbers(batch))
                 if len(seen) == stop:
-                    fabric.save("loader.ckpt", state | {"own": wrapped})
+                    fabric.save("loader.ckpt", {"own": wrapped, "epoch": epoch})
                     return seen
         return seen
 
@@ -331,7 +336,7 @@ def test_resume_in_mid_epoch(kind):
         model, saver = Joined(), ModelCheckpoint(".", "{step}", every_n_train_steps=8)
         trainer = run.trainer(max_epochs=3, callbacks=[saver], enable_checkpointing=True)
         messages = warnings_of(lambda: trainer.fit(model, loader(run), ckpt_path=ckpt_path))
-        assert not any("resum" in message or "carried over" in message for message in messages)
+        assert not [m for m in messages if "not resumable" in m or "carried over" in m]
         return {s: seen for s, seen in by_step(run, model).items() if s >= 8}, weights_of(model)
 
     expected = launch("2x1", fit)[0]

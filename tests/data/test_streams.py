@@ -5,10 +5,11 @@ import random
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
-from tests.harness import assert_identical, launch, warnings_of, weights_of
+from tests.harness import assert_identical, launch, weights_of
 from tests.integrations.test_fabric import launched
 from tests.models import Language, Net, tokens
 
@@ -38,10 +39,10 @@ class Sampling(Language):
         self.between_steps.append(draw(self.device))
 
 
-def fit(run, model, seed_per_rank=True, **options):
+def fit(run, model, strategy=None, **options):
     random.seed(0)
     np.random.seed(0)
-    options |= {"strategy": {"seed_per_rank": seed_per_rank}, "max_epochs": 2}
+    options |= {"strategy": strategy, "max_epochs": 2}
     run.fit(model, tokens(36), tokens(24), **options)
     return model
 
@@ -69,27 +70,62 @@ def test_distinct_for_distinct_batches_and_exact_after_a_resume():
     assert_identical(launch("2x2", resumed), list(trained))
 
 
-def test_warns_once_of_sampling_from_a_shared_stream_and_not_of_dropout():
+def test_false_gives_all_ranks_the_same_numbers():
+    first, second = launch(
+        "2x1", lambda run: fit(run, Sampling(), {"seed_per_rank": False}).in_steps
+    )
+    assert first == second
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_datasets_and_transfer_hooks_draw_for_each_rank_too(workers):
+    class Noise(Dataset):
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return torch.tensor(draw("cpu")[:3])
+
+    class Augmenting(Language):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            drawn.extend([*batch.flatten().tolist(), torch.rand(()).item()])
+            return tokens(2).to(self.device)
+
     def scenario(run):
-        def warnings_for(model, seed_per_rank=False):
-            messages = warnings_of(lambda: fit(run, model, seed_per_rank))
-            return sum("seed_per_rank=True" in message for message in messages)
+        seed_everything(1)
+        run.trainer(max_epochs=2).fit(Augmenting(), DataLoader(Noise(), 3, num_workers=workers))
+        return drawn
 
-        with_dropout = Language(net=nn.Sequential(Net(), nn.Dropout(0.1)))
-        counts = [
-            warnings_for(Sampling()),
-            warnings_for(Sampling(), True),
-            warnings_for(with_dropout),
-        ]
-        torch.manual_seed(run.rank)
-        return [*counts, warnings_for(Sampling())]
+    drawn = []
+    first, second = launch("2x1", scenario)
+    assert len(set(first + second)) == 2 * 4 * (3 * 3 + 1)
 
-    assert launch("2x1", scenario)[0] == [1, 0, 0, 0]
+
+def test_validation_that_seeds_itself_draws_the_same_each_time():
+    class Seeded(Sampling):
+        def on_validation_start(self):
+            torch.manual_seed(7)
+
+    def scenario(run):
+        model = fit(run, Seeded(), num_sanity_val_steps=0)
+        return model.in_steps[3:5], model.in_steps[8:]
+
+    (first, again), (second, _) = launch("2x1", scenario)
+    assert first == again != second and first[0] != first[1]
+
+
+def test_fabric_separates_the_streams_with_the_first_batch():
+    def scenario(run):
+        seed_everything(1)
+        return [draw(run.device) for _ in launched(run).setup_dataloaders(DataLoader(tokens(4)))]
+
+    first, second = launch("2x1", scenario)
+    assert len({value for drawn in first + second for value in drawn}) == 16
 
 
 def test_fabric_separates_the_streams_at_a_call_and_saves_them():
     def scenario(run):
-        fabric = launched(run, {"seed_per_rank": True})
+        fabric = launched(run)
         model = fabric.setup(Net())
 
         @torch.no_grad()

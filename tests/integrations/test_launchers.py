@@ -53,7 +53,7 @@ def test_parent_gets_weights_metrics_and_the_best_path(start_method):
         strategy = Sharded2DStrategy(start_method=start_method, engine=run.engine)
         options = QUIET | {"enable_checkpointing": True, "max_epochs": 1, "callbacks": [best]}
         trainer = Trainer(strategy=strategy, accelerator="cpu", devices=4, **options)
-        trainer.fit(model, DataLoader(tokens(), 6), DataLoader(tokens(12), 6))
+        trainer.fit(model, DataLoader(tokens(), 6, shuffle=True), DataLoader(tokens(12), 6))
         weights, loss = weights_of(model), trainer.callback_metrics["val_loss"]
         trainer.save_checkpoint("parent.ckpt")
         for path in (best.best_model_path, "parent.ckpt"):
@@ -74,7 +74,7 @@ def test_spawn_by_name_under_pytorch_lightning():
             Separate(),
             pytorch_lightning.Trainer(strategy="sharded2d_spawn", **options),
         )
-        trainer.fit(model, DataLoader(tokens(), 6))
+        trainer.fit(model, DataLoader(tokens(), 6, shuffle=True))
         return weights_of(model)
 
     assert_close(in_a_parent(parent), trained_alone()["weights"])
@@ -118,7 +118,7 @@ model = InNotebook()
     *[
         """
 trainer = Trainer(strategy="sharded2d_notebook", accelerator="cpu", devices=4, max_epochs=1)
-trainer.fit(model, DataLoader(tokens(), 6))
+trainer.fit(model, DataLoader(tokens(), 6, shuffle=True))
 torch.save(model.state_dict(), "weights.pt")
 """
     ]

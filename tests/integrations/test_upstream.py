@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, DistributedSampler
+from torchmetrics import MeanMetric
 
 from lightning_sharded.data.upstream import loader_with
 from lightning_sharded.integrations.trainer import upstream as lightning
@@ -58,6 +59,13 @@ def test_lightnings_epoch_metrics():
 
     def scenario(run):
         model, events, wanted = Language(), [], {}
+        model.mean = MeanMetric()
+
+        def validation_step(batch, batch_idx, dataloader_idx):
+            model.mean.update(model.loss(batch))
+            model.log("val_loss", model.mean)
+
+        model.validation_step = validation_step
         trainer = Trainer(strategy="ddp", accelerator="cpu", devices=1, logger=False)
 
         def around(index, end_loader):
@@ -69,7 +77,7 @@ def test_lightnings_epoch_metrics():
                 end_loader(index)
 
         lightning.around_ends_of_loaders(trainer, around)
-        lightning.before_epoch_metrics(trainer, lambda: events.append("metrics"))
+        lightning.around_epoch_metrics(trainer, *[lambda: events.append("metrics")] * 2)
         results = trainer.validate(model, [DataLoader(tokens(4), 2)] * 2, verbose=False)
         return events, list(wanted), [list(each) for each in results]
 
@@ -78,6 +86,40 @@ def test_lightnings_epoch_metrics():
     assert "metrics" in events
     assert wanted == ["validation_step.val_loss.0"]
     assert results == [["val_loss/dataloader_idx_0"], ["val_loss/dataloader_idx_1"]]
+
+
+def test_lightnings_log_and_batches():
+    """A logged value can be taken back and replaced, and each batch's hooks lie between ours."""
+
+    def scenario(run):
+        model, trainer, events = Language(), run.trainer(), []
+
+        def training_step(batch, batch_idx):
+            model.log("rows", 1.0, on_epoch=True)
+            events.append(
+                (len(lightning.training_iterators(trainer)), lightning.cycles_loaders(trainer))
+            )
+            assert not lightning.steps_fetch_for_themselves(trainer)
+            assert lightning.stepped_batches(trainer) == batch_idx
+            return model.loss(batch)
+
+        def around(call, value, batch_size, is_synced):
+            before = lightning.logged_state(trainer, call)
+            assert lightning.log(trainer, call, value, batch_size) == 2
+            assert lightning.step_value(trainer, call) == 1
+            lightning.restore_logged_state(trainer, call.loop, call.key, before)
+            lightning.log(trainer, call, 5 * value, 7)
+            lightning.show_value(trainer, call, 9 * value)
+
+        model.training_step = training_step
+        model.on_train_batch_end = lambda outputs, *_: events.append(outputs["loss"])
+        lightning.around_log(trainer, around)
+        lightning.around_batches(trainer, lambda *_: events.append("("), lambda: events.append(")"))
+        lightning.after_each_optimization(trainer, lambda outputs: outputs.update(loss="edited"))
+        trainer.fit(model, DataLoader(tokens(4), 2))
+        return events, [float(trainer.callback_metrics[key]) for key in ("rows_step", "rows_epoch")]
+
+    assert reference(scenario) == (["(", (1, True), "edited", ")"] * 2, [9.0, 5.0])
 
 
 def test_choice_of_a_checkpoint(tmp_path):

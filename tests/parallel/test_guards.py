@@ -105,9 +105,9 @@ def test_usual_ways_to_write_attention_gather_nothing():
 
     styles, text = plan_of_matching_run(make, tokens(24))
     assert len(styles) == 7 * len(ways) + 2 and "gathers" not in text, text
-    # Two for each block, and those of the vocabulary.
+    # Two for each block, those of the vocabulary, and one for the unsplit weights.
     sent = launch("1x2", lambda run: collectives_of_last_step(run, make()))[0]
-    assert sent == [4 * len(ways) + 2, 1]
+    assert sent == [4 * len(ways) + 3, 1]
 
 
 def test_cache_of_keys_stays_split_while_generating():

@@ -52,7 +52,9 @@ class Data:
         if self.source in ("shuffled", "in order"):
             return run.loader(data, shuffle=self.source == "shuffled")
         if self.source == "batch sampler":
-            return DataLoader(data, batch_sampler=[b.tolist() for b in torch.arange(self.rows).split(size)])
+            return DataLoader(
+                data, batch_sampler=[b.tolist() for b in torch.arange(self.rows).split(size)]
+            )
         if self.source == "uneven streams":
             return DataLoader(Stream(_uneven_batches(data, run, ranks)), batch_size=None)
         own = data[run.dp_rank :: run.dp] if self.source == "divided stream" else data

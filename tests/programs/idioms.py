@@ -20,6 +20,7 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector, vector_to_para
 
 from tests.models import WIDTH
 from tests.programs import blocks
+from tests.tensors.test_ranks_own_values import ACCUMULATORS, FusedHead
 
 IDIOMS = {}
 BETWEEN_STEPS = ("on_train_batch_start", "before_forward", "on_train_batch_end")
@@ -203,6 +204,35 @@ def penalty(model, draw, function):
 
 
 variants(penalty, PENALTIES)
+
+
+def accumulator(model, draw, accumulate):
+    """A head whose weight's gradient is added up from this rank's rows."""
+    weight = pick(model, draw)
+
+    def loss():
+        rows = activations(model, weight().shape[1]).flatten(0, 1)
+        return FusedHead.apply(rows, weight(), model.batch.flatten() % len(weight()), accumulate)
+
+    model.at(draw.choice(["before_forward", "after_forward"]), loss)
+
+
+variants(accumulator, {name: each for name, each in ACCUMULATORS.items() if "number" not in name})
+
+
+@idiom
+def lasting_accumulator(model, draw):
+    weight, kept = pick(model, draw), []
+
+    def add():
+        kept[:] = kept or [torch.zeros_like(weight())]
+        rows = activations(model, weight().shape[1]).mean(1)
+        kept[0] += rows.mean(0)
+        with torch.no_grad():
+            weight().add_(kept[0], alpha=0.01)
+        kept[0].zero_()
+
+    model.at(draw.choice(["before_forward", "on_train_batch_end"]), add)
 
 
 @idiom

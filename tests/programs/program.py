@@ -7,18 +7,28 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-import torch.nn.functional as F
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from benchmarks.launch import Failure
 from lightning_sharded.tensors.upstream import tree_leaves
 from tests import families, models
-from tests.harness import ENGINES, assert_close, assert_identical, launch, outcomes, reference
+from tests.harness import (
+    ENGINES,
+    Recorder,
+    Run,
+    assert_close,
+    assert_identical,
+    launch,
+    outcomes,
+    reference,
+    weights_of,
+)
 from tests.models import Language, tokens
 from tests.programs import blocks
+from tests.programs.data import Data
 from tests.programs.idioms import IDIOMS
 from tests.programs.optimizers import OPTIMIZERS
 
-STEPS = 4
 # Runs are in float64, so this is far above rounding and far below any mistake.
 TOLERANCE = 1e-8
 LAYOUTS = ("2x1", "1x2", "2x2", "2x2", "3x1", "4x1", "1x4")
@@ -47,21 +57,37 @@ class Scripted(Language):
 
     can_resume = True
 
-    def __init__(self, optimizer, backward, **net_options):
+    def __init__(self, optimizer, backward, data, monitor, **net_options):
         super().__init__(optimizer, **net_options)
+        self.data, self.monitor = data, monitor
         self.automatic_optimization, self.how_backward = backward == "automatic", backward
         self.actions, self.seen, self.seen_by_first, self.widths = defaultdict(list), [], [], []
         self.step_number = 0
         for index, layer in enumerate(self.net.layers):
             layer.attn.layer_idx = layer.mlp.layer_idx = index
+
+    def add_hooks(self):
         for place in PLACES:
             setattr(self, place, partial(self.run_hook, place))
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        if self.monitor is None:
+            return optimizer
+        # Each step that does not lower the value by a twentieth lowers the rate.
+        plateau = ReduceLROnPlateau(optimizer, factor=0.7, patience=0, threshold=0.05)
+        config = {"scheduler": plateau, "monitor": self.monitor, "interval": "step"}
+        return [optimizer], [config | {"frequency": 2 if self.monitor == "val_loss" else 1}]
 
     def at(self, place, action, step=None):
         self.actions[place].append((action, step))
 
     def run_at(self, place):
-        due = [action for action, step in self.actions[place] if step in (None, self.step_number)]
+        due = [
+            action
+            for action, step in self.actions.get(place, ())
+            if step in (None, self.step_number)
+        ]
         results = [action() for action in due]
         return sum(0.05 * result for result in results if isinstance(result, torch.Tensor))
 
@@ -84,8 +110,7 @@ class Scripted(Language):
                 optimizer.param_groups[0]["params"] += parameters
 
     def loss(self, batch):
-        logits = self(batch[:, :-1])
-        return F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+        return self.data.loss_of(self(batch[:, :-1]), batch)
 
     def with_auxiliary(self, loss):
         loss = loss + 0.1 * sum(blocks.AUXILIARY)
@@ -93,10 +118,12 @@ class Scripted(Language):
         return loss
 
     def training_step(self, batch, batch_idx):
-        self.batch = batch
+        if self.actions:  # With this attribute, an idle rank runs its step.
+            self.batch = batch
         blocks.AUXILIARY.clear()  # A recomputation appends to it again.
         loss = self.run_at("before_forward") + self.loss(batch) + self.run_at("after_forward")
         loss = self.with_auxiliary(loss)
+        self.log("train_loss", loss, on_epoch=True)
         if not self.automatic_optimization:
             self.optimizers().zero_grad()
             loss.backward() if self.how_backward == "direct" else self.manual_backward(loss)
@@ -106,7 +133,7 @@ class Scripted(Language):
     def validation_step(self, batch, batch_idx):
         blocks.AUXILIARY.clear()
         self.run_at("in_validation")
-        self.log("val_loss", self.with_auxiliary(self.loss(batch)).float(), sync_dist=True)
+        self.log("val_loss", self.with_auxiliary(self.loss(batch)))
 
 
 @dataclass
@@ -119,6 +146,8 @@ class Program:
     strategy: dict = field(default_factory=dict)
     trainer: dict = field(default_factory=dict)
     usual_blocks: bool = True
+    data: Data = field(default_factory=Data)
+    monitor: str | None = None  # by a scheduler
 
     @classmethod
     def drawn(cls, seed):
@@ -139,6 +168,12 @@ class Program:
         if program.backward == "automatic" and program.optimizer != "lbfgs":
             program.trainer["accumulate_grad_batches"] = draw.choice([1, 1, 2])
             program.trainer["gradient_clip_val"] = draw.choice([None, 0.3])
+            program.monitor = draw.choice([None, "train_loss", "val_loss"])
+        program.data = Data.drawn(seed)
+        if draw.random() < 0.3:  # all of the strategy's arguments at their defaults
+            program.strategy = {}
+        if draw.random() < 0.15:  # no hook either, so that steps take their short cuts
+            program.idioms = []
         return program
 
     def with_context_parallelism(self):
@@ -154,43 +189,59 @@ class Program:
         options = {"attn": blocks.Attention, "mlp": blocks.FeedForward, "tied": draw.random() < 0.5}
         if not self.usual_blocks:
             options |= {"attn": draw.choice(ATTENTIONS), "mlp": draw.choice(MLPS)}
-        model = Scripted(OPTIMIZERS[self.optimizer], self.backward, **options).double()
+        model = Scripted(
+            OPTIMIZERS[self.optimizer], self.backward, self.data, self.monitor, **options
+        ).double()
+        if self.idioms:
+            model.add_hooks()
         for name in self.idioms:
             IDIOMS[name](model, draw)
         return model.double()  # Stock Lightning would round a resumed layer that is in float32.
 
-    def fit(self, run, epochs, name):
+    def fit(self, run, epochs, name, ranks):
         """The first epoch, the second after a resume, or (with `epochs` None) just one."""
         model = self.build()
         path = f"{name}.ckpt"
         options = {"strategy": self.strategy, "precision": "64-true", **self.trainer}
-        record = run.fit(
-            model,
-            tokens(12 * STEPS, seed=self.seed),
-            tokens(12),
-            ckpt_path=path if epochs == 2 else None,
+        recorder = Recorder()
+        trainer = run.trainer(
+            callbacks=[recorder] if self.idioms else [],
             max_epochs=epochs or 1,
             val_check_interval=2,
             num_sanity_val_steps=0,
             **options,
         )
+        loader = self.data.loader(run, self.seed, ranks)
+        validation = run.loader(tokens(self.data.validation_rows), shuffle=False)
+        trainer.fit(model, loader, validation, ckpt_path=path if epochs == 2 else None)
+        record = recorder.record | {"weights": weights_of(model)}
         model.run_at("after_fit")
         if epochs == 1:
-            run.last_trainer.save_checkpoint(path)
-        run.last_trainer.strategy.barrier()
-        # Lightning logs in float32.
-        rounded = {key: record.pop(key) for key in ("losses", "validation")}
+            trainer.save_checkpoint(path)
+        trainer.strategy.barrier()
+        # Lightning logs in float32. Only the outputs of automatic optimization have a global loss.
+        rounded = [
+            record.pop("validation"),
+            {k: v.float() for k, v in trainer.callback_metrics.items()},
+        ]
+        losses = record.pop("losses")
+        rounded += losses if self.backward == "automatic" else []
         return [record, model.seen, model.widths], model.seen_by_first, rounded
 
     def check(self):
         can_resume = len(self.layouts) > 1 and reference(lambda _: self.build().can_resume)
         for layout, epochs in zip(self.layouts, (1, 2) if can_resume else (None,), strict=False):
-            (expected,) = outcomes(None, partial(self.fit, epochs=epochs, name="reference"))
+            ranks = Run(layout).dp
+            (expected,) = outcomes(
+                None, partial(self.fit, epochs=epochs, name="reference", ranks=ranks)
+            )
             if isinstance(expected, Failure):
                 raise InvalidProgram(expected.trace)
             if not all(torch.as_tensor(leaf).isfinite().all() for leaf in tree_leaves(expected)):
                 raise InvalidProgram("It gives NaN or infinity.")
-            found = launch(layout, partial(self.fit, epochs=epochs, name="sharded"), seconds=90)
+            found = launch(
+                layout, partial(self.fit, epochs=epochs, name="sharded", ranks=ranks), seconds=90
+            )
             assert_same_results(found, expected)
         shutil.rmtree("sharded.ckpt", ignore_errors=True)
 

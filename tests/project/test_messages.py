@@ -47,7 +47,7 @@ PASSED_ON = {
     *("agreement: f'{type(error).__name__}: {error}'", "trace: _in_one_line(error)"),
     "estimator: '\\n'.join((f'{name}: {error}' for name, error in errors.items()))",
     *("commit: cause.errno", "command: 1", "messages: message", "working: name"),
-    "proxies: '__tensor_flatten__'",
+    *("proxies: '__tensor_flatten__'", "loaders: name"),
 }
 
 

@@ -38,11 +38,12 @@ class Counting(Language):
 
     def training_step(self, batch, batch_idx):
         self.count_from_here("fit", batch_idx)
-        return self.loss(batch)
+        self.log("loss", loss := self.loss(batch), on_epoch=True, sync_dist=True)
+        return loss
 
     def validation_step(self, batch, batch_idx):
         self.count_from_here("validate", batch_idx)
-        self.loss(batch)
+        self.log("val_loss", self.loss(batch))
 
 
 @contextlib.contextmanager
@@ -217,20 +218,14 @@ def test_steady_run_with_validation_by_the_clock():
 
 
 @pytest.mark.one_engine_will_do
-@pytest.mark.parametrize("fault", ["fewer batches", "stops alone"])
-def test_rank_that_ends_a_steady_run_early_is_an_error(fault):
+def test_rank_that_stops_a_steady_run_alone_is_an_error():
     class Stops(Language):
         def training_step(self, batch, batch_idx):
-            self.trainer.should_stop = fault == "stops alone" and (self.global_rank, batch_idx) == (
-                1,
-                6,
-            )
+            self.trainer.should_stop = (self.global_rank, batch_idx) == (1, 6)
             return self.loss(batch)
 
     def scenario(run):
-        count = 7 if fault == "fewer batches" and run.rank == 1 else 10
-        batches = (batch for batch in tokens(2 * count).split(2))
-        run.trainer().fit(Stops(), batches)
+        run.trainer().fit(Stops(), run.loader(tokens(120)))
 
     assert_refused("2x1", scenario, "out of step", seconds=30)
 

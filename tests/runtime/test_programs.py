@@ -27,6 +27,14 @@ def test_optimizer_with_clipping_and_a_resume_at_another_layout(engine, optimize
     Program(0, [], optimizer, layouts, strategy={"engine": engine}, trainer=options).check()
 
 
+@pytest.mark.one_engine_will_do
+@pytest.mark.parametrize("seed", in_tiers(range(6), quick=2))
+def test_random_program(engine, seed):
+    program = Program.drawn(seed)
+    program.strategy["engine"] = engine
+    program.check()
+
+
 @pytest.mark.extended
 @pytest.mark.one_engine_will_do
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ from tests.models import Language, adamw, tokens
 pytestmark = pytest.mark.both_engines
 
 LAYERS = 4
-REDUCTIONS = 2 * 2 * LAYERS + 2  # and one each for the embedding and the output layer's input
+# And one each for the embedding, the output layer's input and the gradients of unsplit weights.
+REDUCTIONS = 2 * 2 * LAYERS + 3
 
 
 class Quiet(SmallLlama):

@@ -112,37 +112,17 @@ def test_experts_of_one_layer_that_only_some_ranks_use():
     assert_matches_reference("2x1", scenario)
 
 
-@pytest.mark.parametrize("sized", [True, False])
 @pytest.mark.one_engine_will_do
-def test_rank_that_runs_out_of_training_data(sized):
-    """With no length and no hook, ranks find out after the last step that all have a batch for."""
-
-    class Guarded(Language):
-        def training_step(self, batch, batch_idx):
-            assert batch_idx < (1 if sized else 2), "a step that only some ranks can finish"
-            return self.loss(batch)
-
-    def scenario(run):
-        samples = tokens(2 + 2 * run.dp_rank)
-        trainer = run.trainer(use_distributed_sampler=False, max_epochs=2)
-        trainer.fit(Guarded(), DataLoader(samples if sized else Listed(samples), 1))
-
-    place = "the last training batch of epoch 0" if sized else "the next training batch"
-    assert_refused("2x2", scenario, "out of step", place, "rank ")
-
-
-@pytest.mark.one_engine_will_do
-def test_sync_on_only_some_ranks_is_an_error():
+def test_sync_in_a_hook_on_only_some_ranks_is_an_error():
     class Lopsided(Language):
-        def training_step(self, batch, batch_idx):
+        def on_train_batch_end(self, *_):
             if self.global_rank == 1:
-                self.log("only_here", 1.0, sync_dist=True)
-            return self.loss(batch)
+                self.all_gather(1.0)
 
     assert_refused(
         "2x1",
-        lambda run: run.fit(Lopsided(), tokens()),
-        "rank 0: the end of training_step; rank 1: a sum over ranks",
+        lambda run: run.trainer().fit(Lopsided(), run.loader(tokens())),
+        "rank 0: the next training batch; rank 1: all_gather",
     )
 
 

@@ -5,7 +5,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.harness import assert_close, assert_identical, assert_matches_reference, launch, weights_of
+from tests.harness import (
+    assert_close,
+    assert_identical,
+    assert_matches_reference,
+    launch,
+    weights_of,
+)
 from tests.models import MLP, WIDTH, Language, Regression, tokens, vectors
 
 pytestmark = pytest.mark.both_engines
@@ -92,7 +98,9 @@ def test_lasting_accumulators_and_writes_to_weights_from_the_batch():
     def scenario(run):
         model = Hebbian(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), MLP()))
         run.trainer().fit(model, run.loader(vectors(29), shuffle=False))
-        sums = [model.all_gather(each).reshape(-1, WIDTH, WIDTH).sum(0).cpu() for each in model.sums]
+        sums = [
+            model.all_gather(each).reshape(-1, WIDTH, WIDTH).sum(0).cpu() for each in model.sums
+        ]
         assert run.layout is None or len(model.average.to_local()) == WIDTH // 2
         return weights_of(model), sums, model.average.cpu().tolist()
 

@@ -60,8 +60,10 @@ class Backward:
 
     def add_entries(self, call: ForwardCall, outputs: Iterable[Tensor]) -> None:
         """Have backward gather the call's units when it reaches any of these outputs."""
+        enter = partial(self._enter, call)
+        vars(enter)["runs_on_each_rank"] = True  # It is none of the user's hooks.
         for output in outputs:
-            output.register_hook(partial(self._enter, call))
+            output.register_hook(enter)
 
     def keep_for_backward(self, units: list[Unit]) -> None:
         """Keep units that a recomputation has gathered, for the backward that follows it."""

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.comm.agreement import gather_objects
-from lightning_sharded.comm.rng import is_freshly_seeded, rng_fingerprint
+from lightning_sharded.comm.rng import is_freshly_seeded, torch_fingerprint
 from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.replicas import broadcast_from_first, checksum, weighted_mean
 from lightning_sharded.tensors.upstream import tree_leaves
@@ -59,9 +59,11 @@ def compare_operands(
     if access.lockstep.meet_all(WRITING, zlib.crc32(description.encode())):
         return None
     mesh = access.mesh
-    state = rng_fingerprint(mesh.device), is_freshly_seeded(mesh.device)
-    streams, are_fresh = zip(*gather_objects(state, mesh.world.control), strict=True)
-    may_be_noise = len(set(streams)) > 1 and not all(are_fresh)
+    # A rank's own generators are freshly seeded, until it draws. The first may have shared ones.
+    has_drawn = mesh.distinct_batches.rank > 0 and not is_freshly_seeded(mesh.device)
+    state = torch_fingerprint(mesh.device), has_drawn
+    streams, have_drawn = zip(*gather_objects(state, mesh.world.control), strict=True)
+    may_be_noise = len(set(streams)) > 1 and any(have_drawn)
     return partial(first_ranks if may_be_noise else mean_over_batches, access)
 
 

@@ -221,4 +221,4 @@ def _order_of(batches: RankBatches | None, position: Position) -> dict[str, Any]
     if position.finished and batches.generator is not None:
         state = batches.generator.get_state()
     length = len(batches) if batches.is_sized else None
-    return Order(batches.seed, batches.is_shuffled(position.epoch), state, length)._asdict()
+    return vars(Order(batches.seed, batches.is_shuffled(position.epoch), state, length))

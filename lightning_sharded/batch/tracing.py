@@ -71,7 +71,7 @@ class Tracer:
         self._divided_by = WeakIdKeyDictionary()  # tensors whose sum will be a mean
         self._as_numbers: dict[float, Formula] = {}
         self._averaged_shapes: dict[torch.Size, int] = {}  # with the items that went into each
-        self._samples_taken: set[int] = set()  # out of the batch, one by one
+        self.samples_taken: set[int] = set()  # out of the batch, one by one
 
     # What the step's scalars are.
 
@@ -108,7 +108,8 @@ class Tracer:
         means = sum(isinstance(p, Leaf) and p.kind is not Kind.FACTOR for p in parts)
         samples = max(self.samples, 1)
         is_averaged = bool(scales & {("div", samples), ("mul", 1 / samples)})
-        return len(self._samples_taken) >= samples or (is_averaged and means % samples == 0)
+        is_taken_apart = len(self.samples_taken) >= samples and means >= min(samples, 2)
+        return is_taken_apart or (is_averaged and means % samples == 0)
 
     def note_sync(self, own: Tensor, result: Tensor) -> None:
         """Note a collective of the user's, by which they may weight the loss themselves."""
@@ -169,12 +170,13 @@ class Tracer:
         index = args[-1][0] if isinstance(args[-1], tuple) and args[-1] else args[-1]
         if isinstance(index, slice) and type(index.start) is type(index.stop) is int:
             index = index.start if index.stop == index.start + 1 else None
+        index = 0 if name == "unbind" else index
         if type(index) is not int or not args[0].ndim or args[0].size(0) != self.samples:
             return
         if name == "__getitem__" or (name == "select" and args[1] == 0):
-            self._samples_taken.add(index)
-        elif isinstance(result, tuple) and len(result) == self.samples:
-            self._samples_taken.update(range(self.samples))
+            self.samples_taken.add(index)
+        elif isinstance(result, tuple) and len(result) == self.samples and _takes_rows(name, args):
+            self.samples_taken.update(range(self.samples))
 
     def _remember(self, tensor: Tensor, formula: Formula) -> None:
         if _is_scalar(tensor) and formula.size <= LARGEST_FORMULA:
@@ -328,6 +330,11 @@ def _is_scalar(value: object) -> TypeGuard[Tensor]:
     if type(value) is not Tensor or value.ndim > 1 or value.is_nested:
         return False
     return value.numel() == 1 and not value.is_complex()
+
+
+def _takes_rows(name: str, args: Arguments) -> bool:
+    """Whether `unbind`, `split` or `chunk` cuts along the first dimension."""
+    return args[1 if name == "unbind" else 2 :] in ((), (0,))
 
 
 def _operation(name: str, *operands: Any) -> Operation:

@@ -110,10 +110,13 @@ class Watch(TorchFunctionMode):
         if kind in plain_calls:
             with self.switched(False):
                 return forward(*args, **kwargs)
-        before = self._tracer.leaves_made, self.users_collectives
+        tracer, collectives = self._tracer, self.users_collectives
+        leaves, samples_taken = tracer.leaves_made, set(tracer.samples_taken)
         output = forward(*args, **kwargs)
-        if before == (self._tracer.leaves_made, self.users_collectives):
+        if (leaves, collectives) == (tracer.leaves_made, self.users_collectives):
             plain_calls.add(kind)
+        if tracer.leaves_made - leaves < tracer.samples:  # It took apart others, such as q, k and v.
+            tracer.samples_taken = samples_taken
         return output
 
     def _call_hugging_face(

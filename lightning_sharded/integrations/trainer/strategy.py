@@ -550,6 +550,7 @@ class Sharded2DStrategy(DDPStrategy):
         require_loader_agrees(self.settings.deepspeed_config, loaders, self._layout, windows)
         rank_zero_info(report.describe_global_batch(loaders, self._layout, windows))
         self._progress.start(loaders)
+        self._sharded.batch.end_window()  # Lightning's sums of lengths are no counts of the user's.
         self._signals.listen()
         self._metrics.begin_loop()
 

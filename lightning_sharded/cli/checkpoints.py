@@ -40,7 +40,7 @@ def run(command: str, arguments: list[str]) -> None:
             "--dtype",
             type=str.lower,
             choices=("float32", "bfloat16", "float16"),
-            help="convert floating-point weights to it (default: as saved)",
+            help="convert the weights that are not kept in fp32 (default: as saved)",
         )
     options = parser.parse_args(arguments)
     try:

@@ -6,11 +6,13 @@ memory, and one for each expert in a file.
 
 import copy
 import inspect
+import re
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Convert = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
@@ -126,6 +128,16 @@ def groups_for_loading(model: Any, keys: Iterable[str]) -> list[tuple[list[str],
 def names_left_out(model: Any) -> list[str]:
     """Return the names that `save_pretrained` leaves out, other than those of tied weights."""
     return sorted(model._keys_to_ignore_on_save or ())
+
+
+def fp32_modules(model: Any, dtype: torch.dtype) -> list[str]:
+    """Return patterns for the tensors that `from_pretrained(dtype=dtype)` loads in fp32."""
+    return sorted(model._get_dtype_plan(dtype))
+
+
+def matches_fp32_module(name: str, patterns: Iterable[str]) -> bool:
+    """Whether one of those patterns covers the tensor, as `from_pretrained` matches them."""
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
 
 
 def save_custom_code(model: Any, config: Any, folder: str) -> None:

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.memory import PeakMemory
 from lightning_sharded import load_full_checkpoint, load_safetensors
-from tests.families import CausalLM, masked_lm, tiny, tiny_config, vit, with_lora
+from tests.families import CausalLM, masked_lm, mixture, t5, tiny, tiny_config, vit, with_lora
 from tests.harness import assert_close, assert_identical, command, in_tiers, launch, reference
 from tests.models import Language, tokens
 
@@ -39,6 +40,17 @@ def export(*options, out="out"):
 
 def tensors_in(folder):
     return {k: v for file in Path(folder).glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def with_notes_of_0_4_0():
+    """Make "last.ckpt" one that notes only what that release did."""
+    checkpoint = load_full_checkpoint("last.ckpt")
+    for description in checkpoint["sharded2d"]["hugging_face"]["models"].values():
+        del description["fp32_modules"], description["buffers"]
+        if description["adapters"]:
+            del description["adapters"]["layers"], description["adapters"]["trainable"]
+    shutil.rmtree("last.ckpt")
+    torch.save(checkpoint, "last.ckpt")
 
 
 def with_tokenizer():
@@ -87,6 +99,56 @@ def test_model_from_a_folder_keeps_its_names_and_takes_another_dtype():
     export("--dtype", "bfloat16")
     assert tensors_in("out").keys() == tensors_in("source").keys()
     assert AutoModelForCausalLM.from_pretrained("out").dtype == torch.bfloat16
+
+
+class WithExactNorms(transformers.LlamaForCausalLM):
+    _keep_in_fp32_modules_strict = ("layers.*.input_layernorm",)
+
+
+KEPT_IN_FP32 = {
+    "a router's bias": (lambda: mixture("deepseek_v3"), "bfloat16"),
+    "a subclass's modules": (
+        lambda: CausalLM(net=WithExactNorms(tiny_config("llama"))),
+        "bfloat16",
+    ),
+    "modules in fp16 alone": (t5, "float16"),
+    "weights made in fp32": (lambda: tiny("olmo_hybrid"), "bfloat16"),
+}
+
+
+def with_noise(model):
+    """Ones and zeros would outlast any rounding."""
+    for tensor in model.state_dict().values():
+        tensor += 0.01 * torch.randn_like(tensor)
+    return model
+
+
+@pytest.mark.parametrize("kept", KEPT_IN_FP32)
+def test_dtype_gives_what_from_pretrained_gives(kept):
+    make, dtype = KEPT_IN_FP32[kept]
+    kind = type(saved_after_a_step(lambda: with_noise(make()), "1x1").net)
+    export(out="exact")
+    expected = kind.from_pretrained("exact", dtype=dtype).state_dict()
+    assert {value.dtype for value in expected.values()} == {torch.float32, getattr(torch, dtype)}
+    export("--dtype", dtype)
+    assert_identical(kind.from_pretrained("out").state_dict(), expected)
+    command("export", "last.ckpt", "net.safetensors", "--prefix", "net", "--dtype", dtype)
+    assert_identical(load_file("net.safetensors"), expected)
+
+
+def test_dtype_with_adapters_and_in_a_checkpoint_of_the_release_before():
+    def make():
+        return with_lora(with_noise(t5()), target_modules=["wi"], modules_to_save=["wo"])
+
+    saved_after_a_step(make, "1x1")
+    with_notes_of_0_4_0()
+    export("--merge", out="exact")
+    export("--merge", "--dtype", "float16")
+    load = transformers.T5ForConditionalGeneration.from_pretrained
+    assert_identical(load("out").state_dict(), load("exact", dtype="float16").state_dict())
+    export("--dtype", "float16", out="adapter")
+    dtypes = {(name.split(".")[-2], value.dtype) for name, value in tensors_in("adapter").items()}
+    assert dtypes == {("lora_A", torch.float16), ("lora_B", torch.float16), ("wo", torch.float32)}
 
 
 def test_export_says_that_it_has_no_tokenizer_and_gives_all_files_one_mode(capsys):
@@ -199,7 +261,29 @@ def test_export_of_lora_with_a_head_that_a_subclass_adds_is_refused():
             export(*options)
 
 
+def test_dtype_leaves_packed_weights_and_their_scales():
+    def scenario(run):
+        tiny("llama", hidden_size=64).net.save_pretrained("base")
+        config = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_storage="float32"
+        )
+        net = AutoModelForCausalLM.from_pretrained("base", quantization_config=config)
+        trainer = run.trainer()
+        trainer.validate(CausalLM(net=net), run.loader(tokens(12)))
+        trainer.save_checkpoint("last.ckpt")
+
+    launch("1x1", scenario)
+    export(out="exact")
+    export("--dtype", "bfloat16")
+    exact, half = tensors_in("exact"), tensors_in("out")
+    packed = [name for name in exact if "_proj." in name]
+    assert any("absmax" in name for name in packed)
+    assert_identical([half[name] for name in packed], [exact[name] for name in packed])
+    assert half["model.norm.weight"].dtype == torch.bfloat16
+
+
 CUSTOM = """
+import torch
 import transformers
 from torch import nn
 
@@ -212,10 +296,12 @@ class Toy(transformers.PreTrainedModel):
     def __init__(self, config):
         super().__init__(config)
         self.embed, self.head = nn.Embedding(37, 8), nn.Linear(8, 37)
+        self.gain = nn.Parameter(torch.rand(8, dtype=torch.float32))
+        self.register_buffer("mix", torch.rand(8, 8, dtype=torch.float32))
         self.post_init()
 
     def forward(self, ids):
-        return self.head(self.embed(ids))
+        return self.head(self.gain * self.embed(ids) @ self.mix)
 
 ToyConfig.register_for_auto_class()
 Toy.register_for_auto_class("AutoModel")
@@ -232,3 +318,7 @@ def test_export_of_a_model_with_custom_code(monkeypatch, tmp_path):
     export()
     ours, theirs = (json.loads(Path(f, "config.json").read_text()) for f in ("out", "theirs"))
     assert Path("out/modeling_toy.py").exists() and ours["auto_map"] == theirs["auto_map"]
+    export("--dtype", "bfloat16", out="half")
+    expected = toy.Toy.from_pretrained("out", dtype="bfloat16").state_dict()
+    assert_identical(toy.Toy.from_pretrained("half").state_dict(), expected)
+    assert tensors_in("half")["head.weight"].dtype == torch.bfloat16

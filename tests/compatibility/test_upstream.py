@@ -22,7 +22,7 @@ OPTIONAL = {
     ),
     *("_extra_state", "_reset_parameters", "_schedulers", "_get_layout", "_StorageInfo"),
     *("_keys_to_ignore_on_save", "_weight_conversions", "_auto_class"),  # transformers
-    *("_is_hf_initialized", "_materialize_copy"),  # also transformers
+    *("_is_hf_initialized", "_materialize_copy", "_get_dtype_plan"),  # also transformers
     *("_experts_implementation", "_is_expert_parallel"),  # also transformers
     "_new_buffer",  # torchao
 }

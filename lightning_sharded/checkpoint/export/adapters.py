@@ -1,145 +1,135 @@
-"""Exporting PEFT's adapters, alone or merged. PEFT does the work, on a model with no weights."""
+"""Exporting PEFT's adapters alone, as the folder that `PeftModel.from_pretrained` loads."""
 
-import copy
 import json
-import warnings
-from collections.abc import Iterator, Mapping
-from functools import partial
+import logging
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
+from peft.tuners.ln_tuning.layer import LNTuningLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
-from lightning_sharded.checkpoint.export.description import ADAPTER_CONFIG
+from lightning_sharded.checkpoint.export.description import ADAPTER_CONFIG, base_name, is_saved_copy
+from lightning_sharded.checkpoint.export.dtypes import with_dtype
 from lightning_sharded.checkpoint.export.folder import write_file, write_weights
-from lightning_sharded.checkpoint.export.four_bit import unpacked
+from lightning_sharded.checkpoint.export.rebuilt import (
+    OnDisk,
+    RebuiltModel,
+    calling_peft,
+    replace_parameters,
+)
 from lightning_sharded.init.errors import CheckpointError
-from lightning_sharded.init.unread import ComputedTogether, Unread
+from lightning_sharded.init.unread import Unread
 
-WRAPPED = "base_model.model."  # what a PeftModel puts before the names of its base model
+log = logging.getLogger(__name__)
+
+# These change the base weights by data or by chance, so loading the adapter cannot do it again.
+UNREPEATABLE_INITS = ("astra", "corda", "lora_ga", "pissa_niter")
 
 
-class Adapters:
-    """The adapters of one model in a checkpoint.
-
-    Args:
-        base: The model with no adapters, on the meta device. It is changed.
-        notes: What `description.py` has noted of the adapters.
-    """
-
-    def __init__(self, base: nn.Module, notes: dict[str, Any], weights: dict[str, Unread]) -> None:
-        self._notes = notes
-        self._base_names = list(base.state_dict())
-        prefix = "" if notes["is_wrapped"] else WRAPPED
-        self._weights = {prefix + name: weight for name, weight in weights.items()}
-        (first, config), *others = ((n, _config(text)) for n, text in notes["configs"].items())
-        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            self._model = peft.get_peft_model(base, config, first)
-            for name, other in others:
-                self._model.add_adapter(name, other)
-        self._is_prompt = config.is_prompt_learning
-        for name in sorted(self._weights.keys() - self._model.state_dict().keys()):
-            if notes["configs"].keys() & name.split("."):
-                raise CheckpointError(
-                    f"{name} belongs to a layer that your own class adds, which export cannot "
-                    "build. Load the model with load_from_checkpoint, and call its save_pretrained."
-                )
-
-    def write(self, folder: Path, dtype: torch.dtype | None) -> None:
-        """Write each adapter as `save_pretrained` does: "default" on top, others in subfolders."""
-        by_shape = {name: weight.like for name, weight in self._weights.items()}
-        sources = {id(weight.like): weight for weight in self._weights.values()}
-        if self._is_prompt:
-            self._load_prompt_encoders()
-        for name, text in self._notes["configs"].items():
-            own = "." if name == "default" else name
-            write_file(folder, f"{own}/{ADAPTER_CONFIG}", text.encode())
-            chosen = peft.get_peft_model_state_dict(
-                self._model, by_shape, name, save_embedding_layers=self._notes["with_embeddings"]
-            )
-            if not chosen or any(t.is_meta and id(t) not in sources for t in chosen.values()):
-                raise CheckpointError(
-                    f'The adapter "{name}" cannot be exported from this checkpoint. Load the model '
-                    "with load_from_checkpoint, and call its save_pretrained."
-                )
-            weights = {key: sources.get(id(t), Unread(t, t.clone)) for key, t in chosen.items()}
-            write_weights(folder / own / "adapter_model.safetensors", weights, dtype)
-
-    def _load_prompt_encoders(self) -> None:
-        own = {n: w.read() for n, w in self._weights.items() if n.startswith("prompt_encoder.")}
-        self._model.load_state_dict(own, strict=False, assign=True)
-        for name, tokens in self._model.prompt_tokens.items():
-            self._model.prompt_tokens[name] = torch.arange(len(tokens))
-
-    def merged(self) -> tuple[dict[str, Unread], set[str]]:
-        """Return the base model's weights with the active adapters merged, and which change."""
-        if self._is_prompt:
-            raise CheckpointError("A learned prompt has no weights to merge. Leave --merge out.")
-        self._weights = unpacked(self._weights, self._model)
-        self._model.base_model.set_adapter(self._notes["active"])
-        layers = dict(_adapted_layers(self._model.get_base_model(), ""))
-        weights = {
-            name.removeprefix(WRAPPED): weight
-            for name, weight in self._weights.items()
-            if not name.removeprefix(WRAPPED).startswith(tuple(layers))
-        }
-        changed = set()
-        for prefix, layer in layers.items():
-            sources = self._sources_of(prefix, layer)
-            merge = ComputedTogether(partial(_merge, layer, sources))
-            likes = _unloaded(copy.deepcopy(layer), merge=False).state_dict()
-            dtype = next(iter(sources.values())).like.dtype
-            for name, like in likes.items():
-                like = like.to(dtype) if like.is_floating_point() else like
-                weights[prefix + name] = Unread(like, partial(merge.read, name))
-                changed.add(prefix + name)
-        in_order = {name: weights[name] for name in self._base_names if name in weights}
-        return in_order | weights, changed
-
-    def _sources_of(self, prefix: str, layer: nn.Module) -> dict[str, Unread]:
-        names = {name: WRAPPED + prefix + name for name in layer.state_dict()}
-        if missing := [name for name in names.values() if name not in self._weights]:
+def write_adapters(
+    folder: Path, description: dict[str, Any], weights: dict[str, Unread], dtype: torch.dtype | None
+) -> None:
+    """Write each adapter as `save_pretrained` does: "default" on top, others in subfolders."""
+    notes = description["adapters"]
+    rebuilt = RebuiltModel(description, weights, unpack=False)
+    if isinstance(rebuilt.model, peft.PeftMixedModel):
+        raise CheckpointError("PEFT has no format for adapters of mixed methods. Pass --merge.")
+    if rebuilt.untied:
+        raise CheckpointError(
+            f"{rebuilt.untied[0]} was trained apart from a tensor to which PEFT ties it as it "
+            "loads, so one of them would be lost. Pass --merge."
+        )
+    for name, text in notes["configs"].items():
+        if name in rebuilt.rescaled:
             raise CheckpointError(
-                f"The checkpoint lacks {missing[0]}, so the adapter cannot be merged. Leave "
-                "--merge out, to export the adapter alone."
+                f'The scale of the adapter "{name}" was changed, as by set_scale, and its config '
+                "cannot say so. Pass --merge, or restore the scale before you save."
             )
-        return {name: self._weights[full] for name, full in names.items()}
+        _unmerge(rebuilt, _tensors_of(rebuilt, name, notes))
+        chosen = _tensors_of(rebuilt, name, notes)
+        own = "." if name == "default" else name
+        write_file(folder, f"{own}/{ADAPTER_CONFIG}", _config_of(rebuilt, name, text).encode())
+        unread = {key: _unread(tensor) for key, tensor in chosen.items()}
+        file = folder / own / "adapter_model.safetensors"
+        write_weights(file, with_dtype(unread, dtype, description))
 
 
-def _config(text: str) -> Any:
-    fields = json.loads(text) | {"inference_mode": False}
-    if "init_lora_weights" in fields:  # The others compute from the base model's values.
-        fields["init_lora_weights"] = True
-    if "prompt_tuning_init" in fields:
-        fields["prompt_tuning_init"] = "RANDOM"
-    return peft.PeftConfig.from_peft_type(**fields)
+def _tensors_of(rebuilt: RebuiltModel, adapter: str, notes: dict[str, Any]) -> dict[str, Tensor]:
+    """What PEFT saves, and what else was trained. Its loader takes any name of the model."""
+    state = rebuilt.model.state_dict(keep_vars=True)
+    for name in rebuilt.lacking:
+        if isinstance(state[name], OnDisk):
+            del state[name]
+        else:  # So is all that PEFT computes from it.
+            state[name] = state[name].to("meta")
+    fix = "Load the model with load_from_checkpoint, and call its save_pretrained."
+    with calling_peft(f'save the adapter "{adapter}"', fix):
+        chosen: dict[str, Tensor] = peft.get_peft_model_state_dict(
+            rebuilt.model, state, adapter, save_embedding_layers=notes["with_embeddings"]
+        )
+    wrong = {id(tensor) for *_, tensor in rebuilt.wrongly_rebuilt()}
+    lacks_prompt = any(name.startswith(f"prompt_encoder.{adapter}.") for name in rebuilt.lacking)
+    if not chosen or lacks_prompt or any(t.is_meta or id(t) in wrong for t in chosen.values()):
+        raise CheckpointError(
+            f'The adapter "{adapter}" cannot be exported from this checkpoint, which lacks some of '
+            "its tensors. Load the model with load_from_checkpoint, and call its save_pretrained."
+        )
+    for name in _trained_base_names(rebuilt, notes):
+        if name in rebuilt.weights:
+            chosen.setdefault(name, state[name] if name in state else OnDisk(rebuilt.weights[name]))
+    return chosen
 
 
-def _adapted_layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
-        yield prefix, module
-        return
-    for name, child in module.named_children():
-        yield from _adapted_layers(child, f"{prefix}{name}.")
+def _trained_base_names(rebuilt: RebuiltModel, notes: dict[str, Any]) -> list[str]:
+    """A user may unfreeze base weights, and a frozen BatchNorm still updates its statistics."""
+    names = list(notes.get("trainable", ()))
+    for path, module in rebuilt.base.named_modules():
+        if getattr(module, "track_running_stats", False):
+            names += [name for name, _ in module.named_buffers(path, recurse=False)]
+    built = rebuilt.base.state_dict(keep_vars=True)
+    of_adapters = {n for n in built if is_saved_copy(n) or base_name(n) not in rebuilt.base_names}
+    return [rebuilt.prefix + name for name in names if name not in of_adapters]
 
 
-def _unloaded(layer: Any, merge: bool) -> nn.Module:
-    plain: nn.Module
-    if hasattr(layer, "unload_and_optionally_merge_module"):
-        plain = layer.unload_and_optionally_merge_module(merge, False, None)
-        return plain
-    if merge:
-        layer.merge()
-    plain = layer.get_base_layer()
-    return plain
+def _unmerge(rebuilt: RebuiltModel, chosen: dict[str, Tensor]) -> None:
+    """Undo `merge_adapter` where it has changed a chosen tensor, or it would be applied twice."""
+    written = {id(tensor) for tensor in chosen.values() if isinstance(tensor, OnDisk)}
+    layers = [
+        layer
+        for layer in rebuilt.base.modules()
+        if isinstance(layer, BaseTunerLayer) and layer.merged
+        # LN tuning merges by swapping its own layer with the base model's.
+        if isinstance(layer, LNTuningLayer) or written & set(map(id, layer.parameters()))
+    ]
+    in_memory = {
+        id(weight): nn.Parameter(weight.materialize(), requires_grad=False)
+        for layer in layers
+        for weight in layer.parameters()
+        if isinstance(weight, OnDisk)
+    }
+    replace_parameters(rebuilt.model, lambda _, weight: in_memory.get(id(weight), weight))
+    fix = "Pass --merge, or call unmerge_adapter before you save."
+    with calling_peft("undo merge_adapter", fix):
+        for layer in layers:
+            layer.unmerge()
 
 
-@torch.no_grad()
-def _merge(layer: nn.Module, sources: Mapping[str, Unread]) -> dict[str, Tensor]:
-    filled = copy.deepcopy(layer)
-    filled.load_state_dict({name: source.read() for name, source in sources.items()}, assign=True)
-    return _unloaded(filled, merge=True).state_dict()
+def _config_of(rebuilt: RebuiltModel, adapter: str, text: str) -> str:
+    fields = json.loads(text)
+    if fields["peft_type"] == "ADALORA":  # Choosing its tensors has renamed the pattern's keys.
+        fields["rank_pattern"] = rebuilt.model.peft_config[adapter].rank_pattern
+    if str(init := fields.get("init_lora_weights")).startswith(UNREPEATABLE_INITS):
+        log.warning(
+            f'init_lora_weights="{init}" has changed the base weights, and the adapter fits only '
+            "the changed ones. Pass --merge for a model that stands alone."
+        )
+    return json.dumps(fields, indent=2, sort_keys=True)
+
+
+def _unread(tensor: Tensor) -> Unread:
+    if isinstance(tensor, OnDisk):
+        return tensor.source
+    return Unread(tensor.detach().to("meta"), tensor.detach)

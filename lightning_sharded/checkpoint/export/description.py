@@ -5,6 +5,7 @@ docs/reference/checkpoint-format.md lists the fields.
 
 import contextlib
 import copy
+import re
 import sys
 import tempfile
 import weakref
@@ -18,10 +19,19 @@ from torch import Tensor, nn
 
 from lightning_sharded.checkpoint.names import canonical
 from lightning_sharded.init.hugging_face import inherits_from, is_pretrained_model
-from lightning_sharded.init.upstream import names_left_out, save_custom_code, used_conversions
+from lightning_sharded.init.upstream import (
+    fp32_modules,
+    names_left_out,
+    save_custom_code,
+    used_conversions,
+)
 
 NOTE = "hugging_face"
 ADAPTER_CONFIG = "adapter_config.json"
+SAMPLE_SIZE = 64
+_PEFT_WRAPPERS = re.compile(
+    r"^base_model\.model\.|\b(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\."
+)
 _PREPROCESSORS = (
     *(
         "PreTrainedTokenizerBase",
@@ -54,8 +64,47 @@ def describe_hugging_face_models(root: nn.Module, others: Sequence[object] = ())
         return {NOTE: {"error": f"{type(error).__name__}: {error}"}}
 
 
-def _is_peft_model(module: nn.Module) -> bool:
-    return inherits_from(module, "peft", "PeftModel")
+def base_name(name: str) -> str:
+    """Return the name that a tensor had in the base model, before PEFT wrapped or copied it."""
+    return _PEFT_WRAPPERS.sub("", name)
+
+
+def is_saved_copy(name: str) -> bool:
+    """Whether the tensor belongs to an adapter's own copy of a module."""
+    return ".modules_to_save." in name
+
+
+def is_adapted(module: nn.Module) -> bool:
+    """Whether it is a layer that PEFT has put in the place of one of the base model."""
+    return inherits_from(module, "peft", "BaseTunerLayer", "AuxiliaryTrainingWrapper")
+
+
+def fixed_tensors(layer: nn.Module) -> dict[str, Tensor]:
+    """Return an adapted layer's tensors other than parameters. Many are in no `state_dict`."""
+    found: dict[str, Any] = dict(layer.named_buffers())
+    for name, value in vars(layer).items():
+        if isinstance(value, dict) and not name.startswith("_"):  # by adapter
+            found |= {f"{name}.{adapter}": each for adapter, each in value.items()}
+    return {
+        name: tensor
+        for name, tensor in found.items()
+        if type(tensor) is Tensor and not tensor.is_meta and not name.startswith("base_layer.")
+    }
+
+
+def sample_of(tensor: Tensor) -> dict[str, Any]:
+    """Return its shape and some values, by which to recognize a tensor too large to note."""
+    size = min(tensor.numel(), SAMPLE_SIZE)
+    positions = torch.arange(size, device=tensor.device) * (tensor.numel() - 1) // max(size - 1, 1)
+    return {"shape": list(tensor.shape), "values": tensor.take(positions).tolist()}
+
+
+def _is_peft_model(module: Any) -> bool:
+    if not inherits_from(module, "peft", "PeftModel"):
+        return False
+    # `merge_and_unload` leaves the wrapper around a model that has no adapters any more.
+    is_tuner = inherits_from(module.base_model, "peft", "BaseTuner")
+    return not is_tuner or any(map(is_adapted, module.modules()))
 
 
 def _outermost_models(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
@@ -85,6 +134,10 @@ def _describe(model: Any) -> dict[str, Any]:
         "conversions": used_conversions(base),
         "left_out": names_left_out(base),
         "tied": _tied_names(base),
+        "fp32_modules": {
+            name: fp32_modules(base, getattr(torch, name)) for name in ("float16", "bfloat16")
+        },
+        "buffers": [base_name(canonical(name)) for name, _ in base.named_buffers()],
         "adapters": _describe_adapters(model, base)
         if getattr(model, "peft_config", None)
         else None,
@@ -100,8 +153,9 @@ def _generation_config(model: Any) -> str | None:
 def _tied_names(model: Any) -> dict[str, str]:
     """Each weight that `from_pretrained` will tie again, with the one that it is tied to."""
     parameters = {
-        canonical(name).replace(".base_layer.", ".").replace(".original_module.", "."): parameter
+        base_name(canonical(name)): parameter
         for name, parameter in model.named_parameters(remove_duplicate=False)
+        if not is_saved_copy(name)
     }
     return {
         name: source
@@ -121,12 +175,30 @@ def _describe_adapters(model: Any, base: Any) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else names)
             configs[name] = Path(folder, ADAPTER_CONFIG).read_text(encoding="utf-8")
-    active = model.active_adapters
+    layers = {canonical(path): layer for path, layer in base.named_modules() if is_adapted(layer)}
+    # After `inject_adapter_in_model`, only the layers know.
+    active = (name for layer in layers.values() for name in layer.active_adapters)
     return {
         "configs": configs,
-        "active": list(active() if callable(active) else active),
+        "active": list(dict.fromkeys(active)),
+        "layers": {path: _describe_layer(layer) for path, layer in layers.items()},
+        "trainable": [canonical(name) for name, p in base.named_parameters() if p.requires_grad],
         "is_wrapped": model is not base,  # False after transformers' own add_adapter
         "with_embeddings": _adapter_needs_embeddings(base),
+    }
+
+
+def _describe_layer(layer: Any) -> dict[str, Any]:
+    """What decides the layer's output, and is neither in the config nor in the `state_dict`."""
+    state = {"active": list(layer.active_adapters), "disabled": bool(layer.disable_adapters)}
+    if not inherits_from(layer, "peft", "BaseTunerLayer"):
+        return state
+    scaling = vars(layer).get("scaling")
+    factors = scaling.items() if isinstance(scaling, dict) else ()
+    return state | {
+        "merged": list(layer.merged_adapters),
+        "scaling": {name: float(each) for name, each in factors if isinstance(each, int | float)},
+        "samples": {name: sample_of(tensor) for name, tensor in fixed_tensors(layer).items()},
     }
 
 

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -51,12 +50,12 @@ def write_file(folder: Path, name: str, content: bytes) -> None:
     path.write_bytes(content)
 
 
-def write_weights(file: Path, weights: Mapping[str, Unread], dtype: torch.dtype | None) -> None:
-    """Read the weights, and write them as one safetensors file. `dtype` is for those of floats."""
+def write_weights(file: Path, weights: Mapping[str, Unread]) -> None:
+    """Read the weights, and write them as one safetensors file, each in the dtype of its `like`."""
     tensors: dict[str, Tensor] = {}
     addresses = set()
     for name, weight in weights.items():
-        tensor = weight.read().to(_dtype_of(weight, dtype)).contiguous()
+        tensor = weight.read().to(weight.like.dtype).contiguous()
         storage = tensor.untyped_storage()
         # safetensors refuses tensors that share memory, as the parts of a fused weight do.
         is_shared = storage.nbytes() != tensor.nbytes or storage.data_ptr() in addresses
@@ -68,11 +67,9 @@ def write_weights(file: Path, weights: Mapping[str, Unread], dtype: torch.dtype 
     file.chmod(usual_mode)  # safetensors leaves a file that only its owner can read.
 
 
-def write_shards(
-    folder: Path, weights: Mapping[str, Unread], dtype: torch.dtype | None, shard_bytes: int
-) -> None:
+def write_shards(folder: Path, weights: Mapping[str, Unread], shard_bytes: int) -> None:
     """Write shards of at most `shard_bytes`, or of one tensor, and their index."""
-    sizes = {name: w.like.numel() * _dtype_of(w, dtype).itemsize for name, w in weights.items()}
+    sizes = {name: weight.like.nbytes for name, weight in weights.items()}
     shards: list[list[str]] = []
     room = 0
     for name, size in sizes.items():
@@ -84,13 +81,9 @@ def write_shards(
     files: dict[str, str] = {}
     for number, names in enumerate(shards, start=1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_weights(folder / file, {name: weights[name] for name in names}, dtype)
+        write_weights(folder / file, {name: weights[name] for name in names})
         files |= dict.fromkeys(names, file)
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(
         json.dumps(index, indent=2, sort_keys=True)
     )
-
-
-def _dtype_of(weight: Unread, wanted: torch.dtype | None) -> torch.dtype:
-    return wanted if wanted is not None and weight.like.is_floating_point() else weight.like.dtype

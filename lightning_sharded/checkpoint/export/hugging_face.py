@@ -1,24 +1,22 @@
 """Exporting a Hugging Face model of a checkpoint, as the folder that `from_pretrained` loads."""
 
 import json
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
+from lightning_sharded.checkpoint.export.architecture import build_model
 from lightning_sharded.checkpoint.export.description import NOTE
+from lightning_sharded.checkpoint.export.dtypes import with_dtype
 from lightning_sharded.checkpoint.export.folder import new_folder, write_file, write_shards
-from lightning_sharded.checkpoint.export.four_bit import has_packed_weights
-from lightning_sharded.checkpoint.names import canonical
+from lightning_sharded.checkpoint.export.plain import weights_under
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.init import upstream
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.init.unread import Unread, converted
-from lightning_sharded.tensors.shards import fill_from_whole
 
 SHARD_BYTES = 5 * 10**9
 
@@ -35,31 +33,28 @@ def write_hugging_face(
 
     Args:
         prefix: The model's name in the LightningModule, if there are several.
-        dtype: For the weights that are floats.
+        dtype: For the weights that are floats, other than those that the model keeps in fp32.
         merge: For a model with adapters, write the merged model and not the adapters.
     """
     notes = checkpoint.get(OWN_KEY, {}).get(NOTE)
     path, description = _choose_model(notes, prefix.strip("."))
-    weights = _weights_under(path, checkpoint["state_dict"])
+    weights = weights_under(path, checkpoint["state_dict"])
+    if not weights:
+        raise CheckpointError(f"The checkpoint has none of the weights of {path}.")
     if merge and not description["adapters"]:
         raise CheckpointError("The model has no adapters to merge. Leave --merge out.")
     with new_folder(target) as folder:
         for name, content in notes["files"].items():
             write_file(folder, name, content.numpy().tobytes())
-        changed: set[str] = set()
-        if description["adapters"]:
-            from lightning_sharded.checkpoint.export.adapters import Adapters  # It imports PEFT.
+        if description["adapters"]:  # These import PEFT.
+            from lightning_sharded.checkpoint.export.adapters import write_adapters
+            from lightning_sharded.checkpoint.export.merge import merged_model
 
-            adapters = Adapters(_without_weights(description), description["adapters"], weights)
             if not merge:
-                adapters.write(folder, dtype)
+                write_adapters(folder, description, weights, dtype)
                 return
-            if has_packed_weights(weights):  # Packing the merged weights would lose the update.
-                config = json.loads(description["config"])
-                config.pop("quantization_config", None)
-                description = description | {"config": json.dumps(config)}
-            weights, changed = adapters.merged()
-        _write_model(folder, description, weights, changed, dtype, shard_bytes)
+            description, weights = merged_model(description, weights)
+        _write_model(folder, description, weights, dtype, shard_bytes)
 
 
 def _choose_model(notes: dict[str, Any] | None, prefix: str) -> tuple[str, dict[str, Any]]:
@@ -79,63 +74,25 @@ def _choose_model(notes: dict[str, Any] | None, prefix: str) -> tuple[str, dict[
     return prefix, models[prefix]
 
 
-def _weights_under(path: str, state: dict[str, Any]) -> dict[str, Unread]:
-    prefix = f"{path}." if path else ""
-    weights = {
-        canonical(name).removeprefix(prefix): Unread(
-            torch.empty(value.shape, dtype=value.dtype, device="meta"), partial(_read, value)
-        )
-        for name, value in state.items()
-        if isinstance(value, Tensor) and canonical(name).startswith(prefix)
-    }
-    if not weights:
-        raise CheckpointError(f"The checkpoint has none of the weights of {path}.")
-    return weights
-
-
-def _read(value: Tensor) -> Tensor:
-    """A stored tensor would keep what its own `materialize` has read."""
-    return fill_from_whole(torch.empty(value.shape, dtype=value.dtype), value)
-
-
-def _without_weights(description: dict[str, Any]) -> nn.Module:
-    import transformers
-
-    kind = getattr(transformers, description["library_class"] or "", None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        raise CheckpointError(
-            f"transformers {transformers.__version__} lacks the class of this model. Upgrade it, "
-            "or load the model with load_from_checkpoint and call its save_pretrained."
-        )
-    with torch.device("meta"):
-        model: nn.Module = kind(_parse_config(kind, description["config"]))
-    return model
-
-
-def _parse_config(kind: Any, text: str) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(text, encoding="utf-8")
-        return kind.config_class.from_json_file(Path(folder, "config.json"))
-
-
 def _write_model(
     folder: Path,
     description: dict[str, Any],
     weights: dict[str, Unread],
-    changed: set[str],
     dtype: torch.dtype | None,
     shard_bytes: int,
 ) -> None:
-    config, tied = json.loads(description["config"]), description["tied"]
-    if changed & {*tied, *tied.values()}:  # An adapter was merged into one of a tied pair.
-        config["tie_word_embeddings"], tied = False, {}
-    left_out = {*tied, *description["left_out"]}
+    config = json.loads(description["config"])
+    left_out = {*description["tied"], *description["left_out"]}
     weights = {name: weight for name, weight in weights.items() if name not in left_out}
-    if description["library_class"] is not None:
-        weights = _as_saved(description, weights, left_out)
     floats = (weight.like.dtype for weight in weights.values() if weight.like.is_floating_point())
     config["dtype"] = str(dtype or next(floats)).removeprefix("torch.")
-    write_shards(folder, weights, dtype, shard_bytes)
+    for part in config.values() if dtype else ():
+        if isinstance(part, dict) and "model_type" in part and part.get("dtype"):
+            part["dtype"] = config["dtype"]
+    weights = with_dtype(weights, dtype, description)
+    if description["library_class"] is not None:
+        weights = _as_saved(description, weights, left_out)
+    write_shards(folder, weights, shard_bytes)
     write_file(folder, "config.json", json.dumps(config, indent=2, sort_keys=True).encode())
     for name, text in description["code"].items():
         write_file(folder, name, text.encode())
@@ -147,7 +104,8 @@ def _as_saved(
     description: dict[str, Any], weights: dict[str, Unread], left_out: set[str]
 ) -> dict[str, Unread]:
     """Under the names that `save_pretrained` writes."""
-    model = _without_weights(description)
+    with torch.device("meta"):
+        model = build_model(description)
     if missing := sorted(dict(model.named_parameters()).keys() - weights.keys() - left_out):
         raise CheckpointError(
             f"The checkpoint lacks {missing[0]}, which from_pretrained would make up. Export what "

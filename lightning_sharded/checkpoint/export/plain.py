@@ -3,16 +3,21 @@
 import contextlib
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import IO, Any
 
 import torch
+from torch import Tensor
 
+from lightning_sharded.checkpoint.names import canonical
 from lightning_sharded.checkpoint.optimizer_keys import names_to_ids
 from lightning_sharded.checkpoint.read import LOAD_ATTEMPTS, open_checkpoint
 from lightning_sharded.checkpoint.storage.commit import Transaction
 from lightning_sharded.checkpoint.storage.files import CheckpointReplacedError, replaced
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.stored import with_all_loaded
+from lightning_sharded.init.unread import Unread
+from lightning_sharded.tensors.shards import fill_from_whole
 
 
 def load_full_checkpoint(
@@ -55,6 +60,25 @@ def with_ids(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if "optimizer_states" in checkpoint:
         checkpoint["optimizer_states"] = [names_to_ids(s) for s in checkpoint["optimizer_states"]]
     return checkpoint
+
+
+def weights_under(path: str, state: dict[str, Any]) -> dict[str, Unread]:
+    """Return a submodule's tensors, named without its path. Tied ones share their `read`."""
+    prefix = f"{path}." if path else ""
+    tensors = {canonical(name): value for name, value in state.items() if isinstance(value, Tensor)}
+    reads = {id(value): partial(_read, value) for value in tensors.values()}
+    return {
+        name.removeprefix(prefix): Unread(
+            torch.empty(value.shape, dtype=value.dtype, device="meta"), reads[id(value)]
+        )
+        for name, value in tensors.items()
+        if name.startswith(prefix)
+    }
+
+
+def _read(value: Tensor) -> Tensor:
+    """A stored tensor would keep what its own `materialize` has read."""
+    return fill_from_whole(torch.empty(value.shape, dtype=value.dtype), value)
 
 
 def write_plain(checkpoint: dict[str, Any], target: Location) -> None:

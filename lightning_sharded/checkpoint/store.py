@@ -127,7 +127,7 @@ class CheckpointStore:
 
     def location_of(self, path: PathLike, options: dict[str, Any] | None = None) -> Location:
         """Return the path on its file system, with this store's options. Any rank may call it."""
-        return Location.of(path, (self.storage_options or {}) | (options or {}))
+        return Location.of(path, {**(self.storage_options or {}), **(options or {})})
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any | None = None

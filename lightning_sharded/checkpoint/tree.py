@@ -1,7 +1,7 @@
-"""Walking a checkpoint dict."""
+"""Walking a checkpoint dict, and other nested containers."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lightning_sharded.tensors.quantized_state import PARTS, is_quantized_state, with_parts
@@ -25,3 +25,12 @@ def map_leaves(function: Callable[[Path, Any], Any], value: Any, path: Path = ()
         parts = {name: map_leaves(function, getattr(value, name), (*path, name)) for name in PARTS}
         return with_parts(value, **parts)
     return function(path, value)
+
+
+def with_builtin_containers(value: Any) -> Any:
+    """Return an argument with dicts and lists in place of other containers, such as OmegaConf's."""
+    if isinstance(value, Mapping):
+        return {key: with_builtin_containers(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple):
+        return [with_builtin_containers(item) for item in value]
+    return value

@@ -10,6 +10,8 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_sharded.checkpoint.tree import with_builtin_containers
+
 # What fsspec's file systems report about a file that changes when it is replaced.
 REVISION_KEYS = ("size", "ino", "mtime", "ETag", "etag", "generation", "LastModified")
 
@@ -24,7 +26,7 @@ class Location:
     @classmethod
     def of(cls, path: str | os.PathLike[str], options: dict[str, Any] | None = None) -> "Location":
         """Return the location of a path or a URL. `options` are fsspec's storage options."""
-        fs, stripped = url_to_fs(os.fspath(path), **(options or {}))
+        fs, stripped = url_to_fs(os.fspath(path), **with_builtin_containers(options or {}))
         fs.invalidate_cache()  # Other ranks write here too.
         return cls(fs, stripped.rstrip("/"))
 

@@ -83,7 +83,8 @@ class Sharded2DStrategy(DDPStrategy):
 
     Pass it as `Trainer(strategy=Sharded2DStrategy(...))`, with the same arguments on every rank.
     All arguments are optional and keyword-only. The number of ranks (the world size) is the
-    product of `data_parallel_size`, `context_parallel_size` and `tensor_parallel_size`.
+    product of `data_parallel_size`, `context_parallel_size` and `tensor_parallel_size`. A list
+    or a dict may be any `Sequence` or `Mapping`, such as Hydra's.
 
     Args:
         tensor_parallel_size: How many ranks split each attention or MLP block, and work on the

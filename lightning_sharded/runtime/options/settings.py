@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from lightning_sharded.checkpoint.tree import with_builtin_containers
 from lightning_sharded.comm.layout import Layout, Size, check_size, resolve_layout
 from lightning_sharded.optim.loss_weights import Count, checked_count
 from lightning_sharded.parallel.tensor.plan import Style
@@ -44,7 +45,7 @@ class Settings:
     @classmethod
     def checked(cls, **given: Any) -> "Settings":
         """Return the settings with these fields given, or raise an error that names the bad one."""
-        given = vars(cls()) | {"deepspeed_config": None} | given
+        given = vars(cls()) | {"deepspeed_config": None} | with_builtin_containers(given)
         for name in ("dp", "tp", "cp", "replicate_size", "resident_bytes", "tp_plan"):
             given[name] = spelled(given[name])
         check_size("data_parallel_size", given["dp"])

@@ -28,6 +28,7 @@ _TORCH = {
         "_unsafe_view"
     ),
     "torch.amp:GradScaler": "_unscale_grads_",
+    "torch.amp.grad_scaler": "_per_optimizer_states",
     "torch.autograd:Variable": "_execution_engine",
     "torch.autograd.forward_ad": "_current_level",
     "torch.autograd.profiler": "_is_profiler_enabled",

@@ -48,6 +48,13 @@ def check_overflow_with(scaler: Any, replacement: Any) -> None:
     scaler._unscale_grads_ = lambda *args: replacement(original, *args)
 
 
+def has_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
+    """Whether the scaler has unscaled the optimizer's gradients since its last update."""
+    return scaler.is_enabled() and bool(
+        scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+    )
+
+
 def inner_scheduler_states(state: Mapping[str, Any]) -> list[Any]:
     """Return the states of the schedulers inside a SequentialLR or a ChainedScheduler."""
     return list(state.get("_schedulers", ()))

@@ -38,6 +38,18 @@ def test_grad_scaler():
     assert (parameter.item(), scaler.get_scale()) == (1.0, 4.0)
 
 
+def test_whether_a_scaler_has_unscaled():
+    scaler, parameter = torch.amp.GradScaler("cpu"), nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([parameter])
+    for _ in range(2):
+        scaler.scale(parameter.sum()).backward()
+        assert not upstream.has_unscaled(scaler, optimizer)
+        scaler.unscale_(optimizer)
+        assert upstream.has_unscaled(scaler, optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+
+
 def test_attributes_of_schedulers_and_optimizers():
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
     inner = [torch.optim.lr_scheduler.StepLR(optimizer, size) for size in (2, 3)]

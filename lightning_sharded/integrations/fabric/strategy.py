@@ -42,6 +42,7 @@ from lightning_sharded.data.peers import share_rng
 from lightning_sharded.init.deferred import Draws
 from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from lightning_sharded.integrations.fabric import upstream
+from lightning_sharded.integrations.fabric.deepspeed_settings import DeepSpeedSettings
 from lightning_sharded.integrations.fabric.state import (
     Saved,
     load_raw,
@@ -81,10 +82,12 @@ class Sharded2DStrategy(DDPStrategy):
             `precision` sets it.
         resident_bytes: The default, `"auto"`, keeps no weights gathered, since Fabric has no
             evaluation loop. Give a number, such as `"2GB"`, for faster generation.
+        deepspeed_config: Its `gradient_clipping` is applied in each `optimizer.step()`.
     """
 
     _layout: Layout
     _store: CheckpointStore
+    _deepspeed: DeepSpeedSettings
     _launched: SeveralModels | None = None
 
     def __init__(
@@ -206,6 +209,8 @@ class Sharded2DStrategy(DDPStrategy):
             self.precision, (MixedPrecision, HalfPrecision, DoublePrecision)
         )
         self._layout = self.settings.layout(self.num_nodes * self.num_processes, self.num_processes)
+        config = self.settings.deepspeed_config
+        self._deepspeed = DeepSpeedSettings(config, self.precision, self._layout)
         if not upstream.has_checkpoint_io(self):
             self.checkpoint_io = ShardedCheckpointIO()
 
@@ -303,6 +308,7 @@ class Sharded2DStrategy(DDPStrategy):
 
     @override
     def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
+        self._deepspeed.note_loader(dataloader)
         mesh = self._sharded.mesh
         loader = with_shared_randomness(dataloader, mesh, interrupts_training=False)
         loader = with_workers_seeded_by_batch(loader, mesh)
@@ -331,6 +337,7 @@ class Sharded2DStrategy(DDPStrategy):
     @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         with self._sharded.update():
+            self._deepspeed.before_step(self._sharded, optimizer, kwargs)
             result = super().optimizer_step(optimizer, **kwargs)
         self._sharded.end_training_step()  # The loop may have called loss.backward() directly.
         return result

@@ -20,7 +20,7 @@ REFUSED = {
     "zero_hpz_partition_size": "the strategy's replicate_size keeps gathers inside a node",
 }
 MADE_BY_THE_MODULE = ("optimizer", "scheduler")
-# Each of these must agree with a setting of the Trainer's.
+# Each of these must agree with the run's own setting. Fabric has none for clipping, and takes it.
 SHARED = (
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
     *("gradient_clipping", "fp16.enabled", "bf16.enabled", "bfloat16.enabled"),
@@ -45,6 +45,15 @@ class DeepSpeedConfig:
                 f'deepspeed_config has "{key}": {json.dumps(self.shared[key])}, which conflicts '
                 f'with {setting}. Make them agree, or remove the key or set it to "auto".'
             )
+
+    def require_batch_size(self, size: int, ranks: int, windows: int = 1) -> None:
+        """Raise a ValueError if the config conflicts with this batch size on so many ranks."""
+        setting = f"the loader's batch_size={size}"
+        self.require_agreement("train_micro_batch_size_per_gpu", size, setting)
+        setting += f" x {ranks} data-parallel ranks"
+        if windows > 1:
+            setting += f" x accumulate_grad_batches={windows}"
+        self.require_agreement("train_batch_size", size * ranks * windows, setting)
 
 
 def parse_config(given: Mapping[str, Any] | str | os.PathLike[str]) -> DeepSpeedConfig:
@@ -72,6 +81,12 @@ def parse_config(given: Mapping[str, Any] | str | os.PathLike[str]) -> DeepSpeed
         config.shared |= {k: _plain(v) for k, v in shared.items() if not _is_auto(v)}
         if not shared and key != ZERO:
             config.without_effect.append(key)
+    limit = config.shared.get("gradient_clipping", 0)
+    if not isinstance(limit, int | float) or not limit >= 0:
+        raise ValueError(
+            f'deepspeed_config has "gradient_clipping": {json.dumps(limit)}, which is no limit for '
+            "a norm. Use a number with no quotes, or 0 to clip nothing."
+        )
     return config
 
 

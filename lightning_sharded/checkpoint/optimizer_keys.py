@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_sharded.checkpoint.names import find_name
 from lightning_sharded.init.errors import CheckpointError
-from lightning_sharded.modules.upstream import FSDP_WRAPPER, saved_module_names
+from lightning_sharded.modules.upstream import FSDP_WRAPPER, PRUNED_SUFFIX, saved_module_names
 
 # These choose a kernel and change no result, so the running optimizer's choice holds.
 KERNEL_CHOICES = ("fused", "foreach", "capturable", "param_names")
@@ -74,15 +74,16 @@ def ids_to_names(
     if all("param_names" in group or not group["params"] for group in state["param_groups"]):
         if numbering == "groups":
             return rekey(state, _by_labels(state, live))
-    by_model = _by_model_order(state, live, saved_order)
     consecutive = ids == list(range(len(ids)))
     if numbering == "model" or (numbering == "unknown" and not consecutive):
-        if by_model is None:
+        if (by_model := _by_model_order(state, live, saved_order)) is None:
             raise CheckpointError(
                 "The checkpoint numbers its optimizer state in the model's order, and its groups "
                 "hold other parameters than the optimizer's. Resume with the same groups."
             )
         return rekey(state, by_model)
+    saved_order = _order_at_start(state, live, saved_order, numbering)
+    by_model = _by_model_order(state, live, saved_order)
     by_groups = _by_group_order(state, live, saved_order)
     if numbering == "groups" or by_model is None or by_model == by_groups:
         return rekey(state, by_groups)
@@ -100,6 +101,21 @@ def ids_to_names(
             "Save it again as a folder, or load the weights alone."
         )
     return rekey(state, fitting[0])
+
+
+def _order_at_start(
+    state: OptimizerState, live: LiveOptimizer, saved_order: Sequence[str], numbering: Numbering
+) -> Sequence[str]:
+    """The model's order when the saved optimizer was made. Pruning and hooks move keys later."""
+    saved = set(saved_order)
+    present_order = [name for name in live.shapes if name in saved]
+    orders = [saved_order, present_order]
+    if numbering == "unknown":  # A hook may have rebuilt the dict, as ModelPruning's does.
+        orders.reverse()
+    for order in orders:
+        if not _wrong_shape(rekey(state, _by_group_order(state, live, order)), live):
+            return order
+    return orders[0]
 
 
 def _by_group_order(
@@ -181,6 +197,7 @@ def _by_labels(state: OptimizerState, live: LiveOptimizer) -> dict[int, str]:
 def match_names(state: OptimizerState, live: LiveOptimizer, strict: bool) -> OptimizerState:
     """Key the state by the live model's names, and check its shapes."""
     names = {saved: find_name(saved, live.aliases) for saved in _listed(state)}
+    names |= _renamed(state, names, live)
     if strict and (unknown := [name for name in names.values() if name not in live.aliases]):
         raise CheckpointError(
             f"The checkpoint has optimizer state for {unknown[0]}, which the model lacks."
@@ -189,6 +206,33 @@ def match_names(state: OptimizerState, live: LiveOptimizer, strict: bool) -> Opt
     if live.is_elementwise and (problem := _wrong_shape(named, live)) is not None:
         raise CheckpointError(problem)
     return named
+
+
+def _renamed(
+    state: OptimizerState, names: Mapping[str, str], live: LiveOptimizer
+) -> dict[str, str]:
+    """The present names of the saved parameters whose names the model lacks.
+
+    A hook may rename weights in the checkpoint. One device then finds their state by position.
+    """
+    unmatched = set(live.shapes) - {live.aliases.get(name) for name in names.values()}
+    at_same_position = {}
+    if [len(group["params"]) for group in state["param_groups"]] == list(map(len, live.groups)):
+        at_same_position = dict(zip(_listed(state), chain(*live.groups), strict=True))
+    unknown = {saved: name for saved, name in names.items() if name not in live.aliases}
+    # Pruning comes first, since it also moves a weight behind its layer's bias.
+    guesses = [(saved, name.removesuffix(PRUNED_SUFFIX)) for saved, name in unknown.items()]
+    guesses += [(saved, name + PRUNED_SUFFIX) for saved, name in unknown.items()]
+    guesses += [(saved, name) for saved, name in at_same_position.items() if saved in unknown]
+    found: dict[str, str] = {}
+    for saved, guess in guesses:
+        name = live.aliases.get(guess)
+        if saved in found or name is None or name not in unmatched:
+            continue
+        if not (live.is_elementwise and _misfit(state["state"].get(saved, {}), live.shapes[name])):
+            found[saved] = name
+            unmatched.remove(name)
+    return found
 
 
 def _misfit(values: Mapping[str, Any], shape: Sequence[int]) -> str | None:

@@ -66,7 +66,9 @@ class CallSite:
         self._all_slots = [s for s in slots if s.weight.cut is None or s.owner in split_layers]
         self._slots = [s for s in self._all_slots if s.owner is module or s.weight.is_exact]
         self._inner_owners = {slot.owner for slot in self._slots} - {module}
-        self._backward_needs_weights = type(module).forward is not nn.Embedding.forward
+        # A lookup's backward needs no weight, but that of a parametrization inside it does.
+        is_lookup = type(module).forward is nn.Embedding.forward and len(members) == 1
+        self._backward_needs_weights = not is_lookup
         # torch's own layers store no alias of a weight.
         self._may_store = [m for m in members if not type(m).__module__.startswith("torch.nn.")]
 

@@ -28,12 +28,9 @@ def is_four_bit(module: nn.Module) -> bool:
 
 def is_packed_linear(module: nn.Module) -> bool:
     """Whether it is a `Linear4bit` with the library's own forward, and is already quantized."""
-    forward = type(module).forward
-    is_stock = (forward.__module__, forward.__qualname__) == (
-        "bitsandbytes.nn.modules",
-        "Linear4bit.forward",
-    )
-    return is_stock and state_of(module) is not None
+    # Not by the function's __qualname__, which the compiler misreads.
+    is_stock = type(module).forward.__module__ == "bitsandbytes.nn.modules"
+    return is_stock and isinstance(module, nn.Linear) and state_of(module) is not None
 
 
 def state_of(layer: nn.Module) -> Any:

@@ -19,7 +19,11 @@ from lightning_sharded.modules.hooks import is_any_watched, is_watched_by_user
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.sharding.units.unit import Unit
 from lightning_sharded.sharding.weights.weight import Weight, Weights, weight_of
-from lightning_sharded.sharding.weights.working import WorkingView, storage_of
+from lightning_sharded.sharding.weights.working import (
+    WorkingView,
+    storage_of,
+    with_attributes_in_place,
+)
 from lightning_sharded.tensors.lazy import LazyTensor, materialized
 from lightning_sharded.tensors.shards import is_sharded
 from lightning_sharded.tensors.upstream import (
@@ -205,7 +209,8 @@ class CompiledCallSite(CallSite):
         if self._first_steps.setdefault(kind, self._scheduler.steps) < self._scheduler.steps:
             self._compiled = self._compiled or self._compile(forward)
             args, kwargs = tree_map_only(LazyTensor, materialized, (args, kwargs))
-            with letting_the_compiler_in():
+            working = (weight.at_work for weight in self._weights)
+            with letting_the_compiler_in(), with_attributes_in_place(working):
                 return self._run_with(self._all_slots, self._compiled, args, kwargs)
         reads = self._access.reads
         output = super()._run(forward, args, kwargs)

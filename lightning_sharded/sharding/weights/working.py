@@ -1,7 +1,8 @@
 """The plain tensors that layers compute with, in place of the parameters that rest on them."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ class _ParameterAlias(nn.Parameter):
         object.__setattr__(current_parameter(self) if is_users else self, name, value)
 
 
-class WorkingParameter(_ParameterAlias):
+class _Working(_ParameterAlias):
     """It has no `__torch_function__`, so that the layer's operations cost nothing extra."""
 
     _may_be_written = False
@@ -104,6 +105,14 @@ class WorkingParameter(_ParameterAlias):
     def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
         return current_parameter(self).register_post_accumulate_grad_hook(hook)
 
+
+for _name in _VIEW_METHODS:
+    setattr(_Working, _name, _noting_views(getattr(Tensor, _name)))
+
+
+class WorkingParameter(_Working):
+    """A weight in its layer's call. It looks other attributes up on the real parameter."""
+
     def __getattr__(self, name: str) -> Any:
         """Such as a flag that the user has set on the parameter."""
         attributes = vars(current_parameter(self))
@@ -112,8 +121,28 @@ class WorkingParameter(_ParameterAlias):
         return attributes[name]
 
 
-for _name in _VIEW_METHODS:
-    setattr(WorkingParameter, _name, _noting_views(getattr(Tensor, _name)))
+@contextlib.contextmanager
+def with_attributes_in_place(working: Iterable[Tensor]) -> Iterator[None]:
+    """Return a context in which the compiler sees the real parameters' attributes on these.
+
+    It finds none on a tensor whose class has a `__getattr__`, so `hasattr` is silently False.
+    """
+    changed = []
+    for tensor in working:
+        real = vars(current_parameter(tensor))
+        names = [name for name in real if not name.startswith("_") and name != "hashes_as"]
+        if names and is_working(tensor):
+            own = {name: real[name] for name in names if name not in vars(tensor)}
+            vars(tensor).update(own)
+            object.__setattr__(tensor, "__class__", _Working)
+            changed.append((tensor, own))
+    try:
+        yield
+    finally:
+        for tensor, own in changed:
+            object.__setattr__(tensor, "__class__", WorkingParameter)
+            for name in own:
+                del vars(tensor)[name]
 
 
 class StaleParameter(_ParameterAlias):

@@ -4,8 +4,7 @@ PEFT's forward takes the rows' norms from the whole weight. Here each rank takes
 """
 
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -90,6 +89,11 @@ def unpack_for_dora(layer: nn.Module) -> None:
         wrap_forward(dora, _with_unpacked_base)
 
 
+class _UnpackedLayer(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
 def _with_unpacked_base(forward: Any, x: Tensor, *, base_layer: Any, **others: Any) -> Any:
-    unpacked = SimpleNamespace(weight=held_weight(base_layer), bias=base_layer.bias)
+    unpacked = _UnpackedLayer(held_weight(base_layer), base_layer.bias)
     return forward(x, base_layer=unpacked, **others)

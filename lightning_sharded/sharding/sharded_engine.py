@@ -99,6 +99,7 @@ class ShardedEngine(Engine):
 
     @override
     def adopt_parameters(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        self._weights.share_resized()
         new = [parameter for parameter in parameters if parameter not in self._parameters]
         if not new:
             return []

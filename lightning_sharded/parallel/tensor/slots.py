@@ -1,7 +1,9 @@
 """Which of a block's parameters are cut, and how."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from lightning_sharded.modules.four_bit import is_packed_linear, packed_cut
@@ -10,6 +12,8 @@ from lightning_sharded.parallel.tensor.experts import expert_count, stacked_weig
 from lightning_sharded.parallel.tensor.linears import is_transposed, products_of, widths_of
 from lightning_sharded.parallel.tensor.plan import Block, Style
 from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.upstream import as_plain_tensors
+from lightning_sharded.tensors.whole.proxies import Proxy
 
 Slot = tuple[nn.Module, str]
 
@@ -44,6 +48,26 @@ def cut_slots(module: nn.Module, block: Block) -> dict[Slot, Cut]:
 def parameter_at(slot: Slot) -> Any:
     """Return the parameter in the slot, or None."""
     return parameter_slots(slot[0]).get(slot[1])
+
+
+class ResizeWatch:
+    """Tells whether parameters still have the lengths for which they were cut."""
+
+    def __init__(self, cuts: Mapping[Slot, Cut]) -> None:
+        self._planned = [(slot, parameter_at(slot), cut) for slot, cut in cuts.items()]
+
+    def has_changed(self) -> bool:
+        """Whether a slot holds a whole weight of another length, as after a vocabulary grew."""
+        if torch.compiler.is_compiling():  # A block is compiled only where nothing has changed.
+            return False
+        for slot, planned, cut in self._planned:
+            held = parameter_at(slot)
+            # By its class, since a new length may be just that of this rank's part.
+            if isinstance(held, Proxy) or (type(held) is nn.Parameter and held is not planned):
+                with as_plain_tensors():
+                    if held.shape[cut.dim] != sum(cut.sections):
+                        return True
+        return False
 
 
 def cuts_of(module: nn.Module, block: Block) -> dict[nn.Parameter, Cut]:

@@ -14,6 +14,7 @@ from lightning_sharded.sharding.inflight.scheduler import GatherScheduler
 from lightning_sharded.sharding.units.unit import State, Unit, add_gradient
 from lightning_sharded.sharding.weights.working import CURRENT, WorkingParameter
 from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.replicas import broadcast_from_first
 from lightning_sharded.tensors.upstream import as_plain_tensors, gradient_hooks
 from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.functions import WEIGHT, rule
@@ -29,6 +30,7 @@ class Weights:
         self.access, self.scheduler, self.backward = access, scheduler, backward
         self.all: list[Weight] = []
         self.detached: dict[Weight, None] = {}
+        self.resized: dict[Weight, None] = {}  # since `share_resized`
 
     def deliver_local_gradients(self) -> None:
         """At the end of a backward pass, give the weights in no unit their gradients."""
@@ -37,6 +39,21 @@ class Weights:
                 if weight.unit is None and (grad := weight.at_work.grad) is not None:
                     weight.at_work.grad = None
                     add_gradient(weight.at_rest, grad.to_dense().contiguous())
+
+    def share_resized(self) -> None:
+        """Give rank 0's values to the weights whose `.data` got another shape. A collective.
+
+        Each rank holds those whole, and may have drawn their new rows from its own generator.
+        """
+        resized, self.resized = [weight.at_rest._sharded_values for weight in self.resized], {}
+        if not resized:
+            return
+        mesh = self.access.mesh
+        self.access.meet("resized parameters")
+        with mesh.own_world_collectives():
+            wholes = (values.local for values in resized if values.is_whole)
+            broadcast_from_first(wholes, mesh.world.group, mesh.device)
+        self.access.end_write()
 
     def reattach(self) -> None:
         """Move values that were assigned to `.data` into the shards, where they fit.
@@ -232,6 +249,8 @@ class Weight:
             self._weights.detached.pop(self, None)
         else:
             self._weights.detached[self] = None
+        if self.at_rest.shape != self.sharding.shape:
+            self._weights.resized[self] = None
         self._weights.reattach()
 
     def can_reattach(self) -> bool:

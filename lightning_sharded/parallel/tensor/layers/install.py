@@ -26,7 +26,7 @@ from lightning_sharded.parallel.tensor.layers.linear import (
 from lightning_sharded.parallel.tensor.layers.region import Region
 from lightning_sharded.parallel.tensor.layers.weights import INPUTS, SplitWeight
 from lightning_sharded.parallel.tensor.plan import Block, Style
-from lightning_sharded.parallel.tensor.slots import cut_slots
+from lightning_sharded.parallel.tensor.slots import ResizeWatch, cut_slots
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.upstream import is_transforming, outside_transforms
 
@@ -62,7 +62,8 @@ def install_split_layers(
         else:
             install_linear(layer, name, block, region, pairing, gives_logits)
     for layer, own in own_forwards.items():
-        wrap_forward(layer, partial(_unless_transformed, layer, cuts[layer], pairing.peers, own))
+        watch = ResizeWatch({(layer, name): cut for name, cut in cuts[layer].items()})
+        wrap_forward(layer, partial(_split_or_own, layer, cuts[layer], watch, pairing.peers, own))
     if any(style.needs_partner for style in block.styles.values()):
         for table in module.modules():  # as T5's bias for each relative position and head
             if isinstance(table, nn.Embedding) and table.embedding_dim == block.adaptation.heads:
@@ -71,9 +72,10 @@ def install_split_layers(
     return region
 
 
-def _unless_transformed(
+def _split_or_own(
     layer: nn.Module,
     cuts: dict[str, Cut],
+    watch: ResizeWatch,
     peers: Peers,
     own: Any,
     split: Any,
@@ -81,8 +83,10 @@ def _unless_transformed(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Collectives have no rules for vmap or jvp, so there the layer gets its whole weights."""
-    if not is_transforming():
+    """Run the layer's split forward, or where that cannot work its own, on whole weights."""
+    if watch.has_changed():
+        return own(*args, **kwargs)
+    if not is_transforming():  # Collectives have no rules for vmap or jvp.
         return split(*args, **kwargs)
     slots = parameter_slots(layer)
     parts: dict[str, Any] = {name: slots[name] for name in cuts if name in slots}

@@ -28,6 +28,7 @@ from lightning_sharded.parallel.tensor.layers.overlap import can_overlap, copy_a
 from lightning_sharded.parallel.tensor.layers.weights import SplitWeight
 from lightning_sharded.parallel.tensor.library import is_hugging_face, is_library_code
 from lightning_sharded.parallel.tensor.plan import Block, without_numbers
+from lightning_sharded.parallel.tensor.slots import ResizeWatch, cut_slots
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.upstream import current_backward, is_transforming, tree_leaves
@@ -87,6 +88,7 @@ class Region:
         self.path, self.peers, self.adaptation = block.path, peers, block.adaptation
         self.randomness = peers.randomness
         self._code = None if self.adaptation.is_guarded else CodeWatch(module)
+        self._lengths = ResizeWatch({} if self.adaptation.is_guarded else cut_slots(module, block))
         self._block = block
         # Whole parameters that work on split activations, each as (its module, its name).
         self.summed: list[tuple[nn.Module, str]] = []
@@ -130,6 +132,15 @@ class Region:
             return False
         if self._code is not None and self._code.has_changed():
             self._report("one of its layers or functions was replaced")
+            return True
+        if self._lengths.has_changed():
+            if self._sizes:  # We keep overwriting those, so the user's new ones are lost.
+                raise RuntimeError(
+                    f"A weight of {self.path} was resized after the block was split, and the block "
+                    "stores sizes such as its number of heads. Resize it before the Trainer runs, "
+                    f'or set "{self.path}": "replicate" in tp_plan.'
+                )
+            self._report("one of its weights was resized")
             return True
         return is_any_watched((*self._inner, *self._shows_heads))
 

@@ -29,6 +29,7 @@ from lightning_sharded.parallel.tensor.plan import (
     relative_to,
 )
 from lightning_sharded.parallel.tensor.planning.adaptations import heads_of
+from lightning_sharded.parallel.tensor.slots import cut_slots, parameter_at
 from lightning_sharded.tensors.cuts import chunk_span
 
 POSITIONS = ("layer_idx", "layer_id", "layer_index", "layer_number", "block_idx", "block_id")
@@ -108,6 +109,9 @@ def obstacle(module: nn.Module, block: Block, tp: int) -> str | None:
             widths.append(widths_of(layer)[style.splits_outputs])
             if not all(suits_kernel(layer, chunk_span(widths[-1], r, tp)[1]) for r in range(tp)):
                 return f"float8 needs each rank's width to be a multiple of {KERNEL_MULTIPLE}"
+    for slot, cut in cut_slots(module, block).items():
+        if (length := parameter_at(slot).shape[cut.dim]) != sum(cut.sections):
+            return f"a {slot[1]} was resized to {length}, and its layer says {sum(cut.sections)}"
 
     heads = heads_of(module, block)
     if heads and not heads.allow(tp):

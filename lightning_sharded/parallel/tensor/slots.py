@@ -54,7 +54,8 @@ class ResizeWatch:
     """Tells whether parameters still have the lengths for which they were cut."""
 
     def __init__(self, cuts: Mapping[Slot, Cut]) -> None:
-        self._planned = [(slot, parameter_at(slot), cut) for slot, cut in cuts.items()]
+        # By id, so that a checked copy's weights are freed at once.
+        self._planned = [(slot, id(parameter_at(slot)), cut) for slot, cut in cuts.items()]
 
     def has_changed(self) -> bool:
         """Whether a slot holds a whole weight of another length, as after a vocabulary grew."""
@@ -63,7 +64,7 @@ class ResizeWatch:
         for slot, planned, cut in self._planned:
             held = parameter_at(slot)
             # By its class, since a new length may be just that of this rank's part.
-            if isinstance(held, Proxy) or (type(held) is nn.Parameter and held is not planned):
+            if isinstance(held, Proxy) or (type(held) is nn.Parameter and id(held) != planned):
                 with as_plain_tensors():
                     if held.shape[cut.dim] != sum(cut.sections):
                         return True

@@ -130,17 +130,15 @@ class Region:
             return True
         if torch.compiler.is_compiling():  # A block is compiled only where nothing has changed.
             return False
-        if self._code is not None and self._code.has_changed():
-            self._report("one of its layers or functions was replaced")
-            return True
-        if self._lengths.has_changed():
-            if self._sizes:  # We keep overwriting those, so the user's new ones are lost.
-                raise RuntimeError(
-                    f"A weight of {self.path} was resized after the block was split, and the block "
-                    "stores sizes such as its number of heads. Resize it before the Trainer runs, "
-                    f'or set "{self.path}": "replicate" in tp_plan.'
-                )
-            self._report("one of its weights was resized")
+        is_resized = self._lengths.has_changed()
+        if is_resized and self._sizes:  # Each call overwrites those, so the user's are lost.
+            raise RuntimeError(
+                f"A weight of {self.path} was resized after the block was split, and the block "
+                "stores sizes such as its number of heads. Resize it before the Trainer runs, "
+                f'or set "{self.path}": "replicate" in tp_plan.'
+            )
+        if is_resized or (self._code is not None and self._code.has_changed()):
+            self._report("one of its layers or functions was replaced or resized")
             return True
         return is_any_watched((*self._inner, *self._shows_heads))
 

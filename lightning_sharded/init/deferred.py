@@ -24,9 +24,10 @@ from lightning_sharded.tensors.upstream import (
     tree_leaves,
     tree_map_only,
 )
+from lightning_sharded.tensors.whole.upstream import storage_users
 
 SMALLEST = 2**14  # elements
-_RECIPE = "_sharded2d_recipe"
+_RECIPE, _STANDS_FOR = "_sharded2d_recipe", "_sharded2d_stands_for"
 # Beside the usual metadata, these are about gradients or make other tensors.
 _NEED_NO_VALUES = frozenset(
     (
@@ -186,6 +187,15 @@ def only_source_of(parameter: Tensor) -> Callable[[], Tensor] | None:
     return recipe.start if recipe is not None and not recipe.steps else None
 
 
+def memory_of(tensor: Tensor) -> Tensor | None:
+    """Return the plain tensor in whose memory the values lie, or None if there is none yet."""
+    if not isinstance(tensor, LazyTensor):
+        return tensor
+    source = only_source_of(tensor)
+    is_kept = isinstance(source, _Kept) and source.values.dtype == tensor.dtype
+    return source() if source is not None and is_kept else None
+
+
 def cast_later(parameter: nn.Parameter, dtype: torch.dtype) -> None:
     """Give the parameter this dtype, but convert its values only when they are needed."""
     if type(parameter) is nn.Parameter and parameter.is_cpu and parameter.grad is None:
@@ -223,6 +233,14 @@ def realize(parameter: nn.Parameter) -> nn.Parameter:
         forget(parameter)
         parameter.data = values
     return parameter
+
+
+def replace_placeholder(tensor: Tensor) -> None:
+    """Finish a `tensor.data = weight.data` outside `deferring`, which took only a placeholder."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    if is_plain and (source := vars(tensor.untyped_storage()).get(_STANDS_FOR)):
+        root, path = source
+        tensor.data = _indexed(realize(root).data, path)
 
 
 def forget(parameter: nn.Parameter) -> None:
@@ -294,6 +312,11 @@ def _as_parameter(alias: _Alias) -> nn.Parameter:
     return nn.Parameter(values, requires_grad=False)
 
 
+def _shares_its_memory(parameter: Deferred) -> bool:
+    memory = memory_of(parameter)
+    return memory is not None and storage_users(memory) > 1
+
+
 def _without_values(
     func: Any,
     name: str,
@@ -314,13 +337,17 @@ def _without_values(
     if name in ("data", "detach") or (is_slicing and not isinstance(rest[0], list)):
         with as_plain_tensors():
             alias = call(first).as_subclass(_Alias)
+            alias.data = placeholder = _placeholder(alias.shape, alias.dtype)
         alias.root, alias.path = root, (*path, *rest)
+        vars(placeholder.untyped_storage())[_STANDS_FOR] = alias.root, alias.path
         return alias
     if name in ("to", "float", "cpu", "contiguous"):
         sample = torch.empty(0, dtype=first.dtype, device="cpu")
         return first if call(sample) is sample else NotImplemented
     if name in _COMPARISONS:
         return call(_indexed(values_of(root), path))
+    if _shares_its_memory(root):
+        return NotImplemented  # The write must reach the other tensors in it.
     recipe: _Recipe = vars(root)[_RECIPE]
     if name in _OVERWRITES and not path:
         recipe = vars(root)[_RECIPE] = _Recipe(root.dtype)

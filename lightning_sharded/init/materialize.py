@@ -28,6 +28,8 @@ def prepare_values(model: nn.Module, dtype: torch.dtype | None, loaded: Collecti
         for name, buffer in list(module.named_buffers(recurse=False)):
             if isinstance(buffer, LazyTensor):  # as `weight.detach()` of a deferred weight
                 setattr(module, name, buffer.materialize())
+    for tensor in (*model.parameters(), *model.buffers()):
+        deferred.replace_placeholder(tensor)
     for parameter in model.parameters():
         if dtype and parameter.is_floating_point() and parameter.dtype != dtype:
             deferred.cast_later(parameter, dtype)

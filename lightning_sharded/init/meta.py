@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.init.aliases import find_aliases
 from lightning_sharded.init.deferred import Draws, deferring, was_initialized, without_values
 from lightning_sharded.modules.upstream import LAYER_INITIALIZERS, parameter_slots
 from lightning_sharded.tensors.upstream import version_of
@@ -24,6 +25,7 @@ def initialize_meta(model: nn.Module, loaded: Collection[str] = ()) -> None:
     """Run the model's own initializers. `loaded` names what a file is about to fill."""
     if not has_meta_tensors(model):
         return
+    _require_no_aliases(model)
     holders = {m for m in model.modules() if any(t.is_meta for t in _own_tensors(m))}
     wholly = {m for m in model.modules() if {p.is_meta for p in m.parameters()} == {True}}
     with torch.device("cpu"):
@@ -41,6 +43,17 @@ def initialize_meta(model: nn.Module, loaded: Collection[str] = ()) -> None:
                 f"{name} is on the meta device, and no reset_parameters() or init_weights() gives "
                 "it values. Set it in such a method, or build the model in configure_model "
                 "without the meta device, which takes no more memory."
+            )
+
+
+def _require_no_aliases(model: nn.Module) -> None:
+    for aliases in find_aliases(model):
+        first, second, *_ = aliases
+        if aliases[first].is_meta:
+            raise ValueError(
+                f"{first} and {second} share their memory on the meta device, and giving them "
+                "values would untie them. Tie layers by one Parameter, as in `head.weight = "
+                "embedding.weight`, or build the model in configure_model without the meta device."
             )
 
 

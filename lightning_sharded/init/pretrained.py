@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from lightning_sharded.init.aliases import find_aliases
 from lightning_sharded.init.deferred import read_later
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.init.hugging_face import is_pretrained_model
@@ -62,9 +63,11 @@ def load_safetensors(
         )
     initialize_meta(module, loaded=keys)
     state = module.state_dict(keep_vars=True)
+    aliased = {id(tensor) for aliases in find_aliases(module) for tensor in aliases.values()}
     for name, (_, read) in keys.items():
         target = state[name]
-        if isinstance(target, nn.Parameter) and target.is_cpu and target.is_floating_point():
+        can_wait = target.is_cpu and target.is_floating_point() and id(target) not in aliased
+        if can_wait and isinstance(target, nn.Parameter):
             read_later(target, read)
         else:
             target.detach().copy_(read())

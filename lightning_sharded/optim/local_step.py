@@ -10,7 +10,12 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_sharded.tensors.shards import has_own_format, placed_like, take_share
+from lightning_sharded.tensors.shards import (
+    has_own_format,
+    placed_like,
+    shares_memory_with,
+    take_share,
+)
 from lightning_sharded.tensors.upstream import as_plain_tensors, local_of, tree_map_only
 from lightning_sharded.tensors.whole.proxies import Proxy
 
@@ -35,7 +40,7 @@ def can_step_on_shards(optimizer: Optimizer) -> bool:
 @contextlib.contextmanager
 def on_shards(optimizer: Optimizer) -> Iterator[None]:
     """Swap this rank's shards in, as plain tensors, for the parameters and their state."""
-    with _swapped(optimizer), _fused(optimizer):
+    with _swapped(optimizer), _aliases_in_turn(optimizer), _fused(optimizer):
         yield
 
 
@@ -102,6 +107,23 @@ def _store(parameter: Tensor, local_state: dict[str, Any], state: dict[str, Any]
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return function(value) if isinstance(value, Tensor) else tree_map_only(Tensor, function, value)
+
+
+@contextlib.contextmanager
+def _aliases_in_turn(optimizer: Optimizer) -> Iterator[None]:
+    """A GPU's kernel for many tensors would lose updates of parameters that share memory."""
+    groups = [
+        group
+        for group in optimizer.param_groups
+        if group.get("foreach") is None and any(map(shares_memory_with, group["params"]))
+    ]
+    for group in groups:
+        group["foreach"] = False
+    try:
+        yield
+    finally:
+        for group in groups:
+            group["foreach"] = None
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from torch import nn
 
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.init.aliases import keep_aliases
 from lightning_sharded.init.deferred import realize
 from lightning_sharded.init.materialize import (
     first_ranks_values,
@@ -156,6 +157,7 @@ def initialize_model(
         dtypes.convert(model)
     elif dtypes.parameters is not None:
         model.to(dtypes.parameters)
+    keep_aliases(model, device)  # after the cast, which unties them on one device too
 
 
 def leave_unsharded(model: nn.Module, mesh: Mesh, settings: Settings) -> Plan:

@@ -9,7 +9,7 @@ from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.data.samplers import batch_size_of
 from lightning_sharded.runtime.sharded_model import ShardedModel
-from lightning_sharded.tensors.shards import cut_of, has_own_format
+from lightning_sharded.tensors.shards import cut_of, has_own_format, shares_memory_with
 
 LITTLE_TO_SPLIT = 0.25
 
@@ -35,6 +35,13 @@ def warn_of_whole_weights(sharded: ShardedModel, model: nn.Module) -> None:
         warn_on_first_rank(
             f"{len(kept)} parameters stay whole on every rank, since their classes have their own "
             f"storage: {kept[0]} is a {type(named[kept[0]]).__name__}. Plain ones would be sharded."
+        )
+    aliased = [name for name, parameter in named.items() if shares_memory_with(parameter)]
+    if aliased and layout.world_size > 1:
+        warn_on_first_rank(
+            f"{len(aliased)} parameters stay whole on every rank, since they share memory, as "
+            f"{aliased[0]} does with {shares_memory_with(named[aliased[0]])}. To shard them, tie "
+            "layers by one Parameter, as in `head.weight = embedding.weight`, or clone() a copy."
         )
     if layout.tp == 1 or sharded.plan.note is not None:
         return

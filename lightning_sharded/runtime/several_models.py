@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.comm.agreement import share_errors
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.data.streams import separate_streams
+from lightning_sharded.init.aliases import EarlierModels
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.modules.upstream import Compiler
 from lightning_sharded.parallel.tensor.plan import PlanError
@@ -43,6 +45,7 @@ class SeveralModels:
     def __init__(self, mesh: Mesh, settings: Settings, dtypes: Dtypes) -> None:
         self.models = nn.ModuleList()
         self._settings, self._dtypes = settings, dtypes
+        self._earlier = EarlierModels(mesh.device)
         self._unapplied = _wishes(settings)
         self._scanned_with: set[bool] = set()  # the grad modes in which metrics were looked for
         self._inputs: list[Any] = []  # of the latest calls with gradients since a backward pass
@@ -56,6 +59,8 @@ class SeveralModels:
             engine.drain()
         for module in model.modules():  # It may share a weight with an earlier model.
             engine.replace_stale_parameters(module)
+        if isinstance(engine, ShardedEngine):
+            share_errors(partial(self._earlier.add, model), sharded.mesh.world.control)
         if any(isinstance(parameter, Proxy) for parameter in model.parameters()):
             warn_on_first_rank(
                 f"This {type(model).__name__} has weights that are sharded already, so it is left "

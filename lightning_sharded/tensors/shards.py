@@ -12,6 +12,8 @@ from lightning_sharded.tensors.lazy import LazyTensor
 from lightning_sharded.tensors.sharding import Piece, Sharding, assemble
 from lightning_sharded.tensors.upstream import local_of, with_local
 
+SHARES_MEMORY_WITH = "_sharded2d_shares_memory_with"
+
 
 def sharding_of(tensor: Tensor) -> Sharding | None:
     """Return the sharding of a parameter, gradient or state that we have sharded, or else None."""
@@ -45,6 +47,16 @@ def has_own_format(tensor: Tensor) -> bool:
         return True
     is_ours = isinstance(tensor, DTensor | LazyTensor)
     return not is_ours and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def shares_memory_with(parameter: Tensor) -> str | None:
+    """Return the name of another tensor in the parameter's memory, if start-up has found one."""
+    return vars(parameter).get(SHARES_MEMORY_WITH)
+
+
+def stays_whole(parameter: Tensor) -> bool:
+    """Whether every rank keeps the parameter as it is, since it cannot be sharded."""
+    return has_own_format(parameter) or shares_memory_with(parameter) is not None
 
 
 def pieces_of(tensor: Tensor) -> list[Piece]:

@@ -39,6 +39,7 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.rng import set_rng_state
 from lightning_sharded.data.loaders import with_shared_randomness
 from lightning_sharded.data.peers import share_rng
+from lightning_sharded.init.aliases import building_for_device
 from lightning_sharded.init.deferred import Draws
 from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from lightning_sharded.integrations.fabric import upstream
@@ -261,7 +262,11 @@ class Sharded2DStrategy(DDPStrategy):
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """Large weights get their values as they are sharded, and not on the accelerator."""
         draws = Draws.ONE_SEED if empty_init else Draws.AS_USUAL
-        with deferring_with_pretrained(draws), self.precision.module_init_context():
+        with (
+            deferring_with_pretrained(draws),
+            building_for_device(),
+            self.precision.module_init_context(),
+        ):
             yield
 
     @override

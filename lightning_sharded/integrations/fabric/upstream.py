@@ -12,6 +12,8 @@ from lightning.fabric.strategies import DDPStrategy
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from torch import nn
 
+from lightning_sharded.init.aliases import restoring_aliases
+
 S = TypeVar("S", bound=DDPStrategy)
 
 
@@ -75,6 +77,8 @@ def with_launch_hook(cls: type[S]) -> type[S]:
 
 
 def _launch(strategy: Any, launch: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if start_method_of(strategy) == "spawn":
+        function = restoring_aliases(function, (args, kwargs))
     returned = launch(partial(_run_in_rank, strategy, function), *args, **kwargs)
     return strategy.result_of_launch(returned)
 

@@ -33,6 +33,7 @@ from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.data.loaders import iterable_even_if_empty, runs_on_every_rank
 from lightning_sharded.data.peers import share_rng
+from lightning_sharded.init.aliases import building_for_device
 from lightning_sharded.init.deferred import Draws
 from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from lightning_sharded.integrations.names import describe_class, register_names
@@ -367,7 +368,7 @@ class Sharded2DStrategy(DDPStrategy):
         values = (
             deferring_with_pretrained(Draws.ONE_SEED) if empty_init else contextlib.nullcontext()
         )
-        with values, self.precision_plugin.tensor_init_context():
+        with values, building_for_device(), self.precision_plugin.tensor_init_context():
             yield
 
     @override

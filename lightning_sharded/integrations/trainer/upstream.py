@@ -19,6 +19,8 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Result
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from lightning_sharded.init.aliases import restoring_aliases
+
 S = TypeVar("S", bound=DDPStrategy)
 
 
@@ -213,6 +215,8 @@ def with_launch_hook(cls: type[S]) -> type[S]:
 def _launch(
     launch: Callable[..., Any], function: Any, *args: Any, trainer: Trainer, **kwargs: Any
 ) -> Any:
+    if start_method_of(trainer.strategy) == "spawn":  # type: ignore[arg-type]
+        function = restoring_aliases(function, (args, kwargs))
     return launch(partial(_run_in_rank, trainer, function), *args, trainer=trainer, **kwargs)
 
 

@@ -10,6 +10,7 @@ from lightning_sharded.comm.agreement import gather_objects, values_agree
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.parallel.tensor.checking.probe import given_inputs
+from lightning_sharded.tensors.shards import shares_memory_with
 from lightning_sharded.tensors.upstream import tree_map_only
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -19,6 +20,8 @@ def require_same_model(model: nn.Module, mesh: Mesh) -> None:
     """Raise a ValueError on all ranks unless they built the same model. A collective."""
     tensors = [*model.named_parameters(), *model.named_buffers()]
     own = [f"{name} {tuple(tensor.shape)} {tensor.dtype}" for name, tensor in tensors]
+    aliases = ((name, shares_memory_with(tensor)) for name, tensor in tensors)
+    own += [f"{name} in the memory of {other}" for name, other in aliases if other]
     if values_agree(zlib.crc32(repr(own).encode()), mesh.world.control):
         return
     first, *others = gather_objects(own, mesh.world.control)

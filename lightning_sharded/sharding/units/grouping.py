@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.sharding.options import EngineOptions
-from lightning_sharded.tensors.shards import has_own_format
+from lightning_sharded.tensors.shards import stays_whole
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # A module with more of the model than this is taken apart, unless it is a layer in a stack.
@@ -44,7 +44,7 @@ def group_parameters(model: nn.Module, layout: Layout, options: EngineOptions) -
         for parameter in module.parameters(recurse=False)
     }
     alike: dict[Any, list[nn.Parameter]] = {}
-    for p in filterfalse(has_own_format, model.parameters()):  # Every rank keeps those whole.
+    for p in filterfalse(stays_whole, model.parameters()):
         rounded = p not in exact and p.dtype == torch.float32
         sent_as = options.autocast_dtype if rounded else None
         large = p.ndim > 0 and p.numel() > options.largest_unsharded

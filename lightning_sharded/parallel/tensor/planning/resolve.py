@@ -31,6 +31,7 @@ from lightning_sharded.parallel.tensor.planning.blocks import group_into_blocks,
 from lightning_sharded.parallel.tensor.planning.sources import all_entries, user_entries
 from lightning_sharded.parallel.tensor.shared import is_marked
 from lightning_sharded.parallel.tensor.slots import Slot, cut_slots, parameter_at
+from lightning_sharded.tensors.shards import shares_memory_with
 
 Prover = Callable[[Block], list[Block]]
 """Gives what `prove` returns for the block on some ranks, among them the first that refuses it."""
@@ -147,6 +148,8 @@ def refuse_unequal_ties(model: nn.Module, blocks: list[Block]) -> None:
                     block.refusal = f"it shares {others[0]}, which is not split the same way"
                 elif is_marked(parameter):
                     block.refusal = f"{holders[parameter][slot]} is marked as shared"
+                elif alias := shares_memory_with(parameter):
+                    block.refusal = f"{holders[parameter][slot]} has the same memory as {alias}"
         if all(block.refusal is None for block in active):
             return
 

@@ -115,7 +115,9 @@ class Watch(TorchFunctionMode):
         output = forward(*args, **kwargs)
         if (leaves, collectives) == (tracer.leaves_made, self.users_collectives):
             plain_calls.add(kind)
-        if tracer.leaves_made - leaves < tracer.samples:  # It took apart others, such as q, k and v.
+        if (
+            tracer.leaves_made - leaves < tracer.samples
+        ):  # It took apart others, such as q, k and v.
             tracer.samples_taken = samples_taken
         return output
 

@@ -19,7 +19,11 @@ from lightning_sharded.modules.hooks import is_any_watched, is_watched_by_user
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.sharding.units.unit import Unit
 from lightning_sharded.sharding.weights.weight import Weight, Weights, weight_of
-from lightning_sharded.sharding.weights.working import WorkingView, storage_of
+from lightning_sharded.sharding.weights.working import (
+    WorkingView,
+    storage_of,
+    with_attributes_in_place,
+)
 from lightning_sharded.tensors.lazy import LazyTensor, materialized
 from lightning_sharded.tensors.shards import is_sharded
 from lightning_sharded.tensors.upstream import (
@@ -66,7 +70,9 @@ class CallSite:
         self._all_slots = [s for s in slots if s.weight.cut is None or s.owner in split_layers]
         self._slots = [s for s in self._all_slots if s.owner is module or s.weight.is_exact]
         self._inner_owners = {slot.owner for slot in self._slots} - {module}
-        self._backward_needs_weights = type(module).forward is not nn.Embedding.forward
+        # A lookup's backward needs no weight, but that of a parametrization inside it does.
+        is_lookup = type(module).forward is nn.Embedding.forward and len(members) == 1
+        self._backward_needs_weights = not is_lookup
         # torch's own layers store no alias of a weight.
         self._may_store = [m for m in members if not type(m).__module__.startswith("torch.nn.")]
 
@@ -203,7 +209,8 @@ class CompiledCallSite(CallSite):
         if self._first_steps.setdefault(kind, self._scheduler.steps) < self._scheduler.steps:
             self._compiled = self._compiled or self._compile(forward)
             args, kwargs = tree_map_only(LazyTensor, materialized, (args, kwargs))
-            with letting_the_compiler_in():
+            working = (weight.at_work for weight in self._weights)
+            with letting_the_compiler_in(), with_attributes_in_place(working):
                 return self._run_with(self._all_slots, self._compiled, args, kwargs)
         reads = self._access.reads
         output = super()._run(forward, args, kwargs)

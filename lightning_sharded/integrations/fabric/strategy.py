@@ -39,9 +39,11 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.rng import set_rng_state
 from lightning_sharded.data.loaders import for_this_rank
 from lightning_sharded.data.peers import share_rng
+from lightning_sharded.init.aliases import building_for_device
 from lightning_sharded.init.deferred import Draws
 from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from lightning_sharded.integrations.fabric import upstream
+from lightning_sharded.integrations.fabric.deepspeed_settings import DeepSpeedSettings
 from lightning_sharded.integrations.fabric.loaders import FabricContext
 from lightning_sharded.integrations.fabric.state import (
     Saved,
@@ -81,10 +83,12 @@ class Sharded2DStrategy(DDPStrategy):
             `precision` sets it.
         resident_bytes: The default, `"auto"`, keeps no weights gathered, since Fabric has no
             evaluation loop. Give a number, such as `"2GB"`, for faster generation.
+        deepspeed_config: Its `gradient_clipping` is applied in each `optimizer.step()`.
     """
 
     _layout: Layout
     _store: CheckpointStore
+    _deepspeed: DeepSpeedSettings
     _launched: SeveralModels | None = None
     _loaders = 0
 
@@ -209,6 +213,8 @@ class Sharded2DStrategy(DDPStrategy):
             self.precision, (MixedPrecision, HalfPrecision, DoublePrecision)
         )
         self._layout = self.settings.layout(self.num_nodes * self.num_processes, self.num_processes)
+        config = self.settings.deepspeed_config
+        self._deepspeed = DeepSpeedSettings(config, self.precision, self._layout)
         if not upstream.has_checkpoint_io(self):
             self.checkpoint_io = ShardedCheckpointIO()
 
@@ -259,7 +265,11 @@ class Sharded2DStrategy(DDPStrategy):
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """Large weights get their values as they are sharded, and not on the accelerator."""
         draws = Draws.ONE_SEED if empty_init else Draws.AS_USUAL
-        with deferring_with_pretrained(draws), self.precision.module_init_context():
+        with (
+            deferring_with_pretrained(draws),
+            building_for_device(),
+            self.precision.module_init_context(),
+        ):
             yield
 
     @override
@@ -308,6 +318,7 @@ class Sharded2DStrategy(DDPStrategy):
 
     @override
     def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
+        self._deepspeed.note_loader(dataloader)
         self._loaders += 1
         context = FabricContext(self._models.loop, self._loaders, upstream.may_divide_loader())
         return cast(DataLoader[Any], for_this_rank(dataloader, context))
@@ -332,6 +343,7 @@ class Sharded2DStrategy(DDPStrategy):
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         self._sharded.batch.watch.switch(False)  # A direct `loss.backward()` leaves it on.
         with self._sharded.update():
+            self._deepspeed.before_step(self._sharded, optimizer, kwargs)
             result = super().optimizer_step(optimizer, **kwargs)
         self._sharded.end_training_step()  # The loop may have called loss.backward() directly.
         return result

@@ -33,6 +33,7 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.rng import is_freshly_seeded
 from lightning_sharded.data.context import Purpose
 from lightning_sharded.data.peers import share_rng
+from lightning_sharded.init.aliases import building_for_device
 from lightning_sharded.init.deferred import Draws
 from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from lightning_sharded.integrations.names import describe_class, register_names
@@ -85,7 +86,8 @@ class Sharded2DStrategy(DDPStrategy):
 
     Pass it as `Trainer(strategy=Sharded2DStrategy(...))`, with the same arguments on every rank.
     All arguments are optional and keyword-only. The number of ranks (the world size) is the
-    product of `data_parallel_size`, `context_parallel_size` and `tensor_parallel_size`.
+    product of `data_parallel_size`, `context_parallel_size` and `tensor_parallel_size`. A list
+    or a dict may be any `Sequence` or `Mapping`, such as Hydra's.
 
     Args:
         tensor_parallel_size: How many ranks split each attention or MLP block, and work on the
@@ -376,7 +378,7 @@ class Sharded2DStrategy(DDPStrategy):
         values = (
             deferring_with_pretrained(Draws.ONE_SEED) if empty_init else contextlib.nullcontext()
         )
-        with values, self.precision_plugin.tensor_init_context():
+        with values, building_for_device(), self.precision_plugin.tensor_init_context():
             yield
 
     @override

@@ -52,6 +52,7 @@ class LoaderContext(ABC):
     batch_limit: float = math.inf  # after which the loop leaves an evaluation loader
     # Whether a pass must leave the global generators alone, since a resume may skip it.
     interrupts_training = False
+    is_spare = False  # whether this rank's latest pass over a stream was one repeat
 
     def __init__(
         self, mesh: Mesh, purpose: Purpose, number: int, divides: bool, seed_per_rank: bool

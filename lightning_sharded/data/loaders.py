@@ -6,14 +6,10 @@ There are three cases:
 - Any other iterable is a *stream*. If all ranks get the same batches from it, they take those in
   turn. The first batches tell.
 - What the user has divided is left alone, though the ranks may get unequal numbers of batches.
-
-A training step needs all ranks. So a rank with no batch left is *idle*: it repeats one, which
-counts as a batch of no samples.
 """
 
 import contextlib
 import copy
-import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator
@@ -22,18 +18,16 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_sharded.comm.agreement import extremes, value_of_rank
 from lightning_sharded.comm.rng import isolated_rng, seed_all
-from lightning_sharded.data import upstream
+from lightning_sharded.data import passes, upstream
 from lightning_sharded.data.context import LoaderContext, Purpose
+from lightning_sharded.data.passes import Counted, Pass
 from lightning_sharded.data.peers import batch_fingerprint, count_samples
 from lightning_sharded.data.samplers import RankBatches, Source, batch_size_of
-from lightning_sharded.tensors.upstream import tree_map
 
-Counted = tuple[Any, int]  # a batch, and its number of samples
 _CPU = torch.device("cpu")
 _EMPTY_STATE = {"state_dict": dict, "load_state_dict": id}
 
@@ -47,7 +41,7 @@ class RankLoader:
     """
 
     __slots__ = (
-        *("original", "context", "batches", "changes", "longest", "is_even", "is_spare"),
+        *("original", "context", "batches", "changes", "longest", "is_even"),
         *("_is_stream", "_takes_turns", "_started", "_has_empty_state"),
     )
 
@@ -57,7 +51,6 @@ class RankLoader:
         self.changes: dict[str, Any] = {}  # the attributes that the loader has while we iterate it
         self.batches: RankBatches | None = None
         self.longest, self.is_even = 0, False  # by `compare_with_other_ranks`
-        self.is_spare = False  # whether this rank's last pass over a stream was one repeat
         is_torchs = isinstance(self.original, DataLoader)
         self._is_stream = not is_torchs or isinstance(self.original.dataset, IterableDataset)
         can_divide = context.divides and context.ranks.size > 1
@@ -157,14 +150,17 @@ class RankLoader:
         is_ours = self.batches is not None or self._takes_turns is not False
         return not (is_ours or self.context.ranks.size == 1 or self.is_even)
 
-    def __iter__(self) -> "Pass":
+    def __iter__(self) -> Pass:
         context = self.context
         context.begin_pass()
         started, self._started = self._started, None
         batches = self._start() if started is None else started
-        if self.batches is not None:
-            return Pass(self._counted_by_sampler(batches), context)
-        return Pass(self._shared_out(batches), context)
+        if (sampler := self.batches) is None:
+            return Pass(self._shared_out(batches), context)
+        counts, sampler.sample_counts = sampler.sample_counts, None
+        return Pass(
+            passes.from_our_sampler(batches, sampler, counts, context, self._count), context
+        )
 
     # The user's loader, with our samplers and random numbers.
 
@@ -239,38 +235,16 @@ class RankLoader:
     def _count(self, batch: Any) -> int:
         return count_samples(batch, batch_size_of(self.original))
 
-    # A map-style loader with our sampler.
-
-    def _counted_by_sampler(self, batches: Iterator[Any]) -> Iterator[Counted]:
-        sampler = self.batches
-        assert sampler is not None
-        counts, sampler.sample_counts = sampler.sample_counts, None
-
-        def counted() -> Iterator[Counted]:
-            # A subclass whose `__iter__` is a generator starts its sampler only with a batch.
-            own, has_batches = counts, False
-            for batch in batches:
-                own = sampler.sample_counts if own is None else own
-                samples = own.popleft() if own else None
-                if samples == 0 and not self.context.is_training(has_batches):
-                    continue
-                has_batches = True
-                yield batch, self._count(batch) if samples is None else samples
-            self._wait_if_uneven(sampler.may_be_uneven)
-
-        return counted()
-
-    def _wait_if_uneven(self, is_uneven: bool) -> None:
-        """In the user's own loop, what follows the loader must not meet a sync inside it."""
-        if is_uneven and self.context.purpose is Purpose.ANY:
-            self.context.lockstep.wait_for_loaders()
-
     # A stream, or what the user has divided.
 
     def _shared_out(self, batches: Iterator[Any]) -> Iterator[Counted]:
         if self._takes_turns is None:
             batches = self._compared(batches)
-        yield from self._in_turn(batches) if self._takes_turns else self._own(batches)
+        if self._takes_turns:
+            yield from passes.in_turn(batches, self._drops_last, self.context, self._count)
+        else:
+            may_be_uneven = self.asks_before_each_batch
+            yield from passes.already_divided(batches, may_be_uneven, self.context, self._count)
 
     def look_ahead(self) -> None:
         """Find out now whether the ranks take a stream's batches in turn. A collective."""
@@ -300,48 +274,6 @@ class RankLoader:
             self._takes_turns = True
         return chain(seen, batches)
 
-    def _in_turn(self, batches: Iterator[Any]) -> Iterator[Counted]:
-        context, has_batches, count = self.context, False, 0
-        ranks, rank = context.ranks.size, context.ranks.rank
-        self.is_spare = False
-        while True:
-            kept, count = None, 0
-            for count, batch in enumerate(islice(batches, ranks), start=1):
-                kept = batch if count in (1, rank + 1) else kept
-            if count == 0 or (count < ranks and self._drops_last):
-                break
-            # Code at the end of an evaluation often fails on a rank that has had no batch.
-            is_evaluating = context.purpose in (Purpose.EVALUATE, Purpose.PREDICT)
-            self.is_spare = count <= rank and not has_batches and is_evaluating
-            if count > rank:
-                yield kept, self._count(kept)
-            elif self.is_spare or context.is_training(has_batches):
-                yield kept, 0
-            has_batches = True
-            if count < ranks:
-                break
-        self._wait_if_uneven(count > 0)
-
-    def _own(self, batches: Iterator[Any]) -> Iterator[Counted]:
-        context, end = self.context, object()
-        first: list[Any] = []  # a copy of the batch to repeat
-        for index in itertools.count():
-            batch = next(batches, end)
-            if index == 0 and batch is not end:
-                first = [_copied(batch)]
-            has_batch = [batch is not end]
-            # In the user's own loop, a first batch may be one that rank 0 alone looks at.
-            may_ask = index > 0 or context.purpose is Purpose.TRAIN
-            if self.asks_before_each_batch and may_ask and context.is_training(index > 0):
-                has_batch = context.exchange("the next batch", batch is not end) or has_batch
-            if not any(has_batch):
-                break
-            if index == 0 and not all(has_batch):
-                lent = context.exchange("a batch to repeat", first) or []
-                first = first or next(filter(None, lent))
-            yield (_copied(first[0]), 0) if batch is end else (batch, self._count(batch))
-        self._wait_if_uneven(context.ranks.size > 1)
-
 
 class RankDataLoader(RankLoader, DataLoader[Any]):  # type: ignore[misc]
     """A `RankLoader` for code that expects a `DataLoader`."""
@@ -352,29 +284,9 @@ class RankDataLoader(RankLoader, DataLoader[Any]):  # type: ignore[misc]
         return vars(self.original) | self.changes
 
 
-class Pass(Iterator[Any]):
-    """One iteration of a `RankLoader`."""
-
-    samples = 0  # of the latest batch
-
-    def __init__(self, batches: Iterator[Counted], context: LoaderContext) -> None:
-        self._batches, self._context = batches, context
-
-    def __next__(self) -> Any:
-        self._context.before_fetch(self)
-        batch, self.samples = next(self._batches)
-        self._context.on_batch(self, self.samples)
-        return batch
-
-
 def for_this_rank(loader: Any, context: LoaderContext) -> RankLoader:
     """Return what to iterate in place of the user's loader."""
     return (RankDataLoader if isinstance(loader, DataLoader) else RankLoader)(loader, context)
-
-
-def _copied(batch: Any) -> Any:
-    """With the same tensors. A step may take entries out of its batch."""
-    return tree_map(lambda leaf: leaf if isinstance(leaf, Tensor) else copy.copy(leaf), batch)
 
 
 def _seed_worker(then: Callable[[int], None] | None, rank: int, worker: int) -> None:

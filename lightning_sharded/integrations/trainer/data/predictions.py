@@ -51,7 +51,8 @@ def gather(outputs: list[Any] | None, loaders: Any, mesh: Mesh) -> list[Any]:
 
 def _interleave(outputs: list[Any], loader: Any, mesh: Mesh) -> list[Any]:
     batches = unwrap_index_recorder(getattr(loader, "batch_sampler", None))
-    if loader.is_spare or getattr(batches or getattr(loader, "sampler", None), "is_spare", False):
+    sampler = batches or getattr(loader, "sampler", None)
+    if loader.context.is_spare or getattr(sampler, "is_spare", False):
         outputs = []
     missing = object()
     turns = zip_longest(*gather_objects(outputs, mesh.distinct_batches.control), fillvalue=missing)

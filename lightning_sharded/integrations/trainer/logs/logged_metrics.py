@@ -108,7 +108,7 @@ class LoggedMetrics:
 
     def _repeats(self, loader: RankLoader) -> bool:
         is_on_every_rank = loader.batches is not None and loader.batches.is_on_every_rank
-        return loader.is_spare or (is_on_every_rank and self._ranks.rank > 0)
+        return loader.context.is_spare or (is_on_every_rank and self._ranks.rank > 0)
 
     def _end_batch(self) -> None:
         assert self._values is not None

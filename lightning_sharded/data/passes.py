@@ -1,0 +1,116 @@
+"""One iteration of a loader on one rank: which batches it hands out, and how many samples count.
+
+A training step needs all ranks. So a rank with no batch left is *idle*: it repeats one, which
+counts as a batch of no samples.
+"""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from lightning_sharded.data.context import LoaderContext, Purpose
+from lightning_sharded.data.samplers import RankBatches
+from lightning_sharded.tensors.upstream import tree_map
+
+Counted = tuple[Any, int]  # a batch, and its number of samples
+Count = Callable[[Any], int]
+
+
+class Pass(Iterator[Any]):
+    """Hands out the batches, and tells the loader's context of each."""
+
+    samples = 0  # of the latest batch
+
+    def __init__(self, batches: Iterator[Counted], context: LoaderContext) -> None:
+        self._batches, self._context = batches, context
+
+    def __next__(self) -> Any:
+        self._context.before_fetch(self)
+        batch, self.samples = next(self._batches)
+        self._context.on_batch(self, self.samples)
+        return batch
+
+
+def from_our_sampler(
+    batches: Iterator[Any],
+    sampler: RankBatches,
+    counts: deque[int | None] | None,
+    context: LoaderContext,
+    count: Count,
+) -> Iterator[Counted]:
+    """Yield the batches of a map-style loader. `counts` is where its sampler notes their sizes."""
+    has_batches = False
+    for batch in batches:
+        # A subclass whose `__iter__` is a generator starts its sampler only with a batch.
+        counts = sampler.sample_counts if counts is None else counts
+        samples = counts.popleft() if counts else None
+        if samples != 0 or context.is_training(has_batches):
+            has_batches = True
+            yield batch, count(batch) if samples is None else samples
+    if sampler.may_be_uneven:
+        _wait_for_others(context)
+
+
+def in_turn(
+    batches: Iterator[Any], drops_last: bool, context: LoaderContext, count: Count
+) -> Iterator[Counted]:
+    """Yield this rank's turns of the batches that all ranks get."""
+    ranks, rank, has_batches = context.ranks.size, context.ranks.rank, False
+    context.is_spare = False
+    while True:
+        kept, found = None, 0
+        for found, batch in enumerate(itertools.islice(batches, ranks), start=1):
+            kept = batch if found in (1, rank + 1) else kept
+        if found == 0 or (found < ranks and drops_last):
+            return
+        # Code at the end of an evaluation often fails on a rank that has had no batch.
+        is_evaluating = context.purpose in (Purpose.EVALUATE, Purpose.PREDICT)
+        context.is_spare = found <= rank and is_evaluating and not has_batches
+        if found > rank:
+            yield kept, count(kept)
+        elif context.is_spare or context.is_training(has_batches):
+            yield kept, 0
+        has_batches = True
+        if found < ranks:
+            _wait_for_others(context)
+            return
+
+
+def already_divided(
+    batches: Iterator[Any], may_be_uneven: bool, context: LoaderContext, count: Count
+) -> Iterator[Counted]:
+    """Yield this rank's own batches. In training, repeats follow until no rank has one left."""
+    end = object()
+    first: list[Any] = []  # a copy of the batch to repeat
+    for index in itertools.count():
+        batch = next(batches, end)
+        if index == 0 and batch is not end and may_be_uneven:
+            first = [_copied(batch)]
+        has_batch = [batch is not end]
+        # In the user's own loop, a first batch may be one that rank 0 alone looks at.
+        may_ask = index > 0 or context.purpose is Purpose.TRAIN
+        if may_be_uneven and may_ask and context.is_training(index > 0):
+            has_batch = context.exchange("the next batch", batch is not end) or has_batch
+        if not any(has_batch):
+            break
+        if index == 0 and not all(has_batch):
+            lent = context.exchange("a batch to repeat", first) or []
+            first = first or next(filter(None, lent))
+        yield (_copied(first[0]), 0) if batch is end else (batch, count(batch))
+    if may_be_uneven:
+        _wait_for_others(context)
+
+
+def _wait_for_others(context: LoaderContext) -> None:
+    """In the user's own loop, a sync after the loader must not meet another rank's inside it."""
+    if context.purpose is Purpose.ANY:
+        context.lockstep.wait_for_loaders()
+
+
+def _copied(batch: Any) -> Any:
+    """With the same tensors. A step may take entries out of its batch."""
+    return tree_map(lambda leaf: leaf if isinstance(leaf, Tensor) else copy.copy(leaf), batch)

@@ -24,8 +24,11 @@ def compare(model, layout, options):
     """Each ratio is of two turns in one round, the first side's time over this one's."""
     sizes, ranks = MODELS[model] | options.sizes, world_size(layout)
     works = [partial(measure, side, layout, sizes, options) for side in options.sides]
-    runs = {side: job[0] for side, job in zip(options.sides, in_turns(ranks, works), strict=True)}
-    expected, *others = (run["losses"] for side, run in runs.items() if side != "floor")
+    jobs = dict(zip(options.sides, in_turns(ranks, works), strict=True))
+    runs = {side: job[0] for side, job in jobs.items()}
+    # The peers report each rank's own loss, and we the global batch's.
+    by_rank = ([run["losses"] for run in job] for side, job in jobs.items() if side != "floor")
+    expected, *others = (torch.tensor(losses).mean(0) for losses in by_rank)
     for losses in others:
         torch.testing.assert_close(losses, expected, rtol=0, atol=1e-3)
     ratios = {}

@@ -4,6 +4,7 @@ All of it is differentiable, so its derivatives say how much each rank's gradien
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,6 +51,35 @@ def all_equal(values: Tensor) -> Tensor:
     return (values == values[0]).all()
 
 
+class SingleMean(NamedTuple):
+    """The usual case, whose derivatives need no autograd."""
+
+    value: Tensor
+    counts: Tensor  # of each part
+    total: Tensor
+    coefficient: float
+
+    def derivative(self, part: int) -> Tensor:
+        """Return that by the leaf of the part with this index."""
+        return (self.counts[part] / self.total).nan_to_num() * self.coefficient
+
+
+def single_mean(groups: Sequence[Parts], weights: Tensor) -> SingleMean | None:
+    """Return the scalar's value if it is one mean on all ranks, but for a constant factor."""
+    terms = groups[0].description.terms
+    if len(groups) > 1 or len(terms) != 1 or not goes_by_terms(groups):
+        return None
+    (term,) = terms
+    if term.template != 0 or term.kinds not in ((Kind.MEAN,), (Kind.OTHER,)):
+        return None
+    values, counts = groups[0].rows[:, FIRST_LEAF:].unbind(1)
+    counts = counts if term.kinds == (Kind.MEAN,) else weights
+    total = counts.sum()
+    value = _weighted_sum(values, counts) / total
+    value = value if term.coefficient == 1 else term.coefficient * value
+    return SingleMean(value, counts, total, term.coefficient)
+
+
 def global_value(groups: Sequence[Parts], weights: Tensor) -> Tensor:
     """Return the scalar's value on the global batch.
 
@@ -57,6 +87,8 @@ def global_value(groups: Sequence[Parts], weights: Tensor) -> Tensor:
         groups: Its parts.
         weights: How many samples each part has.
     """
+    if (mean := single_mean(groups, weights)) is not None:
+        return mean.value
     if not goes_by_terms(groups):
         return _mean(column(groups, VALUE), weights)
     holders: dict[Term, list[tuple[Tensor, Tensor]]] = {}
@@ -99,5 +131,9 @@ def _combined(kind: Kind, values: Tensor, counts: Tensor, weights: Tensor) -> Te
 
 
 def _mean(values: Tensor, counts: Tensor) -> Tensor:
+    return _weighted_sum(values, counts) / counts.sum()
+
+
+def _weighted_sum(values: Tensor, counts: Tensor) -> Tensor:
     """A part with no items often has NaN for its value."""
-    return (torch.where(counts != 0, values, 0) * counts).sum() / counts.sum()
+    return torch.where(counts != 0, values, 0) @ counts

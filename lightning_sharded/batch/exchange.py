@@ -94,6 +94,8 @@ def exchange(scalars: Sequence[Scalar], mesh: Mesh, are_alike: bool) -> dict[Has
 
 def as_vector(numbers: Sequence[Number], device: torch.device) -> Tensor:
     """Return the numbers in float64. Plain ones are filled in, since a copy would have to wait."""
+    if device.type == "cpu":
+        return torch.tensor([float(number) for number in numbers], dtype=torch.float64)
     plain = {0.0, *(number for number in numbers if not isinstance(number, Tensor))}
     filled = {value: torch.full((), value, dtype=torch.float64, device=device) for value in plain}
     tensors = [

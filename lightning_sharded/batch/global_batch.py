@@ -230,21 +230,15 @@ class GlobalBatch:
         """The engine takes the mean of the ranks' gradients, so each factor has their number."""
         own = next((parts for parts in groups if parts.own is not None), None)
         is_weighted = self._setting is None and not combine.is_weighted_by_user(groups)
-        with torch.set_grad_enabled(own is not None and is_weighted), torch.inference_mode(False):
-            if own is not None:
-                own.rows.requires_grad_()
-            loss = combine.global_value(groups, combine.column(groups, SAMPLES).detach())
-        self.latest_loss = None if own is None else own.rows.detach()[own.own, VALUE], loss.detach()
-        if self._loss is None:
-            return
-        _, columns, factors = self._loss
-        if own is None or not is_weighted:
+        _, columns, factors = self._loss or (None, [VALUE], [])
+        if own is not None and is_weighted:
+            loss, derivatives = _value_and_derivatives(groups, own, columns)
+            ranks = self._mesh.distinct_batches.size
+            factors += [None if each is None else each * ranks for each in derivatives]
+        else:
+            loss = combine.global_value(groups, combine.column(groups, SAMPLES))
             factors += [float(own is not None), *[None] * (len(columns) - 1)]
-            return
-        derivatives = torch.autograd.grad(loss, own.rows)[0][own.own]
-        derivatives = derivatives * self._mesh.distinct_batches.size
-        uses_leaves = combine.goes_by_terms(groups) and bool(own.description.terms)
-        factors += [derivatives[c] if (c != VALUE) == uses_leaves else None for c in columns]
+        self.latest_loss = None if own is None else own.rows.detach()[own.own, VALUE], loss
 
     def _has_items(self) -> Tensor | None:
         """Whether this rank's gradients count, or None if they do, or are zero by themselves."""
@@ -271,3 +265,19 @@ class GlobalBatch:
             return loss
         own, whole = self.latest_loss
         return whole if own is None else torch.where((loss == own) | own.isnan(), whole, loss)
+
+
+def _value_and_derivatives(
+    groups: list[Parts], own: Parts, columns: list[int]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Return the global loss, and its derivatives by these columns of this rank's row."""
+    assert own.own is not None
+    weights = combine.column(groups, SAMPLES)
+    if (mean := combine.single_mean(groups, weights)) is not None:
+        return mean.value, [None if c == VALUE else mean.derivative(own.own) for c in columns]
+    with torch.enable_grad():
+        own.rows.requires_grad_()
+        loss = combine.global_value(groups, weights.detach())
+    derivatives = torch.autograd.grad(loss, own.rows)[0][own.own]
+    uses_leaves = combine.goes_by_terms(groups) and bool(own.description.terms)
+    return loss.detach(), [derivatives[c] if (c != VALUE) == uses_leaves else None for c in columns]

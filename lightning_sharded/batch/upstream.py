@@ -15,7 +15,7 @@ BatchNorm = _BatchNorm
 
 def is_on(mode: TorchFunctionMode) -> bool:
     """Whether this thread's torch calls go through the mode."""
-    return any(each is mode for each in _get_current_function_mode_stack())
+    return mode in _get_current_function_mode_stack()
 
 
 def switch(mode: TorchFunctionMode, on: bool) -> None:
@@ -25,6 +25,9 @@ def switch(mode: TorchFunctionMode, on: bool) -> None:
     Only that of `set_default_device` stays at the very bottom, where torch looks for it.
     """
     others = _get_current_function_mode_stack()
+    if others == ([] if on else [mode]):  # as around each layer
+        _push_mode(mode) if on else _pop_mode()
+        return
     for _ in others:
         _pop_mode()
     modes = [each for each in others if each is not mode]

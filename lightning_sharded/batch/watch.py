@@ -108,8 +108,11 @@ class Watch(TorchFunctionMode):
         )
         kind = torch.is_grad_enabled(), given
         if kind in plain_calls:
-            with self.switched(False):
+            upstream.switch(self, False)
+            try:
                 return forward(*args, **kwargs)
+            finally:
+                upstream.switch(self, True)
         tracer, collectives = self._tracer, self.users_collectives
         leaves, samples_taken = tracer.leaves_made, set(tracer.samples_taken)
         output = forward(*args, **kwargs)

@@ -32,7 +32,6 @@ from lightning_sharded.sharding.units.sharder import Sharder
 from lightning_sharded.sharding.weights.late_parameters import NewParameterWatch
 from lightning_sharded.sharding.weights.weight import Weights
 from lightning_sharded.tensors.replicas import average_gradients
-from lightning_sharded.tensors.shards import cut_of
 from lightning_sharded.tensors.upstream import as_plain_tensors
 from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.proxies import values_of
@@ -190,10 +189,10 @@ class ShardedEngine(Engine):
 
     def _equalize_peers(self, are_alike: bool) -> None:
         if self._peers_may_differ:
-            with as_plain_tensors():
-                unsplit = [
-                    p for p in self._parameters if cut_of(p) is None and not self._is_shared(p)
-                ]
+            split = {
+                id(w.at_rest) for w in self._weights.all if w.cut is not None and w.is_attached
+            }
+            unsplit = (p for p in self._parameters if id(p) not in split and not self._is_shared(p))
             self._equalize_unsplit(unsplit, are_alike)
         self._peers_may_differ = False
 

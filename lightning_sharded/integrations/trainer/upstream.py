@@ -221,7 +221,7 @@ def show_value(trainer: Trainer, call: LogCall, value: torch.Tensor) -> None:
     if not call.on_step:
         result._computed = value
         return
-    result._forward_cache = value
+    result._forward_cache, result.has_reset = value, False
     if results.training:  # Once the batch has ended, the Trainer does not look at it again.
         names = results._forked_name(result, on_step=True)
         trainer._logger_connector._callback_metrics.update(dict.fromkeys(names, value))

@@ -132,8 +132,8 @@ class LoggedMetrics:
     def _show_global_loss(self, outputs: dict[str, Any]) -> None:
         """Callbacks such as `LearningRateFinder` go by it."""
         if "loss" in outputs and (latest := self._sharded.batch.latest_loss) is not None:
-            loss = latest[1] / self._trainer.accumulate_grad_batches
-            outputs["loss"] = loss.to(outputs["loss"].dtype).expand_as(outputs["loss"])
+            window = self._trainer.accumulate_grad_batches
+            outputs["loss"].copy_(latest[1] if window == 1 else latest[1] / window)
 
     # Epochs.
 

@@ -84,7 +84,7 @@ class LoggedValues:
                 upstream.log(trainer, call, value, batch_size)
                 return
             is_metric = isinstance(value, Metric)
-            if not is_metric:
+            if call.on_epoch and not is_metric:
                 self._earlier.setdefault(
                     (call.loop, call.key), upstream.logged_state(trainer, call)
                 )
@@ -126,7 +126,8 @@ class LoggedValues:
         for label, groups in values.items():
             assert isinstance(label, _Label)
             value, batch_size = _combined(label, groups)
-            if not label.is_metric:
+            is_new = upstream.logged_state(self._trainer, label.call) is None
+            if (label.call.on_epoch or is_new) and not label.is_metric:
                 upstream.log(self._trainer, label.call, value, batch_size)
             if label.call.on_step:
                 upstream.show_value(self._trainer, label.call, value)

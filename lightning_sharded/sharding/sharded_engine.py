@@ -189,10 +189,7 @@ class ShardedEngine(Engine):
 
     def _equalize_peers(self, are_alike: bool) -> None:
         if self._peers_may_differ:
-            split = {
-                id(w.at_rest) for w in self._weights.all if w.cut is not None and w.is_attached
-            }
-            unsplit = (p for p in self._parameters if id(p) not in split and not self._is_shared(p))
+            unsplit = (p for p in self._parameters if not (_is_split(p) or self._is_shared(p)))
             self._equalize_unsplit(unsplit, are_alike)
         self._peers_may_differ = False
 
@@ -361,3 +358,8 @@ class ShardedEngine(Engine):
     @override
     def inflight_stats(self) -> dict[str, InflightStats]:
         return {loop: registry.stats for loop, registry in self._scheduler.registries.items()}
+
+
+def _is_split(parameter: Tensor) -> bool:
+    values = values_of(parameter)
+    return values is not None and values.sharding.cut is not None

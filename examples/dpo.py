@@ -22,15 +22,13 @@ class Preferences(Chats):
     @staticmethod
     def collate(samples: list[Any]) -> Any:
         """Return a batch in which each chosen chat is followed by its rejected one."""
-        batch = padded([chat for pair in samples for chat in pair])
-        batch["answers"] = batch.pop("labels")  # The loss is a mean over pairs, not over these.
-        return batch
+        return padded([chat for pair in samples for chat in pair])
 
 
 def log_probabilities(net: nn.Module, batch: dict[str, Tensor]) -> Tensor:
     """Return how likely the model finds each row's answers."""
     logits = net(batch["input_ids"], batch["attention_mask"], use_cache=False).logits
-    each = F.cross_entropy(logits[:, :-1].float().mT, batch["answers"][:, 1:], reduction="none")
+    each = F.cross_entropy(logits[:, :-1].float().mT, batch["labels"][:, 1:], reduction="none")
     return -each.sum(dim=1)
 
 
@@ -55,7 +53,7 @@ class DPO(LightningModule):
             at_start = log_probabilities(self.reference, batch)
         chosen, rejected = (log_probabilities(self.net, batch) - at_start).view(-1, 2).unbind(1)
         loss = -F.logsigmoid(self.hparams["beta"] * (chosen - rejected)).mean()
-        self.log("loss", loss, prog_bar=True, sync_dist=True)
+        self.log("loss", loss, prog_bar=True)
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

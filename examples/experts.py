@@ -32,7 +32,7 @@ class Mixture(LightningModule):
         output = self.net(batch, labels=batch, output_router_logits=True, use_cache=False)
         balance = global_load_balancing_loss(self, output.router_logits, top_k=2)
         loss: Tensor = output.loss + 0.01 * balance
-        self.log("loss", loss, prog_bar=True, sync_dist=True)
+        self.log("loss", loss, prog_bar=True)
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -82,7 +82,7 @@ class GRPO(LightningModule):
     def training_step(self, batch: list[tuple[Tensor, str]], batch_idx: int) -> Tensor:
         """Return the mean loss of this rank's prompts."""
         losses, rewards = zip(*(self.group_loss(*pair) for pair in batch), strict=True)
-        self.log("reward", torch.stack(rewards).mean(), prog_bar=True, sync_dist=True)
+        self.log("reward", torch.stack(rewards).mean(), prog_bar=True)
         return torch.stack(losses).mean()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -8,7 +8,6 @@ trainer:
     init_args:
       data_parallel_size: auto
       tensor_parallel_size: auto
-      seed_per_rank: true # Ranks sample different answers.
   max_steps: 4
   gradient_clip_val: 1.0
   log_every_n_steps: 1

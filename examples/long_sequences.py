@@ -26,7 +26,7 @@ class LongReader(LightningModule):
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
         """Return the mean loss of all the batch's tokens."""
         loss: Tensor = self.net(batch, labels=batch, use_cache=False).loss
-        self.log("loss", loss, prog_bar=True, sync_dist=True)
+        self.log("loss", loss, prog_bar=True)
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

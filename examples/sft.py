@@ -42,12 +42,9 @@ class ChatModel(LightningModule):
         self.net = net
 
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
-        """Return the mean over this rank's tokens, and log that over all ranks'."""
+        """Return the mean loss of the answers' tokens."""
         loss: Tensor = self.net(**batch, use_cache=False).loss
-        count = (batch["labels"][:, 1:] != -100).sum()
-        own = torch.stack([loss.detach().nan_to_num() * count, count])
-        total, tokens = self.all_gather(own).view(-1, 2).sum(0)
-        self.log("loss", total / tokens, prog_bar=True)
+        self.log("loss", loss, prog_bar=True)
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -8,7 +8,6 @@ trainer:
     init_args:
       data_parallel_size: auto
       tensor_parallel_size: auto
-      loss_weight: causal_lm # Each token counts the same, on any layout.
   max_steps: 12
   gradient_clip_val: 1.0
   log_every_n_steps: 1

@@ -43,14 +43,15 @@ class Rhyme(LightningModule):
         return self.head(x)
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
-        """Return this rank's loss, and now and then print the mean of all ranks."""
-        loss = F.cross_entropy(self(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
-        step = self.global_step + 1
-        if step % 10 == 0:
-            self.print(f"step {step}: loss {self.all_gather(loss).mean():.4f}", flush=True)
-        if step == self.crash_at:
+        """Return the mean loss of the batch."""
+        return F.cross_entropy(self(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+
+    def on_train_batch_end(self, outputs: dict[str, Tensor], batch: Tensor, batch_idx: int) -> None:
+        """Print the loss now and then."""
+        if self.global_step % 10 == 0:
+            self.print(f"step {self.global_step}: loss {outputs['loss']:.4f}", flush=True)
+        if self.global_step == self.crash_at:
             os.kill(os.getpid(), signal.SIGKILL)
-        return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Return AdamW."""

@@ -43,7 +43,7 @@ class Distillation(NextToken):
         with torch.no_grad():
             taught = self.teacher(batch[:, :-1], use_cache=False).logits.softmax(-1)
         loss = F.cross_entropy(self(batch[:, :-1]).flatten(0, 1), taught.flatten(0, 1))
-        self.log("train_loss", loss, prog_bar=True, sync_dist=True)
+        self.log("train_loss", loss, prog_bar=True)
         return loss
 
     def generate(self, prompt: Tensor) -> Tensor:
@@ -59,4 +59,4 @@ class Distillation(NextToken):
     def validation_step(self, batch: Tensor, batch_idx: int) -> None:
         super().validation_step(batch, batch_idx)
         lengths = [len(self.generate(row[:8])) for row in batch]
-        self.log("val_generated", sum(lengths) / len(lengths), prog_bar=True, sync_dist=True)
+        self.log("val_generated", sum(lengths) / len(lengths), prog_bar=True)

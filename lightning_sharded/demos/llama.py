@@ -104,16 +104,16 @@ class NextToken(LightningModule):
     @override
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
         loss = self.loss(batch)
-        self.log("train_loss", loss, prog_bar=True, sync_dist=True)
+        self.log("train_loss", loss, prog_bar=True)
         return loss
 
     @override
     def validation_step(self, batch: Tensor, batch_idx: int) -> None:
-        self.log("val_loss", self.loss(batch), prog_bar=True, sync_dist=True)
+        self.log("val_loss", self.loss(batch), prog_bar=True)
 
     @override
     def test_step(self, batch: Tensor, batch_idx: int) -> None:
-        self.log("test_loss", self.loss(batch), sync_dist=True)
+        self.log("test_loss", self.loss(batch))
 
     @override
     def predict_step(self, batch: Tensor, batch_idx: int) -> Tensor:

@@ -17,6 +17,7 @@ from lightning_sharded.checkpoint.stored import with_all_loaded
 from lightning_sharded.checkpoint.tree import OWN_KEY, STATE_KEYS
 from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.data.samplers import RankBatches
 from lightning_sharded.modules.upstream import child_slots
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.runtime.state.restore import Restore
@@ -95,6 +96,7 @@ class Saved:
         else:
             keys = self._guess_keys(state)
         self._loaders = keys.get("loaders", {})
+        self._has_ours = "backward_passes" in keys  # Release 0.4.0 saved Lightning's samplers.
         self._has_keys = len(keys["modules"]) > 1
         if keys["modules"] or not self.entries.get("state_dict", True):
             weights = self.entries.pop("state_dict")
@@ -131,7 +133,7 @@ class Saved:
         if modules or optimizers:
             self._load_tensors(modules, optimizers, strict, sharded)
         for key in (key for key in found if key not in modules and key not in optimizers):
-            value = self._own_loader_state(key, sharded, with_all_loaded(self.entries.pop(key)))
+            value = self._own_loader_state(key, state[key], sharded)
             if _is_stateful(state[key]):
                 state[key].load_state_dict(value)
             else:
@@ -162,9 +164,12 @@ class Saved:
             restore.load_weights(engine)
             restore.load_optimizers(engine, list(optimizers.values()))
 
-    def _own_loader_state(self, key: str, sharded: ShardedModel, first_ranks: Any) -> Any:
+    def _own_loader_state(self, key: str, holder: object, sharded: ShardedModel) -> Any:
+        first_ranks = with_all_loaded(self.entries.pop(key))
         ranks, states = sharded.mesh.distinct_batches, self._loaders.get(key)
-        if states is not None and len(states) != ranks.size:
+        # Our sampler's state is a position in the whole epoch, which suits any number of ranks.
+        is_ours = isinstance(getattr(holder, "batch_sampler", None), RankBatches)
+        if states is not None and len(states) != ranks.size and not (is_ours and self._has_ours):
             warn_on_first_rank(
                 f'"{key}" was saved by {len(states)} data-parallel ranks, so all now take the '
                 "first one's position. The rest of its epoch may repeat and miss samples."

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -50,6 +50,7 @@ class Leaf:
     value: Number
     count: Number = 1.0
     is_torchs_loss: bool = False  # whose gradient is zero if it has no items
+    origin: Hashable = None  # the place in the program that computed it, if we saw that
     size = 1
 
     @property

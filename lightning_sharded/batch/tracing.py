@@ -1,7 +1,13 @@
 """Finding the formulas of a step's scalars, from the torch calls that made them."""
 
-from collections.abc import Callable, Sequence
+import functools
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from itertools import islice
+from types import CodeType
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -27,6 +33,7 @@ Options = dict[str, Any]
 
 LARGEST_FORMULA = 200
 LARGEST_SYNCED_COUNT = 8  # numbers from each rank
+_ORIGIN_DEPTH = 16  # frames
 _LOSSES = frozenset(
     "binary_cross_entropy binary_cross_entropy_with_logits cross_entropy gaussian_nll_loss "
     "huber_loss kl_div l1_loss mse_loss nll_loss poisson_nll_loss smooth_l1_loss "
@@ -100,16 +107,16 @@ class Tracer:
 
     def may_be_a_loop_over_samples(self, formula: Formula) -> bool:
         """Whether its means may be one for each sample, which then match none of another rank."""
-        parts = list(walk(formula))
+        parts, samples = list(walk(formula)), max(self.samples, 1)
         operations = [part for part in parts if isinstance(part, Operation)]
-        if not any(operation.name == "add" for operation in operations):
-            return False
+        if samples == 1:  # A loop of one turn shows only in how its sum begins.
+            is_loop = any(map(_begins_a_sum, operations))
+        else:
+            origins = Counter(part.origin for part in parts if isinstance(part, Leaf))
+            is_loop = any(count > 1 for origin, count in origins.items() if origin is not None)
         scales = {(each.name, each.operands[-1]) for each in operations}
-        means = sum(isinstance(p, Leaf) and p.kind is not Kind.FACTOR for p in parts)
-        samples = max(self.samples, 1)
         is_averaged = bool(scales & {("div", samples), ("mul", 1 / samples)})
-        is_taken_apart = len(self.samples_taken) >= samples and means >= min(samples, 2)
-        return is_taken_apart or (is_averaged and means % samples == 0)
+        return is_loop and (is_averaged or len(self.samples_taken) >= samples)
 
     def note_sync(self, own: Tensor, result: Tensor) -> None:
         """Note a collective of the user's, by which they may weight the loss themselves."""
@@ -187,7 +194,8 @@ class Tracer:
         self, tensor: Tensor, kind: Kind, count: Number = 1.0, is_torchs_loss: bool = False
     ) -> Leaf:
         self.leaves_made += 1
-        leaf = Leaf(kind, tensor.clone(), count, is_torchs_loss)  # `loss += x` changes the tensor.
+        # A copy, since `loss += other` changes the tensor.
+        leaf = Leaf(kind, tensor.clone(), count, is_torchs_loss, _origin())
         self._remember(tensor, leaf)
         return leaf
 
@@ -330,6 +338,25 @@ def _is_scalar(value: object) -> TypeGuard[Tensor]:
     if type(value) is not Tensor or value.ndim > 1 or value.is_nested:
         return False
     return value.numel() == 1 and not value.is_complex()
+
+
+def _origin() -> Hashable:
+    """Where in the program we are. The turns of a loop have the same, and no two other calls."""
+    frames = islice(traceback.walk_stack(sys._getframe()), _ORIGIN_DEPTH)
+    return hash(tuple(_position(frame.f_code, frame.f_lasti) for frame, _ in frames))
+
+
+@functools.lru_cache(maxsize=4096)
+def _position(code: CodeType, offset: int) -> Hashable:
+    """Lines and columns, since Python makes a call from another offset once it has optimized it."""
+    return next(islice(code.co_positions(), offset // 2, None))
+
+
+def _begins_a_sum(operation: Operation) -> bool:
+    """Whether it adds to 0 or to a tensor of unknown origin, or adds up a stack of one."""
+    starts = (each for each in operation.operands if not isinstance(each, Operation))
+    has_start = any(each == 0 or getattr(each, "origin", 0) is None for each in starts)
+    return operation.name == "add" and (has_start or len(operation.operands) == 1)
 
 
 def _takes_rows(name: str, args: Arguments) -> bool:

@@ -105,6 +105,8 @@ LOSSES = {
         mean(z, y) + 0.3 * mean(z.flip(-1), y.flip(1)) + 1e-2 * z.logsumexp(-1).square().mean()
     ),
     "stack": lambda z, y: torch.stack([mean(z, y), *(mean(z * n, y) for n in range(4))]).mean(),
+    "mean of two": lambda z, y: (mean(z, y) + mean(z.flip(-1), y)) / 2,
+    "mean of three": lambda z, y: (mean(z, y) + mean(z.flip(-1), y) + z.square().mean()) / 3,
     "in place": in_place,
     "masked sum": lambda z, y: masked(z, y).sum() / (y >= 0).sum(),
     "clamped count": lambda z, y: masked(z, y).sum() / (y >= 0).sum().clamp(min=1),

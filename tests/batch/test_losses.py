@@ -51,6 +51,23 @@ def test_split_model_with_accumulation_and_clipping(layout, options):
     assert_matches_reference(layout, scenario)
 
 
+def test_one_sample_for_each_rank():
+    def scenario(run):
+        results, data = {}, DataLoader(ragged(7, (1,)), 2 // run.dp)
+        for name in (
+            "cross-entropy",
+            "two heads and a z-loss",
+            "each row's own mean",
+            "loop over rows",
+        ):
+            model = Tagger(lambda z, y, name=name: LOSSES[name](z, y) / 1)
+            run.trainer().fit(model, data)
+            results[name] = weights_of(model)
+        return results
+
+    assert_matches_reference("2x1", scenario)
+
+
 SOME = ("cross-entropy", "two heads and a z-loss", "masked sum", "fused")
 
 

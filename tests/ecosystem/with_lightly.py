@@ -39,12 +39,11 @@ class BYOL(pl.LightningModule):
 def scenario(job):
     torch.manual_seed(0)
     model, images = BYOL(), torch.randn(8, 2, 3, 32, 32, dtype=torch.float64)
-    # Every rank gets the whole batch, so that its BatchNorm sees what one device's does.
-    options = {"max_epochs": 2, "use_distributed_sampler": False, "enable_checkpointing": False}
+    options = {"max_epochs": 2, "enable_checkpointing": False}
     trainer = pl.Trainer(
         precision="64-true", **options, **QUIET, **job.devices("pytorch_lightning")
     )
-    trainer.fit(model, DataLoader(images, len(images)))
+    trainer.fit(model, DataLoader(images, len(images) // job.run.dp))
     if trainer.is_global_zero:
         torch.save(model.online[0].state_dict(), "backbone.pt")
     trainer.strategy.barrier()

@@ -79,11 +79,14 @@ def test_waiting_for_a_slow_rank_is_communication():
 
     def scenario(run):
         run.fit(Slow(), tokens(48), callbacks=[ShardedThroughputMonitor()], log_every_n_steps=2)
-        return run.last_trainer.callback_metrics["train/communication_wait_seconds"].item()
+        metrics = run.last_trainer.callback_metrics
+        waited = metrics["train/communication_wait_seconds"].item()
+        return waited, GLOBAL_BATCH / metrics["train/samples_per_sec"].item()
 
-    # One of the two ranks waits.
-    assert 0.2 < launch("2x1", scenario)[0] < 0.45
-    assert launch("1x1", scenario)[0] < 0.01
+    # One of the two ranks waits. The other's sleep is no wait, however busy the machine is.
+    waited, step = launch("2x1", scenario)[0]
+    assert 0.2 < waited <= step - 0.25
+    assert launch("1x1", scenario)[0][0] < 0.01
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])

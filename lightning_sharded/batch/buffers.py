@@ -2,8 +2,9 @@
 
 A changed buffer takes the mean over the ranks that changed it, weighted by their samples. That is
 one device's value for a moving average of batch means. A running maximum or minimum takes that. A
-mean would mix up the rows of a queue of samples, so that takes the first such rank's values, as
-integers do. A buffer that is not persistent is a rank's own.
+buffer that is written by index takes each element from the first rank that changed it. A mean would
+mix up the rows of a queue of samples and shrink noise, so those take the first such rank's values,
+as integers do. A buffer that is not persistent is a rank's own.
 """
 
 import zlib
@@ -29,14 +30,17 @@ class Rule(IntEnum):
     MEAN = 0
     MAXIMUM = 1
     MINIMUM = 2
-    FIRST = 3
+    BY_ELEMENT = 3
+    FIRST = 4
 
 
 _RULE_OF_CALL = {
     **dict.fromkeys(["max", "maximum", "fmax"], Rule.MAXIMUM),
     **dict.fromkeys(["min", "minimum", "fmin"], Rule.MINIMUM),
-    **dict.fromkeys("cat concat roll __setitem__ index_copy_ index_put_".split(), Rule.FIRST),
+    **dict.fromkeys(["__setitem__", "index_copy_", "index_put_", "scatter_"], Rule.BY_ELEMENT),
+    **dict.fromkeys(["cat", "concat", "roll"], Rule.FIRST),
 }
+_ARITHMETIC = frozenset("add add_ sub sub_ mul mul_ div div_ lerp lerp_ __rsub__".split())
 _PARTS = ("__getitem__", "narrow", "select")
 
 
@@ -60,12 +64,15 @@ class Buffers:
         self._marks: list[tuple[Tensor | None, int]] = []
         self._aliases: dict[int, tuple[int, bool, Tensor]] = {}  # position, and whether a part
         self._touched: set[int] = set()  # through `.data`, which leaves no other trace
+        self._averaged: set[int] = set()  # whose old values go into arithmetic
+        self._before_writes: dict[int, Tensor] = {}  # of those that are written by index
+        self.has_sampled = False  # whether the step has drawn numbers, other than for dropout
 
     def take_up(self, model: nn.Module, local_batchnorm: bool) -> None:
         """Find the model's buffers."""
         self._local_batchnorm = local_batchnorm
         self._places = [(m, name) for m in model.modules() for name in persistent_buffers(m)]
-        self._rules = {}
+        self._rules, self._averaged, self._before_writes = {}, set(), {}
         self._mark()
 
     def must_watch(self, layer: nn.Module) -> bool:
@@ -90,6 +97,13 @@ class Buffers:
             if buffer is not None
         }
 
+    def before(self, name: str, args: tuple[Any, ...]) -> None:
+        """Note a torch call that is about to run."""
+        if _RULE_OF_CALL.get(name) is Rule.BY_ELEMENT and id(args[0]) in self._aliases:
+            position = self._aliases[id(args[0])][0]
+            if position not in self._before_writes:
+                self._before_writes[position] = getattr(*self._places[position]).detach().clone()
+
     def note(self, func: Any, args: tuple[Any, ...], result: Any) -> None:
         """Note a torch call that has returned."""
         if not (self._aliases and args):
@@ -104,6 +118,8 @@ class Buffers:
     ) -> None:
         takes_all = len(args) > 1 and (args[1] is ... or _is_everything(args[1]))
         is_target = alias is args[0]
+        if name in _ARITHMETIC:
+            self._averaged.add(position)
         if name == "data":
             self._touched.add(position)
         if name in ("data", "detach", *_PARTS) and is_target and isinstance(result, Tensor):
@@ -113,7 +129,7 @@ class Buffers:
         compares_two = len(args) > 1 and isinstance(args[1], Tensor)
         if rule in (Rule.MAXIMUM, Rule.MINIMUM) and not compares_two:
             return
-        if rule is Rule.FIRST and (takes_all or not (is_target or name in ("cat", "concat"))):
+        if rule >= Rule.BY_ELEMENT and (takes_all or not (is_target or name in ("cat", "concat"))):
             return
         self._rules[position] = max(rule, self._rules.get(position, Rule.MEAN))
 
@@ -134,7 +150,8 @@ class Buffers:
     def _change(self, position: int, buffer: Tensor, writes: int | None) -> Change:
         rule = self._rules.get(position, Rule.MEAN)
         is_norm = isinstance(self._places[position][0], upstream.BatchNorm)
-        if is_norm or (rule is Rule.MEAN and not buffer.is_floating_point()):
+        may_be_noise = self.has_sampled and position not in self._averaged
+        if is_norm or (rule is Rule.MEAN and (may_be_noise or not buffer.is_floating_point())):
             rule = Rule.FIRST
         return Change(position, tuple(buffer.shape), rule, writes)
 
@@ -155,6 +172,7 @@ class Buffers:
             has_one_shape = len({change.shape for change in by_rank.values()}) == 1
             if has_one_shape and not (is_on_all and first.writes is not None):
                 self._share(position, by_rank, samples)
+        self._before_writes = {}
         if by_position:
             self._mark()
 
@@ -169,6 +187,9 @@ class Buffers:
         if rule is Rule.FIRST:
             source = max(by_rank, key=lambda rank: by_rank[rank].writes or 0)
             dist.broadcast(own.view(-1).view(torch.uint8), group=ranks.group, group_src=source)
+        elif rule is Rule.BY_ELEMENT:
+            earlier = self._before_writes.get(position, own) if has_changed else own
+            own = self._by_element(own, earlier, first_rank=min(by_rank))
         elif rule is Rule.MEAN:
             own = weighted_mean(own, samples * has_changed, ranks.group)
         else:
@@ -176,6 +197,16 @@ class Buffers:
             dist.all_reduce(own, operation, group=ranks.group)
         # Past autograd, which may have saved the buffer for a later backward pass.
         buffer.data.copy_(own)
+
+    def _by_element(self, own: Tensor, earlier: Tensor, first_rank: int) -> Tensor:
+        ranks = self._mesh.distinct_batches
+        is_new = own != earlier.to(own.device) if own.shape == earlier.shape else own == own
+        source = torch.where(is_new, ranks.rank, ranks.size).int()
+        dist.all_reduce(source, dist.ReduceOp.MIN, group=ranks.group)
+        is_source = source.where(source < ranks.size, first_rank) == ranks.rank
+        merged = torch.where(is_source, own, torch.zeros_like(own))
+        dist.all_reduce(merged.view(-1).view(torch.uint8), group=ranks.group)
+        return merged
 
     def make_equal(self) -> None:
         """Compare all the values, to find the changes that no step saw. All ranks must call it.
@@ -195,6 +226,7 @@ class Buffers:
                 changes = gather_objects(change, mesh.distinct_batches.control)
                 self._share(position, dict(enumerate(changes)), samples=1)
                 broadcast_from_first([buffer], mesh.same_batch.group, mesh.device)
+        self._before_writes = {}
         self._mark()
 
 

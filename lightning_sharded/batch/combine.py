@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_sharded.batch.exchange import FIRST_LEAF, VALUE, Parts
 from lightning_sharded.batch.formulas import Kind, Term, evaluate
 
-_UNKNOWN = Term(0, (Kind.OTHER,), 1.0, 0)
+_UNKNOWN = Term(0, (Kind.OTHER,), 1.0, (None,), 0)
 
 
 def is_weighted_by_user(groups: Sequence[Parts]) -> bool:
@@ -27,14 +27,22 @@ def is_weighted_by_user(groups: Sequence[Parts]) -> bool:
 
 def goes_by_terms(groups: Sequence[Parts]) -> bool:
     """Whether we can follow the formulas. If not, the scalar is taken for a mean over samples."""
-    is_loop = all(parts.description.may_be_a_loop_over_samples for parts in groups)
+    has_turns, takes_apart = zip(*(parts.description.loop_signs for parts in groups), strict=True)
+    is_loop = all(has_turns) and any(takes_apart)
     return not (is_loop or is_weighted_by_user(groups)) and _have_matching_terms(groups)
 
 
 def _have_matching_terms(groups: Sequence[Parts]) -> bool:
     """Some ranks may lack a term, as after `if mask.any():`. One must then have all of them."""
-    counted = [{t for t in parts.description.terms if t.is_counted} for parts in groups]
+    counted = [{term for term in terms if term.is_counted} for terms in _terms_of(groups)]
     return len(counted) == 1 or set().union(*counted) in counted
+
+
+def _terms_of(groups: Sequence[Parts]) -> list[tuple[Term, ...]]:
+    """Terms match by their place in the program, or by their order if all ranks have the same."""
+    terms = [parts.description.terms for parts in groups]
+    are_alike = len({tuple(term.form for term in own) for own in terms}) == 1
+    return terms[:1] * len(terms) if are_alike else terms
 
 
 def column(groups: Sequence[Parts], index: int) -> Tensor:
@@ -92,11 +100,12 @@ def global_value(groups: Sequence[Parts], weights: Tensor) -> Tensor:
     if not goes_by_terms(groups):
         return _mean(column(groups, VALUE), weights)
     holders: dict[Term, list[tuple[Tensor, Tensor]]] = {}
-    for parts, own in zip(groups, weights.split([len(p.rows) for p in groups]), strict=True):
+    by_group = weights.split([len(parts.rows) for parts in groups])
+    for parts, terms, own in zip(groups, _terms_of(groups), by_group, strict=True):
         start = FIRST_LEAF
-        if not parts.description.terms:  # Its value stands where a leaf's would.
+        if not terms:  # Its value stands where a leaf's would.
             holders.setdefault(_UNKNOWN, []).append((parts.rows[:, VALUE, None].expand(-1, 2), own))
-        for term in parts.description.terms:
+        for term in terms:
             end = start + 2 * len(term.kinds)
             holders.setdefault(term, []).append((parts.rows[:, start:end], own))
             start = end

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sharded.batch.formulas import Kind, Number, Term
+from lightning_sharded.batch.sample_loops import LoopSigns
 from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.collectives import all_gather
 from lightning_sharded.comm.mesh import Mesh
@@ -22,7 +23,7 @@ class Description(NamedTuple):
 
     label: Hashable
     terms: tuple[Term, ...]
-    may_be_a_loop_over_samples: bool = False
+    loop_signs: LoopSigns = LoopSigns()
     uses_synced_count: bool = False
     follows_synced_count: bool = False
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -50,7 +50,8 @@ class Leaf:
     value: Number
     count: Number = 1.0
     is_torchs_loss: bool = False  # whose gradient is zero if it has no items
-    origin: Hashable = None  # the place in the program that computed it, if we saw that
+    origin: int | None = None  # the place in the program that computed it, if we saw that
+    reduced_shape: tuple[int, ...] | None = None
     size = 1
 
     @property
@@ -101,7 +102,13 @@ class Term(NamedTuple):
     template: Any
     kinds: tuple[Kind, ...]  # of the leaves
     coefficient: float
+    origins: tuple[int | None, ...]  # of the leaves
     occurrence: int  # among the terms that are otherwise equal
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """What it computes, wherever in the program."""
+        return self.template, self.kinds, self.coefficient
 
     @property
     def is_counted(self) -> bool:
@@ -120,16 +127,17 @@ def evaluate(template: Any, leaves: Sequence[Tensor]) -> Any:
 def split_into_terms(formula: Formula) -> tuple[tuple[Term, ...], list[Leaf]]:
     """Return a formula's summands, and the leaves of all of them in order."""
     summands = list(_summands(formula, 1.0))
-    kinds = {getattr(part, "kind", None) for part, _ in summands}
     # Any scale could be the user's own way to make a mean of it.
-    is_total = Kind.TOTAL in kinds and all(
-        getattr(part, "is_sum", True) and abs(scale) == 1 for part, scale in summands
+    is_total = any(
+        getattr(part, "kind", None) is Kind.TOTAL and abs(scale) == 1 for part, scale in summands
     )
     sums = {Kind.SUM: Kind.TOTAL_UNLESS_EQUAL} if is_total else dict.fromkeys(_SUMS, Kind.OTHER)
     terms, leaves, seen = [], [], Counter[Any]()
     for part, coefficient in summands:
         own: list[Leaf] = []
-        key = _template(part, own, sums), tuple(leaf.kind for leaf in own), coefficient
+        template = _template(part, own, sums)
+        kinds, origins = tuple(each.kind for each in own), tuple(each.origin for each in own)
+        key = template, kinds, coefficient, origins
         terms.append(Term(*key, seen[key]))
         seen[key] += 1
         leaves += own
@@ -160,7 +168,9 @@ def _summands(formula: Formula | float, scale: float) -> Iterator[tuple[Formula 
 
 def _template(formula: Formula | float, leaves: list[Leaf], sums: dict[Kind, Kind]) -> Any:
     if isinstance(formula, Leaf):
-        leaves.append(Leaf(sums.get(formula.kind, formula.kind), formula.value, formula.count))
+        leaves.append(
+            replace(formula, kind=sums[formula.kind]) if formula.kind in sums else formula
+        )
         return len(leaves) - 1
     if not isinstance(formula, Operation):
         return formula

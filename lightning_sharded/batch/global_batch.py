@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, Literal, Protocol
+from numbers import Real
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_sharded.batch import combine
 from lightning_sharded.batch.buffers import Buffers, Change
@@ -28,6 +30,7 @@ from lightning_sharded.batch.formulas import (
     walk,
 )
 from lightning_sharded.batch.loss_weights import Count, LossWeights
+from lightning_sharded.batch.sample_loops import LoopSigns
 from lightning_sharded.batch.tracing import Tracer
 from lightning_sharded.batch.watch import Watch
 from lightning_sharded.comm.agreement import gather_objects
@@ -45,6 +48,30 @@ class Logs(Protocol):
 
     def receive(self, values: dict[Hashable, list[Parts]]) -> None:
         """Take all ranks' values."""
+
+
+class _Effects(NamedTuple):
+    """What a rank's own batches may have changed since the last backward pass."""
+
+    buffers: Sequence[Change]
+    weights: Sequence[int]
+    learning_rates: tuple[float, ...]
+
+
+def _require_same_rates(everyones: list[tuple[float, ...]]) -> None:
+    """An optimizer that is no longer used may be freed on one rank before the others."""
+    first = everyones[0]
+    for rank, other in enumerate(everyones):
+        if len(other) == len(first) and other != first:
+            own, others = next(
+                pair for pair in zip(first, other, strict=True) if pair[0] != pair[1]
+            )
+            raise ValueError(
+                f"The learning rate has become {own} on the first data-parallel rank and {others} "
+                f"on number {rank}, which update shards of the same weights. Give a scheduler a "
+                "value that is equal on all ranks: the loss from `fabric.all_reduce` or "
+                "`trainer.strategy.reduce`, or a metric that is logged with sync_dist=True."
+            )
 
 
 class _Weighted(torch.autograd.Function):
@@ -70,17 +97,21 @@ class GlobalBatch:
 
     Args:
         backward: What `Watch` calls for a direct `loss.backward()`.
+        optimizers: The model's, as they come and go.
     """
 
     def __init__(
         self,
         engine: Engine,
         backward: Callable[[Callable[..., Any], Tensor], bool],
+        optimizers: Iterable[Optimizer],
     ) -> None:
+        self._optimizers = optimizers
+        self.rounds_at_backward = 0  # of the lockstep protocol
         self._engine, self._mesh = engine, engine.mesh
         self._is_divided = engine.mesh.distinct_batches.size > 1
         self.tracer, self.buffers = Tracer(), Buffers(engine.mesh)
-        self.watch = Watch(self.tracer, self.buffers, backward)
+        self.watch = Watch(self.tracer, self.buffers, backward, self._note_sampling)
         self._samples = 1
         self.logs: Logs | None = None
         self.latest_loss: tuple[Tensor | None, Tensor] | None = None  # this rank's, and the global
@@ -107,7 +138,7 @@ class GlobalBatch:
 
     @samples.setter
     def samples(self, samples: int) -> None:
-        self._samples = self.tracer.samples = samples
+        self._samples = self.tracer.loops.samples = samples
         self._engine.note_samples(samples)
 
     @property
@@ -115,10 +146,16 @@ class GlobalBatch:
         """Whether there is anything to weight."""
         return self._is_divided or self._weights is not None
 
-    def begin_batch(self, samples: int) -> None:
+    def begin_batch(self, samples: int, batch: Any) -> None:
         """Note that this rank's next batch has so many samples, or 0 if it is a repeat."""
         self.samples, self.shares_gradients = samples, False
-        self.tracer.begin_batch(samples)
+        self.tracer.begin_batch(samples, batch)
+        self.buffers.has_sampled = False
+        self._engine.note_sampling(False)
+
+    def _note_sampling(self) -> None:
+        self.buffers.has_sampled = True
+        self._engine.note_sampling(True)
 
     def count_items(self, batch: Any) -> None:
         """Name the batch whose backward passes follow, for a `loss_weight` that counts it."""
@@ -139,7 +176,7 @@ class GlobalBatch:
         description = Description(
             label,
             terms,
-            formula is not None and self.tracer.may_be_a_loop_over_samples(formula),
+            LoopSigns() if formula is None else self.tracer.loops.signs_in(formula),
             self.tracer.uses_synced_count(value),
             self.tracer.has_synced_a_count,
         )
@@ -197,34 +234,41 @@ class GlobalBatch:
         self, engines: Callable[[], contextlib.AbstractContextManager[None]]
     ) -> Iterator[None]:
         """Surround a backward pass. `engines()` is the engine's context, which first meets."""
-        lockstep, changes = self._engine.lockstep, list[Sequence[Change]]()
+        lockstep, effects = self._engine.lockstep, list[_Effects]()
         with contextlib.ExitStack() as stack:
             if self._is_divided:
                 scalars = [] if self.logs is None else self.logs.take_pending()
                 scalars += [self._loss[0]] if self._loss and self.samples else []
-                own = self.buffers.take_changes()
-                own = own if self.samples else ()
+                own = self._take_effects()
                 lockstep.attachment = fingerprint(scalars, own)
             stack.enter_context(engines())
+            self.rounds_at_backward = lockstep.rounds
             if self._is_divided:
-                changes = self._exchange(scalars, own, lockstep.has_shared_attachment)
+                effects = self._exchange(scalars, own, lockstep.has_shared_attachment)
             if (has_items := self._has_items()) is not None:
                 stack.enter_context(self._engine.gradients_dropped_unless(has_items))
             yield
-        self.buffers.share(changes, self.samples)
+        self.buffers.share([each.buffers for each in effects], self.samples)
+        self._engine.share_written_weights([each.weights for each in effects])
 
-    def _exchange(
-        self, scalars: list[Scalar], changes: Sequence[Change], are_alike: bool
-    ) -> list[Sequence[Change]]:
+    def _take_effects(self) -> _Effects:
+        changes, weights = self.buffers.take_changes(), self._engine.take_written_weights()
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        rates = sorted(float(lr) for group in groups if isinstance(lr := group.get("lr"), Real))
+        return _Effects(changes if self.samples else (), weights, tuple(rates))
+
+    def _exchange(self, scalars: list[Scalar], own: _Effects, are_alike: bool) -> list[_Effects]:
         values, ranks = exchange(scalars, self._mesh, are_alike), self._mesh.distinct_batches
         if (groups := values.pop(_LOSS, None)) is not None:
             self._weigh(groups)
         self._loss = None
         if self.logs is not None:
             self.logs.receive(values)
-        if not are_alike:
-            return gather_objects(changes, ranks.control)
-        return [changes] * ranks.size if changes else []
+        if are_alike:
+            return [own] * ranks.size if own.buffers or own.weights else []
+        everyones = gather_objects(own, ranks.control)
+        _require_same_rates([each.learning_rates for each in everyones])
+        return everyones
 
     def _weigh(self, groups: list[Parts]) -> None:
         """The engine takes the mean of the ranks' gradients, so each factor has their number."""
@@ -256,6 +300,7 @@ class GlobalBatch:
     def end_window(self) -> None:
         """Note that an optimizer has stepped, or has skipped its step."""
         self.tracer.has_synced_a_count = False
+        self._engine.note_sampling(True)  # We may not see what follows.
         if self._weights is not None:
             self._weights.end_window()
 

@@ -4,13 +4,15 @@ import contextlib
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
 from lightning_sharded.batch import upstream
@@ -20,13 +22,40 @@ from lightning_sharded.batch.loss_weights import IGNORED_LABEL, labels_of, predi
 from lightning_sharded.batch.tracing import Tracer
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.sharding.units.grouping import choose_units
-from lightning_sharded.tensors.upstream import is_transforming
+from lightning_sharded.tensors.upstream import base_of, called_name, is_transforming
 
 _COLLECTIVES = frozenset(
     "all_gather all_gather_into_tensor all_gather_single all_reduce all_to_all all_to_all_single "
     "broadcast gather reduce reduce_scatter reduce_scatter_single reduce_scatter_tensor "
     "scatter".split()
 )
+_SAMPLING = frozenset(
+    "bernoulli bernoulli_ exponential_ multinomial normal normal_ poisson rand rand_like randint "
+    "randint_like randn randn_like random_ randperm uniform_".split()
+)
+
+
+class SamplesOfTensors:
+    """How many samples the batch has from which a tensor was made, before it reaches a model."""
+
+    def __init__(self) -> None:
+        self._samples = WeakIdKeyDictionary()
+
+    def note(self, fields: Iterable[Any], samples: int) -> None:
+        """Note the tensors of a batch that a loader hands out."""
+        self._samples.update((each, samples) for each in fields if isinstance(each, Tensor))
+
+    def pass_on(self, source: Any, result: Any) -> None:
+        """Note a call, such as the one that moves a batch to the device."""
+        if self._samples and type(source) is type(result) is Tensor and source in self._samples:
+            if not result.requires_grad:
+                self._samples[result] = self._samples[source]
+
+    def find(self, inputs: Iterable[Any]) -> int | None:
+        """Return the samples of the largest batch among these, or None if none is known."""
+        tensors = (each for each in inputs if type(each) is Tensor)
+        found = (self._samples.get(each, self._samples.get(base_of(each))) for each in tensors)
+        return max((samples for samples in found if samples is not None), default=None)
 
 
 class Watch(TorchFunctionMode):
@@ -35,6 +64,7 @@ class Watch(TorchFunctionMode):
     Args:
         backward: Takes a direct `loss.backward()`, as the function and the loss. It returns
             whether it has run it.
+        on_sampling: Called when the step draws random numbers, other than for dropout.
     """
 
     def __init__(
@@ -42,11 +72,14 @@ class Watch(TorchFunctionMode):
         tracer: Tracer,
         buffers: Buffers,
         backward: Callable[[Callable[..., Any], Tensor], bool],
+        on_sampling: Callable[[], None],
     ) -> None:
         super().__init__()
+        self._on_sampling = on_sampling
         self._tracer, self._buffers, self._backward = tracer, buffers, backward
         self._wrapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.users_collectives = 0
+        self.samples_of = SamplesOfTensors()
 
     def switch(self, on: bool) -> None:
         """Start or stop watching this thread's calls."""
@@ -69,16 +102,25 @@ class Watch(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or is_transforming():
+        if torch.compiler.is_compiling():
+            result = func(*args, **kwargs)
+            if func is F.cross_entropy or func is F.nll_loss:
+                self._tracer.note_in_graph(result, args[1], kwargs)
+            return result
+        if is_transforming():
             return func(*args, **kwargs)
-        name = func.__name__
+        name = called_name(func) if func.__name__ == "__get__" else func.__name__
         if name == "backward" and (loss := _only_tensor(args[0])) is not None:
             if self._backward(lambda own: func(own, *args[1:], **kwargs), loss):
                 return None
         before = self._tracer.before(name, args)
+        self._buffers.before(name, args)
         result = func(*args, **kwargs)
         self._buffers.note(func, args, result)
         self._tracer.after(name, before, kwargs, result)
+        self.samples_of.pass_on(args[0] if args else None, result)
+        if name in _SAMPLING:
+            self._on_sampling()
         if name in _COLLECTIVES and _is_users_collective(func):
             self.users_collectives += 1
             if name == "all_reduce":
@@ -114,14 +156,12 @@ class Watch(TorchFunctionMode):
             finally:
                 upstream.switch(self, True)
         tracer, collectives = self._tracer, self.users_collectives
-        leaves, samples_taken = tracer.leaves_made, set(tracer.samples_taken)
+        leaves, samples_taken = tracer.leaves_made, set(tracer.loops.taken)
         output = forward(*args, **kwargs)
         if (leaves, collectives) == (tracer.leaves_made, self.users_collectives):
             plain_calls.add(kind)
-        if (
-            tracer.leaves_made - leaves < tracer.samples
-        ):  # It took apart others, such as q, k and v.
-            tracer.samples_taken = samples_taken
+        if tracer.leaves_made - leaves < tracer.samples:
+            tracer.loops.taken = samples_taken  # It took apart others, such as q, k and v.
         return output
 
     def _call_hugging_face(

@@ -97,16 +97,25 @@ class PrivateStream:
     """Generators on the CPU that stand in for the global ones at times, and go on each time."""
 
     def __init__(self, seed: int) -> None:
-        self._device = torch.device("cpu")
+        self._device, self.has_drawn = torch.device("cpu"), False
         with isolated_rng(self._device, seed):
-            self._state = rng_state(self._device)
+            self.state = rng_state(self._device)
+            self._first = rng_fingerprint(self._device)
+
+    @classmethod
+    def resumed(cls, state: dict[str, Any]) -> "PrivateStream":
+        """Return one that goes on from another's `state`."""
+        stream = cls(0)
+        stream.state, stream.has_drawn = state, True
+        return stream
 
     @contextlib.contextmanager
     def drawing(self) -> Iterator[None]:
         """Return a context in which the global generators are these."""
-        with replayed_rng(self._state, self._device):
+        with replayed_rng(self.state, self._device):
             yield
-            self._state = rng_state(self._device)
+            self.state = rng_state(self._device)
+            self.has_drawn = self.has_drawn or rng_fingerprint(self._device) != self._first
 
 
 def seed_all(device: torch.device, seed: int) -> None:

@@ -11,6 +11,7 @@ import torch
 from lightning_sharded.comm.agreement import value_of_rank
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.rng import torch_fingerprint
 
 T = TypeVar("T")
 
@@ -32,8 +33,8 @@ class Seeds(NamedTuple):
 
     @classmethod
     def own(cls) -> "Seeds":
-        """Return those that `seed_everything` or `torch.manual_seed` has set on this rank."""
-        return cls(int(os.environ.get("PL_GLOBAL_SEED", 0)), torch.initial_seed())
+        """Return those that follow from `seed_everything`, and from what torch has drawn since."""
+        return cls(int(os.environ.get("PL_GLOBAL_SEED", 0)), torch_fingerprint(torch.device("cpu")))
 
     @classmethod
     def of_first_rank(cls, mesh: Mesh) -> "Seeds":
@@ -86,10 +87,18 @@ class LoaderContext(ABC):
         """Whether the pass in progress needs all ranks for each batch."""
         return self.purpose is Purpose.TRAIN
 
+    def is_evaluating(self) -> bool:
+        """Whether the pass in progress is known to need no repeats."""
+        return self.purpose is Purpose.EVALUATE
+
+    def was_a_peek(self) -> bool:
+        """Whether the latest pass was only a look at one batch, which rank 0 may take alone."""
+        return False
+
     def begin_pass(self) -> None:
         """Note that an iteration of the loader starts."""
 
-    def on_batch(self, source: object, samples: int) -> None:
+    def on_batch(self, source: object, batch: Any, samples: int) -> None:
         """Note that the pass `source` hands out a batch. One of 0 samples is a repeat."""
 
     def before_fetch(self, source: object) -> None:

@@ -10,9 +10,11 @@ There are three cases:
 
 import contextlib
 import copy
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -21,15 +23,27 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_sharded.comm.agreement import extremes, value_of_rank
-from lightning_sharded.comm.rng import isolated_rng, seed_all
+from lightning_sharded.comm.rng import PrivateStream, is_freshly_seeded, isolated_rng, seed_all
 from lightning_sharded.data import passes, upstream
 from lightning_sharded.data.context import LoaderContext, Purpose
 from lightning_sharded.data.passes import Counted, Pass
 from lightning_sharded.data.peers import batch_fingerprint, count_samples
 from lightning_sharded.data.samplers import RankBatches, Source, batch_size_of
 
+Context = contextlib.AbstractContextManager[None]
+
 _CPU = torch.device("cpu")
 _EMPTY_STATE = {"state_dict": dict, "load_state_dict": id}
+_STOCK_ITERATORS = ("sampler", "batch_sampler", *upstream.NO_ITERATOR)
+_OWN_STATE = "sharded2d"  # in the state of a stream's loader
+
+
+@dataclass
+class _Progress:
+    """What a stream's own state lacks."""
+
+    draws: PrivateStream | None = None
+    is_idle: bool = False  # It has ended, while those of other ranks go on.
 
 
 class RankLoader:
@@ -42,7 +56,7 @@ class RankLoader:
 
     __slots__ = (
         *("original", "context", "batches", "changes", "longest", "is_even"),
-        *("_is_stream", "_takes_turns", "_started", "_has_empty_state"),
+        *("_is_stream", "_takes_turns", "_started", "_has_empty_state", "_progress", "_saved"),
     )
 
     def __init__(self, loader: Any, context: LoaderContext) -> None:
@@ -52,11 +66,13 @@ class RankLoader:
         self.batches: RankBatches | None = None
         self.longest, self.is_even = 0, False  # by `compare_with_other_ranks`
         is_torchs = isinstance(self.original, DataLoader)
-        self._is_stream = not is_torchs or isinstance(self.original.dataset, IterableDataset)
+        self._is_stream = not is_torchs or not _takes_our_sampler(self.original)
         can_divide = context.divides and context.ranks.size > 1
         self._takes_turns: bool | None = None if self._is_stream and can_divide else False
         self._started: Iterator[Any] | None = None  # by a look at the stream's first batches
         self._has_empty_state = False
+        self._progress = _Progress()  # of the latest pass over a stream
+        self._saved: _Progress | None = None  # where the next one goes on
         if is_torchs:
             self._replace_samplers()
 
@@ -93,7 +109,31 @@ class RankLoader:
             raise AttributeError(name)
         if name in _EMPTY_STATE and self._has_empty_state:
             return _EMPTY_STATE[name]
-        return self.changes[name] if name in self.changes else getattr(self.original, name)
+        if name == "batch_sampler" and self.batches and self.batches.source.batches is None:
+            if self.original.batch_sampler is not None:
+                return self.batches.source.sampler  # The user's code may change its settings.
+        value = self.changes[name] if name in self.changes else getattr(self.original, name)
+        if name in _EMPTY_STATE and self._is_stream and self.context.ranks.size > 1:
+            return self._state_of_stream if name == "state_dict" else self._resume_stream
+        return value
+
+    def _state_of_stream(self) -> Any:
+        state, draws = self.original.state_dict(), self._progress.draws
+        if not isinstance(state, dict):
+            return state
+        drawn = draws.state if draws is not None and draws.has_drawn else None
+        if drawn is None and not self.asks_before_each_batch:
+            return state
+        return state | {_OWN_STATE: {"draws": drawn, "is_idle": self._progress.is_idle}}
+
+    def _resume_stream(self, state: Any) -> None:
+        if isinstance(state, dict) and _OWN_STATE in state:
+            state = dict(state)
+            own = state.pop(_OWN_STATE)
+            draws = own["draws"] and PrivateStream.resumed(own["draws"])
+            self._saved = _Progress(draws, own["is_idle"])
+            self._progress = copy.deepcopy(self._saved)
+        self.original.load_state_dict(state)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in RankLoader.__slots__:
@@ -152,11 +192,16 @@ class RankLoader:
 
     def __iter__(self) -> Pass:
         context = self.context
+        if self.batches is not None and context.was_a_peek():
+            self.batches.next_epoch -= 1
         context.begin_pass()
         started, self._started = self._started, None
         batches = self._start() if started is None else started
+        saved, self._saved = self._saved, None
+        if saved is not None and saved.is_idle:  # The loader itself would start again.
+            batches = iter(())
         if (sampler := self.batches) is None:
-            return Pass(self._shared_out(batches), context)
+            return Pass(self._shared_out(batches, saved is not None), context)
         counts, sampler.sample_counts = sampler.sample_counts, None
         return Pass(
             passes.from_our_sampler(batches, sampler, counts, context, self._count), context
@@ -187,29 +232,37 @@ class RankLoader:
         """Start a pass at once, since that draws a seed and starts the workers."""
         context, has_workers = self.context, bool(getattr(self.original, "num_workers", 0))
         first, epoch = context.batches_before(), context.epoch()
+        draws_apart = has_workers or context.seed_per_rank or self._takes_turns is not False
         with contextlib.ExitStack() as stack:
             if has_workers:
                 stack.enter_context(self._seeding_workers())
-            is_isolated = has_workers or context.interrupts_training
-            if self._takes_turns is not False and not is_isolated:
-                is_isolated = True
-                if getattr(self.original, "generator", False) is None:
-                    torch.empty((), dtype=torch.int64).random_()  # as a DataLoader on one device
-            if is_isolated:
+            if draws_apart or context.interrupts_training:
                 # Peers must draw alike here, and a resume in mid-epoch as the first run did.
                 is_by_epoch = context.purpose is Purpose.TRAIN and not self._is_stream
                 seed = self._seed("start", epoch if is_by_epoch else first)
                 stack.enter_context(isolated_rng(_CPU, seed))
             with self._changed():
                 batches = iter(self.original)
-        return self._fetched(batches, first, has_workers)
+            has_drawn = draws_apart and not is_freshly_seeded(_CPU)
+        if has_drawn and not context.interrupts_training:
+            # The base seed that a DataLoader draws on one device. So the next run has other seeds.
+            torch.empty((), dtype=torch.int64).random_()
+        drawing: Iterator[Context] = itertools.repeat(contextlib.nullcontext())
+        if self._is_stream and draws_apart and not has_workers:
+            # Ranks draw alike, whether they take turns or the stream divides itself by its draws.
+            draws = copy.copy(self._saved and self._saved.draws) or PrivateStream(self._seed(first))
+            self._progress.draws = draws
+            drawing = iter(draws.drawing, None)
+        elif context.seed_per_rank and not has_workers:
+            seeds = (self._seed(number, context.ranks.rank) for number in itertools.count(first))
+            drawing = (isolated_rng(_CPU, seed) for seed in seeds)
+        return self._fetched(batches, drawing)
 
     @contextlib.contextmanager
     def _seeding_workers(self) -> Iterator[None]:
         context, given = self.context, self.original.worker_init_fn
-        draws_alike = self._takes_turns is not False
-        own = context.worker_init(given, 0 if draws_alike else context.ranks.rank)
-        if context.seed_per_rank and not draws_alike:
+        own = context.worker_init(given, context.ranks.rank if self._takes_turns is False else 0)
+        if context.seed_per_rank and not self._is_stream:
             own = partial(_seed_worker, own, context.ranks.rank)
         self.original.worker_init_fn = own
         try:
@@ -217,19 +270,13 @@ class RankLoader:
         finally:
             self.original.worker_init_fn = given
 
-    def _fetched(self, batches: Iterator[Any], number: int, has_workers: bool) -> Iterator[Any]:
-        """Ranks that take turns must draw alike. Others may each have their own numbers."""
-        context, end = self.context, object()
-        while True:
-            with contextlib.ExitStack() as stack:
-                if not has_workers and (self._takes_turns is not False or context.seed_per_rank):
-                    rank = context.ranks.rank if self._takes_turns is False else None
-                    stack.enter_context(isolated_rng(_CPU, self._seed(number, rank)))
-                with self._changed():
-                    batch = next(batches, end)
+    def _fetched(self, batches: Iterator[Any], drawing: Iterator[Context]) -> Iterator[Any]:
+        end = object()
+        for generators in drawing:
+            with generators, self._changed():
+                batch = next(batches, end)
             if batch is end:
                 return
-            number += 1
             yield batch
 
     def _count(self, batch: Any) -> int:
@@ -237,14 +284,19 @@ class RankLoader:
 
     # A stream, or what the user has divided.
 
-    def _shared_out(self, batches: Iterator[Any]) -> Iterator[Counted]:
+    def _shared_out(self, batches: Iterator[Any], is_resumed: bool) -> Iterator[Counted]:
         if self._takes_turns is None:
             batches = self._compared(batches)
         if self._takes_turns:
             yield from passes.in_turn(batches, self._drops_last, self.context, self._count)
         else:
-            may_be_uneven = self.asks_before_each_batch
-            yield from passes.already_divided(batches, may_be_uneven, self.context, self._count)
+            is_uneven, context = self.asks_before_each_batch, self.context
+            for batch, samples in passes.already_divided(
+                batches, is_uneven, is_resumed, context, self._count
+            ):
+                self._progress.is_idle = not samples
+                yield batch, samples
+            self._progress.is_idle = False
 
     def look_ahead(self) -> None:
         """Find out now whether the ranks take a stream's batches in turn. A collective."""
@@ -287,6 +339,13 @@ class RankDataLoader(RankLoader, DataLoader[Any]):  # type: ignore[misc]
 def for_this_rank(loader: Any, context: LoaderContext) -> RankLoader:
     """Return what to iterate in place of the user's loader."""
     return (RankDataLoader if isinstance(loader, DataLoader) else RankLoader)(loader, context)
+
+
+def _takes_our_sampler(loader: DataLoader[Any]) -> bool:
+    """A subclass may keep one iterator from its constructor on, as YOLO's and timm's do."""
+    attributes = vars(loader).items()
+    is_running = any(isinstance(v, Iterator) for k, v in attributes if k not in _STOCK_ITERATORS)
+    return not (is_running or isinstance(loader.dataset, IterableDataset))
 
 
 def _seed_worker(then: Callable[[int], None] | None, rank: int, worker: int) -> None:

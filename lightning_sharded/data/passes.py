@@ -31,7 +31,7 @@ class Pass(Iterator[Any]):
     def __next__(self) -> Any:
         self._context.before_fetch(self)
         batch, self.samples = next(self._batches)
-        self._context.on_batch(self, self.samples)
+        self._context.on_batch(self, batch, self.samples)
         return batch
 
 
@@ -81,7 +81,11 @@ def in_turn(
 
 
 def already_divided(
-    batches: Iterator[Any], may_be_uneven: bool, context: LoaderContext, count: Count
+    batches: Iterator[Any],
+    may_be_uneven: bool,
+    is_resumed: bool,
+    context: LoaderContext,
+    count: Count,
 ) -> Iterator[Counted]:
     """Yield this rank's own batches. In training, repeats follow until no rank has one left."""
     end = object()
@@ -92,7 +96,7 @@ def already_divided(
             first = [_copied(batch)]
         has_batch = [batch is not end]
         # In the user's own loop, a first batch may be one that rank 0 alone looks at.
-        may_ask = index > 0 or context.purpose is Purpose.TRAIN
+        may_ask = index > 0 or is_resumed or context.purpose is Purpose.TRAIN
         if may_be_uneven and may_ask and context.is_training(index > 0):
             has_batch = context.exchange("the next batch", batch is not end) or has_batch
         if not any(has_batch):
@@ -112,5 +116,7 @@ def _wait_for_others(context: LoaderContext) -> None:
 
 
 def _copied(batch: Any) -> Any:
-    """With the same tensors. A step may take entries out of its batch."""
-    return tree_map(lambda leaf: leaf if isinstance(leaf, Tensor) else copy.copy(leaf), batch)
+    """With the same memory. A step may take entries out of its batch."""
+    return tree_map(
+        lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else copy.copy(leaf), batch
+    )

@@ -52,7 +52,7 @@ def batch_fingerprint(value: Any, checksum: int = 0, depth: int = 6) -> int:
 
 def count_samples(batch: Any, batch_size: int | None = None) -> int:
     """Return the samples of a batch by its first tensor, and by its loader's `batch_size`."""
-    first = next(_arrays_in(batch), None)
+    first = next(arrays_in(batch), None)
     if first is None:
         return batch_size or 1
     if batch_size is None:
@@ -61,11 +61,12 @@ def count_samples(batch: Any, batch_size: int | None = None) -> int:
     return batch_size if batch_size in first.shape[:2] else max(min(len(first), batch_size), 1)
 
 
-def _arrays_in(value: Any, depth: int = 4) -> Iterator[Any]:
+def arrays_in(value: Any, depth: int = 4) -> Iterator[Any]:
+    """Yield a batch's tensors and NumPy arrays, but for those with no dimension."""
     if isinstance(value, Tensor | np.ndarray):
         if value.ndim and not getattr(value, "is_nested", False):
             yield value
     elif depth:
         fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
         for child in value if isinstance(value, list | tuple) else fields.values():
-            yield from _arrays_in(child, depth - 1)
+            yield from arrays_in(child, depth - 1)

@@ -97,6 +97,10 @@ class RankBatches:
         """The samples of one rank's batch, or None if the items are batches."""
         return self.source.batches and self.source.batches.batch_size
 
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        self.source.batches.batch_size = size
+
     @property
     def drop_last(self) -> bool:
         """Whether a global batch that is not full is left out."""
@@ -158,7 +162,7 @@ class RankBatches:
         return index if kept_from is None else min(index, kept_from)
 
     def _batch_to_keep_a_sample_from(self) -> int | None:
-        if self._context.purpose is not Purpose.EVALUATE or not self.is_sized:
+        if not (self._context.is_evaluating() and self.is_sized):
             return None
         full, rest = divmod(self.item_count, self.items_per_step)
         can_spare = full > 0 and (self.batch_size or 1) > 1 and not self.drop_last
@@ -205,21 +209,22 @@ class RankBatches:
             if generator is not None:
                 self.generator.set_state(generator)
             self.generator_before_epoch = self.generator.get_state()
-        steps = self._global_batches(epoch, seen)
-        kept_from = self._batch_to_keep_a_sample_from()
-        for index, items in enumerate(steps):
+        needs_repeat = self._context.purpose is not Purpose.EVALUATE
+        for items in self._global_batches(epoch, seen):
+            index = seen // self.items_per_step
             if len(items) < self.items_per_step and self.drop_last:
                 return
             seen += len(items)
             own = items if self.is_on_every_rank else items[self._rank :: self._ranks]
-            if index == kept_from:
+            if index == self._batch_to_keep_a_sample_from():
+                needs_repeat = False
                 yield own[:-1], len(own) - 1, seen
                 yield own[-1:], 1, seen
             elif own and self.batch_size is not None:
                 yield own, len(own), seen
             elif own:
                 yield own[0], len(own[0]) if isinstance(own[0], list) else None, seen
-            elif self._context.purpose is not Purpose.EVALUATE:
+            elif needs_repeat:
                 repeated = items[self._rank % len(items)]
                 yield repeated if self.batch_size is None else [repeated], 0, seen
 
@@ -231,11 +236,12 @@ class RankBatches:
             alone.shuffle = self.is_shuffled(epoch)
             alone.num_samples = alone.total_size = self.item_count
             return _chunks(islice(alone, seen, None), size)
-        if self._context.epoch() is None and hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(epoch)
+        set_epoch(self.sampler, epoch)
         items = self._in_one_order(self._drawn_alike(epoch))
         if self.is_shuffled(epoch):
-            drawn = list(items)
+            # Lightning put its own sampler in place of these, and shuffled the items of others.
+            is_replaced = isinstance(self.sampler, RandomSampler)
+            drawn = list(range(len(self.sampler.data_source)) if is_replaced else items)
             shuffling = torch.Generator().manual_seed(self.seed + epoch)
             items = (drawn[i] for i in torch.randperm(len(drawn), generator=shuffling).tolist())
         return _chunks(islice(items, seen, None), size)
@@ -303,6 +309,13 @@ class _Epoch(Iterator[Any]):
             ranks = self._batches.items_per_step // (self._batches.batch_size or 1)
             state = {"seen": state["samples_yielded"] * ranks}
         self._start(state)
+
+
+def set_epoch(sampler: Any, epoch: int) -> None:
+    """Tell a sampler the epoch, and the one that it takes its items from."""
+    for each in (sampler, getattr(sampler, "sampler", None)):
+        if each is not None and hasattr(each, "set_epoch"):
+            each.set_epoch(epoch)
 
 
 def _has_no_order_of_its_own(sampler: Any) -> bool:

@@ -73,7 +73,7 @@ class ShardedModel:
         self._shared = shared
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._calls_since_backward = self._runs = 0
-        self.batch = GlobalBatch(engine, self._run_direct_backward)
+        self.batch = GlobalBatch(engine, self._run_direct_backward, self._optimizers)
         self._batch_norm = GlobalBatchNorm(self._gather_statistics, self._is_in_global_batch)
         self.direct_backward = self.run_backward  # A loop may have more to do around it.
         self._loop: str | None = None  # of the step or call in progress
@@ -163,7 +163,7 @@ class ShardedModel:
         is_training = loop == "fit"
         if not (is_training and self.shortcuts.skips_peer_check):
             self._peer_check.before_step(batch, (loop, route))
-        self.batch.begin_batch(count_samples(batch) if samples is None else samples)
+        self.batch.begin_batch(count_samples(batch) if samples is None else samples, batch)
         earlier_loader, self.syncs.loader = self.syncs.loader, route
         self.lockstep.in_step, self._loop = True, loop
         is_watched = self.batch.is_watched and loop != "predict"

@@ -161,11 +161,14 @@ class Syncs:
         if self._batch is not None and tensor.requires_grad:
             self._batch.shares_gradients = True
         present = self._if_uneven(what, tensor, stage)
-        add_up = partial(self._add_up, f"the gradient of {what}", _AFTER_THE_MODEL - stage)
+        add_up = partial(self._add_up, f"the gradient of {what}", self.lockstep.rounds)
         gathered: Tensor = _AllGather.apply(tensor, present, self._ranks, add_up)
         return gathered
 
-    def _add_up(self, what: str, stage: int, tensor: Tensor) -> Tensor:
+    def _add_up(self, what: str, round_of_gather: int, tensor: Tensor) -> Tensor:
+        """The latest gather goes first, and only with those that other ranks made with it."""
+        latest = 0 if self._batch is None else self._batch.rounds_at_backward
+        stage = (latest - round_of_gather) % _STAGES
         total = tensor.clone(memory_format=torch.contiguous_format)
         if (present := self._if_uneven(what, total, stage)) is not None:
             return torch.stack(present.tensors).sum(0)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.data.context import Seeds
-from lightning_sharded.data.peers import count_samples
-from lightning_sharded.data.streams import separate_streams
+from lightning_sharded.data.peers import arrays_in, count_samples
+from lightning_sharded.data.streams import BatchStreams, separate_streams
 from lightning_sharded.runtime.metrics import all_metrics, ignoring_updates
 from lightning_sharded.runtime.sharded_model import ShardedModel
 
@@ -18,32 +18,38 @@ from lightning_sharded.runtime.sharded_model import ShardedModel
 class UsersLoop:
     """A batch begins when a loader hands it out, or else with the first call after a backward pass.
 
-    Its torch calls are watched from then until its backward pass.
+    Its torch calls are watched from then until an optimizer's step or the next fetch.
     """
 
     def __init__(self, sharded: ShardedModel) -> None:
         self.sharded = sharded
         self.seeds: Seeds | None = None  # once the ranks have agreed on them
-        self.backward_passes = 0
+        self.backward_passes = self.syncs = self.calls_without_gradients = 0
+        self.loaders = weakref.WeakValueDictionary[int, Any]()  # ours, by the id of the user's
+        self.streams = BatchStreams(sharded.mesh)
         # By the id of each pass over a loader, latest last: the samples of the batch in hand.
         self._in_hand: dict[int, int] = {}
         self._fresh: set[int] = set()  # those fetched since the last backward pass
         self._finalizers = weakref.WeakKeyDictionary[Any, Any]()
         self._awaits_backward = self._has_begun = False
+        self._called_with: int | None = None  # the samples of the batch that a model has got
         self._inputs: list[Any] = []  # of the latest calls with gradients since a backward pass
         self._repeat: contextlib.ExitStack | None = None
         sharded.direct_backward = self.backward
 
-    def on_batch(self, source: object, samples: int) -> None:
+    def on_batch(self, source: object, batch: Any, samples: int) -> None:
         """Note that a pass over a loader hands out a batch, which is a repeat if it has none."""
         if source not in self._finalizers:  # A loop may leave its pass by `break`.
             self._finalizers[source] = weakref.finalize(source, self._drop, id(source))
         self._in_hand[id(source)] = samples
         self._fresh.add(id(source))
         self.sharded.syncs.loader = 0
+        self.sharded.batch.watch.samples_of.note(arrays_in(batch), samples)
+        if self.sharded.seed_per_rank:
+            self.streams.begin_batch()
         if not self._awaits_backward:  # A loop may fetch ahead, before its backward pass.
-            self._has_begun = False
-            self._begin_batch(None)
+            self._has_begun, self._called_with = False, None
+            self._begin_batch(batch, self._samples_in_hand() or 0)
 
     def before_fetch(self, source: object) -> None:
         """Note that the loop is done with the batch of this pass."""
@@ -55,6 +61,7 @@ class UsersLoop:
         self._in_hand.pop(key, None)
         if not self._in_hand:
             self.sharded.syncs.loader = None
+            self.streams.end_pass()
         if not self._awaits_backward:
             self._set_samples(self._samples_in_hand() or 1)
 
@@ -63,16 +70,24 @@ class UsersLoop:
         fresh = [samples for key, samples in self._in_hand.items() if key in self._fresh]
         return max(fresh or list(self._in_hand.values())[-1:], default=None)
 
-    def _begin_batch(self, inputs: Any) -> None:
-        batch, samples = self.sharded.batch, self._samples_in_hand()
-        if samples is None:
-            samples = batch.samples if self._awaits_backward else count_samples(inputs)
+    def _samples_of_call(self, inputs: Any) -> int:
+        """The batch in hand may be a later one, so the tensors themselves tell where they can."""
+        batch = self.sharded.batch
+        found = batch.watch.samples_of.find(arrays_in(inputs)) if torch.is_grad_enabled() else None
+        if found is not None:
+            earlier = self._called_with if self._awaits_backward else None
+            self._called_with = max(found, earlier or 0)
+            return self._called_with
+        if (in_hand := self._samples_in_hand()) is not None:
+            return in_hand if self._called_with is None else self._called_with
+        return batch.samples if self._awaits_backward else count_samples(inputs)
+
+    def _begin_batch(self, inputs: Any, samples: int) -> None:
+        batch = self.sharded.batch
         if not self._has_begun:
-            batch.begin_batch(samples)
+            batch.begin_batch(samples, inputs)
         self._has_begun = True
         self._set_samples(samples)
-        if self.sharded.seed_per_rank:
-            separate_streams(self.sharded.mesh)
         if batch.is_watched and (self._in_hand or torch.is_grad_enabled()):
             batch.watch.switch(True)
 
@@ -88,7 +103,10 @@ class UsersLoop:
 
     def before_call(self, inputs: Any, may_be_the_batch: bool) -> None:
         """Note an outermost call of a model, or of a part of one."""
-        self._begin_batch(inputs)
+        self._begin_batch(inputs, self._samples_of_call(inputs))
+        if self.sharded.seed_per_rank:
+            separate_streams(self.sharded.mesh)
+        self.calls_without_gradients += not torch.is_grad_enabled()
         if torch.is_grad_enabled():
             self._awaits_backward = True
             self._inputs = [*self._inputs[-1:], inputs] if may_be_the_batch else [None, None]
@@ -112,3 +130,14 @@ class UsersLoop:
         self.backward_passes += 1
         self._awaits_backward = self._has_begun = False
         self._fresh.clear()
+        if self._in_hand and sharded.batch.is_watched:  # Another loss of the batch may follow.
+            sharded.batch.watch.switch(True)
+
+    def before_update(self) -> None:
+        """Note that an optimizer is about to step."""
+        self.sharded.batch.watch.switch(False)
+
+    def after_update(self) -> None:
+        """Note that an optimizer has stepped."""
+        if not self._in_hand:  # The loop may have ended on a repeat that it fetched ahead.
+            self._set_samples(self.sharded.batch.samples or 1)

@@ -22,6 +22,7 @@ from lightning_sharded.sharding.weights.weight import Weight, Weights, weight_of
 from lightning_sharded.sharding.weights.working import (
     WorkingView,
     storage_of,
+    take_hint_of_write,
     with_attributes_in_place,
 )
 from lightning_sharded.tensors.lazy import LazyTensor, materialized
@@ -33,6 +34,7 @@ from lightning_sharded.tensors.upstream import (
     is_view,
     outside_transforms,
     tree_map_only,
+    version_of,
 )
 
 
@@ -57,7 +59,7 @@ class CallSite:
     ) -> None:
         self._module, self._members = module, members
         self._scheduler, self._backward = weights.scheduler, weights.backward
-        self._access = weights.access
+        self._access, self._all_weights = weights.access, weights
         slots = [
             _Slot(member, parameter_slots(member), name, weight, isinstance(member, nn.RNNBase))
             for member in members
@@ -65,6 +67,7 @@ class CallSite:
             if (weight := weight_of(parameter)) is not None
         ]
         self._weights = list(dict.fromkeys(slot.weight for slot in slots))
+        self._in_no_unit = [weight for weight in self._weights if weight.unit is None]
         self._units = list(dict.fromkeys(w.unit for w in self._weights if w.unit))
         # A split or rounded weight suits only its own layer. Others go on seeing the true one.
         self._all_slots = [s for s in slots if s.weight.cut is None or s.owner in split_layers]
@@ -168,6 +171,7 @@ class CallSite:
 
     def _run_with(self, slots: list[_Slot], forward: Any, args: Any, kwargs: Any) -> Any:
         filled = []
+        versions = [version_of(weight.shard) for weight in self._in_no_unit]
         try:
             for slot in slots:
                 weight = slot.weight
@@ -185,6 +189,9 @@ class CallSite:
                     slot.parameters[slot.name] = slot.weight.at_rest
                 if working.requires_grad != was_trainable:
                     slot.weight.at_rest.requires_grad_(working.requires_grad)
+            for weight, version in zip(self._in_no_unit, versions, strict=True):
+                if take_hint_of_write(weight.at_work) or version_of(weight.shard) != version:
+                    self._all_weights.written.add(weight)
 
 
 class CompiledCallSite(CallSite):

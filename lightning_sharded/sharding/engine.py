@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -102,6 +102,16 @@ class Engine(ABC):
 
     def note_samples(self, samples: int) -> None:
         """Say how many samples this rank's batch has. It sends nothing."""
+
+    def note_sampling(self, has_sampled: bool) -> None:
+        """Say whether the step may have drawn random numbers, but for dropout. It sends nothing."""
+
+    def take_written_weights(self) -> tuple[int, ...]:
+        """Return the unsharded weights that their own layers may have written. It sends nothing."""
+        return ()
+
+    def share_written_weights(self, everyones: Sequence[Sequence[int]]) -> None:
+        """Give each of those the values of the first data-parallel rank that has named it."""
 
     def skip_meetings(self, skips: bool) -> None:
         """Say whether all ranks have run only library code since the end of the backward pass."""

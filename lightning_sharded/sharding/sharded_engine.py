@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -217,6 +217,18 @@ class ShardedEngine(Engine):
     @override
     def note_samples(self, samples: int) -> None:
         self._access.samples = samples
+
+    @override
+    def note_sampling(self, has_sampled: bool) -> None:
+        self._access.may_have_sampled = has_sampled
+
+    @override
+    def take_written_weights(self) -> tuple[int, ...]:
+        return self._weights.take_written()
+
+    @override
+    def share_written_weights(self, everyones: Sequence[Sequence[int]]) -> None:
+        self._weights.share_written(everyones)
 
     @override
     def skip_meetings(self, skips: bool) -> None:

@@ -33,6 +33,11 @@ current_backward = torch._C._current_graph_task_id
 """A number for the backward pass that is running, or -1."""
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def called_name(func: Any) -> str:
     """Return the name of what `__torch_function__` got. For an accessor, that of its property."""
     named = func.__self__ if func.__name__ in ("__get__", "__set__") else func

@@ -75,6 +75,31 @@ def with_hook(logits, y):
     return loss + logits.square().mean()
 
 
+def in_slots(logits, y):
+    losses = torch.zeros(3, device=y.device)
+    losses[0], losses[2] = mean(logits, y), logits.square().mean()
+    losses[0] *= 0.5
+    return losses.sum()
+
+
+def with_optional_first_term(logits, y):
+    loss, is_rare = 0, y % 9 == 0
+    if is_rare.any():
+        loss += F.cross_entropy(logits[is_rare].flip(-1), y[is_rare])
+    return loss + mean(logits, y)
+
+
+def by_mask_of_rows(logits, y):
+    """As for the graphs of a batch."""
+    rows = torch.arange(y.numel(), device=y.device) // y.size(1)
+    losses, is_kept = each(logits, y).flatten(), (y.flatten() != -100) | (rows != rows.roll(1))
+    return sum(losses[is_kept & (rows == row)].mean() for row in range(len(y))) / len(y)
+
+
+def guarded(loss):
+    return torch.where(~loss.isfinite(), torch.zeros_like(loss), loss)
+
+
 class Fused(torch.autograd.Function):
     """It finds the gradient in its forward, and divides that by the count itself."""
 
@@ -125,6 +150,24 @@ LOSSES = {
         1 - (2 * masked(z, y).sum() + 1) / (z.sigmoid().sum() + (y >= 0).sum() + 1)
     ),
     "chunks": in_chunks,
+    "loop over three heads": lambda z, y: sum(mean(z * n, y) for n in range(1, 4)) / 3,
+    "loop over two heads": lambda z, y: sum(mean(z * n, y) for n in range(1, 3)) * 0.5,
+    "guard against NaN": lambda z, y: guarded(mean(z, y) + z.square().mean()),
+    "guard against spikes": lambda z, y: torch.where((loss := mean(z, y)) < 50, loss, 0.0),
+    "nan_to_num with limits": lambda z, y: torch.nan_to_num(mean(z, y), 0.0, posinf=1e4),
+    "clamped": lambda z, y: mean(z, y).clamp(0, 100),
+    "weighted stack": lambda z, y: (
+        torch.stack([mean(z, y), z.square().mean()]) * class_weights(y)[-2:]
+    ).sum(),
+    "joined": lambda z, y: torch.cat([mean(z, y)[None], z.square().mean()[None]]).sum(),
+    "slots": in_slots,
+    "very many terms": lambda z, y: sum(mean(z * n / 99, y) for n in range(110)) / 110,
+    "nanmean": lambda z, y: each(z, y).masked_fill(y < 0, torch.nan).nanmean(),
+    "cosine": lambda z, y: F.cosine_embedding_loss(
+        z[y >= 0], z[y >= 0].detach().flip(-1), torch.ones_like(y[y >= 0])
+    ),
+    "mask over its mean": lambda z, y: (each(z, y) * ((m := (y >= 0).float()) / m.mean())).mean(),
+    "optional first term": with_optional_first_term,
     "optional term": with_optional_term,
     "hook": with_hook,
     "fused": Fused.apply,
@@ -136,11 +179,21 @@ LOSSES = {
             for a, b in zip(z, y, strict=True)
         ]
     ).mean(),
+    "loop over masks of rows": by_mask_of_rows,
     "by class first": lambda z, y: (z.square().mean(0) * class_weights(y)).mean(),
     "unknown": lambda z, y: (
         z.norm(dim=-1).mean(1) @ torch.full((len(y),), 1 / len(y), device=y.device)
     ),
     "sum": lambda z, y: mean(z / 9, y, reduction="sum"),
+    "sum by hand": lambda z, y: masked(z / 9, y).sum(1).sum(),
+    "sum and mean": lambda z, y: mean(z / 9, y, reduction="sum") + z.square().mean(),
+    "connectionist": lambda z, y: F.ctc_loss(
+        (z / 9).log_softmax(-1).transpose(0, 1),
+        y[:, -2:].clamp(min=1),
+        [y.size(1)] * len(y),
+        [2] * len(y),
+        reduction="sum",
+    ),
     "sums": lambda z, y: mean(z / 9, y, reduction="sum") + (z / 30).square().sum(),
 }
 

@@ -182,3 +182,60 @@ def test_queue_keeps_real_rows_and_a_checkpoint_scores_what_validation_reported(
     assert_identical(weights["net.shifted"], torch.cat([data[6::2], data[:6:2]]))
     assert_identical((own, others_own), (data[6], data[7]))
     assert_close(reference(scored), float(score))
+
+
+def test_memory_of_each_sample_keeps_all_ranks_rows():
+    class Remembering(Regression):
+        def __init__(self):
+            super().__init__(MLP())
+            self.register_buffer("memory", torch.zeros(19, WIDTH))
+
+        def training_step(self, batch, batch_idx):
+            output = self.net(batch[0])
+            loss = F.mse_loss(output, batch[0] + self.memory[batch[1]])
+            self.memory[batch[1]] = 0.5 * self.memory[batch[1]] + output.detach()
+            return loss
+
+    def scenario(run):
+        model, data = Remembering(), list(zip(vectors(19), range(19), strict=True))
+        run.trainer(max_epochs=2).fit(model, DataLoader(data, 6 // run.dp))
+        return weights_of(model)
+
+    assert_matches_reference("3x1", scenario)
+
+
+@pytest.mark.both_engines
+def test_what_a_layer_draws_or_takes_from_its_batch_is_equal_on_all_ranks():
+    class Started(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.has_started = nn.Parameter(torch.zeros(WIDTH)), False
+            self.register_buffer("projection", torch.zeros(4000))
+
+        def forward(self, x):
+            if self.training and not self.has_started:
+                self.has_started = True
+                self.shift.data.copy_(-x.mean(0))
+            if self.training:
+                self.projection.copy_(torch.randn(4000))
+            return x + self.shift
+
+    first, second = launch("2x1", lambda run: fitted(run, nn.Sequential(Started(), MLP()), 18)[0])
+    assert_identical(first, second)
+    assert_close(float(first["net.0.projection"].std()), 1.0, 0.05)
+
+
+def test_batch_norm_that_some_samples_pass_more_often():
+    class Repeating(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.norm = nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(4)
+
+        def forward(self, x):
+            y = self.norm(self.linear(x).unflatten(1, (4, 6)))
+            for limit in (1.5, 2.0):
+                if (is_rare := x[:, 0] > limit).any():
+                    y = y.index_put((is_rare,), self.norm(y[is_rare].sin()))
+            return y.flatten(1)
+
+    assert_matches_reference("2x1", lambda run: fitted(run, Repeating(), 36))

@@ -184,6 +184,38 @@ def test_key_that_one_rank_logs_and_a_total_that_is_global_already():
         assert_close(found, {"here": 2.0, "rank": float(rank), "total": 7.0, "each": 14.0} | theres)
 
 
+def test_count_of_tokens_and_means_with_another_reduction():
+    class Counting(Tagger):
+        def training_step(self, batch, batch_idx):
+            loss, options = self.loss(batch), {"on_step": False, "on_epoch": True}
+            self.log("tokens", (batch[1] >= 0).sum().float(), **options)
+            self.log("added", loss.data, reduce_fx="sum", **options)
+            self.log("worst", loss, reduce_fx="max", **options)
+            return loss
+
+    def scenario(run):
+        trainer = run.trainer()
+        trainer.fit(Counting(), batches(run, ragged()))
+        return dict(trainer.callback_metrics)
+
+    assert_matches_reference("2x1", scenario)
+
+
+def test_learning_rates_that_come_apart_are_refused():
+    def scenario(run, is_global=False):
+        fabric, net = launched(run), small_net()
+        net, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), 0.1))
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.7, patience=0)
+        for x, y in fabric.setup_dataloaders(batches(run, ragged(48, ()))):
+            fabric.backward(loss := mean(net(x), y))
+            optimizer.step()
+            scheduler.step(fabric.all_reduce(loss.detach()) if is_global else loss.item())
+        return weights_of(net)
+
+    assert_refused("2x1", scenario, "The learning rate has become", "fabric.all_reduce")
+    assert_matches_reference("2x1", lambda run: scenario(run, is_global=True))
+
+
 def test_optimizer_settings_that_differ_are_refused():
     class Searched(Tagger):
         def configure_optimizers(self):

@@ -1,5 +1,7 @@
 """With no option, a loss gives one device's gradient on ragged rows and a short last batch."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -68,6 +70,38 @@ def test_one_sample_for_each_rank():
     assert_matches_reference("2x1", scenario)
 
 
+def test_penalty_on_a_weight_beside_a_sum_and_a_loop_over_listed_samples():
+    class Penalized(Tagger):
+        def loss(self, batch):
+            weight = self.net[1].weight
+            penalty = F.l1_loss(weight, torch.zeros(weight.shape), reduction="sum")
+            return LOSSES["sum"](self.net(batch[0]), batch[1]) + penalty
+
+    class Listed(Tagger):
+        def loss(self, batch):
+            losses = [mean(self.net(x[None]), y[None]) for x, y in zip(*batch, strict=True)]
+            return sum(losses) / len(losses)
+
+    def scenario(run):
+        model = Listed()
+        lists = DataLoader(
+            ragged(21, ()), 6 // run.dp, collate_fn=lambda b: [*zip(*b, strict=True)]
+        )
+        run.trainer().fit(model, lists)
+        return trained(run, Penalized(), ragged(12)), weights_of(model)
+
+    assert_matches_reference("2x1", scenario)
+
+
+@pytest.mark.extended
+def test_compiled_loss():
+    def scenario(run):
+        scaled = torch.compile(lambda z, y: mean(z, y) / 2, backend="aot_eager", fullgraph=True)
+        return trained(run, Tagger(scaled))
+
+    assert_matches_reference("2x1", scenario)
+
+
 SOME = ("cross-entropy", "two heads and a z-loss", "masked sum", "fused")
 
 
@@ -114,6 +148,44 @@ def test_fabric_loop_that_fetches_ahead_and_one_with_its_own_batches():
         return weights_of(net)
 
     assert_matches_reference("2x1", scenario)
+
+
+def test_fabric_loops_that_train_on_a_batch_after_they_have_fetched_another():
+    def ahead(loader):
+        return (batch for batch, _ in itertools.pairwise(itertools.chain(loader, [None])))
+
+    def by_windows(loader):
+        batches = iter(loader)
+        while window := list(itertools.islice(batches, 2)):
+            yield from window
+
+    def from_a_cache(loader):
+        return itertools.islice(itertools.cycle(loader), 8)
+
+    def scenario(run):
+        fabric, results = launched(run), []
+        for order in (ahead, by_windows, from_a_cache):
+            net = small_net()
+            net, optimizer = fabric.setup(net, sgd(net))
+            for x, y in order(fabric.setup_dataloaders(batches(run, ragged(20)))):
+                logits = net(x[:, 1:])
+                fabric.backward(mean(logits, y[:, 1:]), retain_graph=True)
+                if order is by_windows:  # a second loss, from after the first backward pass
+                    fabric.backward(mean(logits.flip(-1), y[:, 1:]) / 2)
+                optimizer.step()
+                optimizer.zero_grad()
+            results.append(weights_of(net))
+        return results
+
+    assert_matches_reference("3x1", scenario)
+
+
+def test_step_that_fetches_its_own_batch():
+    class Fetching(Tagger):
+        def training_step(self, dataloader_iter):
+            return self.loss(next(dataloader_iter)[0])
+
+    assert_matches_reference("3x1", lambda run: trained(run, Fetching(), ragged(20)))
 
 
 def test_loss_that_the_user_has_weighted_is_left_alone():

@@ -1,5 +1,6 @@
 """With no option, each sample counts once and in the user's order, whatever loads it."""
 
+import itertools
 import random
 
 import pytest
@@ -9,6 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     DistributedSampler,
     IterableDataset,
@@ -181,12 +183,175 @@ def test_fabric():
             for batch in loader:
                 with torch.no_grad():
                     fabric.all_reduce(net(batch).mean())
-                seen += numbers(batch)
-            seen = sorted(fabric.all_gather(torch.tensor(seen)).flatten().tolist())
-            results[name] = weights_of(net), sizes, total.compute(), seen
+                seen += numbers(fabric.all_gather(batch).reshape(-1, WIDTH))
+            results[name] = weights_of(net), sizes, total.compute(), sorted(seen)
         return results
 
     assert_matches_reference("2x1", scenario)
+
+
+def test_fabric_evaluation_gives_all_ranks_a_batch_where_it_can_or_must():
+    def scenario(run):
+        fabric = launched(run)
+        net, found = fabric.setup(MLP()), []
+        for size, syncs in ((3, False), (1, True), (1, False)):
+            loader, seen = fabric.setup_dataloaders(DataLoader(numbered(13), size)), []
+            with torch.no_grad():
+                for batch in loader:
+                    net(batch)
+                    seen.append(numbers(fabric.all_gather(batch).flatten(0, 1) if syncs else batch))
+            found.append(seen)
+        return found
+
+    first, second = launch("2x1", scenario)
+    assert first[0] == [[0, 2, 4], [6, 8, 10], [12]] and second[0] == [[1, 3, 5], [7, 9], [11]]
+    assert first[1] == second[1] == [[n, n + 1] for n in range(0, 12, 2)] + [[12]]
+    assert sorted(first[2] + second[2]) == [[n] for n in range(13)]
+
+
+def test_fabric_epoch_after_a_look_at_one_batch_on_rank_zero():
+    def scenario(run):
+        loader = launched(run).setup_dataloaders(DataLoader(numbered(12), 2, shuffle=True))
+        if run.rank == 0:
+            next(iter(loader))
+        return [numbers(torch.cat(list(loader))) for _ in range(2)]
+
+    first, second = launch("2x1", scenario)
+    assert first[0] != first[1]
+    assert sorted(first[0] + second[0]) == sorted(first[1] + second[1]) == list(range(12))
+
+
+def test_subclasses_of_loaders_and_batch_samplers():
+    class Endless(DataLoader):
+        """It starts its workers once, as YOLO's and timm's do."""
+
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            self.length = len(self.batch_sampler)
+            vars(self)["batch_sampler"] = itertools.cycle(self.batch_sampler)
+            self.running = super().__iter__()
+
+        def __len__(self):
+            return self.length
+
+        def __iter__(self):
+            return itertools.islice(self.running, self.length)
+
+    class Rotating(list):
+        def set_epoch(self, epoch):
+            self[:] = [(n + epoch) % 12 for n in range(12)]
+
+    class Own(BatchSampler):
+        pass
+
+    class Growing(Recording):
+        def on_train_epoch_end(self):
+            self.trainer.train_dataloader.batch_sampler.batch_size *= 2
+
+    def grown(run, batches):
+        model = Growing()
+        run.trainer(max_epochs=2).fit(model, DataLoader(numbered(12), batch_sampler=batches))
+        return by_step(run, model)
+
+    def scenario(run):
+        data, size = numbered(12), 6 // run.dp
+        share = DistributedSampler(data, run.dp, run.dp_rank)
+        endless = [fitted(run, Endless(data, size, sampler=each)) for each in (None, share)]
+        kinds = Own, BatchSampler
+        return endless, [grown(run, kind(Rotating(range(12)), size, False)) for kind in kinds]
+
+    assert_matches_reference("2x1", scenario)
+
+
+def test_stream_that_divides_itself_by_its_own_draws():
+    class Drawing(IterableDataset):
+        def __init__(self, run):
+            self.rank, self.ranks = run.dp_rank, run.dp
+
+        def __iter__(self):
+            random.seed(7)
+            rows = list(numbered(12))
+            drawn = (rows.pop(random.randrange(len(rows))) for _ in range(12))
+            yield from itertools.islice(drawn, self.rank, None, self.ranks)
+
+    assert_matches_reference("2x1", lambda run: fitted(run, DataLoader(Drawing(run), 4 // run.dp)))
+
+
+@pytest.mark.parametrize("place", ["layer", "dict", "list"])
+def test_idle_rank_runs_a_step_that_later_code_depends_on(place):
+    class Annealing(Recording):
+        def __init__(self):
+            super().__init__()
+            self.net.steps, self.settings, self.latest = 0, {"scale": 1.0}, []
+
+        def training_step(self, batch, batch_idx):
+            if place == "layer":
+                self.net.steps += 1
+            elif place == "dict":
+                self.settings["scale"] *= 0.8
+            else:
+                self.latest.append(batch_idx)
+            return self.loss(batch) * self.settings["scale"] / (1 + self.net.steps)
+
+        def on_train_batch_end(self, *_):
+            if place == "list":
+                self.latest.pop()
+
+    def scenario(run):
+        model = Annealing()
+        run.trainer(max_epochs=2).fit(model, DataLoader(numbered(13), 6 // run.dp))
+        return weights_of(model)
+
+    assert_matches_reference("2x1", scenario)
+
+
+def test_resume_of_a_stream_that_draws_while_a_rank_is_idle():
+    class Stateful(Stream):
+        position = 0
+
+        def __iter__(self):
+            while self.position < len(self.rows):
+                self.position += 1
+                yield self.rows[self.position - 1] + random.random() / 99
+            self.position = 0
+
+        def state_dict(self):
+            return {"position": self.position}
+
+        def load_state_dict(self, state):
+            self.position = state["position"]
+
+    def loader(run):
+        return StatefulDataLoader(Stateful(numbered(16).split([4, 12])[run.dp_rank]), 2)
+
+    def fit(run, ckpt_path=None):
+        model, saver = (
+            Recording(),
+            ModelCheckpoint(".", "{step}", every_n_train_steps=4, save_top_k=-1),
+        )
+        trainer = run.trainer(max_epochs=2, callbacks=[saver], enable_checkpointing=True)
+        trainer.fit(model, loader(run), ckpt_path=ckpt_path)
+        return weights_of(model)
+
+    def by_fabric(run, resumes=False):
+        fabric, net, own = launched(run), MLP(), loader(run)
+        (net, optimizer), wrapped = fabric.setup(net, sgd(net)), fabric.setup_dataloaders(own)
+        state = {"net": net, "optimizer": optimizer, "loader": own, "step": 0}
+        if resumes:
+            fabric.load("fabric.ckpt", state)
+        for batch in wrapped:
+            fabric.backward((nn.functional.dropout(net(batch)) - batch).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+            state["step"] += 1
+            if state["step"] == 4:
+                fabric.save("fabric.ckpt", state)
+        return weights_of(net), state["step"]
+
+    expected = launch("2x1", fit)
+    assert_identical(launch("2x1", lambda run: fit(run, "step=4.ckpt")), expected)
+    expected = launch("2x1", by_fabric)
+    assert_identical(launch("2x1", lambda run: by_fabric(run, resumes=True)), expected)
 
 
 def test_stream_that_shuffles_itself_also_in_workers_and_with_a_seed_for_each_rank():

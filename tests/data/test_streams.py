@@ -79,7 +79,7 @@ def test_false_gives_all_ranks_the_same_numbers():
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_datasets_and_transfer_hooks_draw_for_each_rank_too(workers):
-    class Noise(Dataset):
+    class Draws(Dataset):
         def __len__(self):
             return 12
 
@@ -93,7 +93,7 @@ def test_datasets_and_transfer_hooks_draw_for_each_rank_too(workers):
 
     def scenario(run):
         seed_everything(1)
-        run.trainer(max_epochs=2).fit(Augmenting(), DataLoader(Noise(), 3, num_workers=workers))
+        run.trainer(max_epochs=2).fit(Augmenting(), DataLoader(Draws(), 3, num_workers=workers))
         return drawn
 
     drawn = []
@@ -146,3 +146,46 @@ def test_fabric_separates_the_streams_at_a_call_and_saves_them():
     assert draws[0] == draws[1] and draws[2] == draws[3]
     for by_generator in zip(*draws[0], *draws[2], strict=True):
         assert len(set(by_generator)) == len(by_generator)
+
+
+class Noise(Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.rand(())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_each_pass_over_a_dataset_draws_anew_until_a_new_seed(workers):
+    class Echo(Language):
+        def predict_step(self, batch, batch_idx):
+            return batch.tolist()
+
+    def scenario(run):
+        loader, model, passes = DataLoader(Noise(), 2, num_workers=workers), Echo(), []
+        for seed in (1, None, 1):
+            seed and torch.manual_seed(seed)
+            passes += run.trainer().predict(model, loader)
+        wrapped = launched(run).setup_dataloaders(loader)
+        return passes, [batch.tolist() for _ in range(2) for batch in wrapped]
+
+    (first, second, third), by_fabric = launch("2x1", scenario)[0]
+    assert first == third != second and by_fabric[0] != by_fabric[1]
+
+
+def test_fabric_draws_alike_between_the_passes_of_a_loader():
+    def scenario(run):
+        fabric, folds, in_passes = launched(run), [], []
+        seed_everything(1)
+        model = fabric.setup(Net())
+        for _ in range(2):
+            folds.append(draw(run.device))
+            for batch in fabric.setup_dataloaders(DataLoader(tokens(8), 2)):
+                fabric.backward(model(batch).mean())
+                in_passes += draw(run.device)
+        return folds, in_passes
+
+    (folds, own), (others_folds, others) = launch("2x1", scenario)
+    assert folds == others_folds and folds[0] != folds[1]
+    assert len(set(own + others)) == 2 * 2 * 2 * 4

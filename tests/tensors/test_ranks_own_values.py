@@ -107,6 +107,22 @@ def test_lasting_accumulators_and_writes_to_weights_from_the_batch():
     assert_matches_reference("2x2", scenario)
 
 
+def test_dropout_does_not_make_a_write_from_the_batch_noise():
+    class Hebbian(Regression):
+        def training_step(self, batch, batch_idx):
+            nn.functional.dropout(batch)
+            with torch.no_grad():
+                self.net.bias += batch.mean(0)
+            return super().training_step(batch, batch_idx)
+
+    def scenario(run):
+        model = Hebbian(nn.Linear(WIDTH, WIDTH))
+        run.trainer().fit(model, run.loader(vectors(24), shuffle=False))
+        return weights_of(model)
+
+    assert_matches_reference("2x1", scenario)
+
+
 @pytest.mark.one_engine_will_do
 def test_noise_on_weights_keeps_its_size_and_stays_equal_on_all_ranks():
     class Langevin(torch.optim.SGD):

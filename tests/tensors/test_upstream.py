@@ -52,6 +52,7 @@ def test_tensors():
     view = x[1:]
     view.mul_(2)
     assert (upstream.is_view(x), upstream.is_view(view), upstream.version_of(x)) == (False, True, 1)
+    assert upstream.base_of(view) is x is upstream.base_of(x)
 
 
 def test_gradient_hooks():

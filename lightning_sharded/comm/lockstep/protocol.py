@@ -315,7 +315,8 @@ class Lockstep:
                 f"The ranks are out of step ({where}). Every rank must make the same calls to "
                 "backward, to optimizers and to anything that syncs. Code under `is_global_zero` "
                 "must not call a split model or write to sharded tensors: do that on all ranks, "
-                "and log on rank 0."
+                "and log on rank 0. If a random draw in a step decides on such a call, give it a "
+                "generator of its own, or set seed_per_rank=False."
             )
         return [value for value in values if value is not None]
 

@@ -1,6 +1,6 @@
 """The loaders of a loop that the user writes, which does not say what it does with them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from typing_extensions import override
@@ -11,6 +11,19 @@ from lightning_sharded.integrations.trainer.data.loaders import seeding_workers_
 from lightning_sharded.runtime.users_loop import UsersLoop
 
 
+class _Counts(NamedTuple):
+    """What the loop has done so far."""
+
+    backward_passes: int
+    syncs: int
+    calls_without_gradients: int
+
+    @classmethod
+    def of(cls, loop: UsersLoop) -> "_Counts":
+        syncs = loop.syncs + loop.sharded.batch.watch.users_collectives
+        return cls(loop.backward_passes, syncs, loop.calls_without_gradients)
+
+
 class FabricContext(LoaderContext):
     """For one loader that was given to `setup_dataloaders`."""
 
@@ -18,7 +31,9 @@ class FabricContext(LoaderContext):
         sharded = loop.sharded
         super().__init__(sharded.mesh, Purpose.ANY, number, divides, sharded.seed_per_rank)
         self._loop = loop
-        self._backward_passes = 0  # at the start of the latest pass
+        self._at_start = _Counts.of(loop)  # of the latest pass
+        self._fetches = 0  # in that pass
+        self._passes_since_training = 0
 
     @property
     @override
@@ -35,7 +50,7 @@ class FabricContext(LoaderContext):
 
     @override
     def batches_before(self) -> int:
-        return self._loop.backward_passes << 32
+        return self._loop.backward_passes << 64 | self._passes_since_training << 32
 
     @override
     def worker_init(self, given: Any, rank: int) -> Any:
@@ -43,18 +58,36 @@ class FabricContext(LoaderContext):
 
     @override
     def is_training(self, has_batches: bool) -> bool:
-        if has_batches:
-            return self._loop.backward_passes > self._backward_passes
-        return torch.is_grad_enabled()
+        """A loop that syncs for each batch needs all ranks too."""
+        if not has_batches:
+            return torch.is_grad_enabled()
+        return self._has_trained or _Counts.of(self._loop).syncs > self._at_start.syncs
+
+    @property
+    def _has_trained(self) -> bool:
+        return self._loop.backward_passes > self._at_start.backward_passes
+
+    @override
+    def is_evaluating(self) -> bool:
+        has_called = self._loop.calls_without_gradients > self._at_start.calls_without_gradients
+        return not self._has_trained and (has_called or not torch.is_grad_enabled())
+
+    @override
+    def was_a_peek(self) -> bool:
+        return self._fetches == 1 and not self._has_trained
 
     @override
     def begin_pass(self) -> None:
-        self._backward_passes = self._loop.backward_passes
+        passes = self._passes_since_training + (self._fetches > 1)
+        self._passes_since_training = 0 if self._has_trained else passes
+        self._at_start, self._fetches = _Counts.of(self._loop), 0
+        self._loop.streams.note_seeding()
 
     @override
-    def on_batch(self, source: object, samples: int) -> None:
-        self._loop.on_batch(source, samples)
+    def on_batch(self, source: object, batch: Any, samples: int) -> None:
+        self._loop.on_batch(source, batch, samples)
 
     @override
     def before_fetch(self, source: object) -> None:
+        self._fetches += 1
         self._loop.before_fetch(source)

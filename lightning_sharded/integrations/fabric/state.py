@@ -17,7 +17,7 @@ from lightning_sharded.checkpoint.stored import with_all_loaded
 from lightning_sharded.checkpoint.tree import OWN_KEY, STATE_KEYS
 from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.messages import warn_on_first_rank
-from lightning_sharded.data.samplers import RankBatches
+from lightning_sharded.data.loaders import RankLoader
 from lightning_sharded.modules.upstream import child_slots
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.runtime.state.restore import Restore
@@ -168,7 +168,7 @@ class Saved:
         first_ranks = with_all_loaded(self.entries.pop(key))
         ranks, states = sharded.mesh.distinct_batches, self._loaders.get(key)
         # Our sampler's state is a position in the whole epoch, which suits any number of ranks.
-        is_ours = isinstance(getattr(holder, "batch_sampler", None), RankBatches)
+        is_ours = isinstance(holder, RankLoader) and holder.batches is not None
         if states is not None and len(states) != ranks.size and not (is_ours and self._has_ours):
             warn_on_first_rank(
                 f'"{key}" was saved by {len(states)} data-parallel ranks, so all now take the '

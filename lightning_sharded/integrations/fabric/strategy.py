@@ -36,8 +36,8 @@ from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.comm.ending import wait_for_readers
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.comm.rng import set_rng_state
-from lightning_sharded.data.loaders import for_this_rank
+from lightning_sharded.comm.rng import replayed_rng, set_rng_state
+from lightning_sharded.data.loaders import RankLoader, for_this_rank
 from lightning_sharded.data.peers import share_rng
 from lightning_sharded.init.aliases import building_for_device
 from lightning_sharded.init.deferred import Draws
@@ -65,7 +65,7 @@ from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.several_models import SeveralModels
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.runtime.state import checkpoints
-from lightning_sharded.runtime.state.per_rank import rng_for_save, saved_rng
+from lightning_sharded.runtime.state.per_rank import gather_for_save, rng_for_save, saved_rng
 from lightning_sharded.sharding.inflight.registry import InflightStats
 from lightning_sharded.sharding.sharded_engine import ShardedEngine
 
@@ -90,7 +90,7 @@ class Sharded2DStrategy(DDPStrategy):
     _store: CheckpointStore
     _deepspeed: DeepSpeedSettings
     _launched: SeveralModels | None = None
-    _loaders = 0
+    _loader_count = 0
 
     def __init__(
         self,
@@ -319,9 +319,16 @@ class Sharded2DStrategy(DDPStrategy):
     @override
     def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
         self._deepspeed.note_loader(dataloader)
-        self._loaders += 1
-        context = FabricContext(self._models.loop, self._loaders, upstream.may_divide_loader())
-        return cast(DataLoader[Any], for_this_rank(dataloader, context))
+        self._loader_count += 1
+        context = FabricContext(self._models.loop, self._loader_count, upstream.may_divide_loader())
+        loader = self._models.loop.loaders[id(dataloader)] = for_this_rank(dataloader, context)
+        return cast(DataLoader[Any], loader)
+
+    def _with_our_loaders(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The state of a user's stateful loader lacks what we know of its pass."""
+        return {
+            key: self._models.loop.loaders.get(id(value), value) for key, value in state.items()
+        }
 
     # Training.
 
@@ -341,11 +348,12 @@ class Sharded2DStrategy(DDPStrategy):
 
     @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        self._sharded.batch.watch.switch(False)  # A direct `loss.backward()` leaves it on.
+        self._models.loop.before_update()
         with self._sharded.update():
             self._deepspeed.before_step(self._sharded, optimizer, kwargs)
             result = super().optimizer_step(optimizer, **kwargs)
         self._sharded.end_training_step()  # The loop may have called loss.backward() directly.
+        self._models.loop.after_update()
         return result
 
     @override
@@ -372,12 +380,14 @@ class Sharded2DStrategy(DDPStrategy):
 
     @override
     def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        self._models.loop.syncs += 1
         if isinstance(tensor, Tensor) and group in (None, dist.group.WORLD):
             return self._sharded.syncs.reduce(tensor, reduce_op)
         return super().all_reduce(tensor, group, reduce_op)
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        self._models.loop.syncs += 1
         if group in (None, dist.group.WORLD):  # Fabric passes the world where the user names none.
             return self._sharded.syncs.all_gather(tensor, sync_grads)
         return super().all_gather(tensor, group, sync_grads)
@@ -388,11 +398,13 @@ class Sharded2DStrategy(DDPStrategy):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._models.loop.syncs += 1
         with self._sharded.world_collective("a barrier"):
             super().barrier(*args, **kwargs)
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._models.loop.syncs += 1
         with self._sharded.world_collective("a broadcast"):
             return super().broadcast(obj, src)
 
@@ -402,11 +414,13 @@ class Sharded2DStrategy(DDPStrategy):
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
-        sharded = self._sharded
-        checkpoint, notes = to_checkpoint(state, filter or {}, sharded)
-        notes["fabric"]["backward_passes"] = self._models.loop.backward_passes
+        sharded, loop = self._sharded, self._models.loop
+        checkpoint, notes = to_checkpoint(self._with_our_loaders(state), filter or {}, sharded)
+        notes["fabric"]["backward_passes"] = loop.backward_passes
         if self.settings.seed_per_rank:
-            notes["rng"] = rng_for_save(sharded.mesh)
+            notes["fabric"]["streams"] = gather_for_save(loop.streams.position, sharded.mesh)
+            with replayed_rng(loop.streams.outside(), self.root_device):
+                notes["rng"] = rng_for_save(sharded.mesh)
         if self.is_global_zero:
             modules = {key: state[key] for key in notes["fabric"]["modules"]}
             notes |= describe_hugging_face_models(named_together(modules, len(modules) != 1))
@@ -429,11 +443,15 @@ class Sharded2DStrategy(DDPStrategy):
         saved = Saved(checkpoint, state or {})
         if not state:
             return dict(with_all_loaded(saved.remainder()))
-        saved.load_into(state, strict, sharded)
-        loop = self._models.loop  # Random streams of batches follow from this count.
-        loop.backward_passes = max(
-            loop.backward_passes, notes.get("fabric", {}).get("backward_passes", 0)
-        )
+        loaded = self._with_our_loaders(state)
+        saved.load_into(loaded, strict, sharded)
+        state.update({key: v for key, v in loaded.items() if not isinstance(v, RankLoader)})
+        # Random streams follow from these counts.
+        loop, counts = self._models.loop, notes.get("fabric", {})
+        loop.backward_passes = max(loop.backward_passes, counts.get("backward_passes", 0))
         if sharded.seed_per_rank and rng is not None:
+            loop.streams.end_pass()
             set_rng_state(rng, self.root_device)
+            if positions := counts.get("streams"):
+                loop.streams.position = positions[sharded.mesh.distinct_batches.rank]
         return saved.remainder()

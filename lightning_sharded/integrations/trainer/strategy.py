@@ -406,7 +406,7 @@ class Sharded2DStrategy(DDPStrategy):
         self._end_loaders()
         self._loaders = Loaders(trainer, self._mesh, self.settings.seed_per_rank, self._lockstep)
         if self._is_fitting:
-            self._progress = Progress(trainer, self._mesh)
+            self._progress = Progress(trainer, self._mesh, self._loaders)
 
     def _lockstep(self) -> Lockstep:
         return self._syncs.lockstep

@@ -16,6 +16,7 @@ from lightning_sharded.sharding.weights.working import (
     WorkingParameter,
     own_gradient,
     set_own_gradient,
+    take_hint_of_write,
 )
 from lightning_sharded.tensors.cuts import chunk_span
 from lightning_sharded.tensors.shards import placed_like
@@ -173,7 +174,7 @@ class Unit(ABC):
         """Copy to the shards what a forward wrote to the gathered weights, as a clamp does."""
         for position, version in enumerate(self._versions_at_call):
             at_work, shard = self.at_work[position], self.shards[position]
-            if vars(at_work).pop("_may_be_written", False) or version_of(at_work) != version:
+            if take_hint_of_write(at_work) or version_of(at_work) != version:
                 rows = chunk_span(len(at_work), self._axis.rank, self._axis.size)
                 with torch.no_grad():
                     own = at_work.narrow(0, *rows).to(shard.device)

@@ -2,10 +2,11 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_sharded.comm.lockstep.protocol import Request
@@ -31,6 +32,26 @@ class Weights:
         self.all: list[Weight] = []
         self.detached: dict[Weight, None] = {}
         self.resized: dict[Weight, None] = {}  # since `share_resized`
+        self.written: set[Weight] = set()  # in no unit, by their layers, since `take_written`
+
+    def take_written(self) -> tuple[int, ...]:
+        """Return the indices of the weights that may now differ between ranks, as after ActNorm."""
+        written, self.written = self.written, set()
+        return tuple(i for i, weight in enumerate(self.all) if weight in written) if written else ()
+
+    def share_written(self, everyones: Sequence[Sequence[int]]) -> None:
+        """Give each the values of the first data-parallel rank that has it here. A collective."""
+        mesh = self.access.mesh
+        for index in sorted(set().union(*everyones)):
+            source = next(rank for rank, own in enumerate(everyones) if index in own)
+            shard = self.all[index].shard.data
+            shared = shard.to(mesh.device, copy=True).contiguous()
+            dist.broadcast(
+                shared.view(-1).view(torch.uint8),
+                group=mesh.distinct_batches.group,
+                group_src=source,
+            )
+            shard.copy_(shared)
 
     def deliver_local_gradients(self) -> None:
         """At the end of a backward pass, give the weights in no unit their gradients."""

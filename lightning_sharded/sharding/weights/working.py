@@ -228,6 +228,11 @@ def current_parameter(parameter: Tensor) -> Tensor:
     return current
 
 
+def take_hint_of_write(working: Tensor) -> bool:
+    """Whether its `.data` was taken since the last call."""
+    return bool(vars(working).pop("_may_be_written", False))
+
+
 def is_working(tensor: Tensor) -> bool:
     """Whether it is a weight at work in its layer, whose gradient the engine will reduce."""
     return type(tensor) is WorkingParameter

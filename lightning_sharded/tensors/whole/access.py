@@ -69,6 +69,7 @@ class ShardAccess:
         # After `autograd.grad` of a weight, which gives each rank the gradient of its own batch.
         self.has_local_gradients = False
         self.samples = 1  # in this rank's batch
+        self.may_have_sampled = True  # random numbers in this step, other than for dropout
         self.interceptor: Interceptor | None = None
         self._rounds = Reads(mesh, lockstep, channel)
         self.unfinished = self._rounds.unfinished

@@ -61,7 +61,7 @@ def compare_operands(
     mesh = access.mesh
     # A rank's own generators are freshly seeded, until it draws. The first may have shared ones.
     has_drawn = mesh.distinct_batches.rank > 0 and not is_freshly_seeded(mesh.device)
-    state = torch_fingerprint(mesh.device), has_drawn
+    state = torch_fingerprint(mesh.device), has_drawn and access.may_have_sampled
     streams, have_drawn = zip(*gather_objects(state, mesh.world.control), strict=True)
     may_be_noise = len(set(streams)) > 1 and any(have_drawn)
     return partial(first_ranks if may_be_noise else mean_over_batches, access)

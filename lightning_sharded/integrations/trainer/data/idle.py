@@ -8,7 +8,8 @@ which adds nothing to gradients, logged values, metrics or buffers.
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,6 +19,12 @@ from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.sharding.sharded_engine import ShardedEngine
 
+_OURS = ("_sharded2d", "_trainer")
+
+
+def _fields_of(value: Any) -> Iterable[Any]:
+    return (value if type(value) is dict else getattr(value, "__dict__", {})).values()
+
 
 class IdleSteps:
     """Learns from one fit's steps whether an idle rank can leave one out."""
@@ -26,12 +33,15 @@ class IdleSteps:
         self._trainer, self._sharded = trainer, sharded
         can_serve = isinstance(sharded.engine, ShardedEngine)
         self._may_skip = can_serve and sharded.mesh.distinct_batches.size > 1
-        self._has_seen_a_step = False
+        self._steps = 0
+        # The module's lists, each with its length after a step.
+        self._lists: list[tuple[list[Any], int]] = []
 
     def skips(self) -> bool:
         """Whether this idle rank leaves out its step. Its peers must ask too."""
+        self._note_lists()
         is_automatic = self._trainer.lightning_module.automatic_optimization
-        skips = self._may_skip and self._has_seen_a_step and is_automatic
+        skips = self._may_skip and self._steps > 0 and is_automatic
         return self._sharded.lockstep.peers_agree("a step with no batch", skips) and skips
 
     def loss(self) -> torch.Tensor:
@@ -42,19 +52,39 @@ class IdleSteps:
         """Run the user's step, and see whether it does more than compute a loss."""
         if not self._may_skip:
             return step()
+        self._steps += 1
         with self._comparing():
             output = step()
-        self._has_seen_a_step = True
         self._may_skip &= not isinstance(output, Mapping) or len(output) == 1
         return output
 
     @contextlib.contextmanager
     def _comparing(self) -> Iterator[None]:
-        counts, objects = self._state()
+        self._note_lists()
+        # A look at all the layers takes time, so it gets ever rarer.
+        is_deep = self._steps.bit_count() == 1
+        (counts, objects), numbers = self._state(), self._numbers(is_deep)
         yield
         counts_now, objects_now = self._state()
+        self._may_skip &= numbers == self._numbers(is_deep)
+        self._lists = [(each, len(each)) for each in objects_now if type(each) is list]
         is_same = len(objects) == len(objects_now) and all(map(operator.is_, objects, objects_now))
         self._may_skip &= counts == counts_now and is_same
+
+    def _note_lists(self) -> None:
+        """A hook that takes out what each step has put in would find nothing."""
+        if self._trainer.fit_loop.epoch_loop.batch_idx > 0:
+            self._may_skip &= all(len(each) >= length for each, length in self._lists)
+
+    def _numbers(self, is_deep: bool) -> list[Any]:
+        """Return the plain numbers in the layers and in what they hold, such as counters."""
+        numbers: list[Any] = []
+        for module in self._trainer.lightning_module.modules() if is_deep else ():
+            values = [v for name, v in vars(module).items() if not name.startswith(_OURS)]
+            for value in (*values, *chain.from_iterable(map(_fields_of, values))):
+                if isinstance(value, int | float):
+                    numbers.append(value)
+        return numbers
 
     def _state(self) -> tuple[tuple[int, int], list[Any]]:
         trainer, sharded = self._trainer, self._sharded

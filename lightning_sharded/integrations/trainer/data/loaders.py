@@ -38,6 +38,8 @@ class Loaders:
         self.prepared = Counter[Purpose]()  # since a loader was last iterated
         self._stateful: list[RankLoader] = []
         self._samples_before_fetch: int | None = None
+        self.noise: int | None = None  # the seed of what datasets draw, in the whole call
+        self.on_fetch_in_step: Callable[[int], None] | None = None
 
     def teardown(self) -> None:
         """Leave the Trainer and the user's loaders as they were."""
@@ -104,6 +106,7 @@ class _Context(LoaderContext):
         mesh, trainer = loaders.mesh, loaders.trainer
         super().__init__(mesh, purpose, loaders.prepared[purpose], divides, seed_per_rank)
         self._loaders, self._trainer, self._seeds = loaders, trainer, Seeds.of_first_rank(mesh)
+        loaders.noise = self._seeds.noise if loaders.noise is None else loaders.noise
         is_fitting = trainer.state.fn == TrainerFn.FITTING
         self.interrupts_training = is_fitting and purpose is Purpose.EVALUATE
 
@@ -114,7 +117,7 @@ class _Context(LoaderContext):
 
     @override
     def seeds(self) -> Seeds:
-        return self._seeds
+        return self._seeds._replace(noise=self._loaders.noise or 0)
 
     @override
     def epoch(self) -> int:
@@ -133,6 +136,11 @@ class _Context(LoaderContext):
     @override
     def begin_pass(self) -> None:
         self._loaders.prepared.clear()
+
+    @override
+    def on_batch(self, source: object, batch: Any, samples: int) -> None:
+        if self.purpose is Purpose.TRAIN and self._loaders.on_fetch_in_step is not None:
+            self._loaders.on_fetch_in_step(samples)
 
 
 def seeding_workers_by(rank: int, given: Any) -> Any:

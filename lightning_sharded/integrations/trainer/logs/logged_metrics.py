@@ -41,6 +41,7 @@ class LoggedMetrics:
         self.samples: int | None = None  # of the current batch, if known
         self._values = LoggedValues(trainer, sharded) if self._ranks.size > 1 else None
         if self._values is not None:
+            loaders.on_fetch_in_step = self._note_fetch
             upstream.around_batches(trainer, self._begin_batch, self._end_batch)
             upstream.around_epoch_metrics(trainer, self._end_batches, self._agree)
             upstream.around_ends_of_loaders(trainer, self._end_loaders_in_order)
@@ -67,6 +68,13 @@ class LoggedMetrics:
             self._find_metrics()
         return output
 
+    def _note_fetch(self, samples: int) -> None:
+        """A step with a `dataloader_iter` takes its batches itself."""
+        assert self._values is not None
+        if self._lockstep.in_step and upstream.steps_fetch_for_themselves(self._trainer):
+            self._repeat.close()
+            self._note_samples(self._trainer.fit_loop.epoch_loop.total_batch_idx, samples)
+
     def _find_metrics(self) -> list[Metric]:
         owners = [self._trainer.lightning_module, *self._trainer.callbacks]  # type: ignore[attr-defined]
         return sync_metrics_over_data(owners, self._sharded.syncs)
@@ -82,10 +90,13 @@ class LoggedMetrics:
                 self._values.begin_loop()
         else:
             index, samples = self._in_evaluation(batch, loader_index)
-        self.samples = count_samples(batch) if samples is None else samples
-        self._sharded.batch.samples = self.samples
-        self._values.begin_batch(index, self.samples)
-        if not self.samples:
+        self._note_samples(index, count_samples(batch) if samples is None else samples)
+
+    def _note_samples(self, index: int, samples: int) -> None:
+        assert self._values is not None
+        self.samples = self._sharded.batch.samples = samples
+        self._values.begin_batch(index, samples)
+        if not samples:
             self._repeat.enter_context(ignoring_updates(self._find_metrics()))
 
     def _in_evaluation(self, batch: Any, loader_index: int | None) -> tuple[int, int | None]:

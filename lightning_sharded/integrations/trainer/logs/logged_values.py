@@ -137,7 +137,9 @@ def _combined(label: _Label, groups: list[Parts]) -> tuple[Tensor, Tensor]:
     """Return one device's value, and the batch size by which its epoch's mean weighs it."""
     own = partial(column, groups)
     values, sizes = own(VALUE), own(BATCH_SIZE)
-    if (reduce := _REDUCTIONS.get(label.call.reduction)) is None or label.is_metric:
+    # `reduce_fx` is for the batches of an epoch. Each batch still has one mean, or one ratio.
+    is_mean = any(term.is_counted for parts in groups for term in parts.description.terms)
+    if (reduce := _REDUCTIONS.get(label.call.reduction)) is None or label.is_metric or is_mean:
         # A `batch_size` that differs between the ranks is the user's own count of items.
         value = global_value(groups, torch.where(all_equal(sizes), own(SAMPLES), sizes))
         keeps_equal = not any(parts.description.is_total for parts in groups)

@@ -13,8 +13,9 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.rng import set_rng_state
 from lightning_sharded.data.loaders import RankLoader
 from lightning_sharded.data.position import Order, Position
-from lightning_sharded.data.samplers import RankBatches, Resumed, batch_size_of
+from lightning_sharded.data.samplers import RankBatches, Resumed, batch_size_of, set_epoch
 from lightning_sharded.integrations.trainer import upstream
+from lightning_sharded.integrations.trainer.data.loaders import Loaders
 from lightning_sharded.integrations.trainer.resume import loop_state
 from lightning_sharded.integrations.trainer.resume.loader_states import LoaderStates
 from lightning_sharded.runtime.state.per_rank import gather_for_save, rng_for_save, saved_rng
@@ -25,8 +26,8 @@ LOADER_STATES = "combined_loader"
 class Progress:
     """Follows one `fit`."""
 
-    def __init__(self, trainer: Trainer, mesh: Mesh) -> None:
-        self._trainer, self._mesh = trainer, mesh
+    def __init__(self, trainer: Trainer, mesh: Mesh, source: Loaders) -> None:
+        self._trainer, self._mesh, self._source = trainer, mesh, source
         self._loaders: list[RankLoader] = []
         self.loader_states = LoaderStates(trainer)
         self._epoch: int | None = None  # of the latest batch
@@ -46,6 +47,7 @@ class Progress:
         loader_states = own.get("loaders", [])
         self._saved_rng = saved_rng(own.get("rng", []), self._mesh)
         self._saved = saved = Position.from_saved(own["position"]) if own.get("position") else None
+        self._source.noise = own.get("noise")
         if len(loader_states) == ranks.size:
             hook_state[LOADER_STATES] = loader_states[ranks.rank]
         elif own or ranks.size > 1:  # Stock Lightning saves rank 0's state alone.
@@ -69,9 +71,7 @@ class Progress:
         saved, epoch, batches = self._saved, self._trainer.current_epoch, loader.batches
         # Lightning sets the epoch only after workers have begun to draw from the sampler.
         for sampler in (getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)):
-            for each in (sampler, getattr(sampler, "sampler", None)):
-                if each is not None and hasattr(each, "set_epoch"):
-                    each.set_epoch(epoch)
+            set_epoch(sampler, epoch)
         if saved is None or batches is None or self._epoch is not None:
             return
         if (order := saved.order_of(loader.context.number, batches.seed)) is None:
@@ -164,6 +164,7 @@ class Progress:
         return {
             "position": position and asdict(position),
             "rng": rng,
+            "noise": self._source.noise,
             "loaders": by_rank if states else [],
         }
 

@@ -118,8 +118,9 @@ class Tracer:
         drop_gradient_if_empty(tensor, count)
         return self._note_leaf(tensor, Kind.MEAN, count)
 
-    def note_in_graph(self, loss: Tensor, labels: Tensor, options: Options) -> None:
+    def note_in_graph(self, loss: Tensor, options: Options) -> None:
         """Note a cross-entropy that is being compiled. Its graph then also returns the count."""
+        labels = options["target"]
         if options["reduction"] == "mean" and not labels.is_floating_point():
             self._compiled = loss, count_labels(labels, options)
 

@@ -33,6 +33,9 @@ _SAMPLING = frozenset(
     "bernoulli bernoulli_ exponential_ multinomial normal normal_ poisson rand rand_like randint "
     "randint_like randn randn_like random_ randperm uniform_".split()
 )
+# The compiler shows a call as it is written. Eager mode names each option.
+_LOSS_ARGUMENTS = "input target weight size_average ignore_index reduce reduction".split()
+_LOSS_DEFAULTS = {"weight": None, "ignore_index": IGNORED_LABEL, "reduction": "mean"}
 
 
 class SamplesOfTensors:
@@ -105,7 +108,8 @@ class Watch(TorchFunctionMode):
         if torch.compiler.is_compiling():
             result = func(*args, **kwargs)
             if func is F.cross_entropy or func is F.nll_loss:
-                self._tracer.note_in_graph(result, args[1], kwargs)
+                given = dict(zip(_LOSS_ARGUMENTS, args, strict=False)) | kwargs
+                self._tracer.note_in_graph(result, _LOSS_DEFAULTS | given)
             return result
         if is_transforming():
             return func(*args, **kwargs)

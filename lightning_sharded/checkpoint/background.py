@@ -1,6 +1,9 @@
 """Saves and removals that run one after another, off the training thread."""
 
 import atexit
+import os
+import sys
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -14,11 +17,11 @@ class Background:
         self._executor: ThreadPoolExecutor | None = None
         self._jobs: list[Future[None]] = []
 
-    def submit(self, work: Callable[[], None]) -> None:
+    def submit(self, work: Callable[[], None]) -> Future[None]:
         """Run `work` after all earlier jobs, and return at once."""
         if self._executor is None:
             self._executor = ThreadPoolExecutor(1, "lightning_sharded-save")
-            atexit.register(self.wait)
+            atexit.register(self._wait_at_exit)
         previous = self._jobs[-1] if self._jobs else None
 
         def run() -> None:
@@ -28,13 +31,24 @@ class Background:
 
         with threads_that_wait_their_turn():  # A job that wakes up must not preempt a rank.
             self._jobs.append(self._executor.submit(run))
+        return self._jobs[-1]
 
     def wait(self) -> None:
         """Wait for all jobs, and raise the first failure if there was one."""
         if self._executor is None:
             return
         self._executor.shutdown()
-        atexit.unregister(self.wait)
+        atexit.unregister(self._wait_at_exit)
         jobs, self._jobs, self._executor = self._jobs, [], None
         for job in jobs:
             job.result()
+
+    def _wait_at_exit(self) -> None:
+        """Python ignores an exception in an exit handler, and would exit with status 0."""
+        try:
+            self.wait()
+        except Exception:
+            traceback.print_exc()
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+            os._exit(1)

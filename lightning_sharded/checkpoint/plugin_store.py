@@ -46,6 +46,10 @@ class PluginStore(CheckpointStore):
         return False
 
     @override
+    def require_usable(self, folder: PathLike) -> None:
+        """The plugin has its own way to commit."""
+
+    @override
     def remove_checkpoint(self, path: PathLike) -> None:
         if self._is_first_rank:
             self.plugin.remove_checkpoint(path)

@@ -44,7 +44,8 @@ def locate(location: Location) -> Location:
         return location
     if backups := backups_of(location):
         return backups[-1]
-    if location.leads_somewhere():  # Another job committed between the two looks.
+    location.refresh()
+    if location.leads_somewhere():  # Another job or host has just committed it.
         return location
     raise FileNotFoundError(f"There is no checkpoint at {location}.")
 

@@ -3,9 +3,10 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 from torch import Tensor
@@ -15,17 +16,21 @@ from lightning_sharded.checkpoint.export.plain import load_full_checkpoint, with
 from lightning_sharded.checkpoint.read import open_checkpoint
 from lightning_sharded.checkpoint.snapshot import Snapshot, Staging, take_snapshot
 from lightning_sharded.checkpoint.storage.cleanup import is_linked_to, remove_checkpoint
+from lightning_sharded.checkpoint.storage.commit import require_renames
 from lightning_sharded.checkpoint.storage.location import Location
+from lightning_sharded.checkpoint.storage.retries import with_retries
 from lightning_sharded.checkpoint.tree import Path, map_leaves
 from lightning_sharded.checkpoint.write import write_checkpoint
 from lightning_sharded.comm.agreement import (
     closing_if_a_rank_is_lost,
     first_rank_where,
     share_errors,
+    value_of_rank,
 )
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.tensors.shards import gather_whole, is_sharded
 
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 
@@ -87,6 +92,8 @@ class CheckpointStore:
         self._must_block = False
         self._needs_weights = True
         self._unwanted: list[Location] = []
+        # The latest job for each path, and whether the path exists after it.
+        self._pending: dict[Location, tuple[Future[None], bool]] = {}
 
     def connect(
         self, mesh: Mesh, links_checkpoints: bool = False, needs_weights: bool = True
@@ -97,9 +104,12 @@ class CheckpointStore:
         load takes a dict that has no "state_dict".
         """
         self._needs_weights = needs_weights
-        if self.async_save and mesh is not self._mesh:
-            self._background_group = mesh.new_control_group()
+        if self._mesh is not None and self._mesh is not mesh:
+            self._background.wait()
+            self._mesh.users.discard(self)
+        mesh.users.add(self)
         self._mesh = mesh
+        self._background_group = mesh.background_group if self.async_save else None
         # Lightning links to a checkpoint as soon as the save returns, so it must exist by then.
         self._must_block = links_checkpoints
 
@@ -129,6 +139,34 @@ class CheckpointStore:
         """Return the path on its file system, with this store's options. Any rank may call it."""
         return Location.of(path, {**(self.storage_options or {}), **(options or {})})
 
+    def decide_on_first_rank(self, decide: Callable[[], T]) -> T:
+        """Return what `decide` returns on the first rank, or raise its error, on all ranks."""
+        own = share_errors(lambda: decide() if self._is_first_rank else None, self._group)
+        return cast(T, value_of_rank(own, 0, self._group))
+
+    def will_exist(self, path: PathLike) -> bool:
+        """Whether anything has this name once the saves and removals so far are done."""
+
+        def look() -> bool:
+            location = self.location_of(path)
+            job, exists_after = self._pending.get(location, (None, False))
+            return location.leads_somewhere() if job is None or job.done() else exists_after
+
+        return self.decide_on_first_rank(partial(with_retries, look))
+
+    def require_usable(self, folder: PathLike) -> None:
+        """Raise a CheckpointError if it is known already that a save to this folder would fail."""
+
+        def check() -> None:
+            if (location := self.location_of(folder)).is_local:
+                require_renames(location, self.single_file)
+
+        self.decide_on_first_rank(check)
+
+    def _submit(self, job: Callable[[], None], target: Location, exists_after: bool) -> None:
+        self._pending = {key: own for key, own in self._pending.items() if not own[0].done()}
+        self._pending[target] = self._background.submit(job), exists_after
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any | None = None
     ) -> None:
@@ -157,23 +195,23 @@ class CheckpointStore:
         else:
             self._background.wait()
             self._staged = share_errors(partial(self._staging.copy, snapshot), self._group)
-        self._save_in_background(partial(write_checkpoint, self._staged, target))
+        self._save_in_background(partial(write_checkpoint, self._staged, target), target)
 
-    def _save_in_background(self, save: Callable[[dist.ProcessGroup | None], None]) -> None:
-        group = self._background_group
+    def _save_in_background(
+        self, save: Callable[[dist.ProcessGroup | None], None], target: Location
+    ) -> None:
+        def job() -> None:  # It holds this store, and so keeps others from reusing the mesh.
+            with closing_if_a_rank_is_lost(self._background_group):
+                save(self._background_group)
 
-        def job() -> None:
-            with closing_if_a_rank_is_lost(group):
-                save(group)
-
-        self._background.submit(job)
+        self._submit(job, target, exists_after=True)
 
     def _save_single_file(self, checkpoint: dict[str, Any], target: Location) -> None:
         self._background.wait()
         plain = with_ids(with_whole_tensors(checkpoint, keeps=self._is_first_rank))
         write = partial(write_plain, plain, target) if self._is_first_rank else lambda: None
         if self._in_background:
-            self._save_in_background(partial(share_errors, write))
+            self._save_in_background(partial(share_errors, write), target)
         else:
             share_errors(write, self._group)
 
@@ -204,7 +242,7 @@ class CheckpointStore:
         for location in [own for own in self._unwanted if not is_linked_to(own)]:
             self._unwanted.remove(location)
             if self._in_background:
-                self._background.submit(partial(remove_checkpoint, location))
+                self._submit(partial(remove_checkpoint, location), location, exists_after=False)
             else:
                 remove_checkpoint(location)
 

@@ -13,6 +13,7 @@ from lightning_sharded.checkpoint.format.manifest import Manifest, TensorEntry
 from lightning_sharded.checkpoint.snapshot import Snapshot
 from lightning_sharded.checkpoint.storage.commit import Transaction, write_file
 from lightning_sharded.checkpoint.storage.location import Location
+from lightning_sharded.checkpoint.storage.retries import becomes_true
 from lightning_sharded.checkpoint.writers import (
     Offer,
     choose_writers,
@@ -146,7 +147,7 @@ def write_pieces(location: Location, tasks: Sequence[Task]) -> Written:
         if indexed:
             index = append(file, index_bytes(indexed))
 
-    if location.is_local and not location.parent.is_dir():
+    if location.is_local and not _is_visible(location.parent, location.parent.is_dir):
         raise _not_shared(location.parent)
     if tasks:
         write_file(location, write)
@@ -162,8 +163,9 @@ def _commit(
     folder, rest = transaction.folder, f"{transaction.save_id}.rest.pt"
     manifest = manifest_of(snapshot, on_grids, rest, written)
     write_file(folder / rest, lambda file: file.write(snapshot.rest))
-    if unseen := manifest.files.keys() - set(folder.names()):
-        raise _not_shared(folder / min(unseen))
+    if not _is_visible(folder, lambda: manifest.files.keys() <= set(folder.names())):
+        unseen = manifest.files.keys() - set(folder.names())
+        raise _not_shared(folder / min(unseen, default=""))
     transaction.commit(manifest.to_bytes(), manifest.files)
 
 
@@ -196,6 +198,16 @@ def manifest_of(
     extent = Extent(rest, 0, len(snapshot.rest), zlib.crc32(snapshot.rest))
     indexes = [own.index_extent for own in written]
     return Manifest(extent, tensors, files, indexes, snapshot.summary)
+
+
+def _is_visible(folder: Location, look: Callable[[], bool]) -> bool:
+    """What another host has made may take a moment to show."""
+
+    def look_afresh() -> bool:
+        folder.refresh()
+        return look()
+
+    return look() or becomes_true(look_afresh)
 
 
 def _not_whole(key: str) -> CheckpointError:

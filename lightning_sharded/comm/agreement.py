@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 _UNUSED_TAG = 0x2D2C
+exchanges_started = Counter[dist.ProcessGroup]()
+"""The collectives of this module. gloo's own count has sends too, so it differs between ranks."""
 
 
 def gather_objects(value: T, group: dist.ProcessGroup | None) -> list[T]:
@@ -21,6 +24,7 @@ def gather_objects(value: T, group: dist.ProcessGroup | None) -> list[T]:
     if group is None or group.size() == 1:
         return [value]
     values: list[Any] = [None] * group.size()
+    exchanges_started[group] += 1
     dist.all_gather_object(values, value, group=group)
     return values
 
@@ -30,6 +34,7 @@ def gather_to_first(value: T, group: dist.ProcessGroup | None) -> list[T]:
     if group is None or group.size() == 1:
         return [value]
     values: list[Any] | None = [None] * group.size() if group.rank() == 0 else None
+    exchanges_started[group] += 1
     dist.gather_object(value, values, group=group, group_dst=0)
     return values or []
 
@@ -38,6 +43,7 @@ def scatter_from_first(values: list[T] | None, group: dist.ProcessGroup | None) 
     """Return this rank's item of the first rank's list. A collective."""
     own: list[Any] = [values and values[0]]
     if group is not None and group.size() > 1:
+        exchanges_started[group] += 1
         dist.scatter_object_list(own, values, group=group, group_src=0)
     value: T = own[0]
     return value
@@ -47,6 +53,7 @@ def value_of_rank(value: T, rank: int, group: dist.ProcessGroup | None) -> T:
     """Return that rank's value on every rank. A collective."""
     values = [value]
     if group is not None and group.size() > 1:
+        exchanges_started[group] += 1
         dist.broadcast_object_list(values, group=group, group_src=rank)
     return values[0]
 
@@ -103,6 +110,7 @@ def minimum(own: torch.Tensor, group: dist.ProcessGroup, tag: int = 0) -> torch.
     a step.
     """
     size, rank, distance = group.size(), group.rank(), 1
+    exchanges_started[group] += tag == 0  # Other threads use other tags.
     known, heard = own, torch.empty_like(own)
     while distance < size:
         receive: Any = dist.irecv(heard, None, group, tag, group_src=(rank - distance) % size)

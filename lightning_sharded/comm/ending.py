@@ -1,31 +1,43 @@
 """A rank whose script has ended stays until all have, since the others may still read its shards.
 
-`save_pretrained` on the last line of a script is such a read: rank 0 alone makes it.
+`save_pretrained` on the last line of a script is such a read: rank 0 alone makes it. But the rank
+may have failed, and Python does not tell an exit handler the status. So it leaves as soon as
+another rank waits for it in a collective, which can never finish.
 """
 
 import atexit
 import contextlib
 import gc
+import logging
 import os
 import sys
 import threading
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
-from lightning_sharded.comm.agreement import close_group, minimum
+from lightning_sharded.comm.agreement import close_group, exchanges_started, minimum
+from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.upstream import collectives_started
 
+log = logging.getLogger(__name__)
 has_ended = threading.Event()
 """Set once this rank's own code is over, so that no write of its is still to come."""
 
+CHECK_EVERY = 0.5  # seconds
 _TAG = 0x2D2B
-_meshes: dict[int, list[Mesh]] = {}  # by process, since a fork inherits this
+_channels: dict[int, dict[Mesh, SideChannel]] = {}  # by process, since a fork inherits this
 
 
-def wait_for_readers_at_exit(mesh: Mesh) -> None:
+def wait_for_readers_at_exit(mesh: Mesh, channel: SideChannel) -> None:
     """Have `wait_for_readers` cover this mesh, and run when Python exits."""
-    _meshes.setdefault(os.getpid(), []).append(mesh)
+    channels = _channels.setdefault(os.getpid(), {})
+    channels[mesh] = channel
+    mesh.before_reuse.callback(channels.pop, mesh, None)
+    channel.subscribe(Topic.ENDED, partial(_on_end_of_another, mesh, channel))
+    channel.subscribe(Topic.ABORT, lambda _: _abort())
     # Handlers run last first, and this one must come before those that destroy the groups.
     atexit.unregister(_unless_failed)
     atexit.register(_unless_failed)
@@ -38,8 +50,9 @@ def _unless_failed() -> None:
 
 def wait_for_readers() -> None:
     """Serve reads until every rank has ended or one is gone. No collective may follow."""
-    meshes = [mesh for mesh in _meshes.pop(os.getpid(), ()) if mesh.world.group is dist.group.WORLD]
-    if not meshes:
+    channels = _channels.get(os.getpid(), {})
+    meshes = [mesh for mesh in channels if mesh.world.group is dist.group.WORLD]
+    if not meshes or has_ended.is_set():
         return
     gc.disable()  # The model may be garbage by now.
     has_ended.set()
@@ -49,5 +62,44 @@ def wait_for_readers() -> None:
     for group in groups:
         if group.name() == "gloo":
             close_group(group)
+    for mesh in meshes:
+        for index, group in enumerate(_left_open(mesh)):
+            ranks = dist.get_process_group_ranks(group)
+            following = ranks[(group.rank() + 1) % len(ranks)]  # It tells the next if it ends too.
+            channels[mesh].send(Topic.ENDED, index, _count_on(group), to=[following])
     with contextlib.suppress(RuntimeError):
         minimum(torch.zeros(1, device="cpu"), meshes[0].world.control, _TAG)
+
+
+def _left_open(mesh: Mesh) -> list[dist.ProcessGroup]:
+    """Reads need the first. Closing a device's group would not reach the other ranks."""
+    return [mesh.world.control, *(a.group for a in mesh.axes if a.group.name() != "gloo")]
+
+
+def _count_on(group: dist.ProcessGroup) -> int:
+    return exchanges_started[group] if group.name() == "gloo" else collectives_started(group)
+
+
+def _on_end_of_another(
+    mesh: Mesh, channel: SideChannel, sender: int, index: int, count: int
+) -> None:
+    def watch() -> None:
+        group = _left_open(mesh)[index]
+        while not has_ended.wait(CHECK_EVERY):
+            if _count_on(group) > count:
+                log.error(
+                    f"Rank {sender} has left its script, while rank {mesh.world.rank} waits for "
+                    "it. Look for the cause in that rank's output."
+                )
+                channel.send(Topic.ABORT)
+                _abort()
+                return
+
+    threading.Thread(target=watch, name="sharded2d-ending", daemon=True).start()
+
+
+def _abort() -> None:
+    """Make every wait for another rank raise, and so also that of a rank that has ended."""
+    for mesh in list(_channels[os.getpid()]):
+        for group in _left_open(mesh):
+            close_group(group)

@@ -1,24 +1,25 @@
 """The process groups of a layout."""
 
 import itertools
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_sharded.comm.agreement import values_agree
+from lightning_sharded.comm.agreement import extremes, values_agree
 from lightning_sharded.comm.collectives import (
     TUNING_VARIABLE,
     is_tuned_for_gloo,
     threads_that_wait_their_turn,
 )
 from lightning_sharded.comm.layout import DIMENSIONS_OF, Layout, Role
-from lightning_sharded.comm.upstream import collectives_started
+from lightning_sharded.comm.upstream import collectives_started, groups_held
 
 DATA_PARALLEL = "data_parallel"
 CONTEXT_PARALLEL = "context_parallel"
@@ -74,9 +75,15 @@ class Mesh:
         self._control_backend = control_backend
         self.device = device
         self.timeout = timeout
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()  # With none, it may be reused.
+        self.before_reuse = ExitStack()  # All ranks close it together.
         self._own_world_collectives = 0
         self._tags = itertools.count(FIRST_TAG)
         self._axes: dict[tuple[str, ...], Axis] = {}
+        assert dist.group.WORLD is not None
+        self.world = Axis(dist.group.WORLD, self._new_control_group())
+        if control_backend == "gloo":
+            self._even_out_groups()
         self.distinct_batches = self._axis_for(Role.DISTINCT_BATCHES)
         self.same_batch = self._axis_for(Role.SAME_BATCH)
         self.gradient_average = self._axis_for(Role.GRADIENT_AVERAGE)
@@ -88,8 +95,6 @@ class Mesh:
         if self.context_parallel is not None and layout.tp > 1:
             inner = self.context_parallel.group, self.tensor_parallel.group
             self.same_batch = replace(self.same_batch, inner=inner)
-        assert dist.group.WORLD is not None
-        self.world = Axis(dist.group.WORLD, self.new_control_group())
         self.axes = [*self._axes.values(), self.world]
         if device.type == "cpu" and control_backend == "gloo":
             _require_same_tuning(self.world)
@@ -141,8 +146,12 @@ class Mesh:
         """
         return next(self._tags)
 
-    def new_control_group(self) -> dist.ProcessGroup:
-        """Return a new gloo group of all ranks, which must all call it."""
+    @cached_property
+    def background_group(self) -> dist.ProcessGroup:
+        """A gloo group for saves in the background. All ranks must first ask for it together."""
+        return self._new_control_group()
+
+    def _new_control_group(self) -> dist.ProcessGroup:
         with threads_that_wait_their_turn():
             group: dist.ProcessGroup = dist.new_group(
                 timeout=self.timeout, backend=self._control_backend
@@ -150,12 +159,18 @@ class Mesh:
         return group
 
     def _new_axis(self, groups: list[list[int]]) -> Axis:
-        new_groups = partial(dist.new_subgroups_by_enumeration, groups, self.timeout)
+        """Each rank makes its own group alone, so that start-up does not grow with the world."""
+        own = next(ranks for ranks in groups if dist.get_rank() in ranks)
+        new_group = partial(dist.new_group, own, self.timeout, use_local_synchronization=True)
         with threads_that_wait_their_turn() if self.device.type == "cpu" else nullcontext():
-            group, _ = new_groups()
+            group = new_group()
         with threads_that_wait_their_turn():
-            control, _ = new_groups(self._control_backend)
-        return Axis(group, control)
+            return Axis(group, control=new_group(backend=self._control_backend))
+
+    def _even_out_groups(self) -> None:
+        """torch names such a group by how many the rank has, and the user may have made some."""
+        for _ in range(extremes(groups_held(), self.world.control)[1] - groups_held()):
+            dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Mesh":
         return self

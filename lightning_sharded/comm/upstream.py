@@ -20,6 +20,11 @@ def collectives_started(group: dist.ProcessGroup) -> int:
     return count
 
 
+def groups_held() -> int:
+    """Return how many process groups this rank is in."""
+    return len(dist.distributed_c10d._world.pg_names)
+
+
 def gloo_group(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
     """Return a group that torch.distributed has no record of, so that threads can be ranks."""
     group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO

@@ -369,7 +369,7 @@ class ShardedModel:
         checkpoint = {**others, "state_dict": self.state_dict()}
         if optimizers:
             checkpoint["optimizer_states"] = [self.optimizer_state(each) for each in optimizers]
-        save_checkpoint(checkpoint, path, self._store(), self.mesh, self.engine)
+        save_checkpoint(checkpoint, path, self._store(), self.mesh, self.engine, self.engine.model)
 
     def load(
         self, path: PathLike, optimizers: Sequence[Optimizer] = (), strict: bool = True

@@ -50,6 +50,7 @@ class Engine(ABC):
         after_backward: Callable[[bool], None],
     ) -> None:
         self.model, self.mesh, self.lockstep = model, mesh, lockstep
+        mesh.users.add(lockstep)  # which lives as long as any of the model's tensors
         self._after_backward = after_backward
         # These are not sharded, and their gradients are averaged after each backward pass.
         self._replicated: dict[Tensor, None] = {}

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.agreement import gather_objects, is_lost_connection
 from lightning_sharded.comm.ending import wait_for_readers_at_exit
-from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
+from lightning_sharded.comm.lockstep.protocol import Lockstep, RanksDiverged, Request
 from lightning_sharded.comm.lockstep.side_channel import SideChannel
 from lightning_sharded.comm.lockstep.watchdog import Watchdog
 from lightning_sharded.comm.observe import Observed
+from lightning_sharded.comm.reuse import never_reuse
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.sharding.calls import CallSite, CompiledCallSite
 from lightning_sharded.sharding.engine import Engine, move_all_but_parameters
@@ -69,7 +70,7 @@ class ShardedEngine(Engine):
         self._forecast: Callable[[], object] | None = None  # None in a direct `loss.backward()`
         # With those that come later, in an order that is the same on all ranks.
         self._parameters: dict[Tensor, None] = {}
-        wait_for_readers_at_exit(mesh)
+        wait_for_readers_at_exit(mesh, channel)
 
     def shard(self, model: nn.Module, source: ShardingInput) -> None:
         """Shard the engine's model, or a module that was added to it since. A collective."""
@@ -348,6 +349,8 @@ class ShardedEngine(Engine):
     @override
     def recover(self, error: BaseException) -> None:
         self._watchdog.explain(error)
+        if isinstance(error, RanksDiverged) or is_lost_connection(error):
+            never_reuse(self.mesh)
         self.lockstep.abandon_schedule()
         self._forecast = None
         self.sharder.server.has_sent_zeros = False

@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+import zlib
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -199,6 +200,18 @@ def test_newer_format_is_refused_and_a_resaved_manifest_is_not():
         load_full_checkpoint("saves/last.ckpt")
 
 
+def test_shape_that_no_tensor_can_have_is_damage():
+    ShardedCheckpointIO().save_checkpoint({"state_dict": {"empty": torch.zeros(0, 1, 1)}}, "a.ckpt")
+    file = Path("a.ckpt/manifest.json")
+    manifest = json.loads(file.read_text())
+    manifest["tensors"]["state_dict/empty"]["shape"] = [0, 2**61, 2**61]
+    body = {key: manifest[key] for key in manifest.keys() - {"format", "version", "crc32"}}
+    manifest["crc32"] = zlib.crc32(json.dumps(body, sort_keys=True).encode())
+    file.write_text(json.dumps(manifest))
+    with pytest.raises(RuntimeError, match="is damaged: no tensor can have the shape"):
+        load_full_checkpoint("a.ckpt")
+
+
 @pytest.mark.parametrize("io", [{}, {"async_save": True}, {"single_file": True}], ids=str)
 def test_full_disk_raises_on_all_ranks_and_keeps_the_previous_checkpoints(io):
     def scenario(run):
@@ -324,14 +337,16 @@ def test_loading_runs_no_code_unless_trusted():
     launch("1x1", partial(trusting, io={"weights_only": False}))
 
 
-def test_odd_characters_in_paths():
+@pytest.mark.parametrize("folder", ["my runs/été [1]*", "runs/gpt::v2"])
+def test_odd_characters_in_paths(folder):
     def scenario(run):
-        top = ModelCheckpoint("my runs/été [1]*", "{step} $x", every_n_train_steps=1)
+        top = ModelCheckpoint(folder, "{step} $x", every_n_train_steps=1)
         train_stamped(run, 2, [top])
-        return train_stamped(run, 3, [top], ckpt_path=top.best_model_path)
+        saved = os.listdir(folder)
+        return saved, train_stamped(run, 3, [top], ckpt_path=top.best_model_path)
 
-    assert launch("2x1", scenario) == [3, 3]
-    assert sorted(os.listdir("my runs/été [1]*")) == ["step=2 $x.ckpt", "step=3 $x.ckpt"]
+    assert launch("2x1", scenario)[0] == (["step=2 $x.ckpt"], 3)
+    assert whole_step(f"{folder}/step=3 $x.ckpt") == 3
 
 
 def test_sharded_tensor_that_only_one_rank_saves_is_whole_in_the_checkpoint():

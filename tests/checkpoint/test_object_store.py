@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import count
 
 import pytest
@@ -122,6 +125,46 @@ def test_last_is_the_newest_whole_checkpoint(bucket, where):
     )
     assert launch("2x1", partial(train, steps=3)) == [2, 2]
     assert reference(lambda _: whole_step(f"{bucket}/checkpoints/last-v1.ckpt")) == 3
+
+
+class Answers500(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_error(500)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def test_storage_errors_are_never_read_as_no_checkpoint(bucket):
+    def resume(run, failing_rank):
+        server = HTTPServer(("127.0.0.1", 0), Answers500)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        broken = {"endpoint_url": f"http://127.0.0.1:{server.server_port}"}
+        os.environ["AWS_MAX_ATTEMPTS"], s3fs.S3FileSystem.retries = "1", 1
+        options = broken if run.rank == failing_rank else None
+        first = FirstStep()
+        train_stamped(run, 2, [first, top_and_last(bucket)], "last", storage_options=options)
+        return first.step
+
+    def resume_after_two_failures(run):
+        original, failures = s3fs.S3FileSystem._call_s3, [OSError(errno.EREMOTEIO, "500")] * 2
+
+        async def request(fs, method, *args, **options):
+            if "last.ckpt" in options.get("Key", "") and failures and run.rank == 0:
+                raise failures.pop()
+            return await original(fs, method, *args, **options)
+
+        s3fs.S3FileSystem._call_s3 = request
+        return resume(run, failing_rank=None), failures
+
+    launch("2x1", lambda run: train_stamped(run, 1, [top_and_last(bucket)]))
+    for rank in (0, 1):
+        assert_refused("2x1", partial(resume, failing_rank=rank), "Internal Server Error")
+    assert reference(lambda _: whole_step(f"{bucket}/last.ckpt")) == 1
+    (step, failures), _ = launch("2x1", resume_after_two_failures)
+    assert (step, failures) == (1, [])
 
 
 def test_requeued_job_passes_over_a_save_that_was_killed(bucket):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from benchmarks.launch import Failure
 from lightning_sharded import ShardedCheckpointIO, load_full_checkpoint
+from lightning_sharded.comm.ending import wait_for_readers
 from tests.harness import (
     ROOT,
     assert_close,
@@ -173,6 +175,37 @@ def test_sigterm_saves_at_the_end_of_the_window_for_callbacks_that_save_on_an_ex
     assert_close(resumed["weights"], expected["weights"])
 
 
+def enter_slurm(run):
+    slurm = {"NTASKS": run.world_size, "NTASKS_PER_NODE": run.world_size, "NODEID": 0}
+    slurm |= {"PROCID": run.rank, "LOCALID": run.rank, "JOB_ID": 77, "JOB_NAME": "train"}
+    os.environ.update({f"SLURM_{key}": str(value) for key, value in slurm.items()})
+    os.environ["PATH"] = f"{os.getcwd()}:{os.environ['PATH']}"
+
+
+@pytest.mark.one_engine_will_do
+def test_last_is_what_the_requeue_signal_saved_unless_another_run_did():
+    Path("scontrol").write_text("#!/bin/sh\n")
+    Path("scontrol").chmod(0o755)
+
+    def job(run, folder, steps, callbacks=()):
+        enter_slurm(run)
+        saver = ModelCheckpoint(folder, every_n_train_steps=100, save_last=True, save_top_k=0)
+        options = {"enable_checkpointing": True, "ckpt_path": "last", "max_steps": steps}
+        run.fit(Language(), tokens(96), callbacks=[*callbacks, saver], **options)
+        return run.last_trainer.ckpt_path and Path(run.last_trainer.ckpt_path).name
+
+    class Ends(Signalled):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 3:
+                raise StopAsyncIteration
+
+    launch("1x1", partial(job, folder="a", steps=1))
+    ends = outcomes("2x1", partial(job, folder="a", steps=9, callbacks=[Ends(signal.SIGUSR1)]))
+    assert [end.kind for end in ends] == ["StopAsyncIteration"] * 2
+    assert launch("1x1", partial(job, folder="b", steps=1)) == [None]
+    assert launch("3x1", partial(job, folder="a", steps=3)) == ["hpc_ckpt_1.ckpt"] * 3
+
+
 @pytest.mark.one_engine_will_do
 def test_slurm_requeue_saves_between_windows_and_the_next_job_goes_on():
     # It stands in for SLURM's command, and notes whether the checkpoint was whole by then.
@@ -181,10 +214,7 @@ def test_slurm_requeue_saves_between_windows_and_the_next_job_goes_on():
 
     def scenario(run, callbacks=()):
         if run.layout:
-            slurm = {"NTASKS": run.world_size, "NTASKS_PER_NODE": run.world_size, "NODEID": 0}
-            slurm |= {"PROCID": run.rank, "LOCALID": run.rank, "JOB_ID": 77, "JOB_NAME": "train"}
-            os.environ.update({f"SLURM_{key}": str(value) for key, value in slurm.items()})
-            os.environ["PATH"] = f"{os.getcwd()}:{os.environ['PATH']}"
+            enter_slurm(run)
         options = {"accumulate_grad_batches": 2, "plugins": [ShardedCheckpointIO(async_save=True)]}
         record = run.fit(Language(adamw), tokens(96), callbacks=callbacks, **options)
         assert not run.layout or isinstance(
@@ -217,6 +247,43 @@ def test_nan_on_one_rank_is_handled_alike_on_all():
     assert_identical(first, second)
     assert first[0] == 2
     assert all(first[1][name].isnan().all() for name, _ in Language().named_parameters())
+
+
+@pytest.mark.one_engine_will_do
+def test_validation_by_time_starts_on_all_ranks_at_once():
+    class Counting(Language):
+        def on_validation_start(self):
+            self.validated_at = [*getattr(self, "validated_at", ()), self.global_step]
+
+        def on_train_batch_end(self, *_):
+            time.sleep(1.1 * (self.global_rank == 3 and self.global_step == 2))
+
+    def scenario(run):
+        model, options = Counting(), {"val_check_interval": {"seconds": 1}}
+        run.trainer(num_sanity_val_steps=0, **options).fit(
+            model, run.loader(tokens()), run.loader(tokens(12), shuffle=False)
+        )
+        return model.validated_at
+
+    first, *others = launch("2x2", scenario, seconds=60)
+    assert 2 in first and others == [first] * 3
+
+
+@pytest.mark.also_simulated
+@pytest.mark.one_engine_will_do
+@pytest.mark.parametrize("place", ["on_save_checkpoint", "on_train_batch_end", "on_train_end"])
+def test_rank_that_catches_its_error_and_exits_ends_the_job(place):
+    def scenario(run):
+        model, start = Language(), time.monotonic()
+        if run.rank == 1:
+            setattr(model, place, lambda *_: fail())
+        trainer = run.trainer(max_steps=2, **saving_each_step())
+        with pytest.raises((ArithmeticError, RuntimeError)):  # as Hydra does
+            trainer.fit(model, run.loader(tokens()))
+        wait_for_readers()  # Python's exit runs it, which the harness leaves out.
+        return time.monotonic() - start
+
+    assert max(launch("2x2", scenario, seconds=60)) < 45
 
 
 SCRIPT = """

@@ -1,9 +1,12 @@
 """Layouts, what is printed, and what is refused."""
 
 import logging
+import os
+import resource
 import time
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,7 +17,7 @@ from torch import nn
 
 from benchmarks.launch import Failure
 from lightning_sharded import Sharded2DStrategy
-from tests.harness import assert_refused, launch, outcomes, warnings_of
+from tests.harness import assert_matches_reference, assert_refused, launch, outcomes, warnings_of
 from tests.models import WIDTH, Language, Regression, tokens, vectors
 
 
@@ -146,3 +149,27 @@ def test_timeout_reaches_every_group(layout, wait_in):
     waiting = outcomes(layout, scenario, accelerator="cpu")[0]
     assert isinstance(waiting, Failure)
     assert "Timed out waiting 3000ms" in waiting.message
+
+
+def test_start_up_with_few_open_files_and_beside_the_users_own_groups():
+    def scenario(run):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 12, hard))
+        first = run.fit(Language(), tokens(12))
+        if run.layout:
+            dist.new_group([0])
+            before = dist.get_pg_count()
+        second = run.fit(Language(), tokens(12), strategy={"timeout": 20})
+        # Only the world's control group is made by all ranks together.
+        assert not run.layout or dist.get_pg_count() == before + 1
+        return first, second["losses"][0].isfinite()
+
+    assert_matches_reference("2x2", scenario)
+
+
+def test_wrong_network_interface_is_named():
+    def scenario(run):
+        os.environ["GLOO_SOCKET_IFNAME"] = "nosuch0"
+        run.fit(Language(), tokens(12))
+
+    assert_refused("2x1", scenario, "set GLOO_SOCKET_IFNAME", "It is nosuch0")

@@ -1,5 +1,8 @@
 """Throughput counts each token once, whatever the layout."""
 
+import logging.handlers
+import math
+import socket
 import time
 
 import pytest
@@ -87,6 +90,30 @@ def test_waiting_for_a_slow_rank_is_communication():
     waited, step = launch("2x1", scenario)[0]
     assert 0.2 < waited <= step - 0.25
     assert launch("1x1", scenario)[0][0] < 0.01
+
+
+def test_slowest_rank_and_first_loss_that_is_not_finite_are_named():
+    class Faulty(Language):
+        def training_step(self, batch, batch_idx):
+            time.sleep(0.5 * (self.global_rank == 1))
+            is_struck = (self.global_rank, self.global_step) == (2, 1)
+            return self.loss(batch) * (math.nan if is_struck else 1)
+
+    def scenario(run):
+        logging.disable(logging.NOTSET)
+        said = logging.handlers.BufferingHandler(1000)
+        for name in ("lightning.pytorch", "lightning_sharded"):
+            logging.getLogger(name).addHandler(said)
+        trainer = run.trainer(callbacks=[ShardedThroughputMonitor()], log_every_n_steps=2)
+        trainer.fit(Faulty(), run.loader(tokens(48)))
+        text = "\n".join(record.getMessage() for record in said.buffer)
+        return trainer.callback_metrics["train/slowest_rank"].item(), text
+
+    slowest, texts = zip(*launch("3x1", scenario), strict=True)
+    assert slowest == (1, 1, 1)
+    assert texts[0].count(f"Rank 1, on {socket.gethostname()}, is the slowest") == 1
+    assert [text.count("first not finite") for text in texts] == [0, 0, 1]
+    assert "global_step 1, on rank 2" in texts[2]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])

@@ -3,8 +3,8 @@
 import inspect
 import signal
 
+import pytest
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import MeanMetric
@@ -123,14 +123,24 @@ def test_lightnings_log_and_batches():
 
 
 def test_choice_of_a_checkpoint(tmp_path):
-    saver, chosen = ModelCheckpoint(), []
-    trainer = Trainer(accelerator="cpu", logger=False, default_root_dir=tmp_path, callbacks=saver)
-    assert lightning.folder_of(saver, trainer) == str(tmp_path / "checkpoints")
-    (tmp_path / "hpc_ckpt_4.ckpt").touch()
-    lightning.around_newest_requeue_number(trainer, lambda lightnings: lightnings() - 1)
-    assert lightning.requeue_checkpoint(trainer) == str(tmp_path / "hpc_ckpt_3.ckpt")
-    lightning.around_choice_of_checkpoint(
-        trainer, lambda given, theirs: chosen.extend([given, theirs()])
-    )
-    trainer.validate(Language(), DataLoader(tokens(2)), ckpt_path="hpc", verbose=False)
-    assert chosen == ["hpc", str(tmp_path / "hpc_ckpt_3.ckpt")]
+    trainer, seen = Trainer(accelerator="cpu", logger=False, default_root_dir=tmp_path), []
+    trainer.validate(Language(), DataLoader(tokens(2)), verbose=False)
+    trainer.save_checkpoint(saved := tmp_path / "hpc_ckpt_4.ckpt")
+
+    def finish(begun, weights_only):
+        given, lightnings = begun
+        with pytest.raises(ValueError, match="no HPC checkpoint"):
+            lightnings()
+        seen.extend([given, weights_only])
+        return saved
+
+    lightning.around_choice_of_checkpoint(trainer, lambda *begun: begun, finish)
+    trainer.validate(Language(), DataLoader(tokens(2)), "hpc", False, weights_only=True)
+    assert seen == ["hpc", True] and trainer.ckpt_path == saved
+
+
+def test_choice_to_validate():
+    trainer, asked = Trainer(accelerator="cpu", val_check_interval={"days": 1}, max_steps=2), []
+    lightning.around_choice_to_validate(trainer, lambda own: asked.append(own) or True)
+    trainer.fit(Language(), DataLoader(tokens(2)), DataLoader(tokens(2)))
+    assert asked == [False, False] and "val_loss" in trainer.callback_metrics

@@ -170,6 +170,8 @@ def _entry(
     key: str, entry: dict[str, Any], files: dict[str, int], on_grid: OnGrid | None
 ) -> TensorEntry:
     dtype, shape = DTYPES[entry["dtype"]], tuple(map(_count, entry["shape"]))
+    if math.prod(max(size, 1) for size in shape) * dtype.itemsize >= 2**63:
+        raise ValueError(f"no tensor can have the shape of {key}")
     if on_grid is not None:
         if not shape or shape_of(on_grid.grid) != shape:
             raise ValueError(f"the grid of {key} does not fit")

@@ -9,6 +9,7 @@ import contextlib
 import errno
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Collection
 from typing import IO
 
@@ -40,6 +41,8 @@ PATH_CHANGED = {
     errno.ESTALE,
 }
 COMMIT_ATTEMPTS = 100
+# How Mountpoint, gcsfuse and the like refuse.
+CANNOT_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EMFILE}
 
 
 class Transaction:
@@ -99,7 +102,7 @@ class Transaction:
     def _place_folder(self, files: Collection[str]) -> None:
         target = self.target
         if not target.exists():
-            os.rename(self.folder.path, target.path)
+            _rename(self.folder, target)
         elif target.is_real_folder and is_ours(target, set(target.names())):
             self._move_into_target(files)
         else:
@@ -109,12 +112,12 @@ class Transaction:
         if self.target.is_real_folder:
             self._displace_target(draft)
         else:
-            os.replace(draft.path, self.target.path)
+            _rename(draft, self.target)
 
     def _displace_target(self, draft: Location) -> None:
         require_replaceable(self.target)
         backup = new_backup_of(self.target)
-        os.rename(self.target.path, backup.path)
+        _rename(self.target, backup)
         self._outdated.append(backup)
         os.replace(draft.path, self.target.path)
 
@@ -146,6 +149,37 @@ class Transaction:
                 remove_remote_folder(target)
             else:
                 delete_leftovers(target)
+
+
+def require_renames(folder: Location, single_file: bool) -> None:
+    """Raise a CheckpointError if a save could not be committed in this local folder."""
+    while not folder.is_dir():
+        folder = folder.parent
+    try:
+        probe = create_marker(folder / "probe", secrets.token_hex(8))
+    except OSError:  # A save says why it cannot write. A run may need none.
+        return
+    try:
+        with contextlib.suppress(OSError):
+            os.mkdir((probe / "folder").path)
+            file = probe / "folder" / "file"  # Some can rename a folder only if it is empty.
+            file.open("wb").close()
+            _rename(file if single_file else file.parent, probe / "renamed", shown=folder)
+    finally:
+        shutil.rmtree(probe.path, ignore_errors=True)
+
+
+def _rename(source: Location, target: Location, shown: Location | None = None) -> None:
+    try:
+        os.replace(source.path, target.path)
+    except OSError as error:
+        if error.errno not in CANNOT_RENAME:
+            raise
+        raise CheckpointError(
+            f"A save cannot be committed in {shown or target.parent}, where renaming fails "
+            f"({error.strerror}). If that is a mounted bucket, give its URL, such as s3:// or "
+            "gs://, in place of the path."
+        ) from None
 
 
 def _require_same_kind(target: Location, single_file: bool) -> None:

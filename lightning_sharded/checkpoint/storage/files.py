@@ -1,7 +1,6 @@
 """Reading the files of one save, which another job may delete at any time."""
 
 import contextlib
-import errno
 import os
 import resource
 import weakref
@@ -15,11 +14,10 @@ from lightning_sharded.checkpoint.format.chunks import Extent, Lookup
 from lightning_sharded.checkpoint.format.index import Index
 from lightning_sharded.checkpoint.format.manifest import MANIFEST, Manifest
 from lightning_sharded.checkpoint.storage.folders import peek_at_manifest
-from lightning_sharded.checkpoint.storage.location import Location
+from lightning_sharded.checkpoint.storage.location import Location, is_gone
 from lightning_sharded.checkpoint.storage.ranges import Range, fetch_in_parallel
 from lightning_sharded.init.errors import CheckpointError
 
-GONE = {errno.ENOENT, errno.ENOTDIR, errno.ESTALE}
 # If each rank of a large job opened every file, the file system would get ranks x ranks requests.
 MOST_OPEN_ON_A_RANK = 128
 
@@ -166,7 +164,7 @@ class SaveFiles:
 
     def _explain(self, error: OSError, name: str) -> Exception:
         """A file that is gone is damage only if the manifest still names it."""
-        if not isinstance(error, FileNotFoundError) and error.errno not in GONE:
+        if not is_gone(error):
             return error
         with contextlib.suppress(OSError):
             if name in peek_at_manifest(self._folder).get("files", ()):

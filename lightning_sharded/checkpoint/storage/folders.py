@@ -45,11 +45,12 @@ def peek_at_manifest(folder: Location) -> dict[str, Any]:
 
 
 def committed_at(checkpoint: Location) -> float | None:
-    """Return when a checkpoint on an object store was committed, or None if its save never was."""
+    """Return when a checkpoint was committed, or None if its save never was."""
     for file in (checkpoint, checkpoint / MANIFEST):
         if file.is_file():
             return file.modified()
-    return None
+    # An unfinished local save has another name. So this is another strategy's folder, or damage.
+    return checkpoint.modified() if checkpoint.is_local and checkpoint.is_dir() else None
 
 
 def require_replaceable(target: Location) -> None:

@@ -1,9 +1,12 @@
 """A path on any fsspec file system."""
 
 import contextlib
+import errno
 import os
 import posixpath
+import stat
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 from fsspec import AbstractFileSystem
@@ -14,6 +17,13 @@ from lightning_sharded.checkpoint.tree import with_builtin_containers
 
 # What fsspec's file systems report about a file that changes when it is replaced.
 REVISION_KEYS = ("size", "ino", "mtime", "ETag", "etag", "generation", "LastModified")
+_COLONS = "\0"  # which no path holds
+
+
+def is_gone(error: OSError) -> bool:
+    """Whether the error says that nothing has the name, and not that storage has failed."""
+    codes = errno.ENOTDIR, errno.ESTALE, errno.ELOOP
+    return isinstance(error, FileNotFoundError) or error.errno in codes
 
 
 @dataclass(frozen=True)
@@ -26,9 +36,13 @@ class Location:
     @classmethod
     def of(cls, path: str | os.PathLike[str], options: dict[str, Any] | None = None) -> "Location":
         """Return the location of a path or a URL. `options` are fsspec's storage options."""
-        fs, stripped = url_to_fs(os.fspath(path), **with_builtin_containers(options or {}))
+        url = os.fspath(path)
+        # fsspec splits at each "::". Only one that a URL follows joins two file systems.
+        chain, separator, last = url.rpartition("://")
+        url = chain + separator + last.replace("::", _COLONS)
+        fs, stripped = url_to_fs(url, **with_builtin_containers(options or {}))
         fs.invalidate_cache()  # Other ranks write here too.
-        return cls(fs, stripped.rstrip("/"))
+        return cls(fs, stripped.replace(_COLONS, "::").rstrip("/"))
 
     def __truediv__(self, name: str) -> "Location":
         return Location(self.fs, posixpath.join(self.path, name))
@@ -73,15 +87,37 @@ class Location:
 
     def leads_somewhere(self) -> bool:
         """As `exists`, but false for a dangling link."""
-        return os.path.exists(self.path) if self.is_local else self._uncached.exists(self.path)
+        return self._kind() is not None
+
+    def _kind(self) -> str | None:
+        """fsspec's `exists`, `isfile` and `isdir` would take any error for "no"."""
+        try:
+            if self.is_local:
+                return "directory" if stat.S_ISDIR(os.stat(self.path or "/").st_mode) else "file"
+            return str(self._uncached.info(self.path)["type"])
+        except OSError as error:
+            if is_gone(error):
+                return None
+            raise
 
     def is_file(self) -> bool:
         """Whether it is a file, or a link to one."""
-        return bool(self._uncached.isfile(self.path))
+        return self._kind() == "file"
 
     def is_dir(self) -> bool:
         """Whether it is a folder, or a link to one."""
-        return bool(self._uncached.isdir(self.path))
+        return self._kind() == "directory"
+
+    def refresh(self) -> None:
+        """Have an NFS client forget that a name on this path was missing.
+
+        It keeps that for up to a minute, but asks the server about each folder that is opened.
+        """
+        for folder in reversed(
+            [Path(self.path), *Path(self.path).parents] if self.is_local else []
+        ):
+            with contextlib.suppress(OSError):
+                os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
     def size(self) -> int:
         """Return the file's size in bytes."""

@@ -22,13 +22,16 @@ class Topic(IntEnum):
     READ = 0  # The sender waits for the values of a sharded tensor.
     WAITING = 1  # The sender has long waited for its tensor-parallel peers.
     DEADLOCK = 2
+    ENDED = 3  # The sender has left its script.
+    ABORT = 4  # The sender waits for a rank that has left its script.
+    STOP = 5  # The mesh is about to be reused.
 
 
 class SideChannel:
     """A thread on each rank waits for a message, and passes it to the handler of its topic.
 
-    A handler gets the sender's rank and the message's numbers. The thread lasts as long as the
-    process, so a handler should hold the model only weakly.
+    A handler gets the sender's rank and the message's numbers. The thread lasts until the mesh is
+    reused, so a handler should hold the model only weakly.
     """
 
     def __init__(self, mesh: Mesh) -> None:
@@ -36,6 +39,8 @@ class SideChannel:
         self._group, self._tag = mesh.world.control, mesh.new_tag()
         if self._group.size() > 1:
             threading.Thread(target=self._listen, name="sharded2d-listener", daemon=True).start()
+            following = (self._group.rank() + 1) % self._group.size()
+            mesh.before_reuse.callback(self.send, Topic.STOP, to=[following])
 
     def subscribe(self, topic: Topic, handler: Callable[..., None]) -> None:
         """Have the listening thread call `handler(sender, *numbers)` for the topic's messages."""
@@ -59,4 +64,6 @@ class SideChannel:
                 arrival: Any = self._group.recv_anysource([message], self._tag)
                 arrival.wait(_FOREVER)
                 topic, sender, count, *numbers = message.tolist()
+                if topic == Topic.STOP:
+                    return
                 self._handlers[Topic(topic)](sender, *numbers[:count])

@@ -35,7 +35,8 @@ from lightning_sharded.checkpoint.stored import with_all_loaded
 from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.comm.ending import wait_for_readers
 from lightning_sharded.comm.layout import Layout, Role
-from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.network import connecting
+from lightning_sharded.comm.reuse import mesh_for
 from lightning_sharded.comm.rng import replayed_rng, set_rng_state
 from lightning_sharded.data.loaders import RankLoader, for_this_rank
 from lightning_sharded.data.peers import share_rng
@@ -249,10 +250,11 @@ class Sharded2DStrategy(DDPStrategy):
 
     @override
     def setup_environment(self) -> None:
-        super().setup_environment()
+        with connecting(self._layout.world_size):
+            super().setup_environment()
         if self._launched is not None:
             return
-        mesh = Mesh(self._layout, self.root_device, self.settings.timeout)
+        mesh = mesh_for(self, self._layout, self.root_device, self.settings.timeout)
         self._launched = SeveralModels(mesh, self.settings, precisions.dtypes_of(self.precision))
         self._store = store_for(self.checkpoint_io, None)
         self._store.connect(mesh, needs_weights=False)
@@ -421,11 +423,19 @@ class Sharded2DStrategy(DDPStrategy):
             notes["fabric"]["streams"] = gather_for_save(loop.streams.position, sharded.mesh)
             with replayed_rng(loop.streams.outside(), self.root_device):
                 notes["rng"] = rng_for_save(sharded.mesh)
+        modules = {key: state[key] for key in notes["fabric"]["modules"]}
+        model = named_together(modules, len(modules) != 1)
         if self.is_global_zero:
-            modules = {key: state[key] for key in notes["fabric"]["modules"]}
-            notes |= describe_hugging_face_models(named_together(modules, len(modules) != 1))
+            notes |= describe_hugging_face_models(model)
         checkpoints.save_checkpoint(
-            checkpoint, path, self._store, sharded.mesh, sharded.engine, notes, storage_options
+            checkpoint,
+            path,
+            self._store,
+            sharded.mesh,
+            sharded.engine,
+            model,
+            notes,
+            storage_options,
         )
 
     @override

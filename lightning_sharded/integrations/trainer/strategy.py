@@ -26,10 +26,12 @@ from lightning_sharded.checkpoint.export.description import describe_hugging_fac
 from lightning_sharded.checkpoint.plugin_store import store_for
 from lightning_sharded.checkpoint.store import CheckpointStore
 from lightning_sharded.checkpoint.tree import OWN_KEY
-from lightning_sharded.comm.agreement import values_agree
+from lightning_sharded.comm.agreement import value_of_rank, values_agree
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.network import connecting
+from lightning_sharded.comm.reuse import mesh_for
 from lightning_sharded.comm.rng import is_freshly_seeded
 from lightning_sharded.data.context import Purpose
 from lightning_sharded.data.peers import share_rng
@@ -54,8 +56,9 @@ from lightning_sharded.integrations.trainer.deepspeed_agreement import (
 from lightning_sharded.integrations.trainer.forecast import augments_on_device, forecast_of
 from lightning_sharded.integrations.trainer.logs.logged_metrics import LoggedMetrics
 from lightning_sharded.integrations.trainer.logs.throughput import count_peers_once
-from lightning_sharded.integrations.trainer.resume.latest import find_remote_checkpoints
+from lightning_sharded.integrations.trainer.resume.latest import choose_on_first_rank
 from lightning_sharded.integrations.trainer.resume.progress import Progress
+from lightning_sharded.integrations.trainer.savers import prepare_savers
 from lightning_sharded.integrations.trainer.stopping import exception_saves
 from lightning_sharded.integrations.trainer.stopping.signals import Signals
 from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
@@ -355,7 +358,7 @@ class Sharded2DStrategy(DDPStrategy):
     def run_in_rank(self, trainer: Trainer, run: Callable[[], Any]) -> Any:
         """Run a fit or an evaluation. The launcher calls this in each rank."""
         parent.prepare_rank(upstream.start_method_of(self))
-        find_remote_checkpoints(trainer, self.store)
+        choose_on_first_rank(trainer)
         return run()
 
     def weights_for_parent(self) -> str | None:
@@ -386,13 +389,17 @@ class Sharded2DStrategy(DDPStrategy):
         model, trainer = self._module, self._module.trainer
         if self._layout.world_size > 1:
             exception_saves.limit_exception_saves(trainer)
-        super().setup_environment()
+        with connecting(self._layout.world_size):
+            super().setup_environment()
         sharded = self._current_model = sharded_model_of(model)
         if sharded is not None:
             self.settings.require_as_sharded(sharded.settings, self._layout, sharded.mesh.layout)
             self._current_mesh = sharded.mesh
+            sharded.mesh.users.add(self)
         elif self._current_mesh is None:
-            self._current_mesh = Mesh(self._layout, self.root_device, self.settings.timeout)
+            self._current_mesh = mesh_for(
+                self, self._layout, self.root_device, self.settings.timeout
+            )
         guards.require_safe_callbacks(trainer)
         guards.require_one_kind_of_batchnorm(self, self.settings.local_batchnorm)
         upstream.set_device_mesh(model, self.device_mesh)
@@ -424,6 +431,8 @@ class Sharded2DStrategy(DDPStrategy):
     @override
     @torch.inference_mode(False)
     def setup(self, trainer: Trainer) -> None:
+        if self._is_fitting:
+            prepare_savers(trainer, self.store)
         self._set_up_model(trainer)
         self._set_up_loops(trainer)
         if not self._is_fitting:
@@ -467,6 +476,8 @@ class Sharded2DStrategy(DDPStrategy):
         self._metrics = LoggedMetrics(trainer, self._sharded, self._loaders)
         self._idle = IdleSteps(trainer, self._sharded)
         upstream.before_each_fetch(trainer, self._before_fetch)
+        agree = partial(self._sharded.lockstep.any_rank, "the choice to validate")
+        upstream.around_choice_to_validate(trainer, agree)
         count_peers_once(trainer, self._layout.world_size // self._mesh.distinct_batches.size)
         share_rng(self._mesh)
         in_fit = trainer.fit_loop.epoch_loop.val_loop
@@ -711,8 +722,11 @@ class Sharded2DStrategy(DDPStrategy):
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        with self._world_collective("a broadcast"):
+        """Between the hosts, so that a callback that goes by time does not wait for the device."""
+        if self._current_mesh is None:
             return super().broadcast(obj, src)
+        self._meet("a broadcast")
+        return value_of_rank(obj, src, self._mesh.world.control)
 
     def _world_collective(self, place: str) -> contextlib.AbstractContextManager[None]:
         self._meet(place)
@@ -770,7 +784,14 @@ class Sharded2DStrategy(DDPStrategy):
             notes |= describe_hugging_face_models(self._module, [datamodule])
         engine = self._current_model.engine if self._current_model else None
         checkpoints.save_checkpoint(
-            checkpoint, filepath, self.store, self._mesh, engine, notes, storage_options
+            checkpoint,
+            filepath,
+            self.store,
+            self._mesh,
+            engine,
+            self._module,
+            notes,
+            storage_options,
         )
         if not (self.store.single_file or self._has_said_how_to_load):
             self._has_said_how_to_load = True

@@ -9,7 +9,7 @@ import torch
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.fabric.utilities.throughput import Throughput
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, ThroughputMonitor
+from lightning.pytorch.callbacks import ThroughputMonitor
 from lightning.pytorch.callbacks.throughput_monitor import _plugin_to_compute_dtype
 from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 from lightning.pytorch.plugins import CheckpointIO
@@ -397,38 +397,35 @@ def start_method_of(strategy: DDPStrategy) -> str:
     return strategy._start_method
 
 
-def around_choice_of_checkpoint(trainer: Trainer, around: Callable[[Any, Any], Any]) -> None:
-    """Resolve `ckpt_path` by `around(given, lightnings)`. The second makes Lightning's choice."""
+def around_choice_of_checkpoint(
+    trainer: Trainer, begin: Callable[[Any, Any], Any], finish: Callable[[Any, bool | None], Any]
+) -> None:
+    """Resolve `ckpt_path` in two steps.
+
+    `begin(given, lightnings)` runs before the ranks are connected. `lightnings()` makes Lightning's
+    choice, which no longer looks for `hpc_ckpt_`. `finish(begun, weights_only)` returns the path,
+    after the `setup` hooks.
+    """
     connector = trainer._checkpoint_connector
-    original: Callable[..., Any] = _unpatched(connector, "_parse_ckpt_path")
-    vars(connector)["_parse_ckpt_path"] = partial(_choose_checkpoint, around, original)
+    parse: Callable[..., Any] = _unpatched(connector, "_parse_ckpt_path")
+    resume: Callable[..., None] = _unpatched(connector, "resume_start")
+
+    def parse_path(run: Any, given: Any, **options: Any) -> Any:
+        return begin(given, partial(parse, run, given, **options))
+
+    def resume_start(checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        resume(finish(checkpoint_path, weights_only), weights_only)
+
+    vars(connector).update(_parse_ckpt_path=parse_path, resume_start=resume_start)
+    vars(connector)["_CheckpointConnector__max_ckpt_version_in_folder"] = lambda *_: None
 
 
-def _choose_checkpoint(around: Any, original: Any, run: Any, given: Any, **kwargs: Any) -> Any:
-    return around(given, partial(original, run, given, **kwargs))
-
-
-def around_newest_requeue_number(trainer: Trainer, around: Callable[[Any], int | None]) -> None:
-    """Find the `hpc_ckpt_` to resume by `around(lightnings)`. Saves are numbered as before."""
-    connector, name = (
-        trainer._checkpoint_connector,
-        "_CheckpointConnector__max_ckpt_version_in_folder",
-    )
-    vars(connector)[name] = partial(_find_number, around, getattr(type(connector), name))
-
-
-def _find_number(around: Any, original: Any, *args: Any) -> Any:
-    return around(partial(original, *args))
-
-
-def requeue_checkpoint(trainer: Trainer) -> str | None:
-    """Return the path that `ckpt_path="hpc"` means, or None."""
-    return trainer._checkpoint_connector._hpc_resume_path
-
-
-def folder_of(callback: ModelCheckpoint, trainer: Trainer) -> str:
-    """Return where the callback will save, before the Trainer has set it up."""
-    return str(callback._ModelCheckpoint__resolve_ckpt_dir(trainer))  # type: ignore[attr-defined]
+def around_choice_to_validate(trainer: Trainer, agree: Callable[[bool], bool]) -> None:
+    """If `val_check_interval` is a time, validate after a batch only if `agree(own)` says so."""
+    loop = trainer.fit_loop.epoch_loop
+    is_due: Callable[..., bool] = _unpatched(loop, "_should_check_val_fx")
+    if trainer._val_check_time_interval is not None:  # type: ignore[attr-defined]
+        vars(loop)["_should_check_val_fx"] = lambda fetcher: agree(is_due(fetcher))
 
 
 def count_stepped_batches(fit_loop_state: dict[str, Any], count: int) -> None:

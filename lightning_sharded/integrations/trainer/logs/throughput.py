@@ -13,8 +13,11 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharded.comm.waiting import WaitTimer
+from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.integrations.trainer import upstream
+from lightning_sharded.integrations.trainer.logs.culprits import Culprits
 from lightning_sharded.runtime import work
+from lightning_sharded.runtime.sharded_model import sharded_model_of
 
 
 class ShardedThroughputMonitor(ThroughputMonitor):
@@ -31,6 +34,10 @@ class ShardedThroughputMonitor(ThroughputMonitor):
     - `train/peak_memory_bytes`: the highest peak of any data-parallel rank.
     - `train/communication_wait_seconds` and `train/communication_wait_fraction`: the time that a
       rank waits in collectives, for each optimizer step and as a share of all time.
+    - `train/slowest_rank`: the global rank that has waited least, and so sets the pace.
+
+    It also prints the host of a rank that holds the others up, and the first step and rank whose
+    loss was not finite.
 
     Args:
         available_flops: The peak FLOPs a second of one device, for `train/mfu`. The default,
@@ -41,6 +48,7 @@ class ShardedThroughputMonitor(ThroughputMonitor):
     def __init__(self, available_flops: float | None = None) -> None:
         super().__init__(batch_size_fn=work.count_samples, window_size=10)
         self._given_flops = available_flops
+        self._culprits: Culprits | None = None  # under our strategy
 
     @override
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
@@ -53,10 +61,12 @@ class ShardedThroughputMonitor(ThroughputMonitor):
             torch.cuda.reset_peak_memory_stats(device)
         self._flops = work.ModelFlops(trainer.lightning_module)
         self._timer = WaitTimer.running = WaitTimer(device)
+        sharded = sharded_model_of(trainer.lightning_module)
+        self._culprits = None if sharded is None else Culprits(sharded)
         self._begin_interval(trainer)
 
     def _begin_interval(self, trainer: Trainer) -> None:
-        self._first_step = trainer.global_step
+        self._first_step = self._step_of_batch = trainer.global_step
         self._counts: list[Tensor | float] = [0, 0, 0]  # samples, tokens and FLOPs
         self._started, self._waited_before = _now(trainer), self._timer.seconds()
 
@@ -70,6 +80,9 @@ class ShardedThroughputMonitor(ThroughputMonitor):
             flops = 0 if ids is None else tokens * self._flops.per_token(ids.shape[-1])
         new = work.count_samples(batch), tokens, flops
         self._counts = [total + count for total, count in zip(self._counts, new, strict=True)]
+        if self._culprits is not None:
+            self._culprits.note_loss(outputs, self._step_of_batch)
+        self._step_of_batch = trainer.global_step
         self._timer.seconds()  # This lets go of finished events.
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if every and trainer.global_step // every > self._first_step // every:
@@ -81,6 +94,10 @@ class ShardedThroughputMonitor(ThroughputMonitor):
         elapsed = _now(trainer) - self._started
         waited = self._timer.seconds() - self._waited_before
         own = [*map(float, self._counts), elapsed, waited, _peak_memory(device)]
+        slowest = {}
+        if self._culprits is not None:
+            slowest = {"slowest_rank": float(self._culprits.slowest_rank(elapsed, waited))}
+            self._culprits.report_loss()
         # One row for each rank with a distinct batch.
         rows = trainer.strategy.all_gather(torch.tensor(own, dtype=torch.float64, device=device))
         rows = rows.cpu().view(-1, len(own))
@@ -91,6 +108,7 @@ class ShardedThroughputMonitor(ThroughputMonitor):
             "peak_memory_bytes": rows[:, 5].max().item(),
             "communication_wait_seconds": waited / (trainer.global_step - self._first_step),
             "communication_wait_fraction": waited / elapsed,
+            **slowest,
         }
         if tokens:
             metrics["tokens_per_sec"] = tokens / elapsed
@@ -115,11 +133,15 @@ class ShardedThroughputMonitor(ThroughputMonitor):
 
     @override
     def on_train_end(self, *_: Any) -> None:
-        WaitTimer.running = None
+        WaitTimer.running, culprits, self._culprits = None, self._culprits, None
+        if culprits is not None:
+            culprits.report_loss()
 
     @override
-    def on_exception(self, *_: Any) -> None:
-        WaitTimer.running = None
+    def on_exception(self, _: Trainer, __: LightningModule, exception: BaseException) -> None:
+        if not isinstance(exception, CheckpointError):  # After others, the device may hang.
+            self._culprits = None
+        self.on_train_end()
 
 
 def _now(trainer: Trainer) -> float:

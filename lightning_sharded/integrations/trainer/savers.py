@@ -1,0 +1,28 @@
+"""Getting a Trainer's `ModelCheckpoint` callbacks ready for our way of saving."""
+
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_sharded.checkpoint.store import CheckpointStore
+
+
+def prepare_savers(trainer: Trainer, store: CheckpointStore) -> None:
+    """Check their folders, and show them the saves under way. All ranks call it, after `setup`."""
+    for saver in trainer.checkpoint_callbacks:
+        if isinstance(saver, ModelCheckpoint):
+            if saver.dirpath and (saver.save_top_k or saver.save_last) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+                store.require_usable(saver.dirpath)
+            if type(saver).file_exists is ModelCheckpoint.file_exists:
+                vars(saver)["file_exists"] = partial(_file_exists, saver)
+
+
+def _file_exists(saver: ModelCheckpoint, filepath: Any, trainer: Trainer) -> bool:
+    """Lightning's would give a save the name of one that is still being written."""
+    strategy = trainer.strategy
+    if not isinstance(store := getattr(strategy, "store", None), CheckpointStore):
+        return ModelCheckpoint.file_exists(saver, filepath, trainer)  # in a later Trainer
+    strategy.barrier()  # Ranks that are out of step get an error there, and do not hang.
+    return store.will_exist(filepath)

@@ -1,0 +1,127 @@
+"""No good checkpoint is lost to a later save, whatever the weights or the file system do."""
+
+import errno
+import os
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_sharded import ShardedCheckpointIO
+from tests.harness import ROOT, assert_refused, launch
+from tests.integrations.test_fabric import launched
+from tests.models import MLP, vectors
+from tests.saving import Stamped, train_stamped, whole_step
+
+
+class Poisons(Callback):
+    """One element, which one rank alone holds."""
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_step == 3:
+            module.net[1].weight.data[-1, -1] = torch.nan
+
+
+@pytest.mark.both_engines
+@pytest.mark.one_engine_will_do
+@pytest.mark.parametrize("io", [{}, {"async_save": True}], ids=str)
+def test_weights_with_nan_replace_and_evict_nothing(io):
+    def scenario(run):
+        top = ModelCheckpoint("saves", "{step}", save_last=True, every_n_train_steps=1)
+        train_stamped(run, 5, [Poisons(), top], **io)
+
+    assert_refused("2x2", scenario, "net.1.weight has NaN", "earlier checkpoints are kept")
+    assert sorted(os.listdir("saves")) == ["last.ckpt", "step=2.ckpt"]
+    assert whole_step("saves/last.ckpt") == whole_step("saves/step=2.ckpt") == 2
+
+
+def test_nan_counts_only_in_trained_weights_that_are_saved():
+    def scenario(run):
+        fabric, good, bad = launched(run), MLP(), MLP()
+        good.register_buffer("unset", torch.tensor([torch.nan]))
+        good.frozen = torch.nn.Parameter(torch.full((4,), torch.nan), requires_grad=False)
+        bad.down_proj.bias.data[0] = torch.nan
+        good, bad = fabric.setup(good), fabric.setup(bad)
+        fabric.save("a.ckpt", {"good": good})
+        fabric.save("a.ckpt", {"good": good, "bad": bad})
+
+    assert_refused("2x1", scenario, "bad.down_proj.bias has NaN")
+    assert Path("a.ckpt/manifest.json").exists()
+
+
+def test_saves_on_a_slow_disk_get_names_of_their_own():
+    class Improving(Stamped):
+        def on_train_batch_start(self, *_):
+            self.log("score", -float(self.global_step))
+
+    def scenario(run):
+        sys.addaudithook(lambda event, _: time.sleep(0.1) if event == "os.rename" else None)
+        best = ModelCheckpoint("saves", "best", "score", save_top_k=2, every_n_train_steps=1)
+        options = {"plugins": [ShardedCheckpointIO(async_save=True)], "enable_checkpointing": True}
+        run.trainer(callbacks=[best], max_steps=4, **options).fit(
+            Improving(), run.loader(vectors())
+        )
+        return list(best.best_k_models)
+
+    assert sorted(map(whole_step, launch("2x1", scenario)[0])) == [3, 4]
+    assert len(os.listdir("saves")) == 2
+
+
+@pytest.mark.extended
+def test_background_save_that_fails_as_python_exits_sets_the_status():
+    Path("file").touch()
+    script = (
+        "from lightning_sharded import ShardedCheckpointIO\n"
+        "ShardedCheckpointIO(async_save=True).save_checkpoint({'state_dict': {}}, 'file/a.ckpt')"
+    )
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    end = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert end.returncode == 1 and b"could not save" in end.stderr
+
+
+def test_first_save_on_nfs_whose_clients_remember_missing_names():
+    """As there, a missing name stays missing on a host until its folder is opened."""
+
+    def scenario(run):
+        missing, stat = {os.path.abspath("saves")} if run.rank else set(), os.stat
+
+        def cached_stat(path, **options):
+            if any(str(path).startswith(name) for name in missing):
+                raise FileNotFoundError(errno.ENOENT, "No such file or directory", path)
+            return stat(path, **options)
+
+        def revalidate(event, arguments):
+            if event == "open" and str(arguments[0]) == os.getcwd():
+                missing.clear()
+
+        os.stat = cached_stat
+        sys.addaudithook(revalidate)
+        train_stamped(run, 1)
+
+    launch("2x1", scenario)
+    assert whole_step("saves/last.ckpt") == 1
+
+
+def test_mounted_bucket_is_refused_before_the_first_step():
+    class Fails(Callback):
+        def on_train_start(self, *_):
+            raise AssertionError("Training has begun.")
+
+    def refuse_folders(event, arguments):
+        if event == "os.rename" and os.path.isdir(arguments[0]) and os.listdir(arguments[0]):
+            raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    def scenario(run, callbacks=(), **io):
+        sys.addaudithook(refuse_folders)
+        train_stamped(run, 2, callbacks, **io)
+
+    assert_refused("2x1", partial(scenario, callbacks=[Fails()]), "mounted bucket", "gs://")
+    assert os.listdir() == []
+    launch("2x1", partial(scenario, single_file=True))
+    assert whole_step("saves/last.ckpt") == 2

@@ -35,6 +35,7 @@ _TORCH = {
     "torch.distributed:ProcessGroup": (
         "_get_sequence_number_for_group _register_backend _set_default_backend"
     ),
+    "torch.distributed.distributed_c10d": "_world",
     "torch.distributed.checkpoint.metadata": "_MEM_FORMAT_ENCODING",
     "torch.distributed.tensor._api": "_local_tensor _spec",
     "torch.distributed.tensor._dtensor_spec": (
@@ -79,14 +80,14 @@ _LIGHTNING = {
     "lightning.fabric.strategies.ddp": "_backward_sync_control _configure_launcher _start_method",
     "lightning.fabric.strategies.strategy": "_BackwardSyncControl _checkpoint_io",
     "lightning.fabric.utilities.imports": "_IS_INTERACTIVE",
-    "lightning.pytorch.callbacks:ModelCheckpoint": "_ModelCheckpoint__resolve_ckpt_dir",
     "lightning.pytorch.callbacks.throughput_monitor": "_plugin_to_compute_dtype _throughputs",
     "lightning.pytorch.core.module": "_compiler_ctx _device_mesh _metric_attributes",
     "lightning.pytorch.core.optimizer": "_init_optimizers_and_lr_schedulers",
     "lightning.pytorch.loops.evaluation_loop": "_is_sequential _results _store_dataloader_outputs",
     "lightning.pytorch.loops.fit_loop": "_combined_loader _data_fetcher",
     "lightning.pytorch.loops.training_epoch_loop": (
-        "_batches_that_stepped _broadcast_sigterm_tensor _on_before_fetch"
+        "_batches_that_stepped _broadcast_sigterm_tensor _on_before_fetch _should_check_val_fx "
+        "_val_check_time_interval"
     ),
     "lightning.pytorch.overrides.distributed": "_batch_sampler",
     "lightning.pytorch.strategies.ddp": "_configure_launcher _layer_sync _start_method",
@@ -99,7 +100,7 @@ _LIGHTNING = {
     ),
     "lightning.pytorch.utilities.combined_loader": "_iterator _mode",
     f"{_CONNECTORS}.checkpoint_connector": (
-        "_CheckpointConnector__max_ckpt_version_in_folder _hpc_resume_path _parse_ckpt_path"
+        "_CheckpointConnector__max_ckpt_version_in_folder _parse_ckpt_path"
     ),
     f"{_CONNECTORS}.logger_connector.logger_connector": (
         "_callback_metrics epoch_end_reached on_batch_end on_batch_start on_epoch_end"

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test docs test-torch test-ecosystem bench
+.PHONY: train test docs test-torch test-ecosystem bench gpu
 
 # `make train TEXT=book.txt` trains on that file. The name reaches the command as text alone.
 train: export DEMO_TEXT := $(value TEXT)
@@ -41,6 +41,10 @@ test-ecosystem:
 bench: $(VENV)/.installed
 	$(INSTALL) -e ".[bench]"
 	$(BIN)/python -m benchmarks.training $(ARGS)
+
+# With the Python that has the machine's own torch, since it may have no network.
+gpu:
+	$(PYTHON) -m tests.gpu $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -2,8 +2,9 @@
 
 import contextlib
 import pickle
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -132,6 +133,15 @@ def close_group(group: dist.ProcessGroup) -> None:
         with contextlib.suppress(RuntimeError):
             never: Any = dist.irecv(torch.empty(1), None, group, _UNUSED_TAG, group_src=peer)
             never.wait(timedelta(milliseconds=1))
+
+
+def close_groups(groups: Iterable[dist.ProcessGroup]) -> None:
+    """Close all at once. NCCL's abort of one may wait for a kernel that is queued on another."""
+    threads = [threading.Thread(target=close_group, args=[g], daemon=True) for g in set(groups)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from lightning_sharded.comm.agreement import close_group, exchanges_started, minimum
+from lightning_sharded.comm.agreement import close_group, close_groups, exchanges_started, minimum
 from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.upstream import collectives_started
@@ -100,6 +100,4 @@ def _on_end_of_another(
 
 def _abort() -> None:
     """Make every wait for another rank raise, and so also that of a rank that has ended."""
-    for mesh in list(_channels[os.getpid()]):
-        for group in _left_open(mesh):
-            close_group(group)
+    close_groups(group for mesh in list(_channels[os.getpid()]) for group in _left_open(mesh))

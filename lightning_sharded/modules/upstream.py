@@ -1,5 +1,6 @@
 """The private names of `nn.Module` that we use. Each has a test."""
 
+import copy
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
@@ -97,6 +98,17 @@ class Compiler(NamedTuple):
 
     backend: Any
     dynamic: bool | None
+
+    def without_cuda_graphs(self) -> "Compiler":
+        """Return the same settings, but for the replay of recorded kernels."""
+        if getattr(self.backend, "compiler_name", None) == "cudagraphs":
+            return self._replace(backend=torch._dynamo.lookup_backend("aot_eager"))
+        config = getattr(self.backend, "config", None)
+        if not (isinstance(config, dict) and config.get("triton.cudagraphs")):
+            return self
+        backend = copy.copy(self.backend)
+        backend.config = config | {"triton.cudagraphs": False}
+        return self._replace(backend=backend)
 
 
 def compiler_of(module: nn.Module) -> Compiler | None:

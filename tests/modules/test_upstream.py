@@ -68,3 +68,13 @@ def test_names_in_modules_and_their_state():
 def test_name_of_a_pruned_parameter():
     layer = prune.identity(nn.Embedding(1, 1), "weight")
     assert list(upstream.parameter_slots(layer)) == ["weight" + upstream.PRUNED_SUFFIX]
+
+
+def test_cuda_graphs_are_taken_out_of_a_mode():
+    layer = nn.Linear(2, 2)
+    given = upstream.compiler_of(torch.compile(layer, mode="max-autotune"))
+    config = given.without_cuda_graphs().backend.config
+    assert given.backend.config["triton.cudagraphs"] and config["max_autotune"]
+    assert not config["triton.cudagraphs"]
+    replaying = upstream.compiler_of(torch.compile(layer, backend="cudagraphs"))
+    assert replaying.without_cuda_graphs().backend is torch._dynamo.lookup_backend("aot_eager")

@@ -1,5 +1,6 @@
 """Where a plan comes from, and that it is proved before it is used."""
 
+import itertools
 import random
 from functools import partial
 
@@ -63,6 +64,33 @@ def test_usual_names_are_split_and_a_per_head_norm_is_summed():
         "embedding_rowwise",
         "colwise_gather_output",
     )
+
+
+def test_attention_that_casts_to_bf16_inside_is_split():
+    # A GPU's kernels round differently for each shape, by far less than fp32's tolerance.
+    roundings = itertools.cycle([1 - 1e-5, 1 + 1e-5])
+
+    class Flash(nn.Module):
+        def __init__(self, width=512):
+            super().__init__()
+            for name in ("q_proj", "k_proj", "v_proj", "o_proj"):
+                self.add_module(name, nn.Linear(width, width, bias=False))
+
+        def forward(self, x):
+            layers = self.q_proj, self.k_proj, self.v_proj
+            x = x * next(roundings)
+            heads = [f(x).unflatten(-1, (-1, 32)).transpose(1, 2).bfloat16() for f in layers]
+            y = F.scaled_dot_product_attention(*heads, is_causal=True)
+            return self.o_proj(y.transpose(1, 2).flatten(2).float())
+
+    def scenario(run):
+        model, data = Regression(Flash()), torch.randn(12, 64, 512)
+        model.example_input_array = data[:2]
+        run.fit(model, data)
+        return str(run.last_trainer.strategy.plan)
+
+    plan = launch("1x2", scenario)[0]
+    assert "colwise" in plan and "whole" not in plan, plan
 
 
 class RMS(nn.Module):

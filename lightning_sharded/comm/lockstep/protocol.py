@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from enum import Enum, IntEnum, auto
 from typing import Any, Protocol, TypeVar
 
-from lightning_sharded.comm.agreement import close_group, extremes_of_each, gather_objects
+from lightning_sharded.comm.agreement import close_groups, extremes_of_each, gather_objects
 from lightning_sharded.comm.lockstep.schedule import CachedSchedule
 from lightning_sharded.comm.mesh import Axis
 from lightning_sharded.comm.messages import describe_by_rank
@@ -250,8 +250,7 @@ class Lockstep:
     def _require_equal_counts(self) -> None:
         """Count again, since a thread may have taken part in a read while this rank waited."""
         if len(set(gather_objects(self.collectives_at_last_round, self._axis.control))) > 1:
-            for group in (self._axis.group, *self._axis.inner):
-                close_group(group)
+            close_groups([self._axis.group, *self._axis.inner])
             raise RanksDiverged(
                 f"The ranks are out of step: the tensor-parallel peers {self._axis.global_ranks} "
                 "have not computed the same split layers. In a step, code under `is_global_zero` "

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 
-from lightning_sharded.comm.agreement import close_group
+from lightning_sharded.comm.agreement import close_groups
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
 from lightning_sharded.comm.mesh import Mesh
@@ -88,9 +88,7 @@ class Watchdog:
         closing.start()
 
     def _close_groups(self) -> None:
-        for axis in self._mesh.axes:
-            close_group(axis.group)
-            close_group(axis.control)
+        close_groups(group for axis in self._mesh.axes for group in (axis.group, axis.control))
 
 
 def _diagnosis(in_collective: int, at_meeting: int) -> str:

@@ -34,6 +34,8 @@ LEAST_PATIENCE, HOST_BYTES_PER_SECOND = 0.05, 2e8
 # A write through `to_local()` has no meeting before it, and a late rank may yet have to make it.
 PATIENCE_IF_EXPOSED = 10.0
 _POLL = 0.001
+# torch deals streams from a pool of 32 for each priority. NCCL has 0 or -3, and FSDP2 has -1.
+_OWN_PRIORITY = -2
 _WRITES_PER_MEETING = 8  # at most
 _UNKNOWN = torch.iinfo(torch.long).max
 
@@ -226,7 +228,7 @@ class Reads:
 
     def _on_own_stream(self) -> Any:
         """The main stream may be held up by a collective with the reader."""
-        stream = self._device_module.Stream()
+        stream = self._device_module.Stream(priority=_OWN_PRIORITY)
         if self._written is not None:
             stream.wait_event(self._written)
         return self._device_module.stream(stream)

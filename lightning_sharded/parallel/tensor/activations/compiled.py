@@ -74,7 +74,8 @@ def compile_block(forward: Any, compiler: Compiler | None = None) -> Any:
 
     `compiler` has the settings of the user's own `torch.compile`. None is torch's defaults.
     """
-    backend, dynamic = compiler or (default_compiler, None)
+    # A CUDA graph keeps the addresses of the weights, which are gathered anew for each call.
+    backend, dynamic = compiler.without_cuda_graphs() if compiler else (default_compiler, None)
     return torch.compile(forward, backend=_Backend(backend), dynamic=dynamic)
 
 

@@ -15,7 +15,11 @@ from lightning_sharded.comm.rng import default_generator
 from lightning_sharded.modules.forwards import stored_values, tensors_in
 from lightning_sharded.modules.four_bit import is_packed_linear
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, made_whole
-from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup, WithoutDropout
+from lightning_sharded.parallel.tensor.checking.conditions import (
+    CheckGroup,
+    NotingDtypes,
+    WithoutDropout,
+)
 from lightning_sharded.parallel.tensor.checking.copies import copy_module
 from lightning_sharded.parallel.tensor.checking.probe import Call, constant_weight
 from lightning_sharded.parallel.tensor.collectives import (
@@ -89,6 +93,7 @@ class _Comparison:
         )
         self.device, self.group = check_group.device, check_group.ranks.group
         self.returns_heads = False
+        self.tolerance = TOLERANCES[dtype]
         self.operands: set[str] = set()  # whole parameters whose gradients a guard adds up
         cuts = cuts_of(module, block)
         self.cuts = {name: cuts[p] for name, p in module.named_parameters() if p in cuts}
@@ -108,7 +113,10 @@ class _Comparison:
         )
 
     def _compare(self, training: bool) -> set[str]:
-        whole = self._attempt(UnusableInput, "it raises", split=False, training=training)
+        with NotingDtypes() as noted:
+            whole = self._attempt(UnusableInput, "it raises", split=False, training=training)
+        # Flash attention rounds to half precision, also inside a block that is in fp32.
+        self.tolerance = max([self.tolerance, *(TOLERANCES.get(each, 0) for each in noted.dtypes)])
         self._agree(UnusableInput, self._idle_layer(whole))
         for name in self.cuts:  # Only this rank's parts are compared, so the rest can go.
             if (grad := whole.grads.get(name)) is not None:
@@ -228,7 +236,7 @@ class _Comparison:
     def _difference(self, whole: _Outcome, split: _Outcome) -> str | None:
         for name in sorted(split.in_region):
             dist.all_reduce(split.grads[name], group=self.group)
-        tolerance = TOLERANCES[self.dtype]
+        tolerance = self.tolerance
         if [o.shape for o in whole.outputs] != [o.shape for o in split.outputs]:
             return "once split it returns or stores only a part of a result"
         for expected, found in zip(whole.outputs, split.outputs, strict=True):
@@ -258,7 +266,7 @@ class _Comparison:
             first = own.float().to(self.device).clone(memory_format=torch.contiguous_format)
             dist.broadcast(first, group=self.group, group_src=0)
             errors.append(_relative_error(own.float().to(first.device), first))
-        if max(errors) > TOLERANCES[self.dtype]:
+        if max(errors) > self.tolerance:
             return "it draws random numbers for a whole activation between its split layers"
         return None
 

@@ -61,6 +61,26 @@ def full_precision() -> Iterator[None]:
         yield
 
 
+class NotingDtypes(TorchFunctionMode):
+    """Collects the dtypes of the activations, which a block may cast for a kernel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[torch.dtype] = set()
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.requires_grad:
+            self.dtypes.add(result.dtype)
+        return result
+
+
 class WithoutDropout(TorchFunctionMode):
     """Training mode without its masks, which differ by design between split and whole."""
 

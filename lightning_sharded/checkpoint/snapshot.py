@@ -1,9 +1,7 @@
 """A checkpoint dict taken apart: this rank's pieces of the large tensors, and the rest."""
 
 import io
-import math
-import mmap
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,8 +11,6 @@ from lightning_sharded.checkpoint.tree import OWN_KEY, PLACEHOLDER, STATE_KEYS, 
 from lightning_sharded.tensors.sharding import Piece, Sharding
 from lightning_sharded.tensors.shards import is_sharded, pieces_of, sharding_of
 from lightning_sharded.tensors.upstream import as_plain_tensors
-
-ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -40,39 +36,6 @@ class Snapshot:
         return self.tensors.keys() == other.tensors.keys() and all(
             _same(held, other.tensors[key]) for key, held in self.tensors.items()
         )
-
-
-class Staging:
-    """Host memory for one snapshot. It is kept, since fresh pages cost more than the copy."""
-
-    def __init__(self) -> None:
-        self._memory = torch.empty(0, dtype=torch.uint8)
-        self._kinds: list[tuple[torch.dtype, torch.Size]] = []  # of the last snapshot's pieces
-        self._slots: list[Tensor] = []  # a view of the memory for each of those
-
-    def copy(self, snapshot: Snapshot) -> Snapshot:
-        """Return a copy whose values training cannot change. It lasts until the next copy."""
-        values = [piece.values for held in snapshot.tensors.values() for piece in held.pieces]
-        kinds = [(each.dtype, each.shape) for each in values]
-        if kinds != self._kinds:
-            self._slots, self._kinds = self._slots_for(values), kinds
-        slots, tensors = iter(self._slots), {}
-        for key, held in snapshot.tensors.items():
-            pieces = [Piece(offsets, next(slots).copy_(own)) for offsets, own in held.pieces]
-            tensors[key] = Held(held.dtype, held.shape, pieces, held.sharding)
-        return replace(snapshot, tensors=tensors)
-
-    @torch.inference_mode(False)  # A later save may not be under it.
-    def _slots_for(self, values: list[Tensor]) -> list[Tensor]:
-        sizes = [math.ceil(each.nbytes / ALIGNMENT) * ALIGNMENT for each in values]
-        if sum(sizes) > len(self._memory):
-            flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
-            self._memory = torch.frombuffer(mmap.mmap(-1, sum(sizes), flags), dtype=torch.uint8)
-        spans = self._memory[: sum(sizes)].split(sizes)
-        return [
-            span[: each.nbytes].view(each.dtype).view(each.shape)
-            for span, each in zip(spans, values, strict=True)
-        ]
 
 
 def _same(a: Held, b: Held) -> bool:

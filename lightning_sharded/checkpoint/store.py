@@ -14,7 +14,8 @@ from torch import Tensor
 from lightning_sharded.checkpoint.background import Background
 from lightning_sharded.checkpoint.export.plain import load_full_checkpoint, with_ids, write_plain
 from lightning_sharded.checkpoint.read import open_checkpoint
-from lightning_sharded.checkpoint.snapshot import Snapshot, Staging, take_snapshot
+from lightning_sharded.checkpoint.snapshot import Snapshot, take_snapshot
+from lightning_sharded.checkpoint.staging import Staging
 from lightning_sharded.checkpoint.storage.cleanup import is_linked_to, remove_checkpoint
 from lightning_sharded.checkpoint.storage.commit import require_renames
 from lightning_sharded.checkpoint.storage.location import Location

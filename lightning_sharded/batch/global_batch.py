@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -112,6 +113,8 @@ class GlobalBatch:
         self._is_divided = engine.mesh.distinct_batches.size > 1
         self.tracer, self.buffers = Tracer(), Buffers(engine.mesh)
         self.watch = Watch(self.tracer, self.buffers, backward, self._note_sampling)
+        # A recomputation is not watched, and must run the same graph as the forward pass did.
+        engine.run_compiled_blocks_in(partial(self.watch.switched, False))
         self._samples = 1
         self.logs: Logs | None = None
         self.latest_loss: tuple[Tensor | None, Tensor] | None = None  # this rank's, and the global

@@ -217,7 +217,8 @@ class CompiledCallSite(CallSite):
             self._compiled = self._compiled or self._compile(forward)
             args, kwargs = tree_map_only(LazyTensor, materialized, (args, kwargs))
             working = (weight.at_work for weight in self._weights)
-            with letting_the_compiler_in(), with_attributes_in_place(working):
+            around = self._all_weights.around_compiled
+            with around(), letting_the_compiler_in(), with_attributes_in_place(working):
                 return self._run_with(self._all_slots, self._compiled, args, kwargs)
         reads = self._access.reads
         output = super()._run(forward, args, kwargs)

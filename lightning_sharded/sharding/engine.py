@@ -107,6 +107,11 @@ class Engine(ABC):
     def note_sampling(self, has_sampled: bool) -> None:
         """Say whether the step may have drawn random numbers, but for dropout. It sends nothing."""
 
+    def run_compiled_blocks_in(
+        self, context: Callable[[], contextlib.AbstractContextManager[None]]
+    ) -> None:
+        """Have each call of a block that this engine has compiled run in a new `context()`."""
+
     def take_written_weights(self) -> tuple[int, ...]:
         """Return the unsharded weights that their own layers may have written. It sends nothing."""
         return ()

@@ -224,6 +224,12 @@ class ShardedEngine(Engine):
         self._access.may_have_sampled = has_sampled
 
     @override
+    def run_compiled_blocks_in(
+        self, context: Callable[[], contextlib.AbstractContextManager[None]]
+    ) -> None:
+        self._weights.around_compiled = context
+
+    @override
     def take_written_weights(self) -> tuple[int, ...]:
         return self._weights.take_written()
 

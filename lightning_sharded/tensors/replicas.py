@@ -34,7 +34,8 @@ def broadcast_from_first(
 def checksum(tensor: Tensor, start: int = 0) -> int:
     """Return a checksum of the tensor's values, for ranks to compare. It waits for the device."""
     dense = tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()
-    flat = dense.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # A copy, since a tensor that NumPy has seen can no longer be resized.
+    flat = dense.detach().to("cpu", copy=True).resolve_conj().resolve_neg().contiguous()
     return zlib.crc32(flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data, start)
 
 

@@ -1,5 +1,6 @@
 """Seeded random models, layouts, engines, options and save points; and random damage."""
 
+import contextlib
 import json
 import random
 import resource
@@ -18,7 +19,7 @@ from lightning_sharded.init.errors import CheckpointError
 from tests.families import FusedAttention, FusedGate, GroupedFusedAttention, sequential_mlp
 from tests.harness import ENGINES, ROOT, assert_close, assert_identical, in_tiers, launch, reference
 from tests.models import MLP, Attention, Language, adamw, sgd, tokens
-from tests.programs.program import Program
+from tests.programs.program import InvalidProgram, Program
 
 LAYOUTS = ("1x1", "2x1", "3x1", "4x1", "1x2", "1x3", "1x4", "2x2")
 
@@ -146,4 +147,7 @@ def test_every_damage_to_a_manifest_is_a_quick_error_or_changes_nothing(version)
 
 @pytest.mark.parametrize("seed", in_tiers(range(40), quick=1, in_ci=3))
 def test_random_program(seed):
-    Program.drawn(seed).check()
+    for each in range(seed, 400, 40):
+        with contextlib.suppress(InvalidProgram):  # It diverges on one device too.
+            return Program.drawn(each).check()
+    pytest.fail("No program ran on one device.")

@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class Weights:
         self.detached: dict[Weight, None] = {}
         self.resized: dict[Weight, None] = {}  # since `share_resized`
         self.written: set[Weight] = set()  # in no unit, by their layers, since `take_written`
+        self.around_compiled: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def take_written(self) -> tuple[int, ...]:
         """Return the indices of the weights that may now differ between ranks, as after ActNorm."""

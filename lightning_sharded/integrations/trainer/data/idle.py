@@ -34,6 +34,7 @@ class IdleSteps:
         can_serve = isinstance(sharded.engine, ShardedEngine)
         self._may_skip = can_serve and sharded.mesh.distinct_batches.size > 1
         self._steps = 0
+        self._dtype: torch.dtype | None = None  # A line search rounds the global loss to it.
         # The module's lists, each with its length after a step.
         self._lists: list[tuple[list[Any], int]] = []
 
@@ -46,7 +47,8 @@ class IdleSteps:
 
     def loss(self) -> torch.Tensor:
         """Return what stands for the loss of a step that was left out."""
-        return torch.zeros((), device=self._sharded.mesh.device, requires_grad=True)
+        device = self._sharded.mesh.device
+        return torch.zeros((), dtype=self._dtype, device=device, requires_grad=True)
 
     def run(self, step: Callable[[], Any]) -> Any:
         """Run the user's step, and see whether it does more than compute a loss."""
@@ -55,6 +57,9 @@ class IdleSteps:
         self._steps += 1
         with self._comparing():
             output = step()
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if isinstance(loss, torch.Tensor) and loss.is_floating_point():
+            self._dtype = loss.dtype
         self._may_skip &= not isinstance(output, Mapping) or len(output) == 1
         return output
 

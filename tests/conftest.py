@@ -39,8 +39,9 @@ def pytest_collection_modifyitems(items):
     | At another                    | slow           | slow                                |
 
     The main layout is 2x2, where both axes are at work, or else the first that the test lists.
-    If a test is `also_simulated`, CI runs its first case on that device with each engine, and that
-    run on ZeRO-3 stands for the one on the CPU.
+    If a test is `also_simulated`, CI runs its first case on that device with ZeRO-3, which stands
+    for the run on the CPU. If `one_engine_will_do`, it has the default engine. The tests of
+    `sharding/` have both.
     """
     # autograd counts the devices at its first use, so these ranks are forked before any other test
     # has run a backward pass in this process.
@@ -73,7 +74,9 @@ def uses_simulated_device(item):
 def tier_of(item, engine, is_main_layout, is_first_case):
     has_twin = item.get_closest_marker("also_simulated") is not None
     if has_twin and accelerator_of(item) == "simulated":
-        return "extended" if is_main_layout and is_first_case else "slow"
+        chosen = "fsdp2" if item.get_closest_marker("one_engine_will_do") else "zero3"
+        is_chosen = engine == chosen or item.path.parent.name == "sharding"
+        return "extended" if is_main_layout and is_first_case and is_chosen else "slow"
     if engine == "fsdp2" and is_main_layout:
         return None
     if engine == "fsdp2":

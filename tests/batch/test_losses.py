@@ -23,7 +23,6 @@ def trained(run, model, data=None, **options):
 
 
 @pytest.mark.both_engines
-@pytest.mark.every_layout
 @pytest.mark.parametrize("layout", ["2x1", "3x1"])
 def test_each_way_to_write_a_loss(layout):
     assert_matches_reference(

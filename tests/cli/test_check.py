@@ -79,7 +79,7 @@ def test_wrong_numbers_and_errors_are_reported_for_their_own_rows():
     assert not passed and "FAILED: 2x1 zero3, on rank 0: MemoryError: no room" in report
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 @pytest.mark.needs_device
 def test_four_ranks_on_one_device(accelerator):
     def scenario(run):

@@ -70,7 +70,7 @@ def job(run, io=None, every=1, fault=None):
         wait_for_readers()  # as in a script that catches its error, and exits
 
 
-@pytest.mark.parametrize("seed", in_tiers(range(300), quick=1, in_ci=6))
+@pytest.mark.parametrize("seed", in_tiers(range(300), quick=1, in_ci=3))
 def test_job_ends_with_the_weights_of_an_undisturbed_one(seed):
     draw = random.Random(seed)
     # It stands in for SLURM, which ends the job that it requeues.

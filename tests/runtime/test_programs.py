@@ -18,6 +18,7 @@ def test_each_idiom(engine, share):
     Program(share, SHARES[share], strategy={"engine": engine}).check()
 
 
+@pytest.mark.one_engine_will_do
 @pytest.mark.parametrize(
     "optimizer",
     in_tiers([name for name in OPTIMIZERS if name not in ("sgd", "adamw")], quick=1, in_ci=6),

@@ -15,11 +15,11 @@ from lightning_sharded.checkpoint.background import Background
 from lightning_sharded.checkpoint.export.plain import load_full_checkpoint, with_ids, write_plain
 from lightning_sharded.checkpoint.read import open_checkpoint
 from lightning_sharded.checkpoint.snapshot import Snapshot, take_snapshot
-from lightning_sharded.checkpoint.staging import Staging
 from lightning_sharded.checkpoint.storage.cleanup import is_linked_to, remove_checkpoint
 from lightning_sharded.checkpoint.storage.commit import require_renames
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.storage.retries import with_retries
+from lightning_sharded.checkpoint.storage.staging import Staging
 from lightning_sharded.checkpoint.tree import Path, map_leaves
 from lightning_sharded.checkpoint.write import write_checkpoint
 from lightning_sharded.comm.agreement import (

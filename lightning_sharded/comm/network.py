@@ -15,7 +15,7 @@ OTHER_FILES = 512
 def connecting(world_size: int) -> Iterator[None]:
     """Surround the making of process groups. It raises the soft limit of open files if need be."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = SOCKETS_PER_RANK * world_size + OTHER_FILES
+    wanted = len(os.listdir("/dev/fd")) + SOCKETS_PER_RANK * world_size + OTHER_FILES
     if 0 <= soft < wanted:  # No limit is a negative one.
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_sharded.checkpoint.snapshot import take_snapshot
-from lightning_sharded.checkpoint.staging import Staging
+from lightning_sharded.checkpoint.storage.staging import Staging
 from tests.harness import assert_identical, reference
 
 

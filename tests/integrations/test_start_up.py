@@ -154,6 +154,8 @@ def test_timeout_reaches_every_group(layout, wait_in):
 def test_start_up_with_few_open_files_and_beside_the_users_own_groups():
     def scenario(run):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        for _ in range(600):
+            os.dup(2)
         resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 12, hard))
         first = run.fit(Language(), tokens(12))
         if run.layout:

@@ -8,6 +8,7 @@ import time
 import pytest
 from lightning.pytorch.callbacks import ThroughputMonitor
 from lightning.pytorch.loggers import CSVLogger
+from lightning_utilities.core import rank_zero
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -102,8 +103,10 @@ def test_slowest_rank_and_first_loss_that_is_not_finite_are_named():
     def scenario(run):
         logging.disable(logging.NOTSET)
         said = logging.handlers.BufferingHandler(1000)
-        for name in ("lightning.pytorch", "lightning_sharded"):
-            logging.getLogger(name).addHandler(said)
+        # Whichever of Lightning's packages was imported last has set the first.
+        for logger in (rank_zero.log, logging.getLogger("lightning_sharded")):
+            logger.setLevel(logging.INFO)
+            logger.addHandler(said)
         trainer = run.trainer(callbacks=[ShardedThroughputMonitor()], log_every_n_steps=2)
         trainer.fit(Faulty(), run.loader(tokens(48)))
         text = "\n".join(record.getMessage() for record in said.buffer)

@@ -5,6 +5,7 @@ import itertools
 import signal
 import sys
 from collections import Counter
+from datetime import timedelta
 
 import pytest
 import torch
@@ -13,8 +14,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_sharded.comm import agreement
+from lightning_sharded.comm.ending import wait_for_readers
 from tests.harness import assert_matches_reference, assert_refused, launch, weights_of
-from tests.models import Language, adamw, tokens
+from tests.models import MLP, Language, Regression, adamw, tokens, vectors
 
 pytestmark = pytest.mark.both_engines
 FIRST_STEADY = 5  # Schedules are replayed once two passes in a row were alike.
@@ -139,6 +141,43 @@ def test_users_hook_brings_back_the_meetings_after_it(hook, expected):
     callback = Callback()
     setattr(callback, hook, lambda *_: None)
     assert steady("2x1", callbacks=[callback])["fit"] == ([], {"data": expected})
+
+
+@pytest.mark.one_engine_will_do
+@pytest.mark.simulated
+def test_callbacks_that_go_by_time_decide_without_the_device():
+    def scenario(run):
+        model, data = Counting(), run.loader(tokens(96), pin_memory=True)
+        hourly = ModelCheckpoint(train_time_interval=timedelta(hours=1))
+        options = {"max_time": {"hours": 2}, "val_check_interval": {"hours": 1}}
+        run.trainer(
+            callbacks=[hourly], enable_checkpointing=True, num_sanity_val_steps=0, **options
+        ).fit(model, data, data)
+        waits, _ = model.seen["fit"]
+        return {call.name for _, calls in waits for call in calls}
+
+    callers = launch("2x1", scenario)[0]
+    assert not callers & {"broadcast", "reduce_boolean_decision", "_should_check_val_fx"}
+
+
+@pytest.mark.one_engine_will_do
+@pytest.mark.simulated
+def test_lone_read_never_takes_the_stream_of_a_group():
+    """That stream may be held up by a collective which waits for the reader."""
+
+    def scenario(run):
+        from tests.simulated.device import POOL_SIZE, streams_of_groups
+
+        model, taken, enter = Regression(MLP()), [], torch.sim.stream
+        run.trainer(max_steps=1).fit(model, run.loader(vectors()))
+        torch.sim.stream = lambda stream: taken.append(stream) or enter(stream)
+        if run.rank == 0:
+            for layer in [model.net.up_proj, model.net.down_proj] * POOL_SIZE:
+                layer.weight.tolist()
+        wait_for_readers()
+        assert len(taken) >= POOL_SIZE and not set(taken) & set(streams_of_groups)
+
+    launch("2x1", scenario)
 
 
 @pytest.mark.one_engine_will_do

@@ -5,9 +5,12 @@ So only a rank imports it, through `tests.harness`, and never the process that f
 
 import contextlib
 import ctypes
+import itertools
 import os
+import time
 import traceback
 import types
+from collections import defaultdict
 from datetime import timedelta
 from functools import partial
 
@@ -22,6 +25,10 @@ native.memory_limit.restype = native.allocated_bytes.restype = ctypes.c_size_t
 native.races.restype = ctypes.c_char_p
 
 DEVICE = torch.device("sim", 0)
+POOL_SIZE = 32
+# As in torch.cuda, streams are dealt in turn from a pool for each priority.
+_pools = defaultdict(lambda: itertools.cycle(torch.Stream(DEVICE) for _ in range(POOL_SIZE)))
+streams_of_groups = []  # NCCL takes its own from the same pool.
 
 
 def set_memory_limit(size):
@@ -61,7 +68,7 @@ def _device_module():
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
 
     module.Event = partial(torch.Event, DEVICE)
-    module.Stream = lambda device=None, priority=0: torch.Stream(DEVICE)
+    module.Stream = lambda device=None, priority=0: next(_pools[priority])
     module.stream = lambda stream: stream or contextlib.nullcontext()
     module.current_stream = lambda device=None: torch.accelerator.current_stream()
     module.synchronize = lambda device=None: torch.accelerator.synchronize()
@@ -91,14 +98,18 @@ class StrictGroup(dist.ProcessGroup):
         self.links = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
         self._register_backend(DEVICE, dist.ProcessGroup.BackendType.GLOO, self.links)
+        streams_of_groups.append(next(_pools[0]))
 
     def getBackendName(self):
         return "strict"
 
     def abort(self):
+        """As NCCL's, it returns only when no group of this rank has a collective in progress."""
         for peer in set(range(self.size())) - {self.rank()}:
             with contextlib.suppress(RuntimeError):  # A wait that times out closes all links.
                 self.links.recv([torch.empty(1)], peer, 1).wait(timedelta(milliseconds=1))
+        while native.collectives_in_progress():
+            time.sleep(0.01)
 
 
 _module = _device_module()

@@ -1,6 +1,7 @@
 """Each rule of the simulated device catches a seeded fault, and lets the mended code pass."""
 
 import threading
+import time
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from benchmarks.launch import results_of
+from lightning_sharded.comm.agreement import close_groups
 
 pytestmark = pytest.mark.simulated
 
@@ -209,3 +211,25 @@ def test_waits_of_the_host_are_listed():
 
     causes = ["aten::_local_scalar_dense", "copy", "copy", "aten::nonzero", "device"]
     assert on_device(work, ranks=2) == [causes] * 2
+
+
+def test_abort_waits_for_the_collectives_of_other_groups_unless_all_are_closed_together():
+    def work(device):
+        idle, stuck, hosts = dist.new_group(), dist.new_group(), dist.new_group(backend="gloo")
+
+        def wait_for_the_other_rank():
+            with pytest.raises(RuntimeError):
+                dist.all_reduce(ones(), group=stuck)
+
+        if dist.get_rank() == 0:
+            threading.Thread(target=wait_for_the_other_rank).start()
+            while not device.native.collectives_in_progress():
+                time.sleep(0.01)
+            (alone := threading.Thread(target=idle.abort, daemon=True)).start()
+            alone.join(0.2)
+            assert alone.is_alive()
+            close_groups([idle, stuck])
+            alone.join()
+        dist.barrier(hosts)
+
+    on_device(work, ranks=2)

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <Python.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "operators.h"
@@ -68,6 +69,8 @@ struct WithoutGil {
   }
 };
 
+inline std::atomic<int> collectives_in_progress = 0;
+
 inline void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   WithoutGil without_gil;
   BelowDispatcher below;
@@ -98,7 +101,11 @@ inline void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* sta
   }
 
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
-  stack->back().toCustomClass<c10d::Work>()->wait();
+  {
+    collectives_in_progress++;
+    auto done = c10::make_scope_exit([] { collectives_in_progress--; });
+    stack->back().toCustomClass<c10d::Work>()->wait();
+  }
   launch.finish();
   auto work = c10::make_intrusive<DeviceWork>(stream, std::move(tensors), is_barrier);
   stack->back() = c10::intrusive_ptr<c10d::Work>(work);

@@ -118,6 +118,7 @@ void use_generator(c10::GeneratorImpl* generator) {
   using Shared = c10::intrusive_ptr<c10::GeneratorImpl>;
   sim::default_generator = at::Generator(Shared::reclaim_copy(generator));
 }
+int collectives_in_progress() { return sim::collectives_in_progress; }
 const char* races() { return sim::races.c_str(); }
 void call_on_host_wait(void (*callback)(const char*)) { sim::on_host_wait = callback; }
 }

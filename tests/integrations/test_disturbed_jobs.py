@@ -1,71 +1,50 @@
 """Seeded jobs meet faults and restart on other layouts, and end as if nothing had happened."""
 
-import errno
+import contextlib
 import os
+import pickle
 import random
 import signal
+import socket
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 from benchmarks.launch import Failure
-from lightning_sharded import ShardedCheckpointIO
 from lightning_sharded.comm.ending import wait_for_readers
-from tests.harness import assert_close, in_tiers, outcomes, reference, weights_of
-from tests.integrations.test_faults import enter_slurm
-from tests.models import MLP, Regression, adamw, vectors
+from tests.disturbed import FAULTS, Strikes, job
+from tests.harness import ROOT, Run, assert_close, in_tiers, outcomes, reference, weights_of
+from tests.integrations.test_faults import enter_slurm, slurm_variables
 
 LAYOUTS = ("1x1", "2x1", "1x2", "3x1", "2x2")
-FAULTS = ("kill", "kill in a save", "storage", "error", "nan", "SIGTERM", "requeue")
-FILE_EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.listdir")
-STEPS = 7  # of three epochs, whose last batches are short
+SECONDS = 90  # after which a job counts as hung
 
 
-class Strikes(Callback):
-    """One fault on one rank, some batches after the start."""
-
-    def __init__(self, kind, rank, batches, file_events):
-        self.kind, self.rank, self.batches, self.file_events = kind, rank, batches, file_events
-
-    def on_before_backward(self, trainer, module, loss):
-        self.batches -= 1
-        if self.batches or trainer.global_rank != self.rank % trainer.world_size:
-            return
-        if self.kind == "kill":
-            signal.raise_signal(signal.SIGKILL)
-        elif self.kind in ("SIGTERM", "requeue") and trainer.world_size > 1:
-            signal.raise_signal(signal.SIGTERM if self.kind == "SIGTERM" else signal.SIGUSR1)
-        elif self.kind == "nan":
-            loss.register_hook(lambda grad: grad * torch.nan)
-        elif self.kind in ("kill in a save", "storage"):
-            sys.addaudithook(self.on_file_event)
-        else:
-            raise ArithmeticError
-
-    def on_file_event(self, event, arguments):
-        if event in FILE_EVENTS and "saves" in str(arguments[0]):
-            self.file_events -= 1
-            if self.file_events == 0 and self.kind == "storage":
-                raise OSError(errno.EIO, "Input/output error")
-            if self.file_events == 0:
-                signal.raise_signal(signal.SIGKILL)
+@pytest.fixture(autouse=True)
+def _scontrol(_work_in_a_scratch_folder):
+    """It stands in for SLURM, which ends the job that it requeues."""
+    Path("scontrol").write_text("#!/bin/sh\nkill -9 $PPID\n")
+    Path("scontrol").chmod(0o755)
 
 
-def job(run, io=None, every=1, fault=None):
-    model, options = Regression(MLP(), adamw), {"max_steps": STEPS, "max_epochs": -1}
+def draw_saves(draw):
+    io = {"async_save": draw.random() < 0.5, "single_file": draw.random() < 0.2}
+    return {"io": io, "every": draw.randint(1, 3)}
+
+
+def draw_fault(draw):
+    return Strikes(draw.choice(FAULTS), *(draw.randint(1, most) for most in (4, 4, 25)))
+
+
+def in_a_fork(run, **options):
     if run.layout:
         enter_slurm(run)
-        saver = ModelCheckpoint("saves", every_n_train_steps=every, save_last=True)
-        options |= {"callbacks": [saver, *([fault] if fault else ())], "enable_checkpointing": True}
-        options["plugins"] = [ShardedCheckpointIO(**io)]
     try:
-        run.trainer(**options).fit(model, run.loader(vectors(29)), ckpt_path=run.layout and "last")
-        return weights_of(model)
+        return weights_of(job(run, **options))
     finally:
         wait_for_readers()  # as in a script that catches its error, and exits
 
@@ -73,16 +52,55 @@ def job(run, io=None, every=1, fault=None):
 @pytest.mark.parametrize("seed", in_tiers(range(300), quick=1, in_ci=3))
 def test_job_ends_with_the_weights_of_an_undisturbed_one(seed):
     draw = random.Random(seed)
-    # It stands in for SLURM, which ends the job that it requeues.
-    Path("scontrol").write_text("#!/bin/sh\nkill -9 $PPID\n")
-    os.chmod("scontrol", 0o755)
-    io = {"async_save": draw.random() < 0.5, "single_file": draw.random() < 0.2}
-    attempt = partial(job, io=io, every=draw.randint(1, 3))
+    attempt = partial(in_a_fork, **draw_saves(draw))
     for _ in range(draw.randint(1, 2)):
-        fault = Strikes(draw.choice(FAULTS), *(draw.randint(1, most) for most in (4, 4, 25)))
-        ends = outcomes(draw.choice(LAYOUTS), partial(attempt, fault=fault), seconds=60)
+        fault = draw_fault(draw)
+        ends = outcomes(draw.choice(LAYOUTS), partial(attempt, fault=fault), SECONDS)
         assert not any(isinstance(end, Failure) and end.kind == "hang" for end in ends), vars(fault)
-    expected = reference(job)
+    expected = reference(in_a_fork)
     for weights in outcomes(draw.choice(LAYOUTS), attempt):
         assert not isinstance(weights, Failure), weights.trace
         assert_close(weights, expected)
+
+
+def run_script(layout, is_under_srun, catches, **options):
+    """Returns the exit statuses and the output, once no rank is left to write any."""
+    Path("job.pkl").write_bytes(pickle.dumps((layout, options, catches)))
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        own = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    own |= {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    own["PYTHONFAULTHANDLER"] = "1"
+    size = Run(layout).world_size
+    # With no srun, Lightning starts the other ranks from the first.
+    started = [slurm_variables(rank, size) for rank in range(size)] if is_under_srun else [{}]
+    command = [sys.executable, "-m", "tests.disturbed"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    ranks = [
+        subprocess.Popen(command, env=os.environ | own | slurm, start_new_session=True, **pipes)
+        for slurm in started
+    ]
+    try:
+        outputs = [rank.communicate(timeout=SECONDS)[0] for rank in ranks]
+    except subprocess.TimeoutExpired:
+        for rank in ranks:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(rank.pid, signal.SIGABRT)  # It prints where each thread is.
+        pytest.fail("The job hangs:\n" + "".join(rank.communicate()[0] for rank in ranks))
+    return [rank.returncode for rank in ranks], "".join(outputs)
+
+
+@pytest.mark.parametrize("seed", in_tiers(range(30), quick=0, in_ci=1))
+def test_so_does_one_that_starts_and_exits_as_a_script(seed):
+    draw = random.Random(seed)
+    attempt = partial(
+        run_script, is_under_srun=seed % 2, catches=draw.random() < 0.5, **draw_saves(draw)
+    )
+    statuses, output = attempt(
+        draw.choice(("1x2", "1x2", "2x1")), fault=(fault := draw_fault(draw))
+    )
+    assert any(statuses) or fault.kind != "error", output
+    Path("weights.pt").unlink(missing_ok=True)
+    statuses, output = attempt(draw.choice(("1x2", "1x2", "2x1", "2x2")))
+    assert not any(statuses), output
+    assert_close(dict(torch.load("weights.pt")), reference(in_a_fork))

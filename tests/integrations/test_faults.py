@@ -175,11 +175,15 @@ def test_sigterm_saves_at_the_end_of_the_window_for_callbacks_that_save_on_an_ex
     assert_close(resumed["weights"], expected["weights"])
 
 
+def slurm_variables(rank, world_size):
+    slurm = {"NTASKS": world_size, "NTASKS_PER_NODE": world_size, "NODEID": 0}
+    slurm |= {"PROCID": rank, "LOCALID": rank, "JOB_ID": 77, "JOB_NAME": "train"}
+    path = f"{os.getcwd()}:{os.environ['PATH']}"  # for a stand-in for scontrol
+    return {f"SLURM_{key}": str(value) for key, value in slurm.items()} | {"PATH": path}
+
+
 def enter_slurm(run):
-    slurm = {"NTASKS": run.world_size, "NTASKS_PER_NODE": run.world_size, "NODEID": 0}
-    slurm |= {"PROCID": run.rank, "LOCALID": run.rank, "JOB_ID": 77, "JOB_NAME": "train"}
-    os.environ.update({f"SLURM_{key}": str(value) for key, value in slurm.items()})
-    os.environ["PATH"] = f"{os.getcwd()}:{os.environ['PATH']}"
+    os.environ.update(slurm_variables(run.rank, run.world_size))
 
 
 @pytest.mark.one_engine_will_do

@@ -5,6 +5,7 @@ import zlib
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch import Tensor
 
 from lightning_sharded.checkpoint.format.chunks import Extent, Lookup
 from lightning_sharded.checkpoint.format.manifest import (
@@ -141,17 +142,31 @@ def read_manifest(folder: Location) -> Manifest:
     return parse_manifest(file.read_bytes(), str(file))
 
 
-def verify(folder: Location, manifest: Manifest) -> None:
-    """Read every byte of the checkpoint, and raise a CheckpointError if a checksum is wrong."""
+def verify(folder: Location, manifest: Manifest) -> set[str]:
+    """Read every byte of the checkpoint, and return the keys of the tensors that hold NaN.
+
+    Raises a CheckpointError if a checksum is wrong.
+    """
     files = SaveFiles(folder, manifest)
     files.read(manifest.rest)
-    places: list[Extent | Lookup] = []
-    for position, entry in enumerate(manifest.tensors.values(), start=1):
-        places += [chunk.place for chunk in entry.chunks_near([0] * len(entry.shape), entry.shape)]
-        if len(places) >= CHUNKS_VERIFIED_TOGETHER or position == len(manifest.tensors):
-            for _ in files.read_all(files.extents_of(places)):
-                pass
-            places = []
+    key_at: dict[Extent | Lookup, str] = {}
+    with_nan = set()
+    for position, (key, entry) in enumerate(manifest.tensors.items(), start=1):
+        chunks = entry.chunks_near([0] * len(entry.shape), entry.shape)
+        key_at |= {chunk.place: key for chunk in chunks}
+        if len(key_at) >= CHUNKS_VERIFIED_TOGETHER or position == len(manifest.tensors):
+            keys = dict(zip(files.extents_of(key_at), key_at.values(), strict=True))
+            for extent, raw in files.read_all(keys):
+                if has_nan(raw.view(manifest.tensors[keys[extent]].dtype)):
+                    with_nan.add(keys[extent])
+            key_at = {}
+    return with_nan
+
+
+def has_nan(values: Tensor) -> bool:
+    """Whether a tensor of 16 bits or more holds NaN. Narrower ones are quantized."""
+    is_wide_float = values.is_floating_point() and values.element_size() > 1
+    return is_wide_float and values.numel() > 0 and bool(values.amax().isnan())
 
 
 def _read_folder(folder: Location, weights_only: bool, group: dist.ProcessGroup | None) -> Opened:

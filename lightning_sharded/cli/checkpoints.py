@@ -5,13 +5,20 @@ import os
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_sharded.checkpoint.export.hugging_face import SHARD_BYTES, write_hugging_face
 from lightning_sharded.checkpoint.export.plain import load_full_checkpoint, write_plain
 from lightning_sharded.checkpoint.export.safetensors import write_safetensors
 from lightning_sharded.checkpoint.format.manifest import DTYPES, MANIFEST
-from lightning_sharded.checkpoint.read import locate, open_checkpoint, read_manifest, verify
+from lightning_sharded.checkpoint.read import (
+    has_nan,
+    locate,
+    open_checkpoint,
+    read_manifest,
+    verify,
+)
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.stored import StoredTensor
 from lightning_sharded.checkpoint.tree import map_leaves
@@ -87,32 +94,38 @@ def _inspect(options: argparse.Namespace) -> None:
     else:
         facts = open_checkpoint(location, weights_only=not options.trust)
         facts["layout"] = facts.get("sharded2d", {}).get("layout")
-        sizes = _read_through(facts)
+        sizes, with_nan = _read_through(facts)
     print(f"checkpoint: {location}")
     print(f"step: {facts.get('global_step')}\nepoch: {facts.get('epoch')}")
     print(f"layout: {facts.get('layout') or 'not recorded'}")
     for label, part in (("weights", "state_dict"), ("optimizer state", "optimizer_states")):
         own = [size for key, size in sizes if key == part]
         print(f"{label}: {sum(own) / 1e6:,.1f} MB in {len(own)} tensors")
-    if not ours:
-        print("whole: it opens, and has no checksums to say more")
-        return
-    try:
-        verify(location, manifest)
-    except CheckpointError:
-        print("whole: no")
-        raise
-    print("whole: yes")
+    if ours:
+        try:
+            with_nan = verify(location, manifest)
+        except CheckpointError:
+            print("whole: no")
+            raise
+    print("whole: yes" if ours else "whole: it opens, and has no checksums to say more")
+    if weights := sorted(key for key in with_nan if key.startswith("state_dict/")):
+        print(f"NaN: in {len(weights)} of the weights and buffers, such as {weights[0]}")
 
 
-def _read_through(checkpoint: dict[str, Any]) -> list[tuple[str, int]]:
+def _read_through(checkpoint: dict[str, Any]) -> tuple[list[tuple[str, int]], set[str]]:
+    """Return each tensor's part of the checkpoint and its bytes, and the keys of those with NaN."""
     tensors: dict[int, tuple[str, int]] = {}
+    with_nan = set()
 
     def note(path: tuple[Any, ...], value: Any) -> None:
-        if isinstance(value, Tensor) and value.ndim:
+        if not isinstance(value, Tensor):
+            return
+        if value.ndim:
             tensors[id(value)] = path[0], value.numel() * value.element_size()
-        for chunk in value.chunks if isinstance(value, StoredTensor) else ():
-            chunk.read()
+        parts = (c.read() for c in value.chunks) if isinstance(value, StoredTensor) else [value]
+        for part in parts:
+            if part.layout == torch.strided and has_nan(part):
+                with_nan.add("/".join(map(str, path)))
 
     map_leaves(note, checkpoint)
-    return list(tensors.values())
+    return list(tensors.values()), with_nan

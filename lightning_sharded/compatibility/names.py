@@ -10,7 +10,8 @@ _TORCH = {
     "torch._C": (
         "DisableTorchFunctionSubclass DispatchKeySet TensorBase _are_functorch_transforms_active "
         "_current_graph_task_id _dispatch_get_all_op_names _is_alias_of _is_fwd_grad_enabled "
-        "_is_torch_function_enabled _parse_dispatch_key _set_conj _set_neg _storage_Use_Count"
+        "_is_torch_function_enabled _parse_dispatch_key _set_conj _set_neg "
+        "_set_throw_on_mutable_data_ptr _storage_Use_Count"
     ),
     "torch._C:TensorBase": (
         "_backward_hooks _base _grad _make_wrapper_subclass _post_accumulate_grad_hooks _version"

@@ -1,4 +1,4 @@
-"""Running one of torch's elementwise optimizers on this rank's shards, as plain tensors."""
+"""Running an elementwise optimizer on this rank's shards, as plain tensors."""
 
 import contextlib
 from collections import defaultdict
@@ -24,14 +24,31 @@ ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax),
     *(optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop),
 )
+# These are elementwise too, and their kernels take raw pointers, so they need plain tensors.
+DEEPSPEED_ELEMENTWISE = (
+    *("adam.fused_adam.FusedAdam", "adam.cpu_adam.DeepSpeedCPUAdam"),
+    *("lion.fused_lion.FusedLion", "lion.cpu_lion.DeepSpeedCPULion"),
+    "adagrad.cpu_adagrad.DeepSpeedCPUAdagrad",
+)
 FUSABLE = (optim.SGD, optim.Adam, optim.AdamW)
 # torch's fused kernels on the CPU give wrong results for SGD in half precision.
 CPU_FUSABLE_DTYPES = (torch.float32, torch.float64)
 
 
+def is_elementwise(optimizer: Optimizer) -> bool:
+    """Whether it is known to update each element by itself."""
+    return type(optimizer) in ELEMENTWISE or _is_deepspeeds(optimizer)
+
+
+def _is_deepspeeds(optimizer: Optimizer) -> bool:
+    kind = type(optimizer)
+    name = f"{kind.__module__}.{kind.__name__}"
+    return name.removeprefix("deepspeed.ops.") in DEEPSPEED_ELEMENTWISE
+
+
 def can_step_on_shards(optimizer: Optimizer) -> bool:
     """Whether it is known to give the same result there."""
-    if type(optimizer) not in ELEMENTWISE:
+    if not is_elementwise(optimizer):
         return False
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     return all(isinstance(p, DTensor) for p in parameters if isinstance(p, Proxy))
@@ -40,8 +57,13 @@ def can_step_on_shards(optimizer: Optimizer) -> bool:
 @contextlib.contextmanager
 def on_shards(optimizer: Optimizer) -> Iterator[None]:
     """Swap this rank's shards in, as plain tensors, for the parameters and their state."""
-    with _swapped(optimizer), _aliases_in_turn(optimizer), _fused(optimizer):
-        yield
+    with _swapped(optimizer):
+        if _is_deepspeeds(optimizer):
+            with _no_empty_shards(optimizer):
+                yield
+        else:
+            with _aliases_in_turn(optimizer), _fused(optimizer):
+                yield
 
 
 @contextlib.contextmanager
@@ -107,6 +129,27 @@ def _store(parameter: Tensor, local_state: dict[str, Any], state: dict[str, Any]
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return function(value) if isinstance(value, Tensor) else tree_map_only(Tensor, function, value)
+
+
+@contextlib.contextmanager
+def _no_empty_shards(optimizer: Optimizer) -> Iterator[None]:
+    """DeepSpeed's CUDA kernel updates nothing if its last tensor is empty, so each gets a zero."""
+
+    def resize(shard: Tensor, shape: torch.Size) -> None:
+        shard.data = shard.new_zeros(shape)
+        shard.grad = shard.new_zeros(shape)
+        state = optimizer.state[shard]
+        state.update({key: v.new_zeros(shape) for key, v in state.items() if torch.is_tensor(v)})
+
+    stepping = (p for g in optimizer.param_groups for p in g["params"] if p.grad is not None)
+    empty = {shard: shard.shape for shard in stepping if not shard.numel()}
+    for shard in empty:
+        resize(shard, torch.Size([1]))
+    try:
+        yield
+    finally:
+        for shard, shape in empty.items():
+            resize(shard, shape)
 
 
 @contextlib.contextmanager

@@ -32,6 +32,7 @@ from lightning_sharded.sharding.units.placement import place_parameters, replace
 from lightning_sharded.sharding.units.sharder import Sharder
 from lightning_sharded.sharding.weights.late_parameters import NewParameterWatch
 from lightning_sharded.sharding.weights.weight import Weights
+from lightning_sharded.tensors.lazy import explain_refused_pointer
 from lightning_sharded.tensors.replicas import average_gradients
 from lightning_sharded.tensors.upstream import as_plain_tensors
 from lightning_sharded.tensors.whole.access import ShardAccess
@@ -355,6 +356,7 @@ class ShardedEngine(Engine):
     @override
     def recover(self, error: BaseException) -> None:
         self._watchdog.explain(error)
+        explain_refused_pointer(error)
         if isinstance(error, RanksDiverged) or is_lost_connection(error):
             never_reuse(self.mesh)
         self.lockstep.abandon_schedule()

@@ -4,11 +4,13 @@ from typing import Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from typing_extensions import override
 
 from lightning_sharded.tensors.upstream import (
     VERSION_ATTRIBUTE,
     as_plain_tensors,
     called_name,
+    is_refused_pointer,
     tree_map_only,
 )
 
@@ -42,6 +44,10 @@ class LazyTensor(Tensor):
         """Return the whole tensor as a plain one, through which gradients flow back."""
         raise NotImplementedError
 
+    @override
+    def as_subclass(self, cls: Any) -> Any:
+        return self.materialize().as_subclass(cls)
+
     def local_activation(self) -> Tensor | None:
         """Return the plain tensor that this rank has computed for it, if it is an activation."""
         return None
@@ -60,6 +66,17 @@ class LazyTensor(Tensor):
             return cls.compute(func, args, kwargs or {})
         with as_plain_tensors():
             return func(*args, **(kwargs or {}))
+
+
+def explain_refused_pointer(error: BaseException) -> None:
+    """Add the cause and the fix to torch's error for C++ code that reads a `LazyTensor`."""
+    if is_refused_pointer(error) and not hasattr(error, "__notes__"):
+        error.add_note(
+            "A C++ extension has asked for the memory of a sharded weight or a split activation, "
+            "which no rank holds whole. Pass it `x.as_subclass(torch.Tensor)`, a gathered copy. "
+            "If it is an optimizer's kernel, use one of torch's optimizers, or DeepSpeed's "
+            "FusedAdam itself and no subclass."
+        )
 
 
 def materialized(tensor: Tensor) -> Tensor:

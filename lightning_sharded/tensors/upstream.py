@@ -109,7 +109,19 @@ def tensor_without_storage(
     cls: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
 ) -> T:
     """Return an instance of a tensor class that has a shape and a dtype, but no memory."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
+    tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
+    return refusing_pointers(tensor)
+
+
+def refusing_pointers(tensor: T) -> T:
+    """Return the tensor, whose `data_ptr()` in C++ now raises where it gave a null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def is_refused_pointer(error: BaseException) -> bool:
+    """Whether C++ code has asked for the memory of a tensor that has none."""
+    return isinstance(error, RuntimeError) and "Cannot access data pointer of Tensor" in str(error)
 
 
 def is_in_function_forward() -> bool:

@@ -14,7 +14,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_sharded import ShardedCheckpointIO
-from tests.harness import ROOT, assert_refused, launch
+from tests.harness import ROOT, assert_refused, command, launch
 from tests.integrations.test_fabric import launched
 from tests.models import MLP, vectors
 from tests.saving import Stamped, train_stamped, whole_step
@@ -39,6 +39,19 @@ def test_weights_with_nan_replace_and_evict_nothing(io):
     assert_refused("2x2", scenario, "net.1.weight has NaN", "earlier checkpoints are kept")
     assert sorted(os.listdir("saves")) == ["last.ckpt", "step=2.ckpt"]
     assert whole_step("saves/last.ckpt") == whole_step("saves/step=2.ckpt") == 2
+
+
+@pytest.mark.parametrize("single_file", [False, True])
+def test_inspect_names_nan_that_an_earlier_release_saved(single_file, capsys):
+    weights = {"a": torch.ones(3).bfloat16(), "b": torch.ones(5), "codes": torch.full((2,), -1)}
+    io = ShardedCheckpointIO(single_file=single_file)
+    io.save_checkpoint({"state_dict": weights}, "good.ckpt")
+    weights["a"][2] = torch.nan
+    io.save_checkpoint({"state_dict": weights}, "bad.ckpt")
+    command("inspect", "good.ckpt")
+    assert "NaN" not in capsys.readouterr().out
+    command("inspect", "bad.ckpt")
+    assert "NaN: in 1 of the weights and buffers, such as state_dict/a" in capsys.readouterr().out
 
 
 def test_nan_counts_only_in_trained_weights_that_are_saved():

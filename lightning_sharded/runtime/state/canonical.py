@@ -23,7 +23,7 @@ from lightning_sharded.checkpoint.tree import map_leaves
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.modules.four_bit import DESCRIPTION
 from lightning_sharded.modules.upstream import customizes_loading, is_extra_state
-from lightning_sharded.optim.local_step import ELEMENTWISE
+from lightning_sharded.optim.local_step import is_elementwise
 from lightning_sharded.optim.state import state_tensors
 from lightning_sharded.sharding.engine import Engine
 from lightning_sharded.tensors.shards import is_sharded, pieces_of
@@ -83,7 +83,7 @@ def _describe(engine: Engine, optimizer: Optimizer) -> tuple[LiveOptimizer, dict
         labels=[group.get("param_names") for group in optimizer.param_groups],
         shapes={name: parameter.shape for name, parameter in parameters.items()},
         aliases={name: name for name in parameters} | _aliases(engine.model),
-        is_elementwise=type(optimizer) in ELEMENTWISE,
+        is_elementwise=is_elementwise(optimizer),
     )
     return live, parameters
 

@@ -151,10 +151,6 @@ class Proxy(LazyTensor):
     def apply_(self, callable: Any) -> Tensor:
         return self.copy_(self.materialize().apply_(callable))
 
-    @override
-    def as_subclass(self, cls: Any) -> Any:
-        return self.materialize().as_subclass(cls)
-
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         text = repr(self._read().detach().requires_grad_(self.requires_grad))
         return f"Parameter containing:\n{text}" if isinstance(self, torch.nn.Parameter) else text

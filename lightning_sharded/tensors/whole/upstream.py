@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_sharded.tensors.upstream import refusing_pointers
+
 T = TypeVar("T", bound=Tensor)
 
 # torch uses this dispatch key in its C++ tests alone. Only our proxies carry it.
@@ -41,14 +43,15 @@ def new_proxy(cls: type[T], like: Tensor, device: torch.device) -> T:
         _extra_dispatch_keys=_PROXY_KEYS,
     )
     copy_lazy_flags(like, proxy)
-    return proxy
+    return refusing_pointers(proxy)
 
 
 def tensor_like(cls: type[T], like: Tensor, device: torch.device) -> T:
     """Return a tensor of a class with no storage, and the shape, strides and dtype of `like`."""
-    return Tensor._make_wrapper_subclass(
+    tensor = Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
+    return refusing_pointers(tensor)
 
 
 def copy_lazy_flags(source: Tensor, target: Tensor) -> None:

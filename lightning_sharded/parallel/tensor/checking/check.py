@@ -35,10 +35,11 @@ from lightning_sharded.parallel.tensor.layers.install import install_split_layer
 from lightning_sharded.parallel.tensor.layers.overlap import CopyAndMultiply
 from lightning_sharded.parallel.tensor.plan import Block, Source
 from lightning_sharded.parallel.tensor.slots import cuts_of
-from lightning_sharded.tensors.upstream import tree_leaves, tree_map_only
+from lightning_sharded.tensors.upstream import is_refused_pointer, tree_leaves, tree_map_only
 
 # Relative errors. In fp32 a right block is near 1e-6, and a norm across a split width near 1e-2.
 TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+READS_POINTERS = "a C++ extension needs them whole"
 _OPERANDS = {CopyOperand: True, ScatterOperand: True}
 _SPLIT_BEHIND = {ReduceFromTensorParallel: True, GatherFromTensorParallel: True} | dict.fromkeys(
     (CopyToTensorParallel, CopyAndMultiply, ScatterToTensorParallel, *_OPERANDS), False
@@ -143,6 +144,8 @@ class _Comparison:
             reason = str(failure)
         except Exception as failure:
             reason = f"{verb} {type(failure).__name__}: {str(failure).partition(chr(10))[0]}"
+            if is_refused_pointer(failure):
+                reason = READS_POINTERS
         self._agree(error, reason)
         return outcome
 

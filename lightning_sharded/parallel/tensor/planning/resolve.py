@@ -9,7 +9,12 @@ from torch import nn
 from lightning_sharded.comm.agreement import first_rank_where, value_of_rank
 from lightning_sharded.comm.mesh import Axis, Mesh
 from lightning_sharded.modules.upstream import parameter_slots
-from lightning_sharded.parallel.tensor.checking.check import Disproved, UnusableInput, check_block
+from lightning_sharded.parallel.tensor.checking.check import (
+    READS_POINTERS,
+    Disproved,
+    UnusableInput,
+    check_block,
+)
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup, check_conditions
 from lightning_sharded.parallel.tensor.checking.experts import expert_calls, with_few_experts
 from lightning_sharded.parallel.tensor.checking.features import features_of
@@ -182,6 +187,9 @@ def prove(model: nn.Module, block: Block, check_group: CheckGroup) -> Block:
             try:
                 found = check_block(module, guess, call, check_group)
             except Disproved as disproof:
+                # The user's own blocks run under the guard, which cannot gather for C++ code.
+                if str(disproof) == READS_POINTERS and not is_library_code(module):
+                    return replace(block, refusal=READS_POINTERS)
                 reasons.setdefault(guess.adaptation.is_guarded, str(disproof))
             except UnusableInput:
                 break

@@ -38,14 +38,14 @@ def measure(options: argparse.Namespace) -> list[tuple[float, float]]:
     for module in (*theirs.net.layers, theirs.net):
         fully_shard(module, mesh=mesh.device_mesh["data_parallel"])
     sharded = parallelize(ours, mesh, Settings.checked(engine=options.engine))
-    stock, dealt = muon_for(theirs), muon_for(ours)
-    sharded.adopt_optimizer(dealt)
+    stock, distributed = muon_for(theirs), muon_for(ours)
+    sharded.adopt_optimizer(distributed)
     tokens = torch.randint(256, (2, 32))
     theirs(tokens).square().mean().backward()
     with sharded.step(tokens):
         loss = ours(tokens).square().mean()
     sharded.backward(loss)
-    return [(seconds_for(stock), seconds_for(dealt)) for _ in range(options.turns + 1)][1:]
+    return [(seconds_for(stock), seconds_for(distributed)) for _ in range(options.turns + 1)][1:]
 
 
 def main() -> None:
@@ -56,10 +56,10 @@ def main() -> None:
     parser.add_argument("--engine", default="fsdp2")
     options = parser.parse_args()
     turns = results_of(options.ranks, lambda: measure(options), seconds=3600)[0]
-    stock, dealt = (1000 * statistics.median(side) for side in zip(*turns, strict=True))
+    stock, distributed = (1000 * statistics.median(side) for side in zip(*turns, strict=True))
     ratios = [theirs / ours for theirs, ours in turns]
     spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-    print(f"| {options.width} | {stock:.0f} ms | {dealt:.0f} ms | {spread} |")
+    print(f"| {options.width} | {stock:.0f} ms | {distributed:.0f} ms | {spread} |")
 
 
 if __name__ == "__main__":

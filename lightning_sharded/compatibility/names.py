@@ -24,10 +24,7 @@ _TORCH = {
     "torch._subclasses.functional_tensor": "FunctionalTensor",
     "torch:UntypedStorage": "_cdata",
     "torch:ops._c10d_functional": "all_gather_into_tensor all_reduce wait_tensor",
-    "torch:ops.aten": (
-        "_fused_adam _fused_adamw _fused_sgd _has_compatible_shallow_copy_type _to_copy "
-        "_unsafe_view"
-    ),
+    "torch:ops.aten": "_fused_adam _fused_adamw _fused_sgd _has_compatible_shallow_copy_type",
     "torch.amp:GradScaler": "_unscale_grads_",
     "torch.amp.grad_scaler": "_per_optimizer_states",
     "torch.autograd:Variable": "_execution_engine",
@@ -62,6 +59,7 @@ _TORCH = {
         "_buffers _modules _non_persistent_buffers_set _parameters"
     ),
     "torch.nn.modules.batchnorm": "_BatchNorm",
+    "torch.optim._muon": "_adjust_lr _zeropower_via_newtonschulz",
     "torch.optim.optimizer": (
         "_global_optimizer_post_hooks _global_optimizer_pre_hooks _optimizer_step_post_hooks "
         "_optimizer_step_pre_hooks"

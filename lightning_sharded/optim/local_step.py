@@ -56,8 +56,8 @@ def can_step_on_shards(optimizer: Optimizer) -> bool:
 
 @contextlib.contextmanager
 def on_shards(optimizer: Optimizer) -> Iterator[None]:
-    """Swap this rank's shards in, as plain tensors, for the parameters and their state."""
-    with _swapped(optimizer):
+    """Surround the step of an optimizer that `can_step_on_shards`."""
+    with with_local_shards(optimizer):
         if _is_deepspeeds(optimizer):
             with _no_empty_shards(optimizer):
                 yield
@@ -67,7 +67,8 @@ def on_shards(optimizer: Optimizer) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _swapped(optimizer: Optimizer) -> Iterator[None]:
+def with_local_shards(optimizer: Optimizer) -> Iterator[None]:
+    """Have the optimizer hold this rank's shards, as plain tensors, and keep the state it makes."""
     state, groups = optimizer.state, [(g, g["params"]) for g in optimizer.param_groups]
     local_state: defaultdict[Any, Any] = defaultdict(dict)
     local_state.update({key: value for key, value in state.items() if not isinstance(key, Tensor)})

@@ -15,7 +15,7 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.observe import Observed
 from lightning_sharded.data.streams import drawing_alike
 from lightning_sharded.optim.local_step import can_step_on_shards, on_shards
-from lightning_sharded.optim.muon import dealing_matrices
+from lightning_sharded.optim.muon import distributed_muon, is_torchs_muon
 from lightning_sharded.optim.quantized_step import can_step_on_blocks, on_blocks
 from lightning_sharded.optim.state import parameters_of, shard_whole_state, state_tensors
 from lightning_sharded.optim.upstream import around_update
@@ -24,6 +24,7 @@ from lightning_sharded.sharding.weights.working import current_parameter
 from lightning_sharded.tensors.whole.proxies import values_of
 
 Closure = Callable[[], Any]
+Context = Callable[[Optimizer], contextlib.AbstractContextManager[None]]
 
 
 class Loop(Protocol):
@@ -75,14 +76,12 @@ class _Step:
             return args, kwargs
         is_positional = len(args) > 1 and callable(args[1])
         closure = args[1] if is_positional else kwargs.get("closure")
-        if can_step_on_shards(optimizer) or can_step_on_blocks(optimizer):
-            closure = closure and _already_run(closure)
-            self._start_update()
-        elif closure is None:
-            self._start_update()
-        else:
+        local_step = _local_step(optimizer, self._engine.mesh)
+        if closure is not None and local_step is not None:
+            closure = _already_run(closure)
+        elif closure is not None:
             closure = functools.partial(self._between_updates, closure)
-            self._start_update(may_use_shards=False)
+        self._start_update(may_use_shards=local_step is not None)
         if is_positional:
             return (args[0], closure, *args[2:]), kwargs
         return args, kwargs if closure is None else kwargs | {"closure": closure}
@@ -92,17 +91,13 @@ class _Step:
         if not self._depth:
             self._update.close()
 
-    def _start_update(self, may_use_shards: bool = True) -> None:
+    def _start_update(self, may_use_shards: bool) -> None:
         optimizer = self._optimizer
         self._update.enter_context(self._loop.updating())
         for group in optimizer.param_groups:  # A callback may add what it took before sharding.
             group["params"][:] = map(current_parameter, group["params"])
         self._engine.before_update(parameters_of(optimizer))
-        swap = None
-        if may_use_shards and can_step_on_shards(optimizer):
-            swap = on_shards
-        elif may_use_shards and can_step_on_blocks(optimizer):
-            swap = on_blocks
+        swap = _local_step(optimizer, self._engine.mesh) if may_use_shards else None
         self._update.enter_context(_updating(self._engine, optimizer, is_local=swap is not None))
         if swap is None:  # The user's own may add noise, or project at random.
             self._update.enter_context(drawing_alike(self._engine.mesh))
@@ -116,14 +111,21 @@ class _Step:
         return _global_loss(loss, self._engine.mesh, self._loop)
 
 
-@contextlib.contextmanager
-def _on_whole_tensors(optimizer: Optimizer) -> Iterator[None]:
+def _local_step(optimizer: Optimizer, mesh: Mesh) -> Context | None:
+    """Return the context in which a known optimizer steps on this rank's shards, or None."""
+    if can_step_on_shards(optimizer):
+        return on_shards
+    if can_step_on_blocks(optimizer):
+        return on_blocks
+    if is_torchs_muon(optimizer):
+        return functools.partial(distributed_muon, mesh=mesh)
+    return None
+
+
+def _on_whole_tensors(optimizer: Optimizer) -> contextlib.AbstractContextManager[Any]:
+    """The compiler cannot trace proxies."""
     has_proxies = any(values_of(parameter) is not None for parameter in parameters_of(optimizer))
-    with contextlib.ExitStack() as stack:
-        if has_proxies:  # The compiler cannot trace those.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(dealing_matrices(optimizer))
-        yield
+    return torch.compiler.set_stance("force_eager") if has_proxies else contextlib.nullcontext()
 
 
 def _already_run(closure: Closure) -> Closure:

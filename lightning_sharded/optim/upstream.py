@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
@@ -40,6 +41,17 @@ def foreach_norm(tensors: list[Tensor], norm_type: float, dtype: torch.dtype) ->
 def foreach_scale(tensors: list[Tensor], factor: Tensor) -> None:
     """Multiply each tensor by `factor` in place, in as few kernels as possible."""
     torch._foreach_mul_(tensors, factor)
+
+
+def orthogonalized(direction: Tensor, group: Mapping[str, Any]) -> Tensor:
+    """Return the Newton-Schulz iteration's result, with the settings of a group of Muon."""
+    settings = group["ns_coefficients"], group["ns_steps"], group["eps"]
+    return _zeropower_via_newtonschulz(direction, *settings)
+
+
+def muon_rate(group: Mapping[str, Any], shape: torch.Size) -> float:
+    """Return the learning rate that Muon gives a matrix of this shape."""
+    return _adjust_lr(float(group["lr"]), group["adjust_lr_fn"], shape)
 
 
 def check_overflow_with(scaler: Any, replacement: Any) -> None:

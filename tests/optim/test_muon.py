@@ -1,4 +1,4 @@
-"""Muon's matrices are dealt among the ranks. In float64, its bf16 inputs are one device's."""
+"""Each Muon gives one device's result. In float64, its bf16 inputs are the same bits."""
 
 import pytest
 import torch
@@ -12,7 +12,6 @@ from tests.harness import (
     assert_refused,
     launch,
     reference,
-    warnings_of,
 )
 from tests.models import WIDTH, Language, tokens
 from tests.optim import muons
@@ -38,68 +37,59 @@ class Counting(Language):
 
 
 def torchs(model):
-    return torch.optim.Muon(muons.split_by_kind(model)[0], lr=0.01)
+    matrices = muons.split_by_kind(model)[0]
+    other = {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3, "momentum": 0.8}
+    return torch.optim.Muon([{"params": matrices[:4]}, {"params": matrices[4:], **other}], lr=0.01)
 
 
 def train(run, optimizer, kind=Language, **options):
-    model, records = kind(optimizer), []
-    options = {"precision": "64-true", "gradient_clip_val": 0.5} | options
-    messages = warnings_of(lambda: records.append(run.fit(model, tokens(36), **options)))
-    is_dealt = not any("each rank computes them all" in message for message in messages)
-    return records[0]["weights"], getattr(model, "products", None), is_dealt
+    model, options = kind(optimizer), {"precision": "64-true", "gradient_clip_val": 0.5} | options
+    return run.fit(model, tokens(36), **options)["weights"], getattr(model, "products", None)
 
 
 @pytest.mark.both_engines
 @pytest.mark.parametrize("layout", ["2x2", "3x1", "1x2"])
 def test_each_matrix_is_orthogonalized_once(layout):
     def scenario(run):
-        options = {
-            "gradient_clip_val": None,
-            "strategy": {"tp_plan": {"net.layers.0": "replicate"}},
-        }
-        optimizers = torchs, muons.MuonWithAdamW, muons.Both
-        return [train(run, optimizer, Counting, **options) for optimizer in optimizers]
+        strategy = {"tp_plan": {"net.layers.0": "replicate"}}
+        return train(run, torchs, Counting, gradient_clip_val=None, strategy=strategy)
 
-    by_rank = launch(layout, scenario)
-    for number, (weights, products, _) in enumerate(reference(scenario)):
-        found, counts, are_dealt = zip(*(results[number] for results in by_rank), strict=True)
-        assert_close(found[0], weights, 1e-9)
-        assert_identical(found[-1], found[0])
-        assert sum(counts) == products > 0
-        assert max(counts) < 1.5 * products / len(counts)
-        assert all(are_dealt)
+    found, counts = zip(*launch(layout, scenario), strict=True)
+    weights, products = reference(scenario)
+    assert_close(found[0], weights, 1e-9)
+    assert_identical(found[-1], found[0])
+    assert sum(counts) == products > 0
+    assert max(counts) < 1.5 * products / len(counts)
 
 
 @pytest.mark.both_engines
 @pytest.mark.one_engine_will_do
 @pytest.mark.parametrize("layout", ["2x1", "1x2"])
-def test_code_around_the_products_gets_one_devices_values(layout):
-    dealt = [muons.Compiled, muons.WithNoCast, muons.ReadsTheWeight]
-    not_dealt = [muons.KeepsTheUpdate, muons.LooksAtTheUpdate]
+def test_other_muons_get_one_devices_values(layout):
+    optimizers = [muons.MuonWithAdamW, muons.Both, muons.Compiled, muons.WithNoCast]
+    optimizers += [muons.ReadsTheWeight, muons.KeepsTheUpdate, muons.LooksAtTheUpdate]
 
     def scenario(run):
-        return [train(run, optimizer) for optimizer in (*dealt, *not_dealt)]
+        return [train(run, optimizer)[0] for optimizer in optimizers]
 
-    found, expected = launch(layout, scenario)[0], reference(scenario)
-    assert_close([each[0] for each in found], [each[0] for each in expected], 1e-9)
-    assert [each[2] for each in found] == [True] * len(dealt) + [False] * len(not_dealt)
+    assert_close(launch(layout, scenario)[0], reference(scenario), 1e-9)
 
 
 @pytest.mark.both_engines
 @pytest.mark.also_simulated
 def test_resumes_on_another_layout_with_offloaded_state_in_several_batches(monkeypatch):
-    monkeypatch.setattr("lightning_sharded.optim.dealing.dealer.BYTES_PER_RANK", 1000)
+    monkeypatch.setattr("lightning_sharded.optim.muon.BYTES_PER_RANK", 1000)
 
     def first(run):
-        train(run, muons.MuonWithAdamW, max_steps=1, strategy={"replicate_size": 2})
+        train(run, torchs, max_steps=1, strategy={"replicate_size": 2})
         run.last_trainer.save_checkpoint("muon.ckpt")
 
     def second(run):
         options = {"ckpt_path": "muon.ckpt", "strategy": {"cpu_offload": True}}
-        return train(run, muons.MuonWithAdamW, **options)[0]
+        return train(run, torchs, **options)[0]
 
     launch("2x2", first)
-    expected = reference(lambda run: train(run, muons.MuonWithAdamW)[0])
+    expected = reference(lambda run: train(run, torchs)[0])
     assert_close(launch("2x1", second)[0], expected, 1e-9)
 
 

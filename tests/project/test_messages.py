@@ -42,7 +42,7 @@ OTHERS = (
 # Arguments, as "file: code", that have no words of their own, since they pass other text on.
 PASSED_ON = {
     *("optimizer_keys: problem", "settings: obstacle", "model: f'{name} {problem}.'"),
-    *("access: DIVIDED_BY_RANK", "dealer: DIVIDED_BY_RANK", "out_of_memory: self._note()"),
+    *("access: DIVIDED_BY_RANK", "out_of_memory: self._note()"),
     *("checkpoints: f'error: {error}'", "plan: f'error: {error}'", "command: str(error)"),
     *("agreement: f'{type(error).__name__}: {error}'", "trace: _in_one_line(error)"),
     "estimator: '\\n'.join((f'{name}: {error}' for name, error in errors.items()))",

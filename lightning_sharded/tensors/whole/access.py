@@ -15,7 +15,6 @@ import weakref
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -32,19 +31,6 @@ from lightning_sharded.tensors.whole.values import Recipe, Values
 READING = "a use of a sharded tensor's values"
 WRITING = "a write to a sharded tensor"
 _POSITION_BITS = 20
-
-
-class Interceptor(Protocol):
-    """Takes some operations on proxies, in an optimizer's step. See `optim/dealing/`."""
-
-    def takes(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether `dispatch` is to run the operation."""
-
-    def dispatch(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Return the result of an operation that it takes."""
-
-    def after_cast(self, source: Tensor, result: Any) -> Tensor:
-        """Return what stands for `result`, a new sharded copy of `source`."""
 
 
 DIVIDED_BY_RANK = (
@@ -70,7 +56,6 @@ class ShardAccess:
         self.has_local_gradients = False
         self.samples = 1  # in this rank's batch
         self.may_have_sampled = True  # random numbers in this step, other than for dropout
-        self.interceptor: Interceptor | None = None
         self._rounds = Reads(mesh, lockstep, channel)
         self.unfinished = self._rounds.unfinished
         self._by_key: weakref.WeakValueDictionary[int, Values] = weakref.WeakValueDictionary()

@@ -99,10 +99,7 @@ def _sharded_copy(func: Any, args: Arguments, kwargs: Options) -> Any:
         recipe = Recipe(lambda: func(earlier.make(), *others, **kwargs), earlier.sources, history)
     elif not (access.is_together or values.is_whole):
         return NotImplemented  # One rank alone could not read a sharded copy.
-    copy = LogicalTensor.over(access.derive(values, local, device, recipe))
-    if access.interceptor is None or is_blank:
-        return copy
-    return access.interceptor.after_cast(source, copy)
+    return LogicalTensor.over(access.derive(values, local, device, recipe))
 
 
 def values_like(model: Values, source: Tensor) -> Values:

@@ -66,8 +66,6 @@ def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
         return _change_shape(operation, args, kwargs)
     proxy = next(t for t in tree_leaves((args, kwargs)) if isinstance(t, Proxy))
     access = proxy._sharded_values.access
-    if access.interceptor is not None and access.interceptor.takes(operation, args, kwargs):
-        return access.interceptor.dispatch(operation, args, kwargs)
     if name in quantized.STEPS and quantized.step_on_shards(operation, args, kwargs):
         return None
     written = tree_leaves(upstream.written_arguments(operation, args, kwargs))
@@ -186,11 +184,7 @@ def _local_model(
     # Elsewhere a new result is a plain tensor, which code on one rank can use at no further cost.
     candidates = written or (tensors if access.is_together else [])
     model = next((t for t in candidates if isinstance(t, LogicalTensor)), None)
-    if model is None:
-        return None
-    # A matrix that every rank holds stays a proxy, so that work on it can be dealt too.
-    is_dealt = access.interceptor is not None and model.ndim > 1 and not written
-    if model._sharded_values.is_whole and not is_dealt:
+    if model is None or model._sharded_values.is_whole:
         return None
     for tensor in tensors:
         sizes = zip(reversed(tensor.shape), reversed(model.shape), strict=False)

@@ -46,14 +46,6 @@ def new_proxy(cls: type[T], like: Tensor, device: torch.device) -> T:
     return refusing_pointers(proxy)
 
 
-def tensor_like(cls: type[T], like: Tensor, device: torch.device) -> T:
-    """Return a tensor of a class with no storage, and the shape, strides and dtype of `like`."""
-    tensor = Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
-    )
-    return refusing_pointers(tensor)
-
-
 def copy_lazy_flags(source: Tensor, target: Tensor) -> None:
     """Copy the flags that `conj()` and `imag` set on a view in place of changing its values."""
     if source.is_conj():
@@ -129,10 +121,6 @@ def name_of(operation: Any) -> str:
 def base_name(operation: Any) -> str:
     """Return the name that an ATen operation shares with its form in place, such as "add"."""
     return name_of(operation).removeprefix("aten::").removesuffix("_")
-
-
-COPIES = frozenset(("_to_copy", "_unsafe_view"))
-"""The operations behind `to`, and behind a `reshape` that copies."""
 
 
 def named_arguments(

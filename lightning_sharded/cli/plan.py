@@ -19,6 +19,12 @@ import yaml
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningCLI
 
+from lightning_sharded.advisor.estimator import Choice, Estimator
+from lightning_sharded.advisor.plans import can_prove_by_values
+from lightning_sharded.advisor.search import Search
+from lightning_sharded.advisor.state import count_moments, steps_all_at_once
+from lightning_sharded.advisor.trace import CannotTrace
+from lightning_sharded.advisor.traffic import bytes_sent, residence_of
 from lightning_sharded.cli.advice import (
     USABLE_SHARE,
     Config,
@@ -38,12 +44,6 @@ from lightning_sharded.integrations.trainer.upstream import optimizers_of
 from lightning_sharded.parallel.tensor.apply import planned_cuts
 from lightning_sharded.parallel.tensor.plan import Plan, PlanError
 from lightning_sharded.parallel.tensor.planning.offline import CPU
-from lightning_sharded.runtime.estimate.estimator import Choice, Estimator
-from lightning_sharded.runtime.estimate.plans import can_prove_by_values
-from lightning_sharded.runtime.estimate.search import Search
-from lightning_sharded.runtime.estimate.state import count_moments, steps_all_at_once
-from lightning_sharded.runtime.estimate.trace import CannotTrace
-from lightning_sharded.runtime.estimate.traffic import bytes_sent, residence_of
 from lightning_sharded.runtime.options.quantities import parse_bytes
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.parallelize import initialize_model

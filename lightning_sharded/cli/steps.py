@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.advisor.trace import Step
 from lightning_sharded.modules.forwards import tensors_in
-from lightning_sharded.runtime.estimate.out_of_memory import has_tokens
-from lightning_sharded.runtime.estimate.trace import Step
+from lightning_sharded.runtime.out_of_memory import has_tokens
 from lightning_sharded.tensors.upstream import tree_map_only
 
 Shape = tuple[int, int]

@@ -20,10 +20,10 @@ from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.modules.upstream import Compiler
 from lightning_sharded.parallel.tensor.plan import PlanError
 from lightning_sharded.parallel.tensor.planning.sources import matching, vocabulary_layers
-from lightning_sharded.runtime.estimate.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.metrics import all_metrics, sync_metrics_over_data
 from lightning_sharded.runtime.options.precision import Dtypes
 from lightning_sharded.runtime.options.settings import Settings
+from lightning_sharded.runtime.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.parallelize import (
     leave_unsharded,
     parallelize,

@@ -28,10 +28,10 @@ from lightning_sharded.parallel.tensor.shared import SharedParameters
 from lightning_sharded.runtime.checks.optimizers import require_same_settings, settings_of
 from lightning_sharded.runtime.checks.peers import PeerCheck
 from lightning_sharded.runtime.checks.world_group import WorldGroupWatch
-from lightning_sharded.runtime.estimate.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.forecast import Forecast, Shortcuts, forward_pass
 from lightning_sharded.runtime.options.precision import Dtypes
 from lightning_sharded.runtime.options.settings import Settings
+from lightning_sharded.runtime.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.state import canonical
 from lightning_sharded.runtime.state.checkpoints import load_checkpoint, save_checkpoint
 from lightning_sharded.runtime.state.restore import Restore

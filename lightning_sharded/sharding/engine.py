@@ -12,8 +12,8 @@ from torchmetrics import Metric
 
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.sharding.inflight.registry import LOOPS, InflightStats
 from lightning_sharded.sharding.options import EngineOptions
+from lightning_sharded.sharding.registry import LOOPS, InflightStats
 from lightning_sharded.tensors.replicas import average_gradients, broadcast_from_first
 from lightning_sharded.tensors.shards import copies_of, has_own_format
 from lightning_sharded.tensors.upstream import as_plain_tensors, local_of

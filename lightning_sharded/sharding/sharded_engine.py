@@ -24,9 +24,9 @@ from lightning_sharded.sharding.gradients import derivatives  # noqa: F401  (its
 from lightning_sharded.sharding.gradients.backward import Backward
 from lightning_sharded.sharding.gradients.hooks import GradientPass, is_in_no_unit, postpone_hooks
 from lightning_sharded.sharding.gradients.postponed import PostponedGradients
-from lightning_sharded.sharding.inflight.registry import InflightStats
-from lightning_sharded.sharding.inflight.scheduler import GatherScheduler
 from lightning_sharded.sharding.options import EngineOptions, ShardingInput
+from lightning_sharded.sharding.registry import InflightStats
+from lightning_sharded.sharding.scheduler import GatherScheduler
 from lightning_sharded.sharding.units.grouping import choose_units, is_callable
 from lightning_sharded.sharding.units.placement import place_parameters, replace_parameters
 from lightning_sharded.sharding.units.sharder import Sharder

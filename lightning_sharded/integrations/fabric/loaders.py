@@ -7,7 +7,7 @@ from typing_extensions import override
 
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.data.context import LoaderContext, Purpose, Seeds
-from lightning_sharded.integrations.trainer.data.loaders import seeding_workers_by
+from lightning_sharded.integrations.trainer.loaders import seeding_workers_by
 from lightning_sharded.runtime.users_loop import UsersLoop
 
 

@@ -67,7 +67,7 @@ from lightning_sharded.runtime.several_models import SeveralModels
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.runtime.state import checkpoints
 from lightning_sharded.runtime.state.per_rank import gather_for_save, rng_for_save, saved_rng
-from lightning_sharded.sharding.inflight.registry import InflightStats
+from lightning_sharded.sharding.registry import InflightStats
 from lightning_sharded.sharding.sharded_engine import ShardedEngine
 
 

@@ -40,41 +40,41 @@ from lightning_sharded.init.deferred import Draws
 from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from lightning_sharded.integrations.names import describe_class, register_names
 from lightning_sharded.integrations.trainer import (
+    exception_saves,
     guards,
     parent,
     precision,
+    predictions,
     upstream,
 )
 from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
-from lightning_sharded.integrations.trainer.data import predictions
-from lightning_sharded.integrations.trainer.data.idle import IdleSteps
-from lightning_sharded.integrations.trainer.data.loaders import Loaders, rank_loaders
 from lightning_sharded.integrations.trainer.deepspeed_agreement import (
     require_loader_agrees,
     require_trainer_agrees,
 )
 from lightning_sharded.integrations.trainer.forecast import augments_on_device, forecast_of
+from lightning_sharded.integrations.trainer.idle import IdleSteps
+from lightning_sharded.integrations.trainer.loaders import Loaders, rank_loaders
 from lightning_sharded.integrations.trainer.logs.logged_metrics import LoggedMetrics
 from lightning_sharded.integrations.trainer.logs.throughput import count_peers_once
 from lightning_sharded.integrations.trainer.resume.latest import choose_on_first_rank
 from lightning_sharded.integrations.trainer.resume.progress import Progress
 from lightning_sharded.integrations.trainer.savers import prepare_savers
-from lightning_sharded.integrations.trainer.stopping import exception_saves
-from lightning_sharded.integrations.trainer.stopping.signals import Signals
+from lightning_sharded.integrations.trainer.signals import Signals
 from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime import report
 from lightning_sharded.runtime.checks.optimizers import require_same_settings
-from lightning_sharded.runtime.estimate.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.forecast import Forecast
 from lightning_sharded.runtime.options.precision import require_converted
 from lightning_sharded.runtime.options.settings import Settings
+from lightning_sharded.runtime.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.parallelize import parallelize
 from lightning_sharded.runtime.sharded_model import ShardedModel, sharded_model_of
 from lightning_sharded.runtime.state import checkpoints
 from lightning_sharded.runtime.state.restore import Restore
 from lightning_sharded.runtime.syncs import Syncs
-from lightning_sharded.sharding.inflight.registry import LOOPS, InflightStats
+from lightning_sharded.sharding.registry import LOOPS, InflightStats
 from lightning_sharded.tensors.upstream import tree_leaves
 
 _STATE_OF_A_RUN = frozenset(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.comm.lockstep.protocol import Request
-from lightning_sharded.sharding.inflight.scheduler import GatherScheduler
+from lightning_sharded.sharding.scheduler import GatherScheduler
 from lightning_sharded.sharding.units.unit import Unit
 from lightning_sharded.tensors.upstream import call_when_backward_ends, current_backward
 

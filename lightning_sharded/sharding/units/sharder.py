@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.sharding.inflight.server import UnitServer
 from lightning_sharded.sharding.options import EngineOptions
+from lightning_sharded.sharding.server import UnitServer
 from lightning_sharded.sharding.units.unit import Unit
 from lightning_sharded.tensors.upstream import as_plain_tensors
 

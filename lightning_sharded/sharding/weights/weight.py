@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_sharded.comm.lockstep.protocol import Request
 from lightning_sharded.sharding.gradients.backward import Backward
-from lightning_sharded.sharding.inflight.scheduler import GatherScheduler
+from lightning_sharded.sharding.scheduler import GatherScheduler
 from lightning_sharded.sharding.units.unit import State, Unit, add_gradient
 from lightning_sharded.sharding.weights.working import CURRENT, WorkingParameter
 from lightning_sharded.tensors.cuts import Cut

@@ -21,7 +21,7 @@ from lightning_sharded.data.loaders import RankLoader
 from lightning_sharded.data.peers import count_samples
 from lightning_sharded.data.samplers import batch_size_of
 from lightning_sharded.integrations.trainer import upstream
-from lightning_sharded.integrations.trainer.data.loaders import Loaders, rank_loaders
+from lightning_sharded.integrations.trainer.loaders import Loaders, rank_loaders
 from lightning_sharded.integrations.trainer.logs.logged_values import LoggedValues
 from lightning_sharded.runtime.metrics import ignoring_updates, sync_metrics_over_data
 from lightning_sharded.runtime.sharded_model import ShardedModel

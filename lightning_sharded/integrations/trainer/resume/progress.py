@@ -15,7 +15,7 @@ from lightning_sharded.data.loaders import RankLoader
 from lightning_sharded.data.position import Order, Position
 from lightning_sharded.data.samplers import RankBatches, Resumed, batch_size_of, set_epoch
 from lightning_sharded.integrations.trainer import upstream
-from lightning_sharded.integrations.trainer.data.loaders import Loaders
+from lightning_sharded.integrations.trainer.loaders import Loaders
 from lightning_sharded.integrations.trainer.resume import loop_state
 from lightning_sharded.integrations.trainer.resume.loader_states import LoaderStates
 from lightning_sharded.runtime.state.per_rank import gather_for_save, rng_for_save, saved_rng

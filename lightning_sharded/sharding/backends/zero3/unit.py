@@ -11,8 +11,8 @@ from typing_extensions import override
 
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.sharding.backends.zero3.upstream import DeepSpeed, require_deepspeed
-from lightning_sharded.sharding.inflight.registry import LOOPS
 from lightning_sharded.sharding.options import EngineOptions
+from lightning_sharded.sharding.registry import LOOPS
 from lightning_sharded.sharding.units.sharder import PlaceholderModule, Sharder
 from lightning_sharded.sharding.units.unit import Unit, add_gradient, widened
 from lightning_sharded.tensors.cuts import chunk_span, padded_to

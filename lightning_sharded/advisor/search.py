@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from lightning_sharded.advisor.estimator import Choice, Estimate, Estimator
+from lightning_sharded.advisor.trace import CannotTrace
 from lightning_sharded.comm.layout import Layout, divisors
-from lightning_sharded.runtime.estimate.estimator import Choice, Estimate, Estimator
-from lightning_sharded.runtime.estimate.trace import CannotTrace
 from lightning_sharded.runtime.options.settings import Settings, obstacle_to_compiling
 
 # Layouts whose traffic is this close count as equal, and the simpler one wins.

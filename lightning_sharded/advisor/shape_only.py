@@ -1,4 +1,4 @@
-"""Running a model on hollow tensors, which have their real shapes but take no memory.
+"""Running a model on shape-only tensors, which have their real shapes but take no memory.
 
 They are plain CPU tensors that all lie on one empty file, and operations on them only work out the
 shapes of their results. Unlike meta or fake tensors, they take the same paths through autocast,
@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from lightning_sharded.runtime.estimate.absent_ranks import skip_collective
-from lightning_sharded.runtime.estimate.upstream import TorchDispatchMode, writes_in_place
+from lightning_sharded.advisor.absent_ranks import skip_collective
+from lightning_sharded.advisor.upstream import TorchDispatchMode, writes_in_place
 from lightning_sharded.tensors.upstream import tree_map_only
 
-# In bytes. A larger result is hollow.
+# In bytes. A larger result is shape-only.
 LARGEST_REAL_FLOATS, LARGEST_REAL_INTEGERS = 64, 2**24
 LARGEST_READ = 2**28  # by an operation that needs values, such as `nonzero`
 
@@ -70,7 +70,7 @@ def _empty_file(size: int) -> mmap.mmap:
         return mmap.mmap(file.fileno(), size)
 
 
-def _hollow(geometry: _Geometry) -> Tensor:
+def _shape_only(geometry: _Geometry) -> Tensor:
     if not geometry.nbytes:
         return torch.empty_strided(geometry.shape, geometry.strides, dtype=geometry.dtype)
     file = _empty_file(2 ** geometry.nbytes.bit_length())
@@ -80,24 +80,24 @@ def _hollow(geometry: _Geometry) -> Tensor:
     return tensor.as_strided_(geometry.shape, geometry.strides)
 
 
-def hollow_tensor(shape: Iterable[int], dtype: torch.dtype) -> Tensor:
-    """Return a tensor that reads as zeros. Compute with it only under `HollowMode`."""
-    return _hollow(_Geometry.of(torch.empty(tuple(shape), dtype=dtype, device="meta")))
+def shape_only_tensor(shape: Iterable[int], dtype: torch.dtype) -> Tensor:
+    """Return a tensor that reads as zeros. Compute with it only under `ShapeOnlyMode`."""
+    return _shape_only(_Geometry.of(torch.empty(tuple(shape), dtype=dtype, device="meta")))
 
 
-def _is_hollow(tensor: Tensor) -> bool:
+def _is_shape_only(tensor: Tensor) -> bool:
     return tensor.untyped_storage().data_ptr() in _file_addresses
 
 
-class HollowMode(TorchDispatchMode):
-    """A context in which large results are hollow, and collectives return at once.
+class ShapeOnlyMode(TorchDispatchMode):
+    """A context in which large results are shape-only, and collectives return at once.
 
     Attributes:
         live: The bytes of the tensors that were made in it and still exist.
         peak: The most that `live` has been. The caller may reset it.
         sent: The bytes that collectives would have sent, by process group.
         flops: Those of matrix products and convolutions. The caller may reset it.
-        has_read_values: Whether the code looked at a hollow tensor's values, and so saw zeros.
+        has_read_values: Whether the code looked at a shape-only tensor's values, and so saw zeros.
     """
 
     def __init__(self) -> None:
@@ -125,7 +125,7 @@ class HollowMode(TorchDispatchMode):
         return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
-        has_values = not any(map(_is_hollow, inputs))
+        has_values = not any(map(_is_shape_only, inputs))
         if func is torch.ops.aten.equal.default and not has_values:
             return args[0].shape == args[1].shape
         prediction = _predict(func, args, kwargs, inputs)
@@ -178,7 +178,7 @@ def _tensors_among(values: Iterable[Any]) -> Iterator[Tensor]:
 def _made(result: Any, inputs: list[Tensor]) -> Any:
     if isinstance(result, _Input):
         return inputs[result.position]
-    return _hollow(result) if isinstance(result, _Geometry) else result
+    return _shape_only(result) if isinstance(result, _Geometry) else result
 
 
 def _even_choices(shape: torch.Size, args: Any) -> Tensor:

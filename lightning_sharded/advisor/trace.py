@@ -1,4 +1,4 @@
-"""One training step of the first rank, on hollow tensors and with the real split layers."""
+"""One training step of the first rank, on shape-only tensors and with the real split layers."""
 
 import traceback
 import warnings
@@ -13,6 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_sharded.advisor.absent_ranks import AbsentMesh
+from lightning_sharded.advisor.sample import Sample
+from lightning_sharded.advisor.shape_only import ShapeOnlyMode, shape_only_tensor
 from lightning_sharded.comm.layout import Layout
 from lightning_sharded.modules.forwards import tensors_in, wrap_forward
 from lightning_sharded.parallel.context.apply import ContextParallel
@@ -21,9 +24,6 @@ from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.checking.copies import copy_module
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.plan import Plan
-from lightning_sharded.runtime.estimate.absent_ranks import AbsentMesh
-from lightning_sharded.runtime.estimate.hollow import HollowMode, hollow_tensor
-from lightning_sharded.runtime.estimate.sample import Sample
 from lightning_sharded.runtime.options.recompute import modules_to_recompute, recompute_in_backward
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.sharding.units.grouping import choose_units, stacked_layers
@@ -35,7 +35,7 @@ Step = Callable[[nn.Module, int], Tensor]
 
 
 class CannotTrace(ValueError):
-    """The model's step does not run on hollow tensors. The message has the step's own error."""
+    """The model's step does not run on shape-only tensors. The message has the step's own error."""
 
 
 class Kind(Enum):
@@ -104,7 +104,7 @@ class Tracer:
             ValueError: If the strategy would refuse the settings.
         """
         copied = copy_module(self.sample.model, lambda weight: weight)
-        mesh, mode = AbsentMesh(layout), HollowMode()
+        mesh, mode = AbsentMesh(layout), ShapeOnlyMode()
         recorder = _Recorder(mode, mesh)
         self._split(copied, mesh, plan, settings, recorder, dtypes)
         autocast = torch.autocast("cpu", self.autocast, enabled=self.autocast is not None)
@@ -146,7 +146,7 @@ class Tracer:
             context.split_layers(plan)
         for name, parameter in copied.named_parameters():
             shape = Sharding(mesh.layout, 0, parameter.shape, cuts.get(parameter)).local_shape
-            parameter.data = hollow_tensor(shape, dtypes.get(name, parameter.dtype))
+            parameter.data = shape_only_tensor(shape, dtypes.get(name, parameter.dtype))
             parameter.requires_grad = self.model.get_parameter(name).requires_grad
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(partial(recorder.on_gradient, name))
@@ -192,7 +192,7 @@ def _with_fused_dropout(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Recorder:
-    def __init__(self, mode: HollowMode, mesh: AbsentMesh) -> None:
+    def __init__(self, mode: ShapeOnlyMode, mesh: AbsentMesh) -> None:
         self.events: list[Event] = []
         self._mode, self._tensor_parallel = mode, mesh.tensor_parallel.group
 

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from lightning_sharded.advisor.state import State
+from lightning_sharded.advisor.trace import Kind, Trace
 from lightning_sharded.comm.layout import Layout, Role
-from lightning_sharded.runtime.estimate.state import State
-from lightning_sharded.runtime.estimate.trace import Kind, Trace
 
 
 class Residence(NamedTuple):

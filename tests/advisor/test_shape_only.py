@@ -1,11 +1,11 @@
-"""Hollow tensors, and the private names of torch that they need."""
+"""Shape-only tensors, and the private names of torch that they need."""
 
 import torch
 import torch.distributed as dist
 
-from lightning_sharded.runtime.estimate.absent_ranks import absent_axis
-from lightning_sharded.runtime.estimate.hollow import HollowMode
-from lightning_sharded.runtime.estimate.upstream import count_results, writes_in_place
+from lightning_sharded.advisor.absent_ranks import absent_axis
+from lightning_sharded.advisor.shape_only import ShapeOnlyMode
+from lightning_sharded.advisor.upstream import count_results, writes_in_place
 
 
 def test_operators_tell_their_results_and_writes():
@@ -15,7 +15,7 @@ def test_operators_tell_their_results_and_writes():
 
 
 def test_bytes_are_counted_once_for_as_long_as_they_live():
-    with HollowMode() as mode:
+    with ShapeOnlyMode() as mode:
         large = torch.randn(2**17, 2**17)
         view = large.relu_().T
         product = view @ large[:, :8]
@@ -28,7 +28,7 @@ def test_bytes_are_counted_once_for_as_long_as_they_live():
 
 def test_collectives_are_counted_as_in_a_ring():
     group = absent_axis(4).group
-    with HollowMode() as mode:
+    with ShapeOnlyMode() as mode:
         part = torch.empty(2**20)
         dist.all_reduce(part, group=group)
         assert mode.sent.pop(group) == 1.5 * part.nbytes

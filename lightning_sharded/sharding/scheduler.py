@@ -10,7 +10,7 @@ import torch
 from lightning_sharded.comm.agreement import extremes, gather_objects
 from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.sharding.inflight.registry import LOOPS, Registry
+from lightning_sharded.sharding.registry import LOOPS, Registry
 from lightning_sharded.sharding.units.sharder import Sharder
 from lightning_sharded.sharding.units.unit import State, Unit
 

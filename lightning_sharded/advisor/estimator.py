@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lightning_sharded.advisor.memory import Conditions, Memory, peak_memory
+from lightning_sharded.advisor.plans import can_prove_by_values, plan_at
+from lightning_sharded.advisor.sample import Sample, short_sample, whole_sample
+from lightning_sharded.advisor.state import State, state_at
+from lightning_sharded.advisor.trace import CannotTrace, Step, Trace, Tracer
+from lightning_sharded.advisor.traffic import bytes_sent, residence_of
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.parallel.tensor.apply import planned_cuts
 from lightning_sharded.parallel.tensor.plan import Plan
-from lightning_sharded.runtime.estimate.memory import Conditions, Memory, peak_memory
-from lightning_sharded.runtime.estimate.plans import can_prove_by_values, plan_at
-from lightning_sharded.runtime.estimate.sample import Sample, short_sample, whole_sample
-from lightning_sharded.runtime.estimate.state import State, state_at
-from lightning_sharded.runtime.estimate.trace import CannotTrace, Step, Trace, Tracer
-from lightning_sharded.runtime.estimate.traffic import bytes_sent, residence_of
 from lightning_sharded.runtime.options.settings import Settings
 
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lightning_sharded.advisor.state import State
+from lightning_sharded.advisor.trace import Event, Kind, Trace
+from lightning_sharded.advisor.traffic import Residence
 from lightning_sharded.comm.layout import Role
-from lightning_sharded.runtime.estimate.state import State
-from lightning_sharded.runtime.estimate.trace import Event, Kind, Trace
-from lightning_sharded.runtime.estimate.traffic import Residence
 
 
 class Memory(NamedTuple):

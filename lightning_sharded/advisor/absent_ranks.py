@@ -1,4 +1,4 @@
-"""Process groups whose other ranks do not exist. Under `HollowMode`, their bytes are counted."""
+"""Process groups whose other ranks do not exist. Under `ShapeOnlyMode`, their bytes are counted."""
 
 from collections import Counter
 from datetime import timedelta
@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_sharded.advisor.upstream import count_results
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.mesh import Axis, Mesh
-from lightning_sharded.runtime.estimate.upstream import count_results
 from lightning_sharded.tensors.upstream import tree_leaves
 
 

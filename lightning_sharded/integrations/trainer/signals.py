@@ -17,11 +17,11 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasti
 
 from lightning_sharded.comm.agreement import extremes
 from lightning_sharded.integrations.trainer import upstream
-from lightning_sharded.integrations.trainer.forecast import next_batch_of
-from lightning_sharded.integrations.trainer.stopping.exception_saves import (
+from lightning_sharded.integrations.trainer.exception_saves import (
     AllRanksStop,
     exception_savers,
 )
+from lightning_sharded.integrations.trainer.forecast import next_batch_of
 from lightning_sharded.runtime.sharded_model import ShardedModel
 
 

@@ -17,8 +17,8 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.data.context import LoaderContext, Purpose, Seeds
 from lightning_sharded.data.loaders import RankLoader, for_this_rank
 from lightning_sharded.integrations.trainer import upstream
-from lightning_sharded.integrations.trainer.data.predictions import with_batches_in_turn
-from lightning_sharded.integrations.trainer.stopping.signals import detaching_workers
+from lightning_sharded.integrations.trainer.predictions import with_batches_in_turn
+from lightning_sharded.integrations.trainer.signals import detaching_workers
 from lightning_sharded.tensors.upstream import tree_leaves
 
 

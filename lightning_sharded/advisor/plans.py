@@ -4,14 +4,14 @@ import contextlib
 
 from torch import nn
 
+from lightning_sharded.advisor.absent_ranks import absent_axis
+from lightning_sharded.advisor.shape_only import ShapeOnlyMode
 from lightning_sharded.comm.layout import Layout
 from lightning_sharded.parallel.context.planning import with_exchanges
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.parallel.tensor.planning.offline import CPU, prover_in_threads
 from lightning_sharded.parallel.tensor.planning.resolve import Prover, prove, resolve_with
-from lightning_sharded.runtime.estimate.absent_ranks import absent_axis
-from lightning_sharded.runtime.estimate.hollow import HollowMode
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.sharding.units.grouping import choose_units
 
@@ -34,7 +34,7 @@ def plan_at(model: nn.Module, settings: Settings, layout: Layout, by_values: boo
     Without `by_values`, a block passes if it runs split and its results have the right shapes.
     """
     prover = prover_in_threads if by_values else _prover_by_shapes
-    with contextlib.nullcontext() if by_values else HollowMode():
+    with contextlib.nullcontext() if by_values else ShapeOnlyMode():
         plan = resolve_with(model, settings.tp_plan, layout.tp, CPU, prover(model, layout.tp))
         if layout.cp == 1:
             return plan

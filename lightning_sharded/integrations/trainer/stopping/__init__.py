@@ -1,1 +1,0 @@
-"""Stopping all ranks together, on a signal or an exception, and saving as they do."""

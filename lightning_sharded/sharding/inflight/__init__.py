@@ -1,1 +1,0 @@
-"""When units are gathered, prefetched, kept, released and reduced."""

@@ -7,6 +7,9 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import torch.distributed as dist
+
+from lightning_sharded.comm.agreement import closing_if_a_rank_is_lost, share_errors
 from lightning_sharded.comm.collectives import threads_that_wait_their_turn
 
 
@@ -17,17 +20,22 @@ class Background:
         self._executor: ThreadPoolExecutor | None = None
         self._jobs: list[Future[None]] = []
 
-    def submit(self, work: Callable[[], None]) -> Future[None]:
-        """Run `work` after all earlier jobs, and return at once."""
+    def submit(self, work: Callable[[], None], group: dist.ProcessGroup | None) -> Future[None]:
+        """Run `work` after all earlier jobs, and return at once.
+
+        Args:
+            group: The ranks that all submit this job, or None for this rank alone. If an earlier
+                job has failed on one of them, all drop this one, since it would wait for that rank.
+        """
         if self._executor is None:
             self._executor = ThreadPoolExecutor(1, "lightning_sharded-save")
             atexit.register(self._wait_at_exit)
         previous = self._jobs[-1] if self._jobs else None
 
         def run() -> None:
-            if previous is not None:
-                previous.result()
-            work()
+            with closing_if_a_rank_is_lost(group):
+                share_errors(lambda: previous and previous.result(), group)
+                work()
 
         with threads_that_wait_their_turn():  # A job that wakes up must not preempt a rank.
             self._jobs.append(self._executor.submit(run))

@@ -23,7 +23,6 @@ from lightning_sharded.checkpoint.storage.staging import Staging
 from lightning_sharded.checkpoint.tree import Path, map_leaves
 from lightning_sharded.checkpoint.write import write_checkpoint
 from lightning_sharded.comm.agreement import (
-    closing_if_a_rank_is_lost,
     first_rank_where,
     share_errors,
     value_of_rank,
@@ -164,9 +163,15 @@ class CheckpointStore:
 
         self.decide_on_first_rank(check)
 
-    def _submit(self, job: Callable[[], None], target: Location, exists_after: bool) -> None:
+    def _submit(self, job: Callable[[], None], target: Location, is_save: bool) -> None:
+        """All ranks submit a save, and the first alone a removal."""
         self._pending = {key: own for key, own in self._pending.items() if not own[0].done()}
-        self._pending[target] = self._background.submit(job), exists_after
+        group = self._background_group if is_save else None
+        self._pending[target] = self._background.submit(job, group), is_save
+
+    def _wait_on_all_ranks(self) -> None:
+        """Finish the jobs in the background. A removal that has failed is an error on all ranks."""
+        share_errors(self._background.wait, self._group)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any | None = None
@@ -183,7 +188,7 @@ class CheckpointStore:
     def _save_folder(self, checkpoint: dict[str, Any], target: Location) -> None:
         snapshot = share_errors(lambda: take_snapshot(checkpoint, self._is_first_rank), self._group)
         if not self._in_background:
-            self._background.wait()
+            self._wait_on_all_ranks()
             write_checkpoint(snapshot, target, self._group)
             return
         # With save_last=True one step is saved twice, and one copy serves both.
@@ -194,7 +199,7 @@ class CheckpointStore:
         if first_rank_where(not same, self._group) is None and staged:
             self._staged = replace(snapshot, tensors=staged.tensors)
         else:
-            self._background.wait()
+            self._wait_on_all_ranks()
             self._staged = share_errors(partial(self._staging.copy, snapshot), self._group)
         self._save_in_background(partial(write_checkpoint, self._staged, target), target)
 
@@ -202,13 +207,12 @@ class CheckpointStore:
         self, save: Callable[[dist.ProcessGroup | None], None], target: Location
     ) -> None:
         def job() -> None:  # It holds this store, and so keeps others from reusing the mesh.
-            with closing_if_a_rank_is_lost(self._background_group):
-                save(self._background_group)
+            save(self._background_group)
 
-        self._submit(job, target, exists_after=True)
+        self._submit(job, target, is_save=True)
 
     def _save_single_file(self, checkpoint: dict[str, Any], target: Location) -> None:
-        self._background.wait()
+        self._wait_on_all_ranks()
         plain = with_ids(with_whole_tensors(checkpoint, keeps=self._is_first_rank))
         write = partial(write_plain, plain, target) if self._is_first_rank else lambda: None
         if self._in_background:
@@ -243,7 +247,7 @@ class CheckpointStore:
         for location in [own for own in self._unwanted if not is_linked_to(own)]:
             self._unwanted.remove(location)
             if self._in_background:
-                self._submit(partial(remove_checkpoint, location), location, exists_after=False)
+                self._submit(partial(remove_checkpoint, location), location, is_save=False)
             else:
                 remove_checkpoint(location)
 

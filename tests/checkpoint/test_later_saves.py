@@ -14,6 +14,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_sharded import ShardedCheckpointIO
+from lightning_sharded.checkpoint import store
 from tests.harness import ROOT, assert_refused, command, launch
 from tests.integrations.test_fabric import launched
 from tests.models import MLP, vectors
@@ -84,6 +85,23 @@ def test_saves_on_a_slow_disk_get_names_of_their_own():
 
     assert sorted(map(whole_step, launch("2x1", scenario)[0])) == [3, 4]
     assert len(os.listdir("saves")) == 2
+
+
+@pytest.mark.parametrize("save_last", [True, False])
+def test_removal_that_fails_in_the_background_is_an_error_on_all_ranks(save_last):
+    """Rank 0 alone removes. With `save_last`, another save is in the queue behind that."""
+
+    def scenario(run):
+        def fail(location):
+            time.sleep(0.2)
+            raise OSError(errno.EIO, "Input/output error")
+
+        store.remove_checkpoint = fail
+        top = ModelCheckpoint("saves", "{step}", save_last=save_last, every_n_train_steps=1)
+        train_stamped(run, 4, [top], async_save=True)
+
+    assert_refused("2x1", scenario, "Input/output error", seconds=30)
+    assert whole_step("saves/step=2.ckpt") == 2
 
 
 @pytest.mark.extended

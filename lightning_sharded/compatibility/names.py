@@ -60,10 +60,7 @@ _TORCH = {
     ),
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.optim._muon": "_adjust_lr _zeropower_via_newtonschulz",
-    "torch.optim.optimizer": (
-        "_global_optimizer_post_hooks _global_optimizer_pre_hooks _optimizer_step_post_hooks "
-        "_optimizer_step_pre_hooks"
-    ),
+    "torch.optim.optimizer": "_optimizer_step_post_hooks",
     "torch.overrides": "_get_current_function_mode_stack _pop_mode _push_mode",
     "torch.utils._device": "DeviceContext old_device",
     "torch.utils._python_dispatch": "TorchDispatchMode",

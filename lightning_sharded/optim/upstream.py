@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
 @contextlib.contextmanager
@@ -23,14 +22,6 @@ def around_update(optimizer: Optimizer, before: Any, after: Any) -> Iterator[boo
         hooks: Any = optimizer._optimizer_step_post_hooks
         hooks.move_to_end(last.id, last=False)
         yield True
-
-
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Whether any hook but those of `around_update` runs around the optimizer's step."""
-    everywhere = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
-    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    hooks = [hook for each in (*everywhere, *own) for hook in each.values()]
-    return any(not getattr(hook, "__module__", "").startswith(__package__) for hook in hooks)
 
 
 def foreach_norm(tensors: list[Tensor], norm_type: float, dtype: torch.dtype) -> list[Tensor]:

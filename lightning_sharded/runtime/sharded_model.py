@@ -28,7 +28,6 @@ from lightning_sharded.parallel.tensor.shared import SharedParameters
 from lightning_sharded.runtime.checks.optimizers import require_same_settings, settings_of
 from lightning_sharded.runtime.checks.peers import PeerCheck
 from lightning_sharded.runtime.checks.world_group import WorldGroupWatch
-from lightning_sharded.runtime.forecast import Forecast, Shortcuts, forward_pass
 from lightning_sharded.runtime.options.precision import Dtypes
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.out_of_memory import OutOfMemoryHint
@@ -101,7 +100,6 @@ class ShardedModel:
         self.syncs = Syncs(self.mesh, self.lockstep, self.batch)
         self._peer_check = PeerCheck(self.mesh, self.lockstep, self._peer_hooks)
         self._world_group = WorldGroupWatch(self.mesh)
-        self.shortcuts = Shortcuts(self.engine, self._peer_check)
         self._local_batchnorm = settings.local_batchnorm
         if self.mesh.world.size > 1 and not settings.local_batchnorm:
             self._batch_norm.take_up(self.model)
@@ -134,9 +132,8 @@ class ShardedModel:
         """
         if opens_epoch:
             self._peer_check.check_next_batches()
-        if not self.shortcuts.skips_start_of_step:
-            meet = partial(self.lockstep.meet, place, False)
-            self.lockstep.begin_pass(forward_pass(opens_window), meet)
+        meet = partial(self.lockstep.meet, place, False)
+        self.lockstep.begin_pass(("forward", opens_window), meet)
 
     @contextlib.contextmanager
     def step(
@@ -161,8 +158,7 @@ class ShardedModel:
         """
         self._world_group.check()
         is_training = loop == "fit"
-        if not (is_training and self.shortcuts.skips_peer_check):
-            self._peer_check.before_step(batch, (loop, route))
+        self._peer_check.before_step(batch, (loop, route))
         self.batch.begin_batch(count_samples(batch) if samples is None else samples, batch)
         earlier_loader, self.syncs.loader = self.syncs.loader, route
         self.lockstep.in_step, self._loop = True, loop
@@ -174,8 +170,7 @@ class ShardedModel:
                     self.batch.count_items(batch)
                 with self.own_stream(loop, route, position), self.batch.watch.switched(is_watched):
                     yield
-                if not (is_training and self.shortcuts.skips_end_of_step):
-                    self._meet_after_step(is_training)
+                self._meet_after_step(is_training)
         finally:
             self.lockstep.in_step, self._loop = False, None
             self.syncs.loader = earlier_loader
@@ -248,16 +243,14 @@ class ShardedModel:
             backward(loss)
 
     @contextlib.contextmanager
-    def backward_pass(self, forecast: Callable[[], Forecast] = Forecast) -> Iterator[None]:
-        """Surround the caller's own call of `backward`. The training step goes on.
-
-        Args:
-            forecast: Called at the end. Only inside `update` may it promise a plain update.
-        """
-        engines = partial(self.engine.backward, lambda: self.shortcuts.propose(forecast()))
-        with self.recovering(), self.batch.watch.switched(False), self.batch.backward(engines):
+    def backward_pass(self) -> Iterator[None]:
+        """Surround the caller's own call of `backward`. The training step goes on."""
+        with (
+            self.recovering(),
+            self.batch.watch.switched(False),
+            self.batch.backward(self.engine.backward),
+        ):
             yield
-        self.shortcuts.settle()
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -273,7 +266,6 @@ class ShardedModel:
         """Surround an optimizer's step, and the backward pass in its closure."""
         with self.recovering():
             yield
-        self.engine.skip_meetings(False)
         self.batch.end_window()
 
     def end_training_step(self) -> None:
@@ -311,7 +303,6 @@ class ShardedModel:
         try:
             yield
         except BaseException as error:
-            self.shortcuts.forget()
             self.engine.recover(error)
             self._hint.add_to(error)
             raise

@@ -38,7 +38,6 @@ class Engine(ABC):
             whether all ranks are known to have gradients for the same parameters.
     """
 
-    has_shared_forecast = False  # at the end of the last backward pass
     # Set around backward passes that another one follows, before the gradients are used.
     is_accumulating = False
 
@@ -76,11 +75,8 @@ class Engine(ABC):
         """End a step of "fit", which lasts until after its last backward pass."""
 
     @abstractmethod
-    def backward(self, forecast: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
-        """Surround a backward pass. After it, the gradients are complete.
-
-        At its end the ranks may compare the `repr` of `forecast()`, and set `has_shared_forecast`.
-        """
+    def backward(self) -> contextlib.AbstractContextManager[None]:
+        """Surround a backward pass. After it, the gradients are complete."""
 
     @contextlib.contextmanager
     def gradients_dropped_unless(self, condition: Tensor) -> Iterator[None]:
@@ -118,9 +114,6 @@ class Engine(ABC):
 
     def share_written_weights(self, everyones: Sequence[Sequence[int]]) -> None:
         """Give each of those the values of the first data-parallel rank that has named it."""
-
-    def skip_meetings(self, skips: bool) -> None:
-        """Say whether all ranks have run only library code since the end of the backward pass."""
 
     @abstractmethod
     def drain(self) -> None:

@@ -68,7 +68,6 @@ class ShardedEngine(Engine):
         self._watch = NewParameterWatch(model)
         self._backward_passes = 0  # in this step
         self._pass: GradientPass | None = None
-        self._forecast: Callable[[], object] | None = None  # None in a direct `loss.backward()`
         # With those that come later, in an order that is the same on all ranks.
         self._parameters: dict[Tensor, None] = {}
         wait_for_readers_at_exit(mesh, channel)
@@ -157,20 +156,15 @@ class ShardedEngine(Engine):
         server = self.sharder.server
         sent_zeros, server.has_sent_zeros = server.has_sent_zeros, False
         assert self._pass is not None
-        # Hooks are the user's code, and a mirror is refreshed by a read.
-        is_plain = not (self._pass.has_hooks or self._access.mirrors.active)
-        forecast, self._forecast = self._forecast and self._forecast(), None
-        description = repr((forecast, is_plain, self._which_have_gradients()))
-        agreed = self._access.meet(
-            "the end of a backward pass", sent_zeros, 1 + zlib.crc32(description.encode())
+        description = repr((sent_zeros, self._which_have_gradients()))
+        are_alike = self._access.meet(
+            "the end of a backward pass", zlib.crc32(description.encode())
         )
-        are_alike = agreed and self.lockstep.has_shared_forecast
-        self.has_shared_forecast = are_alike and is_plain
         with Observed("finish reducing", "the gradients", self.mesh.weight_shards.group):
             self.sharder.wait_for_reductions()
         for unit in self._units:
             unit.finish_reductions()
-        if sent_zeros or not agreed:
+        if sent_zeros or not are_alike:
             server.drop_unused_gradients()
         for unit in self._units:
             unit.drop_reductions()
@@ -237,10 +231,6 @@ class ShardedEngine(Engine):
     @override
     def share_written_weights(self, everyones: Sequence[Sequence[int]]) -> None:
         self._weights.share_written(everyones)
-
-    @override
-    def skip_meetings(self, skips: bool) -> None:
-        self._access.needs_no_meeting = skips
 
     @override
     def attach(self, options: EngineOptions, training: bool) -> None:
@@ -337,8 +327,7 @@ class ShardedEngine(Engine):
         self._backward_passes = 0
 
     @override
-    def backward(self, forecast: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
-        self._forecast = forecast
+    def backward(self) -> contextlib.AbstractContextManager[None]:
         self._backward_passes += 1
         self.adopt_parameters(self._watch.parameters_if_changed())
         kind = self._backward_passes, self.is_accumulating
@@ -360,7 +349,6 @@ class ShardedEngine(Engine):
         if isinstance(error, RanksDiverged) or is_lost_connection(error):
             never_reuse(self.mesh)
         self.lockstep.abandon_schedule()
-        self._forecast = None
         self.sharder.server.has_sent_zeros = False
         self._backward.reset()
         unfinished, self._pass = self._pass, None

@@ -57,7 +57,7 @@ class UnmanagedEngine(Engine):
 
     @override
     @contextlib.contextmanager
-    def backward(self, forecast: Callable[[], object]) -> Iterator[None]:
+    def backward(self) -> Iterator[None]:
         self.lockstep.meet("the start of a backward pass", with_peers=False)
         yield
         self.lockstep.meet("the end of a backward pass", with_peers=False)

@@ -4,10 +4,6 @@ import inspect
 
 import torch
 from torch import nn
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from lightning_sharded.optim import upstream
 
@@ -58,14 +54,3 @@ def test_attributes_of_schedulers_and_optimizers():
     optimizer.register_step_pre_hook(print)
     holders = [name for name, value in vars(optimizer).items() if "print" in repr(value)]
     assert holders and all(map(upstream.is_hook_dict, holders))
-
-
-def test_step_hooks_of_the_user():
-    optimizer = torch.optim.SGD([torch.ones(1)])
-    assert not upstream.has_step_hooks(optimizer)
-    for register in (
-        *(optimizer.register_step_pre_hook, optimizer.register_step_post_hook),
-        *(register_optimizer_step_pre_hook, register_optimizer_step_post_hook),
-    ):
-        with register(lambda *_: None):
-            assert upstream.has_step_hooks(optimizer)

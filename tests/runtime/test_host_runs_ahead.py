@@ -23,7 +23,7 @@ FIRST_STEADY = 5  # Schedules are replayed once two passes in a row were alike.
 
 
 class Counting(Language):
-    """It counts from one step to the next, with no hook that could change the counts."""
+    """It counts from one step to the next."""
 
     def __init__(self, **options):
         super().__init__(adamw, **options)
@@ -108,12 +108,14 @@ def _place(cause, calls):
     ids=["deep", "accumulating", "split activations"],
 )
 @pytest.mark.simulated
-def test_steady_step_takes_two_rounds_and_no_wait(options):
+def test_steady_step_takes_few_rounds_and_no_wait(options):
     """A round of the whole mesh goes first over the peers, and then over the data ranks."""
     found = steady("2x2", **options)
-    # With split logits, peers also meet at the loss and at the end of an evaluation step.
+    # With split logits, peers also compare the loss's arguments, and wait at the end of a step.
     splits = "split_logits" in options.get("strategy", ())
-    assert found["fit"] == ([], {"peers": 2 + splits, "data": 2})
+    # The counted step of the accumulating run ends its window.
+    clips = "gradient_clip_val" in options
+    assert found["fit"] == ([], {"peers": 5 + clips + 2 * splits, "data": 6 + clips})
     assert found["validate"] == ([], {"peers": 1 + 2 * splits})
 
 
@@ -122,7 +124,7 @@ def test_steady_step_takes_two_rounds_and_no_wait(options):
 @pytest.mark.simulated
 def test_split_tokens_take_no_wait():
     waits, counts = steady("2x1c2")["fit"]
-    assert waits == [] and counts == {"data": 2, "world": 2}  # "world" is any other group.
+    assert waits == [] and counts == {"data": 6, "world": 6}  # "world" is any other group.
 
 
 @pytest.mark.simulated
@@ -132,15 +134,12 @@ def test_validation_that_gathers_each_layer_takes_one_round():
 
 
 @pytest.mark.one_engine_will_do
-@pytest.mark.parametrize(
-    ("hook", "expected"),
-    [("on_before_backward", 3), ("on_train_batch_end", 4), ("on_before_optimizer_step", 5)],
-)
 @pytest.mark.simulated
-def test_users_hook_brings_back_the_meetings_after_it(hook, expected):
+def test_users_hooks_add_no_round():
     callback = Callback()
-    setattr(callback, hook, lambda *_: None)
-    assert steady("2x1", callbacks=[callback])["fit"] == ([], {"data": expected})
+    for hook in ("on_before_backward", "on_train_batch_end", "on_before_optimizer_step"):
+        setattr(callback, hook, lambda *_: None)
+    assert steady("2x1", callbacks=[callback])["fit"] == ([], {"data": 6})
 
 
 @pytest.mark.one_engine_will_do
@@ -183,7 +182,7 @@ def test_lone_read_never_takes_the_stream_of_a_group():
 @pytest.mark.one_engine_will_do
 @pytest.mark.parametrize("where", ["loader", "step", "hook that is added late"])
 def test_rank_may_leave_a_steady_run_at_any_step(where):
-    """Rank 0 alone calls the model and reads a weight, just where a meeting is left out."""
+    """Rank 0 alone calls the model and reads a weight, in a pass that the others replay."""
 
     def scenario(run):
         model, calls, seen = Language(adamw), itertools.count(), []
@@ -217,7 +216,7 @@ def test_rank_may_leave_a_steady_run_at_any_step(where):
 
 
 def test_steady_run_with_no_hook_matches_one_device():
-    """Most tests record through a callback, and so hold every meeting."""
+    """Most tests read all gradients in each step, through a callback."""
 
     def scenario(run):
         model, saver = Language(adamw), ModelCheckpoint(str(run.layout), every_n_train_steps=4)

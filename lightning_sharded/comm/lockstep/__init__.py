@@ -22,11 +22,6 @@ meeting, where the ranks compare their cached schedules (`schedule.py`). A rank 
                  -> NEGOTIATING, at any other request. The other ranks are not listening, so this
                     one first serves the rest of the schedule, with zeros for its gradients.
 
-A steady training step holds two meetings, at the start and at the end of its backward pass. To the
-second, each rank brings a *forecast* of the code that follows. If all forecast the same, and no
-code of the user's, they leave out the meetings up to the next backward pass. See
-`runtime/forecast.py`.
-
 Tensor-parallel peers cannot serve each other, since each computes a part of one result. They have
 a `Lockstep` of their own, in which they only meet, and mostly between steps. If one starts a
 collective alone inside a step, `watchdog.py` finds that over `side_channel.py`, and all raise.

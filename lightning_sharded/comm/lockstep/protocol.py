@@ -73,9 +73,7 @@ class Lockstep:
         self._server: Any = weakref.proxy(server) if server else None
         self.peers = Lockstep(peers) if peers else None
         self.in_step = False
-        self.has_shared_forecast = False  # at the last `meet_all`
-        self._forecast = 0  # Each round also compares this.
-        # Each round compares this checksum too, which so takes no round trip of its own.
+        # Each round compares this checksum, which so takes no round trip of its own.
         self.attachment, self.has_shared_attachment = 0, True
         self.meetings = 0
         # Other threads look at these, to tell where the main one is.
@@ -137,10 +135,9 @@ class Lockstep:
         self.is_waiting = True
         try:
             started = self._axis.count_collectives() - self.collectives_at_last_round
-            values = own, self._forecast, started, self.attachment
-            requests, forecasts, counts, attached = extremes_of_each(values, self._axis.control)
+            values = own, started, self.attachment
+            requests, counts, attached = extremes_of_each(values, self._axis.control)
             self.has_shared_attachment = attached[0] == attached[1]
-            self.has_shared_forecast = forecasts[0] == forecasts[1] != 0
             self._has_equal_counts = counts[0] == counts[1]
             return requests
         finally:
@@ -198,10 +195,6 @@ class Lockstep:
             self._cacheable += (Request.REDUCE,)
         self._schedule = schedule
 
-    def fingerprint(self, kind: Hashable) -> int:
-        """Return what `begin_pass` would bring to its meeting. It involves no other rank."""
-        return self._schedules[kind].fingerprint()
-
     def finish_schedule(self) -> None:
         """Serve what is left of the cached schedule, which this rank will not ask for."""
         self._replay(_END_OF_PASS)
@@ -240,8 +233,8 @@ class Lockstep:
         """Meet the tensor-parallel peers, and return whether all brought the same value."""
         return self.peers is None or self.peers._meet_as_peers(place, value)
 
-    def _meet_as_peers(self, place: str, value: int, forecast: int = 0) -> bool:
-        agreed = self._meet_with(forecast, place, value)
+    def _meet_as_peers(self, place: str, value: int) -> bool:
+        agreed = self.meet(place, with_peers=False, value=value)
         # gloo blocks in a collective that a peer lacks, and the watchdog finds that. NCCL goes on.
         if not self._has_equal_counts and self._axis.group.name() != "gloo":
             self._require_equal_counts()
@@ -257,25 +250,12 @@ class Lockstep:
                 "must not call a split model. Do that on all ranks, and log on rank 0."
             )
 
-    def _meet_with(self, forecast: int, place: str, value: int) -> bool:
-        self._forecast, self.has_shared_forecast = forecast, forecast != 0
-        try:
-            return self.meet(place, with_peers=False, value=value)
-        finally:
-            self._forecast = 0
-
-    def meet_all(self, place: str, value: int = 0, forecast: int = 0) -> bool:
-        """As `meet`, for the whole mesh, also in a step. All ranks get the same answer.
-
-        Afterwards `has_shared_forecast` says whether all brought the same `forecast`, and not 0.
-        """
-        peers_agreed = True
-        if self.peers is not None:
-            peers_agreed = self.peers._meet_as_peers(place, value, forecast)
-            forecast = forecast if self.peers.has_shared_forecast else 0
+    def meet_all(self, place: str, value: int = 0) -> bool:
+        """As `meet`, for the whole mesh, also in a step. All ranks get the same answer."""
+        peers_agreed = self.peers_agree(place, value)
         # The flag tells the ranks of other tensor-parallel groups that these peers disagree.
         flagged = zlib.crc32(bytes([peers_agreed]), value)
-        return self._meet_with(forecast, place, flagged) and peers_agreed
+        return self.meet(place, with_peers=False, value=flagged) and peers_agreed
 
     def any_rank(self, place: str, flag: bool) -> bool:
         """Meet the whole mesh, and return whether any rank brought a true flag."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch import Trainer
+from lightning.pytorch.core.hooks import DataHooks
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader
 from typing_extensions import override
@@ -71,11 +72,6 @@ class Loaders:
 
     def _in_training(self) -> list[RankLoader]:
         return rank_loaders(self.trainer.train_dataloader)
-
-    @property
-    def asks_before_each_batch(self) -> bool:
-        """Whether the ranks exchange a message as each training batch is fetched."""
-        return any(loader.asks_before_each_batch for loader in self._in_training())
 
     def before_fetch(self) -> None:
         """Note the batch that the Trainer holds, if it reads its loaders one batch ahead."""
@@ -148,3 +144,14 @@ def seeding_workers_by(rank: int, given: Any) -> Any:
     by_default = given is None and os.environ.get("PL_SEED_WORKERS") == "1"
     is_lightnings = by_default or getattr(given, "func", given) is pl_worker_init_function
     return partial(pl_worker_init_function, rank=rank) if is_lightnings else given
+
+
+def augments_on_device(trainer: Trainer) -> bool:
+    """Whether the module or the datamodule has its own code for a batch's way to the device."""
+    owners = trainer.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
+    return any(
+        getattr(getattr(owner, hook), "__func__", None) is not getattr(DataHooks, hook)
+        for owner in owners
+        if owner is not None
+        for hook in ("transfer_batch_to_device", "on_after_batch_transfer")
+    )

@@ -21,7 +21,6 @@ from lightning_sharded.integrations.trainer.exception_saves import (
     AllRanksStop,
     exception_savers,
 )
-from lightning_sharded.integrations.trainer.forecast import next_batch_of
 from lightning_sharded.runtime.sharded_model import ShardedModel
 
 
@@ -36,16 +35,10 @@ class Signals:
 
     def __init__(self, trainer: Trainer, sharded: ShardedModel) -> None:
         self._trainer, self._mesh, self._lockstep = trainer, sharded.mesh, sharded.lockstep
-        self._shortcuts = sharded.shortcuts
         self._requests: set[_Request] = set()
         self._requeue: Callable[[], Any] | None = None
         self._listens = False
         upstream.before_each_training_batch(trainer, self._act)
-
-    @property
-    def is_pending(self) -> bool:
-        """Whether this rank has had a signal that the ranks have yet to act on."""
-        return bool(self._requests)
 
     def listen(self) -> None:
         """Take over the signals. Call it once Lightning has registered its own handlers."""
@@ -69,8 +62,6 @@ class Signals:
     def _act(self) -> None:
         """A collective."""
         trainer, own = self._trainer, max(self._requests, default=_Request.NOTHING)
-        if self._shortcuts.skip_to_batch(next_batch_of(trainer)):
-            return  # A signal since the last backward pass is in the next forecast.
         if not self._lockstep.any_rank("the next training batch", bool(own)):
             return
         _, request = extremes(own, self._mesh.world.control)

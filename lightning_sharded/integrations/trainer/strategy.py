@@ -52,9 +52,8 @@ from lightning_sharded.integrations.trainer.deepspeed_agreement import (
     require_loader_agrees,
     require_trainer_agrees,
 )
-from lightning_sharded.integrations.trainer.forecast import augments_on_device, forecast_of
 from lightning_sharded.integrations.trainer.idle import IdleSteps
-from lightning_sharded.integrations.trainer.loaders import Loaders, rank_loaders
+from lightning_sharded.integrations.trainer.loaders import Loaders, augments_on_device, rank_loaders
 from lightning_sharded.integrations.trainer.logs.logged_metrics import LoggedMetrics
 from lightning_sharded.integrations.trainer.logs.throughput import count_peers_once
 from lightning_sharded.integrations.trainer.resume.latest import choose_on_first_rank
@@ -65,7 +64,6 @@ from lightning_sharded.parallel.tensor.activations.split_tensor import made_whol
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime import report
 from lightning_sharded.runtime.checks.optimizers import require_same_settings
-from lightning_sharded.runtime.forecast import Forecast
 from lightning_sharded.runtime.options.precision import require_converted
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.out_of_memory import OutOfMemoryHint
@@ -79,7 +77,7 @@ from lightning_sharded.tensors.upstream import tree_leaves
 
 _STATE_OF_A_RUN = frozenset(
     "_current_mesh _current_model _current_store _syncs _signals _metrics _progress _restore "
-    "_stepping _is_set_up _loaders _idle".split()
+    "_is_set_up _loaders _idle".split()
 )
 
 
@@ -184,7 +182,6 @@ class Sharded2DStrategy(DDPStrategy):
     _loaders: Loaders | None = None
     _progress: Progress | None = None  # of the latest fit
     _restore: Restore | None = None
-    _stepping: Optimizer | None = None  # in its step
     _current_store: CheckpointStore | None = None
     _evaluation_steps = 0  # in the current loop
     _is_set_up = _is_reseeded = _has_said_how_to_load = False
@@ -614,7 +611,7 @@ class Sharded2DStrategy(DDPStrategy):
         loss = plugin.pre_backward(closure_loss, model)
         window = model.trainer.accumulate_grad_batches if model.automatic_optimization else None
         weighted = self._sharded.scaled(loss, window)
-        with self._sharded.backward_pass(self._forecast):
+        with self._sharded.backward_pass():
             plugin.backward(weighted, model, optimizer, *args, **kwargs)
         if model.automatic_optimization:
             self._sharded.end_training_step()
@@ -624,19 +621,10 @@ class Sharded2DStrategy(DDPStrategy):
     def block_backward_sync(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
         return self._sharded.accumulating()
 
-    def _forecast(self) -> Forecast:
-        assert self._loaders is not None
-        needs_meeting = self._signals.is_pending or self._loaders.asks_before_each_batch
-        return forecast_of(self._module.trainer, self._stepping, needs_meeting)
-
     @override
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        self._stepping = optimizer
-        try:
-            with self._sharded.update():
-                return super().optimizer_step(optimizer, *args, **kwargs)
-        finally:
-            self._stepping = None
+        with self._sharded.update():
+            return super().optimizer_step(optimizer, *args, **kwargs)
 
     @override
     def on_train_end(self) -> None:

@@ -15,16 +15,6 @@ class PeerCheck:
     def __init__(self, mesh: Mesh, lockstep: Lockstep, hooks: PeerHooks) -> None:
         self._mesh, self._lockstep, self._hooks = mesh, lockstep, hooks
         self._checked: set[object] = set()
-        self._agreed_on: int | None = None  # the fingerprint at the last check, if it was shared
-
-    def _fingerprint(self) -> int:
-        return self._hooks.fingerprint(rng_fingerprint(self._mesh.device))
-
-    def is_unchanged(self) -> bool:
-        """Whether this rank's generators and hooks are still those that all peers last had."""
-        if self._mesh.same_batch.size == 1:
-            return True
-        return self._agreed_on is not None and self._agreed_on == self._fingerprint()
 
     def check_next_batches(self) -> None:
         """Compare the next batch of each loader again, as at the start of an epoch."""
@@ -40,9 +30,8 @@ class PeerCheck:
         if mesh.same_batch.size == 1:
             return
         # Code that runs on rank 0 alone, such as a callback that samples, sets it apart.
-        fingerprint = self._fingerprint()
+        fingerprint = self._hooks.fingerprint(rng_fingerprint(mesh.device))
         drifted = not self._lockstep.peers_agree("the start of a step", fingerprint)
-        self._agreed_on = None if drifted else fingerprint
         if drifted:
             share_rng(mesh)
             self._hooks.equalize()

@@ -50,8 +50,7 @@ class ShardAccess:
         self.reads = 0
         # In `optimizer.step` all ranks run the same code, so there they meet only to read.
         self.is_together = False
-        # Set while all ranks run only library code since their last meeting, so none is reading.
-        self.needs_no_meeting = False
+        self._is_after_barrier = False  # See `having_met`.
         # After `autograd.grad` of a weight, which gives each rank the gradient of its own batch.
         self.has_local_gradients = False
         self.samples = 1  # in this rank's batch
@@ -102,7 +101,7 @@ class ShardAccess:
                 return whole
             if values.recipe is not None and values.recipe.is_valid and not values.is_exposed:
                 return values.recipe.make()
-        local = values.local  # A write that waits comes first, and has a meeting of its own.
+        local = values.local
         if not self.is_together:
             self.lockstep.meet_all(READING)
         elif not self.lockstep.meet_all(READING, hash((values.key or 0, self._written)) % 2**31):
@@ -193,9 +192,9 @@ class ShardAccess:
         if values.key is not None:
             self._rounds.published[values.key] = Published(local, values.sharding)
 
-    def meet(self, place: str, value: int = 0, forecast: int = 0) -> bool:
+    def meet(self, place: str, value: int = 0) -> bool:
         """Wait for all ranks, ahead of a write. It takes and returns what `meet_all` does."""
-        if self.needs_no_meeting:
+        if self._is_after_barrier:
             self._rounds.note_meeting()
             return True
         self.mirrors.absorb()
@@ -204,7 +203,7 @@ class ShardAccess:
         histories = [(v.recipe and v.recipe.history, tuple(v.sharding.shape)) for v in new]
         dropped = sorted(self.dropped)
         fingerprint = zlib.crc32(repr((histories, dropped)).encode(), value)
-        agreed = self.lockstep.meet_all(place, fingerprint, forecast)
+        agreed = self.lockstep.meet_all(place, fingerprint)
         if not agreed:
             new, dropped = self._reconcile(new, histories, dropped)
         self._new, self._latest = [], None
@@ -273,7 +272,6 @@ class ShardAccess:
     def together(self, place: str) -> Iterator[None]:
         """Surround code that all ranks run alike. Follow it with `end_write`."""
         self.meet(place)
-        self.needs_no_meeting = False  # The user may have wrapped the optimizer's step.
         with self.mirrors.suspended():
             self.is_together, self._written = True, 0
             try:
@@ -285,11 +283,11 @@ class ShardAccess:
     @contextlib.contextmanager
     def having_met(self) -> Iterator[None]:
         """Surround a write that follows a meeting at once, with no read in between."""
-        before, self.needs_no_meeting = self.needs_no_meeting, True
+        before, self._is_after_barrier = self._is_after_barrier, True
         try:
             yield
         finally:
-            self.needs_no_meeting = before
+            self._is_after_barrier = before
 
 
 def _has_recipe(values: Values) -> bool:

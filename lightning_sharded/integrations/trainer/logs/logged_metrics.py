@@ -131,8 +131,6 @@ class LoggedMetrics:
     def _reads_step_values(self) -> bool:
         """Whether a logger or a scheduler is about to read what a hook may have logged."""
         trainer, every = self._trainer, self._trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if self._sharded.shortcuts.expects_next_batch:
-            return False
         configs = trainer.lr_scheduler_configs
         is_monitored = any(each.reduce_on_plateau and each.interval == "step" for each in configs)
         return is_monitored or (every > 0 and (upstream.stepped_batches(trainer) + 1) % every == 0)

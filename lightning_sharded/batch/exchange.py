@@ -61,7 +61,7 @@ def fingerprint(scalars: Sequence[Scalar], *others: object) -> int:
 def exchange(scalars: Sequence[Scalar], mesh: Mesh, are_alike: bool) -> dict[Hashable, list[Parts]]:
     """Return the parts of each label that any rank has. The host does not wait for the device.
 
-    All data-parallel ranks must call it, after a meeting.
+    All data-parallel ranks must call it, after a barrier.
 
     Args:
         are_alike: Whether all ranks are known to have the same `fingerprint`.

@@ -188,13 +188,13 @@ class GlobalBatch:
             row += (detached(leaf).value, leaf.count)
         return Scalar(description, row), leaves
 
-    def exchange_logs(self, meet: Callable[[], bool]) -> bool:
-        """Hold a meeting, exchange the values that were logged, and return what `meet` did."""
+    def exchange_logs(self, barrier: Callable[[], bool]) -> bool:
+        """Hold a barrier, exchange the values that were logged, and return what `barrier` did."""
         if self.logs is None:
-            return meet()
+            return barrier()
         lockstep, scalars = self._engine.lockstep, self.logs.take_pending()
         lockstep.attachment = fingerprint(scalars)
-        agreed = meet()
+        agreed = barrier()
         with self.watch.switched(False):
             self.logs.receive(exchange(scalars, self._mesh, lockstep.has_shared_attachment))
         return agreed
@@ -236,7 +236,7 @@ class GlobalBatch:
     def backward(
         self, engines: Callable[[], contextlib.AbstractContextManager[None]]
     ) -> Iterator[None]:
-        """Surround a backward pass. `engines()` is the engine's context, which first meets."""
+        """Surround a backward pass. `engines()` is a context that starts with a barrier."""
         lockstep, effects = self._engine.lockstep, list[_Effects]()
         with contextlib.ExitStack() as stack:
             if self._is_divided:

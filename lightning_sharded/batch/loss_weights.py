@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.optim.upstream import foreach_scale
 from lightning_sharded.sharding.engine import Engine
 
@@ -81,7 +82,7 @@ class LossWeights:
                 "loss_weight needs a batch. Call fabric.backward(loss, batch=batch)."
             )
         if not self._is_counted:
-            with self._engine.writing("the weighting of a loss"), torch.no_grad():
+            with self._engine.writing(Label.LOSS_WEIGHTING), torch.no_grad():
                 self._add_to_window(self.own, parameters, window)
         ranks = self._engine.mesh.distinct_batches.size  # The engine takes a mean over them.
         return loss * (self.own * self._per_item * ranks).to(loss.device, loss.dtype)

@@ -104,10 +104,10 @@ class LoaderContext(ABC):
     def before_fetch(self, source: object) -> None:
         """Note that the loop asks for the next batch."""
 
-    def exchange(self, place: str, value: T) -> list[T] | None:
+    def exchange(self, label: str, value: T) -> list[T] | None:
         """Return each data-parallel rank's value, or None if this one iterates the loader alone."""
         if self.ranks.size == 1:
             return [value]
-        values = self.lockstep.compare(f"{place} ({self.purpose.name} {self.number})", value)
+        values = self.lockstep.compare(f"{label} ({self.purpose.name} {self.number})", value)
         # Context-parallel ranks are in this exchange too, each with the same batches.
         return values and values[:: len(values) // self.ranks.size]

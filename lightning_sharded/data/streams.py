@@ -97,7 +97,7 @@ def separate_streams(mesh: Mesh) -> None:
 def drawing_alike(mesh: Mesh) -> Iterator[None]:
     """Surround code that must draw the same numbers on all ranks, as an optimizer must.
 
-    All ranks must enter it, after a meeting.
+    All ranks must enter it, after a barrier.
     """
     own = host_fingerprint(), torch_fingerprint(mesh.device)
     (host, last_host), (torchs, last_torchs) = extremes_of_each(own, mesh.world.control)

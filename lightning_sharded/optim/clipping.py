@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.optim.upstream import foreach_norm, foreach_scale
 from lightning_sharded.sharding.engine import Engine, GradientShard
 
@@ -41,7 +42,7 @@ def clip_by_norm(
 
     A collective. With `error_if_nonfinite` it waits for the device, and may raise a RuntimeError.
     """
-    with engine.writing("the clipping of gradients"):
+    with engine.writing(Label.CLIPPING):
         if not (shards := engine.gradient_shards(parameters)):
             return torch.tensor(0.0)
         total: Tensor = torch.linalg.vector_norm(
@@ -62,6 +63,6 @@ def clip_by_norm(
 @torch.no_grad()
 def clip_by_value(engine: Engine, parameters: Iterable[Tensor], limit: float) -> None:
     """Clamp each element of the gradients to plus or minus `limit`. All ranks must call it."""
-    with engine.writing("the clipping of gradients"):
+    with engine.writing(Label.CLIPPING):
         for shard in engine.gradient_shards(parameters):
             shard.values.clamp_(-limit, limit)

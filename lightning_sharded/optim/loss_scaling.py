@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.optim.state import parameters_of
 from lightning_sharded.optim.upstream import check_overflow_with
 from lightning_sharded.sharding.engine import Engine
@@ -25,7 +26,7 @@ def share_overflow(scaler: torch.amp.GradScaler, engine: Engine) -> None:
         allow_fp16: bool,
     ) -> dict[torch.device, Tensor]:
         overflow = torch.zeros((), device=engine.mesh.device)
-        with engine.writing("the unscaling of gradients"):
+        with engine.writing(Label.UNSCALING):
             for device, holders in _holders_by_device(engine, optimizer).items():
                 # The scaler's own copy to the host does not block, and is read too early.
                 factor, flag = inverse_scale.to(device), torch.zeros((), device=device)

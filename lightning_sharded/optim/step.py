@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.observe import Observed
 from lightning_sharded.data.streams import drawing_alike
@@ -146,7 +147,7 @@ def _updating(engine: Engine, optimizer: Optimizer, is_local: bool) -> Iterator[
                 yield from (parameter, parameter.grad)
 
     observed = Observed("step", "the optimizer", engine.mesh.world.group, is_wait=False)
-    with engine.updating("an optimizer step", written), observed:
+    with engine.updating(Label.OPTIMIZER_STEP, written), observed:
         yield
         if is_local:
             _note_writes(parameters_of(optimizer))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.optim.clipping import gradient_norms
 from lightning_sharded.runtime.sharded_model import sharded_model_around
 
@@ -39,7 +40,7 @@ def grad_norm(
         }
     else:
         engine = sharded.engine
-        with engine.writing("a gradient norm"):
+        with engine.writing(Label.GRADIENT_NORM):
             shards = engine.gradient_shards(module.parameters())
             values = gradient_norms(engine, shards, order).unbind() if shards else ()
         norms = {names[id(s.parameter)]: norm for s, norm in zip(shards, values, strict=True)}

@@ -91,7 +91,7 @@ def split_and_shard(
         mesh.tensor_parallel.group,
         settings.sequence_parallel,
         settings.split_logits,
-        engine.lockstep.meet_peers,
+        engine.lockstep.wait_for_peers,
     )
     recomputed = modules_to_recompute(model, settings.activation_checkpointing)
     by_user = ({model: compiler} if compiler else {}) | take_over_compilation(model)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from lightning_sharded.comm.agreement import share_errors
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.data.context import Seeds
@@ -56,7 +57,7 @@ class SeveralModels:
     def add(self, model: nn.Module, compiler: Compiler | None) -> None:
         """Split and shard one more model in place. Afterwards `sharded.plan` is its plan."""
         sharded, engine = self.sharded, self.sharded.engine
-        with engine.writing("the set-up of a model"):
+        with engine.writing(Label.NEW_MODEL):
             engine.drain()
         for module in model.modules():  # It may share a weight with an earlier model.
             engine.replace_stale_parameters(module)

@@ -16,6 +16,8 @@ from lightning_sharded.batch.global_batch import GlobalBatch
 from lightning_sharded.checkpoint.store import CheckpointStore, PathLike
 from lightning_sharded.checkpoint.tree import STATE_KEYS
 from lightning_sharded.comm.agreement import values_agree
+from lightning_sharded.comm.lockstep.labels import Label
+from lightning_sharded.comm.lockstep.protocol import Among
 from lightning_sharded.data.peers import count_samples, share_rng
 from lightning_sharded.data.streams import stream_of_step
 from lightning_sharded.modules.upstream import child_slots
@@ -119,21 +121,21 @@ class ShardedModel:
 
     # Training and evaluation.
 
-    def begin_training_batch(self, place: str, opens_epoch: bool, opens_window: bool) -> None:
-        """Meet before a batch, so that a steady forward pass needs no agreement for each gather.
+    def begin_training_batch(self, label: str, opens_epoch: bool, opens_window: bool) -> None:
+        """Hold a barrier before a batch, so that a steady forward pass can replay its gathers.
 
         A loop may leave this out, and is then only slower.
 
         Args:
-            place: Where this rank is, in words. Ranks that differ in it raise.
+            label: Where this rank is, in words. Ranks that differ in it raise.
             opens_epoch: Whether to check again that peers get the same batch.
             opens_window: Whether it is the first batch of an accumulation window. Later ones may
                 find weights still gathered.
         """
         if opens_epoch:
             self._peer_check.check_next_batches()
-        meet = partial(self.lockstep.meet, place, False)
-        self.lockstep.begin_pass(("forward", opens_window), meet)
+        barrier = partial(self.lockstep.barrier, label, among=Among.DATA)
+        self.lockstep.begin_pass(("forward", opens_window), barrier)
 
     @contextlib.contextmanager
     def step(
@@ -170,7 +172,7 @@ class ShardedModel:
                     self.batch.count_items(batch)
                 with self.own_stream(loop, route, position), self.batch.watch.switched(is_watched):
                     yield
-                self._meet_after_step(is_training)
+                self._barrier_after_step(is_training)
         finally:
             self.lockstep.in_step, self._loop = False, None
             self.syncs.loader = earlier_loader
@@ -213,11 +215,13 @@ class ShardedModel:
             self.lockstep.in_step, self._loop = False, None
             self.syncs.loader = earlier_loader
 
-    def _meet_after_step(self, is_training: bool) -> None:
+    def _barrier_after_step(self, is_training: bool) -> None:
         if is_training:  # Gradients may be cleared next, so none may be on their way.
-            self.batch.exchange_logs(partial(self.lockstep.meet, "the end of training_step", False))
+            self.batch.exchange_logs(
+                partial(self.lockstep.barrier, Label.TRAINING_STEP_END, among=Among.DATA)
+            )
         if self.settings.split_logits or self.settings.sequence_parallel or self.settings.cp > 1:
-            self.lockstep.meet_peers("the end of a step", even_in_step=True)
+            self.lockstep.wait_for_peers(Label.STEP_END, even_in_step=True)
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradients of the global batch's mean loss, and end the training step."""
@@ -275,7 +279,7 @@ class ShardedModel:
 
     def begin_evaluation(self, has_all_data: bool = False) -> None:
         """Start an evaluation loop. With `has_all_data`, each rank sees every sample."""
-        self.lockstep.meet("the start of an evaluation loop")
+        self.lockstep.barrier(Label.EVALUATION_START)
         self.engine.begin_evaluation()
         self.syncs.has_all_data = has_all_data
         self.batch.buffers.make_equal()
@@ -283,16 +287,16 @@ class ShardedModel:
     def end_evaluation(self) -> None:
         """End an evaluation loop. A rank that is done early serves the others here."""
         self.syncs.has_all_data = False
-        self._end_loop("the end of an evaluation loop")
+        self._end_loop(Label.EVALUATION_END)
         share_rng(self.mesh)
 
     def end_training(self) -> None:
         """End a training loop, and leave nothing gathered."""
-        self._end_loop("the end of training")
+        self._end_loop(Label.TRAINING_END)
         self.engine.complete_gradients()
 
-    def _end_loop(self, place: str) -> None:
-        self.lockstep.meet(place)
+    def _end_loop(self, label: str) -> None:
+        self.lockstep.barrier(label)
         self._world_group.check()
         self.engine.drain()
         self.batch.buffers.make_equal()
@@ -310,15 +314,15 @@ class ShardedModel:
     # Collectives of the whole world.
 
     @contextlib.contextmanager
-    def world_collective(self, place: str) -> Iterator[None]:
+    def world_collective(self, label: str) -> Iterator[None]:
         """Surround a front end's barrier or broadcast. A rank that is early serves the others."""
-        self.lockstep.meet(place)
+        self.lockstep.barrier(label)
         with self.mesh.own_world_collectives():
             yield
 
     def decide(self, decision: bool, needs_all: bool) -> bool:
         """Return whether all ranks have decided so, or without `needs_all` whether any has."""
-        self.lockstep.meet("a decision of all ranks")
+        self.lockstep.barrier(Label.DECISION)
         agreed = values_agree(int(decision), self.mesh.world.control)
         return decision if agreed else not needs_all
 
@@ -329,7 +333,7 @@ class ShardedModel:
         self.engine.replace_stale_parameters(optimizer)
         parameters = list(parameters_of(optimizer))
         if parameters and optimizer not in self._optimizers:
-            self.lockstep.meet("a new optimizer")
+            self.lockstep.barrier(Label.NEW_OPTIMIZER)
             require_same_settings("the optimizer", settings_of(optimizer), self.mesh)
             self.engine.adopt_parameters(parameters)
             self._optimizers.add(optimizer)
@@ -347,7 +351,7 @@ class ShardedModel:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the sharded weights and the buffers, under the unwrapped model's names."""
-        with self.engine.writing("a save"):
+        with self.engine.writing(Label.SAVE):
             self.batch.buffers.make_equal()
             return canonical.canonical_weights(self.engine)
 

@@ -64,10 +64,10 @@ class Syncs:
     def _all_come(self, what: str, detail: object, stage: int, is_optional: bool = False) -> bool:
         """Whether all ranks are here with the same detail. If not, call `_gather_present`."""
         is_optional |= self._is_in_batch
-        request = Request.SYNC_IN_STEP if is_optional else Request.MEET
+        request = Request.SYNC_IN_STEP if is_optional else Request.BARRIER
         subject = min(self.loader or 0, 2**10 - 1) * _STAGES + stage if is_optional else 0
         checksum = zlib.crc32(f"{what} {detail} {self._is_idle}".encode())
-        return self.lockstep.ask(request, subject, checksum, place=what)
+        return self.lockstep.ask(request, subject, checksum, label=what)
 
     def _gather_present(self, what: str, value: Any) -> dict[int, Any]:
         own = None if self._is_idle else (self._context, self._ranks.rank, value)

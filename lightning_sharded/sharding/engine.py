@@ -69,7 +69,7 @@ class Engine(ABC):
         yield
 
     def begin_evaluation(self) -> None:
-        """Get ready for an evaluation loop. Call it once all ranks have met."""
+        """Get ready for an evaluation loop. Call it after a barrier."""
 
     def end_training_step(self) -> None:
         """End a step of "fit", which lasts until after its last backward pass."""
@@ -171,18 +171,18 @@ class Engine(ABC):
             average_gradients(late, self.mesh.gradient_average.group, self.mesh.device)
 
     @contextlib.contextmanager
-    def writing(self, place: str) -> Iterator[None]:
-        """Surround direct use of the shards. All ranks meet first, so none is reading them."""
-        self.lockstep.meet(place)
+    def writing(self, label: str) -> Iterator[None]:
+        """Surround direct use of the shards. A barrier comes first, so no rank is reading them."""
+        self.lockstep.barrier(label)
         yield
 
     @contextlib.contextmanager
-    def updating(self, place: str, written: Callable[[], Iterable[object]]) -> Iterator[None]:
+    def updating(self, label: str, written: Callable[[], Iterable[object]]) -> Iterator[None]:
         """Surround code that all ranks run alike, and that writes to sharded tensors.
 
         Afterwards `written()` must list the tensors that it made, in one order on all ranks.
         """
-        with self.writing(place):
+        with self.writing(label):
             yield
 
     def held_elements(self, model: nn.Module) -> tuple[int, int]:

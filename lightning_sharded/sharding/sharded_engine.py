@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lightning_sharded.comm.agreement import gather_objects, is_lost_connection
 from lightning_sharded.comm.ending import wait_for_readers_at_exit
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Lockstep, RanksDiverged, Request
 from lightning_sharded.comm.lockstep.side_channel import SideChannel
 from lightning_sharded.comm.lockstep.watchdog import Watchdog
@@ -37,8 +38,6 @@ from lightning_sharded.tensors.replicas import average_gradients
 from lightning_sharded.tensors.upstream import as_plain_tensors
 from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.proxies import values_of
-
-BACKWARD = "the start of a backward pass"
 
 
 class ShardedEngine(Engine):
@@ -107,7 +106,7 @@ class ShardedEngine(Engine):
         if not new:
             return []
         shapes = repr([(tuple(parameter.shape), parameter.dtype) for parameter in new])
-        if not self._access.meet("new parameters", zlib.crc32(shapes.encode())):
+        if not self._access.barrier(Label.NEW_PARAMETERS, zlib.crc32(shapes.encode())):
             if len(set(gather_objects(shapes, self.mesh.world.control))) > 1:
                 raise RuntimeError("The ranks added different parameters. All must add the same.")
         self._parameters.update(dict.fromkeys(new))
@@ -130,13 +129,15 @@ class ShardedEngine(Engine):
             postpone_hooks(parameter)
 
     def _begin_backward(self, fingerprint: int) -> bool:
-        """Meet, and return whether all ranks have this fingerprint and the same hooks."""
+        """Hold a barrier, and return whether all ranks have this fingerprint and the same hooks."""
         parameters = list(self._parameters)
         with as_plain_tensors():
             hooked = [i for i, parameter in enumerate(parameters) if postpone_hooks(parameter)]
         postpones = self.is_accumulating
         own = hooked, postpones
-        agreed = self._access.meet(BACKWARD, zlib.crc32(repr(own).encode(), fingerprint))
+        agreed = self._access.barrier(
+            Label.BACKWARD_START, zlib.crc32(repr(own).encode(), fingerprint)
+        )
         if not agreed:  # A hook that logs may be on one rank alone.
             everyones, flags = zip(*gather_objects(own, self.mesh.world.control), strict=True)
             hooked, postpones = sorted(set().union(*everyones)), all(flags)
@@ -157,9 +158,7 @@ class ShardedEngine(Engine):
         sent_zeros, server.has_sent_zeros = server.has_sent_zeros, False
         assert self._pass is not None
         description = repr((sent_zeros, self._which_have_gradients()))
-        are_alike = self._access.meet(
-            "the end of a backward pass", zlib.crc32(description.encode())
-        )
+        are_alike = self._access.barrier(Label.BACKWARD_END, zlib.crc32(description.encode()))
         with Observed("finish reducing", "the gradients", self.mesh.weight_shards.group):
             self.sharder.wait_for_reductions()
         for unit in self._units:
@@ -198,7 +197,7 @@ class ShardedEngine(Engine):
     @override
     def complete_gradients(self) -> None:
         if self._postponed.is_in_window or self._peers_may_differ:
-            with self.writing("the end of an accumulation window"):
+            with self.writing(Label.WINDOW_END):
                 self._postponed.complete_all()
                 self._equalize_peers(are_alike=False)
 
@@ -267,21 +266,21 @@ class ShardedEngine(Engine):
 
     @override
     @contextlib.contextmanager
-    def updating(self, place: str, written: Callable[[], Iterable[object]]) -> Iterator[None]:
-        with self._access.together(place):
+    def updating(self, label: str, written: Callable[[], Iterable[object]]) -> Iterator[None]:
+        with self._access.together(label):
             yield
         self._access.end_write([values_of(tensor) for tensor in written()])
 
     @override
     @contextlib.contextmanager
-    def writing(self, place: str) -> Iterator[None]:
-        self._access.meet(place)
+    def writing(self, label: str) -> Iterator[None]:
+        self._access.barrier(label)
         yield
         self._access.end_write()
 
     @override
     def load_model_state(self, state: Mapping[str, Any], strict: bool) -> None:
-        with self.updating("a load", lambda: self._parameters):
+        with self.updating(Label.LOAD, lambda: self._parameters):
             super().load_model_state(state, strict)
 
     @override
@@ -294,8 +293,8 @@ class ShardedEngine(Engine):
         self._backward_passes = 0
         has_schedule = loop != "fit" and not self._scheduler.keeps_all_units(loop)
         if has_schedule:
-            meet = partial(self.lockstep.ask, Request.BEGIN_STEP, 0, place="the start of a step")
-            self.lockstep.begin_pass((loop, route), meet)
+            barrier = partial(self.lockstep.ask, Request.BEGIN_STEP, 0, label=Label.STEP_START)
+            self.lockstep.begin_pass((loop, route), barrier)
         yield
         if has_schedule:
             self.lockstep.finish_schedule()
@@ -307,9 +306,9 @@ class ShardedEngine(Engine):
     @override
     @contextlib.contextmanager
     def call(self, loop: str, route: Hashable) -> Iterator[None]:
-        meet = partial(self.lockstep.ask, Request.BEGIN_STEP, 0, place="a call of the model")
+        barrier = partial(self.lockstep.ask, Request.BEGIN_STEP, 0, label=Label.MODEL_CALL)
         self._scheduler.begin_step(loop, route)
-        self.lockstep.begin_pass((loop, route), meet)
+        self.lockstep.begin_pass((loop, route), barrier)
         yield
         self.lockstep.end_pass()
         self._access.forget_latest()

@@ -9,7 +9,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
-from lightning_sharded.comm.lockstep.protocol import Lockstep
+from lightning_sharded.comm.lockstep.labels import Label
+from lightning_sharded.comm.lockstep.protocol import Among, Lockstep
 from lightning_sharded.comm.mesh import DATA_PARALLEL, TENSOR_PARALLEL, Mesh
 from lightning_sharded.sharding.engine import Engine, move_all_but_parameters
 from lightning_sharded.sharding.options import EngineOptions
@@ -58,9 +59,9 @@ class UnmanagedEngine(Engine):
     @override
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
-        self.lockstep.meet("the start of a backward pass", with_peers=False)
+        self.lockstep.barrier(Label.BACKWARD_START, among=Among.DATA)
         yield
-        self.lockstep.meet("the end of a backward pass", with_peers=False)
+        self.lockstep.barrier(Label.BACKWARD_END, among=Among.DATA)
         self._complete_gradients()
         self._backward_is_ours = True
 

@@ -37,11 +37,11 @@ class Rank:
     def run_pass(self, requests):
         """The state as the pass starts, and how many rounds its requests took."""
         lockstep = self.lockstep
-        lockstep.begin_pass("backward", lambda value: lockstep.meet("start", value=value), True)
+        lockstep.begin_pass("backward", lambda value: lockstep.barrier("start", value=value), True)
         state, before = lockstep.state, lockstep.rounds
         self.ask(requests)
         rounds = lockstep.rounds - before
-        lockstep.meet("end")
+        lockstep.barrier("end")
         assert lockstep.state is LockstepState.NEGOTIATING
         return state.name, rounds
 
@@ -52,7 +52,7 @@ def test_ranks_that_want_different_things_start_the_same_collectives():
     def scenario(run):
         rank = Rank()
         rank.ask(wanted[run.rank])
-        rank.lockstep.meet("end")
+        rank.lockstep.barrier("end")
         return rank.started
 
     # Forward goes up through the units, and backward comes down.
@@ -75,13 +75,13 @@ def test_steady_passes_are_replayed_and_a_rank_may_leave_the_schedule():
     assert (zeros, other_zeros) == ([], ["mask 0"])
 
 
-def test_meetings_compare_values_and_places():
+def test_barriers_compare_values_and_labels():
     def scenario(run):
         lockstep = Rank().lockstep
-        answers = [lockstep.meet("a", value=7), lockstep.meet("b", value=run.rank)]
+        answers = [lockstep.barrier("a", value=7), lockstep.barrier("b", value=run.rank)]
         answers += [lockstep.any_rank("c", run.rank == 1), lockstep.any_rank("d", False)]
         with pytest.raises(RanksDiverged, match="ranks 0, 2: here; rank 1: there"):
-            lockstep.meet("there" if run.rank == 1 else "here")
+            lockstep.barrier("there" if run.rank == 1 else "here")
         return answers
 
     assert launch("3x1", scenario) == [[True, False, True, False]] * 3

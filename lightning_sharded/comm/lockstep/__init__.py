@@ -7,23 +7,23 @@ each collective before it starts it. That is a *request*, and `protocol.py` hand
 2. The lowest request wins. The ranks that made it go ahead.
 3. The others *serve* it: they take part in that gather or reduction, and then ask again.
 
-A *meeting* is the highest request, so it wins only once every rank has arrived. If ranks arrive at
+A *barrier* is the highest request, so it wins only once every rank has arrived. If ranks arrive at
 different places, all raise `RanksDiverged`.
 
 A round costs a round trip. So a *pass* (forward, backward or an evaluation step) starts with a
-meeting, where the ranks compare their cached schedules (`schedule.py`). A rank has three states:
+barrier, where the ranks compare their cached schedules (`schedule.py`). A rank has three states:
 
     NEGOTIATING  Each request takes a round.
                  -> RECORDING or REPLAYING, at `begin_pass`.
     RECORDING    Each request takes a round, and is added to the schedule.
-                 -> NEGOTIATING, at a meeting, or when ranks make different requests.
+                 -> NEGOTIATING, at a barrier, or when ranks make different requests.
     REPLAYING    The last two passes were alike on all ranks, so their requests take no round.
                  -> RECORDING, when the schedule runs out.
                  -> NEGOTIATING, at any other request. The other ranks are not listening, so this
                     one first serves the rest of the schedule, with zeros for its gradients.
 
 Tensor-parallel peers cannot serve each other, since each computes a part of one result. They have
-a `Lockstep` of their own, in which they only meet, and mostly between steps. If one starts a
+a `Lockstep` of their own, which has only barriers, and mostly between steps. If one starts a
 collective alone inside a step, `watchdog.py` finds that over `side_channel.py`, and all raise.
 
 Context-parallel ranks are such peers too. They also shard weights together, so each of them takes

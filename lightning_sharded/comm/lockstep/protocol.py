@@ -9,6 +9,7 @@ from enum import Enum, IntEnum, auto
 from typing import Any, Protocol, TypeVar
 
 from lightning_sharded.comm.agreement import close_groups, extremes_of_each, gather_objects
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.schedule import CachedSchedule
 from lightning_sharded.comm.mesh import Axis
 from lightning_sharded.comm.messages import describe_by_rank
@@ -30,7 +31,15 @@ class Request(IntEnum):
     BEGIN_STEP = 5  # of evaluation. A rank with no step left does nothing.
     END_OF_LOADER = 6  # A rank that is elsewhere does nothing.
     COMPARE = 7  # A rank that is elsewhere takes part with nothing.
-    MEET = 8
+    BARRIER = 8
+
+
+class Among(Enum):
+    """The ranks of a barrier."""
+
+    ALL = auto()
+    DATA = auto()  # those that gather and reduce with this one
+    PEERS = auto()  # those with this one's batch
 
 
 class LockstepState(Enum):
@@ -63,7 +72,7 @@ class Lockstep:
 
     Args:
         axis: The ranks that gather and reduce together.
-        peers: The ranks with this one's batch, with whom this rank only meets.
+        peers: The ranks with this one's batch, with whom this rank only holds barriers.
         server: Needed for gathers and reductions. It is held weakly: a gradient leads to this
             object, and the garbage collector cannot see who holds a gradient.
     """
@@ -75,7 +84,7 @@ class Lockstep:
         self.in_step = False
         # Each round compares this checksum, which so takes no round trip of its own.
         self.attachment, self.has_shared_attachment = 0, True
-        self.meetings = 0
+        self.barriers = 0
         # Other threads look at these, to tell where the main one is.
         self.rounds = self.collectives_at_last_round = 0
         self.is_waiting = False
@@ -94,7 +103,7 @@ class Lockstep:
         return LockstepState.REPLAYING if self._schedule.to_come else LockstepState.RECORDING
 
     def ask(
-        self, request: Request, subject: int, detail: int = 0, note: Any = None, place: str = ""
+        self, request: Request, subject: int, detail: int = 0, note: Any = None, label: str = ""
     ) -> bool:
         """Return when every rank is sure to do this, and serve the others until then.
 
@@ -103,7 +112,7 @@ class Lockstep:
             subject: The index of a unit, or of an evaluation loader.
             detail: A 32-bit checksum, such as that of the gradients that exist.
             note: What `Server.reduce_zeros` needs, to take part in the same reduction later.
-            place: For messages, where the subject is no unit.
+            label: For messages, where the subject is no unit.
 
         Returns:
             Whether all ranks asked for the same, with the same detail.
@@ -114,7 +123,7 @@ class Lockstep:
         if self._replay(own):
             return True
         while True:
-            with self._observed(request, subject, place):
+            with self._observed(request, subject, label):
                 lowest, highest = self._round(own)
             if self._schedule is not None and lowest == highest and request in self._cacheable:
                 self._schedule.record((own, note))
@@ -124,9 +133,9 @@ class Lockstep:
                 return lowest == highest
             self._serve(*_decode(lowest))
 
-    def _observed(self, request: Request, subject: int, place: str) -> Observed:
+    def _observed(self, request: Request, subject: int, label: str) -> Observed:
         if request >= Request.SYNC_IN_STEP:
-            return Observed("reach", place, self._axis.control)
+            return Observed("reach", label, self._axis.control)
         action = "agree to reduce" if request is Request.REDUCE else "agree to gather"
         return Observed(action, self._server.name_of(subject), self._axis.control)
 
@@ -178,18 +187,18 @@ class Lockstep:
         return False
 
     def begin_pass(
-        self, kind: Hashable, meet: Callable[[int], bool], reduces: bool = False
+        self, kind: Hashable, barrier: Callable[[int], bool], reduces: bool = False
     ) -> None:
-        """Meet, and agree at once on all requests up to the next meeting, if they were steady.
+        """Hold a barrier, and agree there on all requests up to the next, if they were steady.
 
         Args:
             kind: Passes of one kind share a cached schedule.
-            meet: Holds the meeting. It takes a value, and returns whether all ranks brought it.
+            barrier: Holds the barrier. It takes a value, and returns whether all ranks brought it.
             reduces: True for a backward pass. A forward one may still clear gradients.
         """
         self.finish_schedule()
         schedule = self._schedules[kind]
-        schedule.begin(meet(schedule.fingerprint()))
+        schedule.begin(barrier(schedule.fingerprint()))
         self._cacheable = (Request.GATHER, Request.GATHER_FOR_BACKWARD)
         if reduces:
             self._cacheable += (Request.REDUCE,)
@@ -200,7 +209,7 @@ class Lockstep:
         self._replay(_END_OF_PASS)
 
     def end_pass(self) -> None:
-        """As `finish_schedule`, where other requests may follow before the next meeting."""
+        """As `finish_schedule`, where other requests may follow before the next barrier."""
         self.finish_schedule()
         self._schedule = None
 
@@ -210,31 +219,43 @@ class Lockstep:
             self._schedule.invalidate()
         self._schedule = None
 
-    def meet(self, place: str, with_peers: bool = True, value: int = 0) -> bool:
-        """Wait for the group to reach `place`, and return whether all brought the same value.
+    def barrier(self, label: str, value: int = 0, among: Among = Among.ALL) -> bool:
+        """Wait for the other ranks to reach `label`, and serve their requests until then.
+
+        Args:
+            label: A `Label`, or other words for where this rank is.
+            value: A 32-bit checksum of something that the ranks may have in common.
+            among: The ranks that wait for each other.
+
+        Returns:
+            Whether they all brought the same value. They all get the same answer.
 
         Raises:
-            RanksDiverged: On all ranks, if one reaches another place.
+            RanksDiverged: On all of them, if one reaches another label.
         """
-        self.meetings += 1
-        if with_peers:
-            self.meet_peers(place)
-        agreed = self.ask(Request.MEET, 0, zlib.crc32(place.encode(), value), place=place)
+        if among is Among.DATA:
+            return self._barrier_on_axis(label, value)
+        peers_agreed = self.peers is None or self.peers._barrier_as_peers(label, value)
+        if among is Among.PEERS:
+            return peers_agreed
+        # The flag tells the ranks of other tensor-parallel groups that these peers disagree.
+        flagged = zlib.crc32(bytes([peers_agreed]), value)
+        return self._barrier_on_axis(label, flagged) and peers_agreed
+
+    def _barrier_on_axis(self, label: str, value: int) -> bool:
+        self.barriers += 1
+        agreed = self.ask(Request.BARRIER, 0, zlib.crc32(label.encode(), value), label=label)
         if not agreed:
-            self.exchange(place, None)
+            self.exchange(label, None)
         return agreed
 
-    def meet_peers(self, place: str, even_in_step: bool = False) -> None:
-        """Meet the tensor-parallel peers alone. Inside a step, that is skipped by default."""
-        if self.peers is not None and (even_in_step or not self.in_step):
-            self.peers_agree(place, 0)
+    def wait_for_peers(self, label: str, even_in_step: bool = False) -> None:
+        """Hold a barrier among the peers. A step has begun with one, so it skips this as a rule."""
+        if even_in_step or not self.in_step:
+            self.barrier(label, among=Among.PEERS)
 
-    def peers_agree(self, place: str, value: int) -> bool:
-        """Meet the tensor-parallel peers, and return whether all brought the same value."""
-        return self.peers is None or self.peers._meet_as_peers(place, value)
-
-    def _meet_as_peers(self, place: str, value: int) -> bool:
-        agreed = self.meet(place, with_peers=False, value=value)
+    def _barrier_as_peers(self, label: str, value: int) -> bool:
+        agreed = self._barrier_on_axis(label, value)
         # gloo blocks in a collective that a peer lacks, and the watchdog finds that. NCCL goes on.
         if not self._has_equal_counts and self._axis.group.name() != "gloo":
             self._require_equal_counts()
@@ -250,46 +271,37 @@ class Lockstep:
                 "must not call a split model. Do that on all ranks, and log on rank 0."
             )
 
-    def meet_all(self, place: str, value: int = 0) -> bool:
-        """As `meet`, for the whole mesh, also in a step. All ranks get the same answer."""
-        peers_agreed = self.peers_agree(place, value)
-        # The flag tells the ranks of other tensor-parallel groups that these peers disagree.
-        flagged = zlib.crc32(bytes([peers_agreed]), value)
-        return self.meet(place, with_peers=False, value=flagged) and peers_agreed
-
-    def any_rank(self, place: str, flag: bool) -> bool:
-        """Meet the whole mesh, and return whether any rank brought a true flag."""
-        on_any_peer = not self.peers_agree(place, flag) or flag
-        all_alike = self.meet(place, with_peers=False, value=on_any_peer)
-        return on_any_peer or not all_alike
+    def any_rank(self, label: str, flag: bool) -> bool:
+        """Hold a barrier of the whole mesh, and return whether any rank brought a true flag."""
+        return not self.barrier(label, flag) or flag
 
     def wait_for_loaders(self) -> None:
         """Serve the ranks that still have batches of a loader. Any rank may call it alone."""
-        self.ask(Request.END_OF_LOADER, 0, place="the end of a loader")
+        self.ask(Request.END_OF_LOADER, 0, label=Label.LOADER_END)
 
-    def compare(self, place: str, value: T) -> list[T] | None:
+    def compare(self, label: str, value: T) -> list[T] | None:
         """Return all ranks' values, or None if the others do not come to this place.
 
         Any rank may call it alone. That is rank 0 as a rule, so the others wait for it to come.
         """
-        detail = zlib.crc32(repr((place, value)).encode())
-        while not self.ask(Request.COMPARE, 0, detail, place=place):
-            places, values = zip(*gather_objects((place, value), self._axis.control), strict=True)
-            if set(places) == {place}:
+        detail = zlib.crc32(repr((label, value)).encode())
+        while not self.ask(Request.COMPARE, 0, detail, label=label):
+            labels, values = zip(*gather_objects((label, value), self._axis.control), strict=True)
+            if set(labels) == {label}:
                 return list(values)
-            if places[0] in (place, None):
+            if labels[0] in (label, None):
                 return None
         return [value] * self._axis.size
 
-    def exchange(self, place: str | None, value: T | None) -> list[T]:
-        """Return the values of the ranks that are at `place`. Call it when `ask` gave False.
+    def exchange(self, label: str | None, value: T | None) -> list[T]:
+        """Return the values of the ranks that are at `label`. Call it when `ask` gave False.
 
         Raises:
             RanksDiverged: On all ranks, if they name different places.
         """
-        places, values = zip(*gather_objects((place, value), self._axis.control), strict=True)
-        if len(set(places) - {None}) > 1:
-            where = describe_by_rank([p or "done" for p in places], self._axis.global_ranks)
+        labels, values = zip(*gather_objects((label, value), self._axis.control), strict=True)
+        if len(set(labels) - {None}) > 1:
+            where = describe_by_rank([p or "done" for p in labels], self._axis.global_ranks)
             raise RanksDiverged(
                 f"The ranks are out of step ({where}). Every rank must make the same calls to "
                 "backward, to optimizers and to anything that syncs. Code under `is_global_zero` "

@@ -1,7 +1,7 @@
 """Turning a deadlock among tensor-parallel peers into an error on every rank.
 
 Peers do not agree on their collectives first, since that would double the round trips. So if one
-starts a collective alone, it waits in that while another waits for it at a meeting.
+starts a collective alone, it waits in that while another waits for it at a barrier.
 """
 
 import threading
@@ -21,7 +21,7 @@ TIME_TO_HEAR = 0.5  # for all ranks to get the news, before any of them closes i
 
 
 class Watchdog:
-    """A rank that has waited long at a meeting tells its peers, who can see if it is a deadlock."""
+    """A rank that has waited long at a barrier tells its peers, who can see if it is a deadlock."""
 
     def __init__(self, mesh: Mesh, lockstep: Lockstep, channel: SideChannel) -> None:
         assert lockstep.peers is not None
@@ -40,7 +40,7 @@ class Watchdog:
         if self._diagnosis is not None and isinstance(error, RuntimeError):
             error.args = (self._diagnosis,)
 
-    def _collectives_since_meeting(self, peers: Lockstep) -> int:
+    def _collectives_since_barrier(self, peers: Lockstep) -> int:
         return self._mesh.same_batch.count_collectives() - peers.collectives_at_last_round
 
     def _steps_with_weights(self) -> int:
@@ -53,7 +53,7 @@ class Watchdog:
         last_seen = -1
         while (peers := self._peers()) is not None and self._diagnosis is None:
             if peers.is_waiting and peers.rounds == last_seen:
-                counts = self._collectives_since_meeting(peers), self._steps_with_weights()
+                counts = self._collectives_since_barrier(peers), self._steps_with_weights()
                 self._channel.send(
                     Topic.WAITING, last_seen, *counts, to=self._mesh.same_batch.global_ranks
                 )
@@ -61,17 +61,17 @@ class Watchdog:
             del peers  # or this thread would keep the model alive
             time.sleep(CHECK_EVERY)
 
-    def _on_waiting(self, sender: int, meeting: int, collectives: int, steps: int) -> None:
+    def _on_waiting(self, sender: int, round_: int, collectives: int, steps: int) -> None:
         peers, context = self._peers(), self._mesh.context_parallel
         if peers is None or self._diagnosis is not None:
             return
-        started = self._collectives_since_meeting(peers)
+        started = self._collectives_since_barrier(peers)
         shards_with_it = context is not None and sender in context.global_ranks
         steps_ahead = self._steps_with_weights() - steps if shards_with_it else 0
         is_ahead = started > collectives or steps_ahead > 0
-        if peers.rounds != meeting - 1 or peers.is_waiting or not is_ahead:
+        if peers.rounds != round_ - 1 or peers.is_waiting or not is_ahead:
             return
-        counts, now = (meeting, collectives, started, steps_ahead), time.monotonic()
+        counts, now = (round_, collectives, started, steps_ahead), time.monotonic()
         earlier_counts, since = self._suspected.get(sender, ((), now))
         if earlier_counts != counts:
             self._suspected[sender] = counts, now
@@ -81,8 +81,8 @@ class Watchdog:
             self._channel.send(Topic.DEADLOCK, sender)
             self._on_deadlock(own, sender)
 
-    def _on_deadlock(self, in_collective: int, at_meeting: int) -> None:
-        self._diagnosis = _diagnosis(in_collective, at_meeting)
+    def _on_deadlock(self, in_collective: int, at_barrier: int) -> None:
+        self._diagnosis = _diagnosis(in_collective, at_barrier)
         closing = threading.Timer(TIME_TO_HEAR, self._close_groups)
         closing.daemon = True
         closing.start()
@@ -91,10 +91,10 @@ class Watchdog:
         close_groups(group for axis in self._mesh.axes for group in (axis.group, axis.control))
 
 
-def _diagnosis(in_collective: int, at_meeting: int) -> str:
+def _diagnosis(in_collective: int, at_barrier: int) -> str:
     return (
         f"The ranks are out of step: rank {in_collective} is computing a split layer, while its "
-        f"peer, rank {at_meeting}, waits for it elsewhere. In a step, code under "
+        f"peer, rank {at_barrier}, waits for it elsewhere. In a step, code under "
         "`is_global_zero` must not call a split model, or use the activations inside a split "
         'block. Do that on all ranks and log on rank 0, or set the block to "replicate" in '
         "tp_plan. With context_parallel_size above 1, hidden states and logits are split too."

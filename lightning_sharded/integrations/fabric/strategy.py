@@ -35,6 +35,7 @@ from lightning_sharded.checkpoint.stored import with_all_loaded
 from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.comm.ending import wait_for_readers
 from lightning_sharded.comm.layout import Layout, Role
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.network import connecting
 from lightning_sharded.comm.reuse import mesh_for
 from lightning_sharded.comm.rng import replayed_rng, set_rng_state
@@ -401,13 +402,13 @@ class Sharded2DStrategy(DDPStrategy):
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         self._models.loop.syncs += 1
-        with self._sharded.world_collective("a barrier"):
+        with self._sharded.world_collective(Label.USERS_BARRIER):
             super().barrier(*args, **kwargs)
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         self._models.loop.syncs += 1
-        with self._sharded.world_collective("a broadcast"):
+        with self._sharded.world_collective(Label.BROADCAST):
             return super().broadcast(obj, src)
 
     # Checkpoints.
@@ -443,7 +444,7 @@ class Sharded2DStrategy(DDPStrategy):
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
         sharded = self._sharded
-        sharded.lockstep.meet("a load")
+        sharded.lockstep.barrier(Label.LOAD)
         checkpoint = checkpoints.load_checkpoint(path, self._store, sharded.mesh, weights_only)
         if isinstance(state, nn.Module | Optimizer):
             load_raw(checkpoint, state, strict, sharded)

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_sharded.comm.lockstep.labels import Label
+from lightning_sharded.comm.lockstep.protocol import Among
 from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.sharding.sharded_engine import ShardedEngine
@@ -43,7 +45,7 @@ class IdleSteps:
         self._note_lists()
         is_automatic = self._trainer.lightning_module.automatic_optimization
         skips = self._may_skip and self._steps > 0 and is_automatic
-        return self._sharded.lockstep.peers_agree("a step with no batch", skips) and skips
+        return self._sharded.lockstep.barrier(Label.IDLE_STEP, skips, Among.PEERS) and skips
 
     def loss(self) -> torch.Tensor:
         """Return what stands for the loss of a step that was left out."""
@@ -97,4 +99,4 @@ class IdleSteps:
         objects = [value for name, value in attributes if name not in upstream.SET_BY_LOGGING]
         for optimizer in trainer.optimizers:
             objects += [group.get("lr") for group in optimizer.param_groups]
-        return (sharded.lockstep.meetings, sharded.batch.watch.users_collectives), objects
+        return (sharded.lockstep.barriers, sharded.batch.watch.users_collectives), objects

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_sharded.checkpoint.store import with_whole_tensors
 from lightning_sharded.comm.agreement import share_errors
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.init.meta import initialize_meta
 from lightning_sharded.runtime.sharded_model import ShardedModel
 
@@ -22,7 +23,7 @@ def prepare_rank(start_method: str) -> None:
 
 def save_for_parent(sharded: ShardedModel, is_first_of_node: bool) -> str | None:
     """Write the whole weights to a temporary file on each node, and return it. A collective."""
-    with sharded.engine.writing("the end of a fit"):
+    with sharded.engine.writing(Label.FIT_END):
         weights = with_whole_tensors(sharded.engine.model_state(), keeps=is_first_of_node)
     control = sharded.mesh.world.control
     return share_errors(lambda: to_file(weights) if is_first_of_node else None, control)

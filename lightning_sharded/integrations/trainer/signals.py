@@ -16,6 +16,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
 from lightning_sharded.comm.agreement import extremes
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.integrations.trainer.exception_saves import (
     AllRanksStop,
@@ -62,7 +63,7 @@ class Signals:
     def _act(self) -> None:
         """A collective."""
         trainer, own = self._trainer, max(self._requests, default=_Request.NOTHING)
-        if not self._lockstep.any_rank("the next training batch", bool(own)):
+        if not self._lockstep.any_rank(Label.NEXT_BATCH, bool(own)):
             return
         _, request = extremes(own, self._mesh.world.control)
         # A checkpoint does not hold the gradients of an unfinished window.

@@ -28,6 +28,7 @@ from lightning_sharded.checkpoint.store import CheckpointStore
 from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.comm.agreement import value_of_rank, values_agree
 from lightning_sharded.comm.layout import Layout, Role
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.network import connecting
@@ -363,7 +364,7 @@ class Sharded2DStrategy(DDPStrategy):
         if self._current_model is None:
             return None
         if not self._is_fitting:
-            self._meet("the end of a run")  # Another rank may still be reading weights.
+            self._barrier(Label.RUN_END)  # Another rank may still be reading weights.
             return None
         return parent.save_for_parent(self._sharded, is_first_of_node=self.local_rank == 0)
 
@@ -473,7 +474,7 @@ class Sharded2DStrategy(DDPStrategy):
         self._metrics = LoggedMetrics(trainer, self._sharded, self._loaders)
         self._idle = IdleSteps(trainer, self._sharded)
         upstream.before_each_fetch(trainer, self._before_fetch)
-        agree = partial(self._sharded.lockstep.any_rank, "the choice to validate")
+        agree = partial(self._sharded.lockstep.any_rank, Label.CHOICE_TO_VALIDATE)
         upstream.around_choice_to_validate(trainer, agree)
         count_peers_once(trainer, self._layout.world_size // self._mesh.distinct_batches.size)
         share_rng(self._mesh)
@@ -699,13 +700,13 @@ class Sharded2DStrategy(DDPStrategy):
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if self._current_mesh is None:
             return decision
-        self._meet("a decision of all ranks")
+        self._barrier(Label.DECISION)
         agreed = values_agree(int(decision), self._mesh.world.control)
         return decision if agreed else not all
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        with self._world_collective("a barrier"):
+        with self._world_collective(Label.USERS_BARRIER):
             super().barrier(*args, **kwargs)
 
     @override
@@ -713,18 +714,18 @@ class Sharded2DStrategy(DDPStrategy):
         """Between the hosts, so that a callback that goes by time does not wait for the device."""
         if self._current_mesh is None:
             return super().broadcast(obj, src)
-        self._meet("a broadcast")
+        self._barrier(Label.BROADCAST)
         return value_of_rank(obj, src, self._mesh.world.control)
 
-    def _world_collective(self, place: str) -> contextlib.AbstractContextManager[None]:
-        self._meet(place)
+    def _world_collective(self, label: str) -> contextlib.AbstractContextManager[None]:
+        self._barrier(label)
         if self._current_mesh is None:
             return contextlib.nullcontext()
         return self._mesh.own_world_collectives()
 
-    def _meet(self, place: str) -> None:
+    def _barrier(self, label: str) -> None:
         if self._current_model is not None:
-            self._sharded.lockstep.meet(place)
+            self._sharded.lockstep.barrier(label)
 
     # Checkpoints.
 

@@ -46,8 +46,8 @@ class ContextParallel:
         assert mesh.context_parallel is not None
         self._model, self._mesh, self._tensor_parallel = model, mesh, tensor_parallel
         self._experts = [model.get_submodule(path) for path in library_experts(model)]
-        group, meet = mesh.context_parallel.group, tensor_parallel.meet
-        self._tokens = Tokens(Peers(group, meet=meet, is_averaged=is_averaged))
+        group, barrier = mesh.context_parallel.group, tensor_parallel.barrier
+        self._tokens = Tokens(Peers(group, barrier=barrier, is_averaged=is_averaged))
 
     def split_layers(self, plan: Plan) -> None:
         """Give the layers their forwards, after `apply_plan` and before the weights are sharded."""
@@ -77,7 +77,7 @@ class ContextParallel:
         cp, tp = mesh.layout.cp, mesh.layout.tp
         # A rank's heads lie within its tensor-parallel part of the weights.
         order = [context * tp + tensor for tensor in range(tp) for context in range(cp)]
-        peers = Peers(mesh.same_batch.group, meet=self._tensor_parallel.meet, order=order)
+        peers = Peers(mesh.same_batch.group, barrier=self._tensor_parallel.barrier, order=order)
         pairing = exchanging_pairing(tokens, self._tensor_parallel)
         check_group = CheckGroup(mesh.same_batch, mesh.device)
         # Under a guard, whole layers then give what it was proved with: whole tensors.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.modules.float8 import suits_kernel
 from lightning_sharded.parallel.tensor.activations.compiled import own_part
@@ -64,7 +65,7 @@ class Tokens:
         is_plain = type(hidden) is Tensor and hidden.layout == torch.strided
         if not is_plain or hidden.is_nested or (cut := self.cut_of(hidden)) is None:
             return forward(*args, **kwargs)
-        self.peers.meet("a call of a block")
+        self.peers.barrier(Label.BLOCK_CALL)
         # Outside inference mode, so that torch counts the writes to it.
         is_tracked = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(is_tracked):

@@ -106,7 +106,7 @@ def _mark_whole_parameters(module: nn.Module, block: Block, peers: Peers) -> Non
             mark_for_plan(parameter, peers.group)
 
 
-def _with_peers(peers: Peers, place: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _with_peers(peers: Peers, label: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_compiling() and current_backward() == -1:
-        peers.meet(place)
+        peers.barrier(label)
     return forward(*args, **kwargs)

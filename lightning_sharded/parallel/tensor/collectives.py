@@ -29,8 +29,8 @@ class Peers:
     group: dist.ProcessGroup
     splits_sequence: bool = False
     splits_logits: bool = False
-    # This makes an error of a collective that only some peers would start. As Lockstep.meet_peers.
-    meet: Callable[..., None] = lambda place, even_in_step=False: None
+    # As Lockstep.wait_for_peers. It makes an error of a collective that only some would start.
+    barrier: Callable[..., None] = lambda label, even_in_step=False: None
     order: list[int] | None = None  # the group's rank that holds each part, if not in turn
     # Whether the engine takes the mean of a tensor's gradient over these ranks.
     is_averaged: Callable[[Tensor], bool] = lambda tensor: False

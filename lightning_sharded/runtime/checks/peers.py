@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from lightning_sharded.comm.lockstep.protocol import Lockstep
+from lightning_sharded.comm.lockstep.labels import Label
+from lightning_sharded.comm.lockstep.protocol import Among, Lockstep
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.rng import rng_fingerprint
 from lightning_sharded.data.peers import require_same_batch, share_rng
@@ -31,7 +32,7 @@ class PeerCheck:
             return
         # Code that runs on rank 0 alone, such as a callback that samples, sets it apart.
         fingerprint = self._hooks.fingerprint(rng_fingerprint(mesh.device))
-        drifted = not self._lockstep.peers_agree("the start of a step", fingerprint)
+        drifted = not self._lockstep.barrier(Label.STEP_START, fingerprint, Among.PEERS)
         if drifted:
             share_rng(mesh)
             self._hooks.equalize()

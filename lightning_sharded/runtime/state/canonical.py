@@ -20,6 +20,7 @@ from lightning_sharded.checkpoint.optimizer_keys import (
 )
 from lightning_sharded.checkpoint.stored import ReadBatch, StoredTensor
 from lightning_sharded.checkpoint.tree import map_leaves
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.modules.four_bit import DESCRIPTION
 from lightning_sharded.modules.upstream import customizes_loading, is_extra_state
@@ -169,7 +170,7 @@ def load_optimizer_state(engine: Engine, optimizer: Optimizer, named: OptimizerS
     """Load what `read_optimizer_state` returned."""
     live, _ = _describe(engine, optimizer)
     settings = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
-    with engine.updating("a load", lambda: state_tensors(optimizer)):  # Copies then stay sharded.
+    with engine.updating(Label.LOAD, lambda: state_tensors(optimizer)):  # Copies then stay sharded.
         optimizer.load_state_dict(fit_to_groups(named, live.groups, settings))
 
 

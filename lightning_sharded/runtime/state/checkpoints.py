@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from lightning_sharded.checkpoint.store import CheckpointStore, PathLike
 from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.comm.agreement import share_errors, value_of_rank
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
@@ -47,7 +48,7 @@ def save_checkpoint(
     checkpoint[OWN_KEY] = {"layout": str(mesh.layout), **(notes or {})}
     path = value_of_rank(path, 0, mesh.world.control)
     # Hooks may have added copies of weights, even on one rank alone.
-    with engine.writing("a save") if engine else contextlib.nullcontext():
+    with engine.writing(Label.SAVE) if engine else contextlib.nullcontext():
         share_errors(lambda: _require_no_nan(model, path), mesh.world.control)
         store.save_checkpoint(checkpoint, path, storage_options)
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.sharding.units.unit import add_gradient
 from lightning_sharded.sharding.weights.weight import runs_on_each_rank, weight_of
 from lightning_sharded.tensors.lazy import materialized
@@ -135,7 +136,7 @@ class GradientPass:
                     hook(parameter)
 
     def _accumulate(self, shares: dict[Tensor, Tensor], parameters: Collection[Tensor]) -> None:
-        self._access.meet("the end of the gradient hooks")
+        self._access.barrier(Label.GRADIENT_HOOKS_END)
         with as_plain_tensors():
             for parameter, share in shares.items():
                 add_gradient(parameter, share)

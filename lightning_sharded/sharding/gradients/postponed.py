@@ -36,7 +36,7 @@ class PostponedGradients:
         self.is_in_window = False  # Unlike `_waiting`, only all ranks together change it.
 
     def begin_pass(self, postpones: bool, excluded: Collection[Tensor]) -> set[Tensor]:
-        """Start a pass after a meeting, and return the parameters that it need not average.
+        """Start a pass after a barrier, and return the parameters that it need not average.
 
         Args:
             postpones: Whether another pass follows before the gradients are used.
@@ -128,7 +128,7 @@ class PostponedGradients:
                 )
 
     def complete_all(self) -> None:
-        """End the window with no last backward pass. Call it after a meeting."""
+        """End the window with no last backward pass. Call it after a barrier."""
         for weight in list(self._waiting):
             self._complete(weight, mean_on_device)
         self._access.unfinished.clear()

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Request
 from lightning_sharded.sharding.gradients.backward import Backward
 from lightning_sharded.sharding.scheduler import GatherScheduler
@@ -72,7 +73,7 @@ class Weights:
         if not resized:
             return
         mesh = self.access.mesh
-        self.access.meet("resized parameters")
+        self.access.barrier(Label.RESIZED_PARAMETERS)
         with mesh.own_world_collectives():
             wholes = (values.local for values in resized if values.is_whole)
             broadcast_from_first(wholes, mesh.world.group, mesh.device)
@@ -290,7 +291,7 @@ class Weight:
         if not can_share_storage:
             self.leave_storage_to_aliases()
         with access.writing([new] if old is None else [new, old]), torch.no_grad():
-            if new.sharding != self.sharding:  # The meeting found that only some ranks hold it.
+            if new.sharding != self.sharding:  # The barrier found that only some ranks hold it.
                 raise RuntimeError(f"Only some ranks assigned to {self.name}.data. All must.")
             self.before_write()
             if old is not None:

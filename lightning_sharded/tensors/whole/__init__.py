@@ -2,5 +2,5 @@
 
 The user holds proxies (`proxies.py`). An operation on one runs on the gathered tensor, unless an
 allow-list says that the shards will do (`operations.py`). Any subset of the ranks may read
-(`reads.py`). All ranks meet before a write, so that no read sees half of one (`access.py`).
+(`reads.py`). A barrier comes before each write, so that no read sees half of one (`access.py`).
 """

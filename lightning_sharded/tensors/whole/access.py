@@ -2,10 +2,10 @@
 
 Three rules make a read right on any subset of the ranks:
 
-1. All ranks meet before a write, so none changes a shard that another has yet to read.
-2. A tensor that all ranks hold has a key. A rank keeps its part until the next meeting, even if
+1. A barrier comes before each write, so none changes a shard that another has yet to read.
+2. A tensor that all ranks hold has a key. A rank keeps its part until the next barrier, even if
    its own code has dropped the tensor.
-3. A new tensor has a recipe, of sharded tensors and numbers alone. At the next meeting it gets a
+3. A new tensor has a recipe, of sharded tensors and numbers alone. At the next barrier it gets a
    key if all ranks have the same recipe, and is otherwise made whole on those that have made it.
 """
 
@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.lockstep.side_channel import SideChannel
 from lightning_sharded.comm.mesh import Mesh
@@ -28,8 +29,6 @@ from lightning_sharded.tensors.whole.mirrors import Mirrors
 from lightning_sharded.tensors.whole.reads import Published, Reads
 from lightning_sharded.tensors.whole.values import Recipe, Values
 
-READING = "a use of a sharded tensor's values"
-WRITING = "a write to a sharded tensor"
 _POSITION_BITS = 20
 
 
@@ -46,11 +45,11 @@ class ShardAccess:
     def __init__(self, mesh: Mesh, lockstep: Lockstep, channel: SideChannel) -> None:
         self.mesh, self.lockstep = mesh, lockstep
         self.mirrors = Mirrors(self)
-        self.dropped: list[int] = []  # keys, since the last meeting
+        self.dropped: list[int] = []  # keys, since the last barrier
         self.reads = 0
-        # In `optimizer.step` all ranks run the same code, so there they meet only to read.
+        # In `optimizer.step` all ranks run the same code, so only a read needs a barrier.
         self.is_together = False
-        self._is_after_barrier = False  # See `having_met`.
+        self._is_after_barrier = False  # See `after_barrier`.
         # After `autograd.grad` of a weight, which gives each rank the gradient of its own batch.
         self.has_local_gradients = False
         self.samples = 1  # in this rank's batch
@@ -103,8 +102,8 @@ class ShardAccess:
                 return values.recipe.make()
         local = values.local
         if not self.is_together:
-            self.lockstep.meet_all(READING)
-        elif not self.lockstep.meet_all(READING, hash((values.key or 0, self._written)) % 2**31):
+            self.lockstep.barrier(Label.READ)
+        elif not self.lockstep.barrier(Label.READ, hash((values.key or 0, self._written)) % 2**31):
             raise RuntimeError(DIVIDED_BY_RANK)
         return values.sharding.gather(local, self.mesh)
 
@@ -120,7 +119,7 @@ class ShardAccess:
         """Return the norm in float64. If all ranks ask, as in `clip_grad_norm_`, none gathers."""
         whole = None
         if self.is_together and not values.is_whole:
-            self.lockstep.meet_all("a norm of a sharded tensor")
+            self.lockstep.barrier(Label.NORM)
         elif values.key is None or values.is_whole or self.mirrors.applies_to(values):
             whole = self.whole(values)
         else:
@@ -142,7 +141,7 @@ class ShardAccess:
         return total if is_maximum else total ** (1 / order)
 
     def recipe_of(self, values: Values) -> Recipe | None:
-        """Return how to get the present values again before the next meeting, or None."""
+        """Return how to get the present values again before the next barrier, or None."""
         if self.is_together or values.is_exposed:
             return None
         if self.mirrors.applies_to(values) and values.key is None:
@@ -187,15 +186,15 @@ class ShardAccess:
             self._latest = None
 
     def relocate(self, values: Values, local: Tensor) -> None:
-        """Keep the same values in other storage. Only between a meeting and `end_write`."""
+        """Keep the same values in other storage. Only between a barrier and `end_write`."""
         values.local = local
         if values.key is not None:
             self._rounds.published[values.key] = Published(local, values.sharding)
 
-    def meet(self, place: str, value: int = 0) -> bool:
-        """Wait for all ranks, ahead of a write. It takes and returns what `meet_all` does."""
+    def barrier(self, label: str, value: int = 0) -> bool:
+        """Wait for all ranks, ahead of a write. It is otherwise as `Lockstep.barrier`."""
         if self._is_after_barrier:
-            self._rounds.note_meeting()
+            self._rounds.note_barrier()
             return True
         self.mirrors.absorb()
         new = [values for reference in self._new if (values := reference()) is not None]
@@ -203,14 +202,14 @@ class ShardAccess:
         histories = [(v.recipe and v.recipe.history, tuple(v.sharding.shape)) for v in new]
         dropped = sorted(self.dropped)
         fingerprint = zlib.crc32(repr((histories, dropped)).encode(), value)
-        agreed = self.lockstep.meet_all(place, fingerprint)
+        agreed = self.lockstep.barrier(label, fingerprint)
         if not agreed:
             new, dropped = self._reconcile(new, histories, dropped)
         self._new, self._latest = [], None
         for key in dropped:
             self._rounds.published.pop(key, None)
         self.dropped[:] = [key for key in self.dropped if key in self._rounds.published]
-        self._rounds.note_meeting()
+        self._rounds.note_barrier()
         self.publish(new, are_copies=True)
         self.mirrors.unpin()
         return agreed
@@ -230,14 +229,14 @@ class ShardAccess:
         alone = [v for name, v in by_name.items() if name not in shared and _has_recipe(v)]
         alone += [self._by_key.pop(key) for key in dropped if key in self._by_key]
         wholes = [self.whole(values).clone() for values in alone]
-        self.lockstep.meet_all("the end of a comparison of sharded tensors")
+        self.lockstep.barrier(Label.COMPARISON_END)
         for values, whole in zip(alone, wholes, strict=True):
             values.become_whole(whole)
         first_ranks_order = everyone[0][0]
         return [by_name[name] for name in first_ranks_order if name in shared], dropped
 
     def end_write(self, made: Iterable[Values | None] = ()) -> None:
-        """End the write that `meet` began, on all ranks.
+        """End the write that `barrier` began, on all ranks.
 
         `made` are new tensors, as for `publish`.
         """
@@ -247,12 +246,12 @@ class ShardAccess:
         self.mirrors.refresh()
 
     @contextlib.contextmanager
-    def writing(self, targets: Sequence[Values], place: str = WRITING) -> Iterator[None]:
+    def writing(self, targets: Sequence[Values], label: str = Label.WRITE) -> Iterator[None]:
         """Surround a write to the targets' shards. All ranks must, unless the targets are whole."""
         owners = [values.owner for values in targets if values.owner is not None]
-        meets = not (self.is_together or all(values.is_whole for values in targets))
-        if meets:
-            self.meet(place)
+        needs_barrier = not (self.is_together or all(values.is_whole for values in targets))
+        if needs_barrier:
+            self.barrier(label)
         else:
             self.mirrors.absorb(targets)
             self._written += sum(v.key**2 for v in targets if v.key and not v.is_whole)
@@ -264,14 +263,14 @@ class ShardAccess:
             self._latest = None
             for owner in owners:
                 owner.after_write()
-        if meets:
+        if needs_barrier:
             self._rounds.note_write()
         self.mirrors.refresh(targets)
 
     @contextlib.contextmanager
-    def together(self, place: str) -> Iterator[None]:
+    def together(self, label: str) -> Iterator[None]:
         """Surround code that all ranks run alike. Follow it with `end_write`."""
-        self.meet(place)
+        self.barrier(label)
         with self.mirrors.suspended():
             self.is_together, self._written = True, 0
             try:
@@ -281,8 +280,8 @@ class ShardAccess:
                 self.is_together = False
 
     @contextlib.contextmanager
-    def having_met(self) -> Iterator[None]:
-        """Surround a write that follows a meeting at once, with no read in between."""
+    def after_barrier(self) -> Iterator[None]:
+        """Surround a write that follows a barrier at once, with no read in between."""
         before, self._is_after_barrier = self._is_after_barrier, True
         try:
             yield

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.upstream import (
@@ -18,7 +19,6 @@ from lightning_sharded.tensors.whole import (
     operations,  # noqa: F401  (it fills DISPATCH)
     upstream,
 )
-from lightning_sharded.tensors.whole.access import WRITING
 from lightning_sharded.tensors.whole.proxies import FUNCTION_RULES, LogicalTensor, Proxy, Rule
 from lightning_sharded.tensors.whole.values import Recipe, Values, caller
 from lightning_sharded.tensors.whole.writes import compare_operands, constants_in, is_ranks_own
@@ -132,7 +132,7 @@ def values_like(model: Values, source: Tensor) -> Values:
     values = Values(access, sharding, shard, whole.device)
     values.is_shared = model.is_shared
     if not (access.is_together or values.is_whole):
-        access.meet(WRITING)
+        access.barrier(Label.WRITE)
         access.publish([values], are_copies=True)
     if upstream.storage_users(whole) > 1 and 0 not in whole.stride() and not whole.is_inference():
         access.mirrors.attach(values, whole)

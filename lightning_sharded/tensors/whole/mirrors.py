@@ -21,7 +21,7 @@ class Mirror:
 
     whole: Tensor
     last_synced: Tensor
-    is_pinned: bool = False  # Someone has its address, so it stays until the ranks next meet.
+    is_pinned: bool = False  # Someone has its address, so it stays until the next barrier.
 
     def was_written(self) -> bool:
         """Whether it has changed since it was last equal to the shards."""

@@ -129,7 +129,7 @@ def _write(
     }
     reads_nothing = combine is None and base in ELEMENTWISE and len(shardings) == 1
     reads_nothing &= not any(isinstance(tensor, LogicalView) for tensor in tensors)
-    with access.having_met() if reads_nothing else contextlib.nullcontext():
+    with access.after_barrier() if reads_nothing else contextlib.nullcontext():
         return _run(access, operation, args, kwargs, combine)
 
 
@@ -246,7 +246,7 @@ def _for_each(
     args: Arguments,
     kwargs: Options,
 ) -> Any:
-    """With one meeting for the whole list."""
+    """With one barrier for the whole list."""
     proxies = [tensor for row in rows for tensor in row if isinstance(tensor, Proxy)]
     is_offloaded = any(proxy._sharded_values.is_offloaded for proxy in proxies)
     access.mirrors.absorb(proxy._sharded_values for proxy in proxies)
@@ -314,7 +314,7 @@ def _one_by_one(
 def _own_parts(model: LogicalTensor, arguments: tuple[Arguments, Options]) -> Any:
     """Two functions, for this rank's parts of the positional and of the keyword arguments.
 
-    What must be read is read now. Shards are looked up late, since a meeting may move them.
+    What must be read is read now. Shards are looked up late, since a barrier may move them.
     """
     values = model._sharded_values
     access, sharding, device = values.access, values.sharding, values.local.device
@@ -334,7 +334,7 @@ def _own_parts(model: LogicalTensor, arguments: tuple[Arguments, Options]) -> An
         if id(tensor) in parts:
             return parts[id(tensor)]
         operand: Values = tensor._sharded_values  # type: ignore[attr-defined]
-        if operand.sharding != values.sharding:  # The meeting found that only some ranks hold it.
+        if operand.sharding != values.sharding:  # The barrier found that only some ranks hold it.
             return values.sharding.share_of(operand.local).to(device)
         return operand.local.to(device)
 
@@ -350,7 +350,7 @@ def _plain(tensor: Tensor) -> Tensor:
 def _recipe_after(
     operation: Any, target: LogicalTensor, args: Arguments, kwargs: Options
 ) -> Recipe | None:
-    """For a write to a new tensor, which needs no meeting: perhaps no other rank has made it."""
+    """For a write to a new tensor, which needs no barrier: perhaps no other rank has made it."""
     values = target._sharded_values
     earlier = values.access.recipe_of(values) if values.key is None else None
     if earlier is None:

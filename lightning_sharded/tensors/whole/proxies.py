@@ -95,7 +95,7 @@ class Proxy(LazyTensor):
         return self.view_of(self._sharded_values.access.mirrors.of(self._sharded_values)).detach()
 
     def _addressable(self) -> Tensor:
-        """Memory that lasts until the layer returns, or else until the ranks next meet."""
+        """Memory that lasts until the layer returns, or else until the next barrier."""
         values = self._sharded_values
         whole = values.owner.in_use() if values.owner is not None else None
         return self.view_of(values.access.mirrors.of(values, True) if whole is None else whole)

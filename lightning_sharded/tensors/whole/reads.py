@@ -31,12 +31,12 @@ from lightning_sharded.tensors.sharding import Sharding
 # In seconds. A late rank is worth waiting for as long as the way through the host would take.
 FIRST_CALL, FIRST_CALL_PER_RANK = 0.005, 0.0002
 LEAST_PATIENCE, HOST_BYTES_PER_SECOND = 0.05, 2e8
-# A write through `to_local()` has no meeting before it, and a late rank may yet have to make it.
+# A write through `to_local()` has no barrier before it, and a late rank may yet have to make it.
 PATIENCE_IF_EXPOSED = 10.0
 _POLL = 0.001
 # torch deals streams from a pool of 32 for each priority. NCCL has 0 or -3, and FSDP2 has -1.
 _OWN_PRIORITY = -2
-_WRITES_PER_MEETING = 8  # at most
+_WRITES_PER_BARRIER = 8  # at most
 _UNKNOWN = torch.iinfo(torch.long).max
 
 
@@ -60,7 +60,7 @@ class Unfinished(NamedTuple):
 
 class _State(IntEnum):
     ELSEWHERE = 0  # The main thread may be doing anything.
-    PAUSED = 1  # It waits at a meeting, and starts no collective until the round is over.
+    PAUSED = 1  # It waits at a barrier, and starts no collective until the round is over.
     READING = 2
     NORM = 3  # as READING, but a norm of each part will do
     WITHOUT_MODEL = 4
@@ -89,9 +89,9 @@ class Reads:
         self._written: Any = None  # the device's event for the latest write
         channel.subscribe(Topic.READ, self._answer_for_main_thread)
 
-    def note_meeting(self) -> None:
-        """Note that all ranks have met, so that their counts agree even after an error."""
-        self.progress += _WRITES_PER_MEETING - self.progress % _WRITES_PER_MEETING
+    def note_barrier(self) -> None:
+        """Note that a barrier is over, after which the ranks' counts agree even after an error."""
+        self.progress += _WRITES_PER_BARRIER - self.progress % _WRITES_PER_BARRIER
 
     def note_write(self) -> None:
         """Call it once this rank's part of a write is queued on the device."""
@@ -257,7 +257,7 @@ class Reads:
                     time.sleep(_POLL)
 
     def _take_part_if_gone(
-        self, reader: int, deadline: float, progress: int, meetings: int, peer_meetings: int
+        self, reader: int, deadline: float, progress: int, rounds: int, peer_rounds: int
     ) -> None:
         lockstep, mesh = self._lockstep(), self._mesh
         state = _State.WITHOUT_MODEL
@@ -265,7 +265,7 @@ class Reads:
             if self.progress < progress:
                 return
             is_peer = reader in mesh.same_batch.global_ranks
-            has_passed = lockstep.rounds > meetings or (is_peer and peers.rounds > peer_meetings)
+            has_passed = lockstep.rounds > rounds or (is_peer and peers.rounds > peer_rounds)
             is_waiting = lockstep.is_waiting or peers.is_waiting
             position = (self.progress, self._own_reads, lockstep.rounds, peers.rounds, is_waiting)
             # Where the main thread has not moved since the last read, it is not waited for again.

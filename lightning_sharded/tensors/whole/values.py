@@ -63,7 +63,7 @@ class Values:
     recipe: Recipe | None = None  # for as long as it has no key
     owner: Owner | None = None
     is_shared = False  # as a weight is. A copy of one may become each rank's own instead.
-    is_exposed = False  # to writes that the ranks do not meet for
+    is_exposed = False  # to writes with no barrier before them
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class Values:
         self.is_shared = False
 
     def expose(self) -> None:
-        """Note that from now on a shard may change with no meeting before it."""
+        """Note that from now on a shard may change with no barrier before it."""
         self.is_exposed = True
         self.access.forget_latest()
 

@@ -17,11 +17,12 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.rng import is_freshly_seeded, torch_fingerprint
 from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.replicas import broadcast_from_first, checksum, weighted_mean
 from lightning_sharded.tensors.upstream import tree_leaves
-from lightning_sharded.tensors.whole.access import WRITING, ShardAccess
+from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.proxies import values_of
 
 Combine = Callable[[Tensor], Tensor]
@@ -42,13 +43,13 @@ def constants_in(arguments: Any) -> list[Any]:
 def compare_operands(
     access: ShardAccess, tensors: Sequence[Tensor], constants: Sequence[Any]
 ) -> Combine | None:
-    """Meet, and return None if all ranks are about to write the same. A collective.
+    """Hold a barrier, and return None if all ranks are about to write the same. A collective.
 
     It waits for the device if a tensor is a rank's own.
     """
     described = [constants, [getattr(values_of(tensor), "key", None) for tensor in tensors]]
-    agreed = access.meet(WRITING, zlib.crc32(repr(described).encode()))
-    # The meeting has made whole what only some ranks hold.
+    agreed = access.barrier(Label.WRITE, zlib.crc32(repr(described).encode()))
+    # The barrier has made whole what only some ranks hold.
     own = [materialized(tensor) for tensor in tensors if is_ranks_own(tensor)]
     if agreed and not own:
         return None
@@ -56,7 +57,7 @@ def compare_operands(
         return partial(mean_over_batches, access)
     keys = [getattr(values_of(tensor), "key", None) for tensor in tensors]
     description = repr([constants, keys, [(tuple(each.shape), checksum(each)) for each in own]])
-    if access.lockstep.meet_all(WRITING, zlib.crc32(description.encode())):
+    if access.lockstep.barrier(Label.WRITE, zlib.crc32(description.encode())):
         return None
     mesh = access.mesh
     # A rank's own generators are freshly seeded, until it draws. The first may have shared ones.
@@ -70,7 +71,7 @@ def compare_operands(
 def first_ranks(access: ShardAccess, tensor: Tensor) -> Tensor:
     """A `Combine` that takes rank 0's values."""
     shared = tensor.clone(memory_format=torch.contiguous_format)
-    access.lockstep.meet_all(WRITING)
+    access.lockstep.barrier(Label.WRITE)
     with access.mesh.own_world_collectives():
         broadcast_from_first([shared], access.mesh.world.group, access.mesh.device)
     return shared
@@ -81,7 +82,7 @@ def mean_over_batches(access: ShardAccess, tensor: Tensor) -> Tensor:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return first_ranks(access, tensor)
     mesh = access.mesh
-    access.lockstep.meet_all(WRITING)
+    access.lockstep.barrier(Label.WRITE)
     mean = weighted_mean(tensor.to(mesh.device), access.samples, mesh.gradient_average.group)
     broadcast_from_first([mean], mesh.tensor_parallel.group, mesh.device)
     return mean.to(tensor.device)

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.runtime.sharded_model import ShardedModel
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class Culprits:
     def slowest_rank(self, elapsed: float, waited: float) -> int:
         """Return the rank that has waited least, and name it if that matters. A collective."""
         own = elapsed - waited, elapsed, socket.gethostname()
-        self._sharded.lockstep.meet("a report of throughput")
+        self._sharded.lockstep.barrier(Label.THROUGHPUT)
         busy, spans, hosts = zip(*gather_objects(own, self._mesh.world.control), strict=True)
         rank = busy.index(max(busy))
         delay = (busy[rank] - sorted(busy)[(len(busy) - 1) // 2]) / spans[rank]

@@ -17,6 +17,8 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from torchmetrics import Metric
 
 from lightning_sharded.comm.agreement import extremes, gather_objects
+from lightning_sharded.comm.lockstep.labels import Label
+from lightning_sharded.comm.lockstep.protocol import Among
 from lightning_sharded.data.loaders import RankLoader
 from lightning_sharded.data.peers import count_samples
 from lightning_sharded.data.samplers import batch_size_of
@@ -56,7 +58,7 @@ class LoggedMetrics:
         self._awaits_first_step, self._position = True, (0, 0)
         if self._values is not None and not self._trainer.training:
             self._values.begin_loop()
-            self._exchange("the start of an evaluation")
+            self._exchange(Label.EVALUATION_LOGS)
 
     def run_step(self, step: Callable[[], Any]) -> Any:
         """Run a step. Hooks before a loop's first one, and that step, make metrics too."""
@@ -126,7 +128,7 @@ class LoggedMetrics:
         self._repeat.close()
         self._values.end_batch()
         if self._trainer.training and self._reads_step_values():
-            self._exchange("the end of a training batch")
+            self._exchange(Label.BATCH_END)
 
     def _reads_step_values(self) -> bool:
         """Whether a logger or a scheduler is about to read what a hook may have logged."""
@@ -135,8 +137,8 @@ class LoggedMetrics:
         is_monitored = any(each.reduce_on_plateau and each.interval == "step" for each in configs)
         return is_monitored or (every > 0 and (upstream.stepped_batches(trainer) + 1) % every == 0)
 
-    def _exchange(self, place: str) -> None:
-        self._sharded.batch.exchange_logs(partial(self._lockstep.meet, place, with_peers=False))
+    def _exchange(self, label: str) -> None:
+        self._sharded.batch.exchange_logs(partial(self._lockstep.barrier, label, among=Among.DATA))
 
     def _show_global_loss(self, outputs: dict[str, Any]) -> None:
         """Callbacks such as `LearningRateFinder` go by it."""
@@ -160,8 +162,8 @@ class LoggedMetrics:
             self._find_metrics()
         own = upstream.metrics_awaiting_sync(self._trainer)
         checksum = zlib.crc32(repr(list(own)).encode())
-        meet = partial(self._lockstep.meet, "the end of an epoch", False, checksum)
-        if not self._sharded.batch.exchange_logs(meet):
+        barrier = partial(self._lockstep.barrier, Label.EPOCH_END, checksum, Among.DATA)
+        if not self._sharded.batch.exchange_logs(barrier):
             everyone = gather_objects(own, self._ranks.control)
             wanted = {key: description for each in everyone for key, description in each.items()}
             upstream.await_sync_of(self._trainer, wanted)
@@ -171,9 +173,8 @@ class LoggedMetrics:
         wanted = _NO_LOADER_LEFT if own is None else own
         while True:
             first = wanted
-            if not self._lockstep.meet(
-                "the end of a loader", False, zlib.crc32(repr(own).encode())
-            ):
+            checksum = zlib.crc32(repr(own).encode())
+            if not self._lockstep.barrier(Label.LOADER_END, checksum, Among.DATA):
                 first, _ = extremes(wanted, self._ranks.control)
             if first != _NO_LOADER_LEFT:
                 end_loader(first)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.upstream import is_traced
 from lightning_sharded.parallel.tensor.activations.gather import GatherInOrder, divert_gradient
 from lightning_sharded.parallel.tensor.activations.upstream import unchecked_apply
@@ -232,7 +233,7 @@ class SplitTensor(LazyTensor):
         def on_part(grad: Tensor | None) -> Tensor | None:
             if grad is None:  # Only other views of the same tensor were used.
                 return None
-            peers.meet(_GATHERING, even_in_step=True)
+            peers.barrier(Label.SPLIT_ACTIVATION, even_in_step=True)
             changed = hook(gather_parts(grad, cut, peers.group, peers.order))
             return None if changed is None else cut.part(changed, peers.rank, peers.size)
 
@@ -251,7 +252,7 @@ class SplitTensor(LazyTensor):
     def _announce_gather(self) -> None:
         self.peers.lazy_gathers += 1
         if not is_traced(self.part):
-            self.peers.meet(_GATHERING, even_in_step=True)
+            self.peers.barrier(Label.SPLIT_ACTIVATION, even_in_step=True)
 
     def _gather(self) -> Tensor:
         self._announce_gather()
@@ -300,9 +301,6 @@ class SplitTensor(LazyTensor):
         self._announce_gather()
         whole: Tensor = GatherInOrder.apply(self.part.detach(), self.cut, self.peers, [])
         return whole
-
-
-_GATHERING = "a use of a split activation"
 
 
 def _writes_to(tensor: Tensor) -> int:

@@ -251,7 +251,7 @@ class Region:
                     f'where its stored sizes do not fit. Set "{self.path}": "replicate" in '
                     "tp_plan, or call the module itself."
                 )
-            self.peers.meet(f"a call of a layer of {self.path}")
+            self.peers.barrier(f"a call of a layer of {self.path}")
             self._switch(split=False)
         return self._is_split
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.upstream import is_traced
 from lightning_sharded.parallel.tensor.activations.rules.common import (
     Arguments,
@@ -41,7 +42,7 @@ def _of_own_tokens(func: Any, logits: SplitTensor, target: Tensor, kwargs: Optio
     losses = func(logits.part, own_share(target, cut, peers), **kwargs | {"reduction": "none"})
     if kwargs["reduction"] == "none":
         return like(logits, losses, cut)
-    peers.meet("a cross-entropy of split logits")
+    peers.barrier(Label.SPLIT_LOSS)
     wide = torch.promote_types(losses.dtype, torch.float32)
     total: Tensor = ReduceFromTensorParallel.apply(losses.sum(dtype=wide), peers)
     if kwargs["reduction"] == "mean":
@@ -63,7 +64,7 @@ def _of_own_classes(logits: SplitTensor, target: Tensor, kwargs: Options) -> Ten
         wanted = (1 - smoothing) * wanted + smoothing / classes * part.sum(1)
     normalizers = [torch.zeros_like(wanted)] * peers.size
     normalizers[peers.rank] = part.logsumexp(1)
-    peers.meet("a cross-entropy of split logits", even_in_step=True)
+    peers.barrier(Label.SPLIT_LOSS, even_in_step=True)
     joined = ReduceFromTensorParallel.apply(torch.stack([wanted, *normalizers]), peers)
     loss: Tensor = (joined[1:].logsumexp(0) - joined[0]).masked_fill(~counted, 0)
     if kwargs["reduction"] != "none":

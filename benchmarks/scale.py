@@ -36,9 +36,9 @@ from lightning_sharded.parallel.tensor.apply import apply_plan
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.planning.offline import CPU, resolve_offline
-from lightning_sharded.sharding.backends.fsdp2.unit import FSDP2Sharder
+from lightning_sharded.sharding.backends.fsdp2.unit import FSDP2Engine
 from lightning_sharded.sharding.options import EngineOptions, ShardingInput
-from lightning_sharded.sharding.sharded_engine import ShardedEngine
+from lightning_sharded.sharding.sharding_manager import ShardingManager
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.shards import sharding_of
 
@@ -81,11 +81,11 @@ def set_up(sizes, dp):
     cuts, layers = apply_plan(
         model, plan, Peers(mesh.tensor_parallel.group), CheckGroup(mesh.tensor_parallel, CPU)
     )
-    sharder = FSDP2Sharder(mesh, EngineOptions())
-    lockstep = Lockstep(mesh.gradient_average, mesh.same_batch, sharder.server)
+    engine = FSDP2Engine(mesh, EngineOptions())
+    lockstep = Lockstep(mesh.gradient_average, mesh.same_batch, engine.server)
     with mock.patch.object(SideChannel, "_listen"):  # A fake group would hand it noise at once.
-        engine = ShardedEngine(model, sharder, lockstep, lambda _: None, lambda _: False)
-    engine.shard(model, ShardingInput(untouched, cuts, layers, compiled={}))
+        manager = ShardingManager(model, engine, lockstep, lambda _: None, lambda _: False)
+    manager.shard(model, ShardingInput(untouched, cuts, layers, compiled={}))
     figures = {
         "set-up": time.perf_counter() - started,
         "share": sum(p.to_local().nbytes for p in model.parameters()),

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_sharded.advisor.memory import Conditions, Memory, peak_memory
-from lightning_sharded.advisor.plans import can_prove_by_values, plan_at
+from lightning_sharded.advisor.plans import can_check_by_values, plan_at
 from lightning_sharded.advisor.sample import Sample, short_sample, whole_sample
 from lightning_sharded.advisor.state import State, state_at
 from lightning_sharded.advisor.trace import CannotTrace, Step, Trace, Tracer
@@ -70,7 +70,7 @@ class Estimator:
         """Return the layout's plan, or raise a PlanError. Only small blocks get `by_values`."""
         key = layout.tp, layout.cp
         if key not in self._plans:
-            by_values = by_values and can_prove_by_values(self.model, layout)
+            by_values = by_values and can_check_by_values(self.model, layout)
             # A user's plan may name the blocks that the short copy lacks.
             sample = Sample(self.model, {}) if self.settings.tp_plan else self._short_sample
             plan = plan_at(sample.model, self.settings, layout, by_values)

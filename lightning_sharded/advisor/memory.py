@@ -74,8 +74,8 @@ class _Replay:
         self._in_flight = 0  # those of the unit before
 
     def note(self, activations: int, scratch: int = 0) -> None:
-        at_rest = self._fixed + min(self._gradients, self._all_gradients)
-        state = self._state.buffers + (0 if self._conditions.offloads else at_rest)
+        sharded_param = self._fixed + min(self._gradients, self._all_gradients)
+        state = self._state.buffers + (0 if self._conditions.offloads else sharded_param)
         working = self._resident + self._gathered + self._unreduced + self._in_flight + scratch
         if state + working + activations > self.peak.total:
             self.peak = Memory(state, working, activations)

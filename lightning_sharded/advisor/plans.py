@@ -1,4 +1,4 @@
-"""A layout's plan, also for blocks that are too large to prove on this machine."""
+"""A layout's plan, also for blocks that are too large to check on this machine."""
 
 import contextlib
 
@@ -10,22 +10,26 @@ from lightning_sharded.comm.layout import Layout
 from lightning_sharded.parallel.context.planning import with_exchanges
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.plan import Plan
-from lightning_sharded.parallel.tensor.planning.offline import CPU, prover_in_threads
-from lightning_sharded.parallel.tensor.planning.resolve import Prover, prove, resolve_with
+from lightning_sharded.parallel.tensor.planning.offline import CPU, checker_in_threads
+from lightning_sharded.parallel.tensor.planning.resolve import (
+    Checker,
+    find_adaptation,
+    resolve_with,
+)
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.sharding.units.grouping import choose_units
 
-# A proof by values holds the largest layer once for each rank, in fp32, and its gradient.
-MOST_PROVED_ELEMENTS = 2**26
+# A check by values holds the largest layer once for each rank, in fp32, and its gradient.
+MOST_CHECKED_ELEMENTS = 2**26
 
 
-def can_prove_by_values(model: nn.Module, layout: Layout) -> bool:
-    """Whether a proof with real numbers is quick, and fits in a small machine."""
+def can_check_by_values(model: nn.Module, layout: Layout) -> bool:
+    """Whether a check with real numbers is quick, and fits in a small machine."""
     sizes = (
         sum(parameter.numel() for member in members for parameter in member.parameters(False))
         for members in choose_units(model).values()
     )
-    return max(sizes, default=0) * layout.cp * layout.tp <= MOST_PROVED_ELEMENTS
+    return max(sizes, default=0) * layout.cp * layout.tp <= MOST_CHECKED_ELEMENTS
 
 
 def plan_at(model: nn.Module, settings: Settings, layout: Layout, by_values: bool) -> Plan:
@@ -33,15 +37,15 @@ def plan_at(model: nn.Module, settings: Settings, layout: Layout, by_values: boo
 
     Without `by_values`, a block passes if it runs split and its results have the right shapes.
     """
-    prover = prover_in_threads if by_values else _prover_by_shapes
+    checker = checker_in_threads if by_values else _checker_by_shapes
     with contextlib.nullcontext() if by_values else ShapeOnlyMode():
-        plan = resolve_with(model, settings.tp_plan, layout.tp, CPU, prover(model, layout.tp))
+        plan = resolve_with(model, settings.tp_plan, layout.tp, CPU, checker(model, layout.tp))
         if layout.cp == 1:
             return plan
-        among_all_peers = prover(model, layout.cp * layout.tp)
+        among_all_peers = checker(model, layout.cp * layout.tp)
         return with_exchanges(model, plan, settings.tp_plan, layout, CPU, among_all_peers)
 
 
-def _prover_by_shapes(model: nn.Module, ranks: int) -> Prover:
+def _checker_by_shapes(model: nn.Module, ranks: int) -> Checker:
     group = CheckGroup(absent_axis(ranks), CPU, shares_generators=True)
-    return lambda block: [prove(model, block, group)]
+    return lambda block: [find_adaptation(model, block, group)]

@@ -136,7 +136,9 @@ class Tracer:
             return [modules[path] for path in paths if path in modules]
 
         kept = [block for block in plan.blocks if block.path in modules]
-        plan = replace(plan, blocks=[replace(b, proved=True, proved_with=_ANY_CALL) for b in kept])
+        plan = replace(
+            plan, blocks=[replace(b, checked=True, checked_with=_ANY_CALL) for b in kept]
+        )
         peers = Peers(mesh.tensor_parallel.group, settings.sequence_parallel, settings.split_logits)
         context = None
         if mesh.layout.cp > 1:
@@ -166,7 +168,7 @@ class Tracer:
 
 
 class _AnyCall(frozenset[object]):
-    """As a block's `proved_with`, it keeps the check on the first batch out of the trace."""
+    """As a block's `checked_with`, it keeps the check on the first batch out of the trace."""
 
     def __ge__(self, other: object) -> bool:
         return True

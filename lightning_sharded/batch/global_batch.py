@@ -35,7 +35,7 @@ from lightning_sharded.batch.sample_loops import LoopSigns
 from lightning_sharded.batch.tracing import Tracer
 from lightning_sharded.batch.watch import Watch
 from lightning_sharded.comm.agreement import gather_objects
-from lightning_sharded.sharding.engine import Engine
+from lightning_sharded.sharding.manager import ParameterManager
 from lightning_sharded.tensors.lazy import materialized
 
 _LOSS = "the loss"
@@ -103,18 +103,18 @@ class GlobalBatch:
 
     def __init__(
         self,
-        engine: Engine,
+        manager: ParameterManager,
         backward: Callable[[Callable[..., Any], Tensor], bool],
         optimizers: Iterable[Optimizer],
     ) -> None:
         self._optimizers = optimizers
         self.rounds_at_backward = 0  # of the lockstep protocol
-        self._engine, self._mesh = engine, engine.mesh
-        self._is_divided = engine.mesh.distinct_batches.size > 1
-        self.tracer, self.buffers = Tracer(), Buffers(engine.mesh)
+        self._manager, self._mesh = manager, manager.mesh
+        self._is_divided = manager.mesh.distinct_batches.size > 1
+        self.tracer, self.buffers = Tracer(), Buffers(manager.mesh)
         self.watch = Watch(self.tracer, self.buffers, backward, self._note_sampling)
         # A recomputation is not watched, and must run the same graph as the forward pass did.
-        engine.run_compiled_blocks_in(partial(self.watch.switched, False))
+        manager.run_compiled_blocks_in(partial(self.watch.switched, False))
         self._samples = 1
         self.logs: Logs | None = None
         self.latest_loss: tuple[Tensor | None, Tensor] | None = None  # this rank's, and the global
@@ -129,7 +129,7 @@ class GlobalBatch:
     ) -> None:
         """Get ready for a fit or an evaluation."""
         self._setting, self._loss, self.logs = loss_weight, None, None
-        self._weights = LossWeights(self._engine, loss_weight) if loss_weight else None
+        self._weights = LossWeights(self._manager, loss_weight) if loss_weight else None
         self.buffers.take_up(model, local_batchnorm)
         if self.is_watched:
             self.watch.take_up(model)
@@ -142,7 +142,7 @@ class GlobalBatch:
     @samples.setter
     def samples(self, samples: int) -> None:
         self._samples = self.tracer.loops.samples = samples
-        self._engine.note_samples(samples)
+        self._manager.note_samples(samples)
 
     @property
     def is_watched(self) -> bool:
@@ -154,11 +154,11 @@ class GlobalBatch:
         self.samples, self.shares_gradients = samples, False
         self.tracer.begin_batch(samples, batch)
         self.buffers.has_sampled = False
-        self._engine.note_sampling(False)
+        self._manager.note_sampling(False)
 
     def _note_sampling(self) -> None:
         self.buffers.has_sampled = True
-        self._engine.note_sampling(True)
+        self._manager.note_sampling(True)
 
     def count_items(self, batch: Any) -> None:
         """Name the batch whose backward passes follow, for a `loss_weight` that counts it."""
@@ -192,7 +192,7 @@ class GlobalBatch:
         """Hold a barrier, exchange the values that were logged, and return what `barrier` did."""
         if self.logs is None:
             return barrier()
-        lockstep, scalars = self._engine.lockstep, self.logs.take_pending()
+        lockstep, scalars = self._manager.lockstep, self.logs.take_pending()
         lockstep.attachment = fingerprint(scalars)
         agreed = barrier()
         with self.watch.switched(False):
@@ -234,28 +234,28 @@ class GlobalBatch:
 
     @contextlib.contextmanager
     def backward(
-        self, engines: Callable[[], contextlib.AbstractContextManager[None]]
+        self, managers: Callable[[], contextlib.AbstractContextManager[None]]
     ) -> Iterator[None]:
-        """Surround a backward pass. `engines()` is a context that starts with a barrier."""
-        lockstep, effects = self._engine.lockstep, list[_Effects]()
+        """Surround a backward pass. `managers()` is a context that starts with a barrier."""
+        lockstep, effects = self._manager.lockstep, list[_Effects]()
         with contextlib.ExitStack() as stack:
             if self._is_divided:
                 scalars = [] if self.logs is None else self.logs.take_pending()
                 scalars += [self._loss[0]] if self._loss and self.samples else []
                 own = self._take_effects()
                 lockstep.attachment = fingerprint(scalars, own)
-            stack.enter_context(engines())
+            stack.enter_context(managers())
             self.rounds_at_backward = lockstep.rounds
             if self._is_divided:
                 effects = self._exchange(scalars, own, lockstep.has_shared_attachment)
             if (has_items := self._has_items()) is not None:
-                stack.enter_context(self._engine.gradients_dropped_unless(has_items))
+                stack.enter_context(self._manager.gradients_dropped_unless(has_items))
             yield
         self.buffers.share([each.buffers for each in effects], self.samples)
-        self._engine.share_written_weights([each.weights for each in effects])
+        self._manager.share_written_weights([each.weights for each in effects])
 
     def _take_effects(self) -> _Effects:
-        changes, weights = self.buffers.take_changes(), self._engine.take_written_weights()
+        changes, weights = self.buffers.take_changes(), self._manager.take_written_weights()
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         rates = sorted(float(lr) for group in groups if isinstance(lr := group.get("lr"), Real))
         return _Effects(changes if self.samples else (), weights, tuple(rates))
@@ -303,7 +303,7 @@ class GlobalBatch:
     def end_window(self) -> None:
         """Note that an optimizer has stepped, or has skipped its step."""
         self.tracer.has_synced_a_count = False
-        self._engine.note_sampling(True)  # We may not see what follows.
+        self._manager.note_sampling(True)  # We may not see what follows.
         if self._weights is not None:
             self._weights.end_window()
 

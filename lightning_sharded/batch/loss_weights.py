@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.optim.upstream import foreach_scale
-from lightning_sharded.sharding.engine import Engine
+from lightning_sharded.sharding.manager import ParameterManager
 
 Count = Callable[[Any], Any]
 IGNORED_LABEL = -100
@@ -53,8 +53,8 @@ def checked_count(setting: object) -> Count | Literal[False] | None:
 class LossWeights:
     """Follows the accumulation windows of one run. All ranks must call each method."""
 
-    def __init__(self, engine: Engine, count: Count) -> None:
-        self._engine, self._count_of = engine, count
+    def __init__(self, manager: ParameterManager, count: Count) -> None:
+        self._manager, self._count_of = manager, count
         self.own: Tensor | None = None  # this rank's count in the current batch
         self._is_counted = False  # whether the window has that batch
         self._batches = 0
@@ -67,7 +67,7 @@ class LossWeights:
         if not (is_number or getattr(count, "shape", None) in ((), (1,))):
             raise ValueError(f"loss_weight returned {count!r}. It must return a number from 0 up.")
         own = torch.as_tensor(count, dtype=torch.float64).detach().reshape(())
-        self.own = own.to(self._engine.mesh.device, non_blocking=own.is_cpu)
+        self.own = own.to(self._manager.mesh.device, non_blocking=own.is_cpu)
         self._is_counted = False
 
     def weighted(self, loss: Tensor, parameters: Iterable[Tensor], window: int | None) -> Tensor:
@@ -82,16 +82,16 @@ class LossWeights:
                 "loss_weight needs a batch. Call fabric.backward(loss, batch=batch)."
             )
         if not self._is_counted:
-            with self._engine.writing(Label.LOSS_WEIGHTING), torch.no_grad():
+            with self._manager.writing(Label.LOSS_WEIGHTING), torch.no_grad():
                 self._add_to_window(self.own, parameters, window)
-        ranks = self._engine.mesh.distinct_batches.size  # The engine takes a mean over them.
+        ranks = self._manager.mesh.distinct_batches.size  # The engine takes a mean over them.
         return loss * (self.own * self._per_item * ranks).to(loss.device, loss.dtype)
 
     def _add_to_window(self, own: Tensor, parameters: Iterable[Tensor], window: int | None) -> None:
-        ranks, items = self._engine.mesh.distinct_batches, own.clone()
+        ranks, items = self._manager.mesh.distinct_batches, own.clone()
         if ranks.size > 1:
             dist.all_reduce(items, group=ranks.group)
-        shards = self._engine.gradient_terms(dict.fromkeys(parameters))
+        shards = self._manager.gradient_terms(dict.fromkeys(parameters))
         if not shards:  # The loop has dropped the gradients.
             self._batches = 0
         if self._batches:

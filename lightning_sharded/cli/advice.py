@@ -15,7 +15,7 @@ from lightning_sharded.runtime.out_of_memory import as_flags
 # Of a device's memory. The rest is for CUDA, NCCL, fragmentation and the estimate's own error.
 USABLE_SHARE = 0.9
 MOST_ROWS = 10
-SWITCHES = ("activation_checkpointing", "sequence_parallel", "split_logits")
+MEMORY_OPTIONS = ("activation_checkpointing", "sequence_parallel", "split_logits")
 
 
 @dataclass
@@ -116,7 +116,7 @@ def _table(ranked: Sequence[Estimate], node_size: int) -> Iterator[str]:
 
 
 def _options(choice: Choice) -> str:
-    names = [name for name in SWITCHES if getattr(choice.settings, name)]
+    names = [name for name in MEMORY_OPTIONS if getattr(choice.settings, name)]
     if isinstance(budget := choice.settings.resident_bytes, int):
         names.append(f"resident_bytes={_as_argument(budget)}")
     return ", ".join(names)
@@ -148,7 +148,7 @@ def _strategy_arguments(best: Choice, given: Choice) -> dict[str, Any]:
         return {
             "context_parallel_size": (layout.cp, 1),
             "replicate_size": (layout.replicas, 1),
-            **{name: (getattr(settings, name), False) for name in SWITCHES},
+            **{name: (getattr(settings, name), False) for name in MEMORY_OPTIONS},
             "resident_bytes": (budget if budget == "auto" else _as_argument(budget), "auto"),
         }
 

@@ -20,7 +20,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningCLI
 
 from lightning_sharded.advisor.estimator import Choice, Estimator
-from lightning_sharded.advisor.plans import can_prove_by_values
+from lightning_sharded.advisor.plans import can_check_by_values
 from lightning_sharded.advisor.search import Search
 from lightning_sharded.advisor.state import count_moments, steps_all_at_once
 from lightning_sharded.advisor.trace import CannotTrace
@@ -157,7 +157,7 @@ def _report(options: argparse.Namespace, arguments: list[str]) -> Iterator[str]:
     total = sum(parameter.numel() for parameter in model.parameters())
     yield f"{total:,} parameters on {world} ranks. The plan at {chosen} (data x tensor parallel):"
     yield textwrap.indent(str(plan), "  ")
-    if plan.blocks and not can_prove_by_values(model, chosen):
+    if plan.blocks and not can_check_by_values(model, chosen):
         yield "Blocks this large are checked by their shapes here, and by their values in the run."
     yield "\nEach rank's memory, and the weights and gradients that it sends in a step:\n"
     yield from _table_of_state(estimator, chosen, node)

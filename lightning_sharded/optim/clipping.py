@@ -9,30 +9,32 @@ from torch import Tensor
 
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.optim.upstream import foreach_norm, foreach_scale
-from lightning_sharded.sharding.engine import Engine, GradientShard
+from lightning_sharded.sharding.manager import GradientShard, ParameterManager
 
 
-def gradient_norms(engine: Engine, shards: Sequence[GradientShard], norm_type: float) -> Tensor:
+def gradient_norms(
+    manager: ParameterManager, shards: Sequence[GradientShard], norm_type: float
+) -> Tensor:
     """Return the norm of each whole gradient. A collective, for use inside `engine.writing`."""
-    device = engine.mesh.device
+    device = manager.mesh.device
     wide = any(shard.values.dtype == torch.float64 for shard in shards)
     values = [s.values if s.values.numel() else s.values.new_zeros(1) for s in shards]
     each = foreach_norm(values, norm_type, torch.float64 if wide else torch.float32)
     norms = torch.stack([norm.to(device) for norm in each])  # Offloaded shards are on the CPU.
     if math.isinf(norm_type):
-        with engine.mesh.own_world_collectives():
+        with manager.mesh.own_world_collectives():
             dist.all_reduce(norms, dist.ReduceOp.MAX)
         return norms
     copies = torch.tensor([shard.copies for shard in shards]).to(device, non_blocking=True)
     powers = norms.double().pow(norm_type) / copies
-    with engine.mesh.own_world_collectives():
+    with manager.mesh.own_world_collectives():
         dist.all_reduce(powers)
     return powers.pow(1 / norm_type).to(norms.dtype)
 
 
 @torch.no_grad()
 def clip_by_norm(
-    engine: Engine,
+    manager: ParameterManager,
     parameters: Iterable[Tensor],
     limit: float,
     norm_type: float = 2.0,
@@ -42,11 +44,11 @@ def clip_by_norm(
 
     A collective. With `error_if_nonfinite` it waits for the device, and may raise a RuntimeError.
     """
-    with engine.writing(Label.CLIPPING):
-        if not (shards := engine.gradient_shards(parameters)):
+    with manager.writing(Label.CLIPPING):
+        if not (shards := manager.gradient_shards(parameters)):
             return torch.tensor(0.0)
         total: Tensor = torch.linalg.vector_norm(
-            gradient_norms(engine, shards, norm_type), norm_type
+            gradient_norms(manager, shards, norm_type), norm_type
         )
         if error_if_nonfinite and not total.isfinite():
             raise RuntimeError(
@@ -61,8 +63,8 @@ def clip_by_norm(
 
 
 @torch.no_grad()
-def clip_by_value(engine: Engine, parameters: Iterable[Tensor], limit: float) -> None:
+def clip_by_value(manager: ParameterManager, parameters: Iterable[Tensor], limit: float) -> None:
     """Clamp each element of the gradients to plus or minus `limit`. All ranks must call it."""
-    with engine.writing(Label.CLIPPING):
-        for shard in engine.gradient_shards(parameters):
+    with manager.writing(Label.CLIPPING):
+        for shard in manager.gradient_shards(parameters):
             shard.values.clamp_(-limit, limit)

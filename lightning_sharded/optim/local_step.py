@@ -20,7 +20,7 @@ from lightning_sharded.tensors.upstream import as_plain_tensors, local_of, tree_
 from lightning_sharded.tensors.whole.proxies import Proxy
 
 # Each updates an element from that element's own gradient and state. A subclass may not.
-ELEMENTWISE = (
+ELEMENTWISE_OPTIMIZERS = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax),
     *(optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop),
 )
@@ -37,7 +37,7 @@ CPU_FUSABLE_DTYPES = (torch.float32, torch.float64)
 
 def is_elementwise(optimizer: Optimizer) -> bool:
     """Whether it is known to update each element by itself."""
-    return type(optimizer) in ELEMENTWISE or _is_deepspeeds(optimizer)
+    return type(optimizer) in ELEMENTWISE_OPTIMIZERS or _is_deepspeeds(optimizer)
 
 
 def _is_deepspeeds(optimizer: Optimizer) -> bool:

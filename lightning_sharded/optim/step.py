@@ -20,7 +20,7 @@ from lightning_sharded.optim.muon import distributed_muon, is_torchs_muon
 from lightning_sharded.optim.quantized_step import can_step_on_blocks, on_blocks
 from lightning_sharded.optim.state import parameters_of, shard_whole_state, state_tensors
 from lightning_sharded.optim.upstream import around_update
-from lightning_sharded.sharding.engine import Engine
+from lightning_sharded.sharding.manager import ParameterManager
 from lightning_sharded.sharding.weights.working import current_parameter
 from lightning_sharded.tensors.whole.proxies import values_of
 
@@ -41,7 +41,7 @@ class Loop(Protocol):
         """Note that an optimizer has stepped."""
 
 
-def wrap_step(optimizer: Optimizer, engine: Engine, loop: Loop) -> None:
+def wrap_step(optimizer: Optimizer, manager: ParameterManager, loop: Loop) -> None:
     """Make the optimizer's `step` right for the engine's parameters. Call it once.
 
     Step hooks and closures see the real parameters. Outside its step, nothing changes.
@@ -50,7 +50,7 @@ def wrap_step(optimizer: Optimizer, engine: Engine, loop: Loop) -> None:
 
     @functools.wraps(own_step)  # A scheduler looks for its own mark on it.
     def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        result = _Step(optimizer, engine, loop).run(own_step, args, kwargs)
+        result = _Step(optimizer, manager, loop).run(own_step, args, kwargs)
         loop.end_window()
         return result
 
@@ -58,8 +58,8 @@ def wrap_step(optimizer: Optimizer, engine: Engine, loop: Loop) -> None:
 
 
 class _Step:
-    def __init__(self, optimizer: Optimizer, engine: Engine, loop: Loop) -> None:
-        self._optimizer, self._engine, self._loop = optimizer, engine, loop
+    def __init__(self, optimizer: Optimizer, manager: ParameterManager, loop: Loop) -> None:
+        self._optimizer, self._manager, self._loop = optimizer, manager, loop
         self._update = contextlib.ExitStack()
         self._depth = 0  # A subclass that calls super().step() runs the hooks again.
 
@@ -77,7 +77,7 @@ class _Step:
             return args, kwargs
         is_positional = len(args) > 1 and callable(args[1])
         closure = args[1] if is_positional else kwargs.get("closure")
-        local_step = _local_step(optimizer, self._engine.mesh)
+        local_step = _local_step(optimizer, self._manager.mesh)
         if closure is not None and local_step is not None:
             closure = _already_run(closure)
         elif closure is not None:
@@ -97,11 +97,11 @@ class _Step:
         self._update.enter_context(self._loop.updating())
         for group in optimizer.param_groups:  # A callback may add what it took before sharding.
             group["params"][:] = map(current_parameter, group["params"])
-        self._engine.before_update(parameters_of(optimizer))
-        swap = _local_step(optimizer, self._engine.mesh) if may_use_shards else None
-        self._update.enter_context(_updating(self._engine, optimizer, is_local=swap is not None))
+        self._manager.before_update(parameters_of(optimizer))
+        swap = _local_step(optimizer, self._manager.mesh) if may_use_shards else None
+        self._update.enter_context(_updating(self._manager, optimizer, is_local=swap is not None))
         if swap is None:  # The user's own may add noise, or project at random.
-            self._update.enter_context(drawing_alike(self._engine.mesh))
+            self._update.enter_context(drawing_alike(self._manager.mesh))
         self._update.enter_context((swap or _on_whole_tensors)(optimizer))
 
     def _between_updates(self, closure: Closure, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +109,7 @@ class _Step:
         self._update.close()
         loss = closure(*args, **kwargs)
         self._start_update(may_use_shards=False)
-        return _global_loss(loss, self._engine.mesh, self._loop)
+        return _global_loss(loss, self._manager.mesh, self._loop)
 
 
 def _local_step(optimizer: Optimizer, mesh: Mesh) -> Context | None:
@@ -137,7 +137,7 @@ def _already_run(closure: Closure) -> Closure:
 
 
 @contextlib.contextmanager
-def _updating(engine: Engine, optimizer: Optimizer, is_local: bool) -> Iterator[None]:
+def _updating(manager: ParameterManager, optimizer: Optimizer, is_local: bool) -> Iterator[None]:
     """Surround a stretch of the optimizer's own code."""
 
     def written() -> Iterator[object]:
@@ -146,8 +146,8 @@ def _updating(engine: Engine, optimizer: Optimizer, is_local: bool) -> Iterator[
             for parameter in parameters_of(optimizer):
                 yield from (parameter, parameter.grad)
 
-    observed = Observed("step", "the optimizer", engine.mesh.world.group, is_wait=False)
-    with engine.updating(Label.OPTIMIZER_STEP, written), observed:
+    observed = Observed("step", "the optimizer", manager.mesh.world.group, is_wait=False)
+    with manager.updating(Label.OPTIMIZER_STEP, written), observed:
         yield
         if is_local:
             _note_writes(parameters_of(optimizer))

@@ -39,10 +39,10 @@ def grad_norm(
             name: torch.linalg.vector_norm(grad.float(), order) for name, grad in grads.items()
         }
     else:
-        engine = sharded.engine
-        with engine.writing(Label.GRADIENT_NORM):
-            shards = engine.gradient_shards(module.parameters())
-            values = gradient_norms(engine, shards, order).unbind() if shards else ()
+        manager = sharded.manager
+        with manager.writing(Label.GRADIENT_NORM):
+            shards = manager.gradient_shards(module.parameters())
+            values = gradient_norms(manager, shards, order).unbind() if shards else ()
         norms = {names[id(s.parameter)]: norm for s, norm in zip(shards, values, strict=True)}
     result = {f"grad_{order}_norm{group_separator}{name}": norm for name, norm in norms.items()}
     if norms:

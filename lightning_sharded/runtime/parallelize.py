@@ -23,7 +23,7 @@ from lightning_sharded.parallel.tensor.apply import apply_plan
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.plan import Plan
-from lightning_sharded.parallel.tensor.planning.resolve import prover_among, resolve_plan
+from lightning_sharded.parallel.tensor.planning.resolve import checker_among, resolve_plan
 from lightning_sharded.parallel.tensor.shared import SharedParameters, is_marked
 from lightning_sharded.runtime.checks.model import (
     require_same_model,
@@ -37,11 +37,11 @@ from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.quantized import pack_weights, share_scales
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.sharding.backends.choice import ENGINES, needs_sharding, parallelizes_itself
-from lightning_sharded.sharding.engine import Engine
+from lightning_sharded.sharding.manager import ParameterManager
 from lightning_sharded.sharding.options import ShardingInput
-from lightning_sharded.sharding.sharded_engine import ShardedEngine
+from lightning_sharded.sharding.pass_through_manager import PassThroughManager
+from lightning_sharded.sharding.sharding_manager import ShardingManager
 from lightning_sharded.sharding.units.grouping import stacked_layers
-from lightning_sharded.sharding.unmanaged_engine import UnmanagedEngine
 from lightning_sharded.sharding.weights.working import is_working
 from lightning_sharded.tensors.replicas import broadcast_from_first
 
@@ -70,34 +70,34 @@ def parallelize(
     prepare_model(model, mesh, dtypes, loaded)
     shared = SharedParameters(model, mesh.tensor_parallel.group, mesh.device)
     groups = mesh.gradient_average, mesh.same_batch
-    engine: Engine
+    manager: ParameterManager
     if needs_sharding(model, settings.engine, mesh, options):
-        sharder = ENGINES[settings.engine](mesh, options)
-        lockstep = Lockstep(*groups, sharder.server)
-        engine = ShardedEngine(model, sharder, lockstep, shared.reduce, is_marked)
-        plan = split_and_shard(model, engine, settings, compiler)
+        engine = ENGINES[settings.engine](mesh, options)
+        lockstep = Lockstep(*groups, engine.server)
+        manager = ShardingManager(model, engine, lockstep, shared.reduce, is_marked)
+        plan = split_and_shard(model, manager, settings, compiler)
     else:
         plan = leave_unsharded(model, mesh, settings)
-        engine = UnmanagedEngine(model, mesh, Lockstep(*groups), shared.reduce)
-    return ShardedModel(engine, plan, settings, shared, options)
+        manager = PassThroughManager(model, mesh, Lockstep(*groups), shared.reduce)
+    return ShardedModel(manager, plan, settings, shared, options)
 
 
 def split_and_shard(
-    model: nn.Module, engine: ShardedEngine, settings: Settings, compiler: Compiler | None
+    model: nn.Module, manager: ShardingManager, settings: Settings, compiler: Compiler | None
 ) -> Plan:
-    """Run the stages on the engine's model or on a new part of it, and return the plan."""
-    mesh = engine.mesh
+    """Run the stages on the manager's model or on a new part of it, and return the plan."""
+    mesh = manager.mesh
     peers = Peers(
         mesh.tensor_parallel.group,
         settings.sequence_parallel,
         settings.split_logits,
-        engine.lockstep.wait_for_peers,
+        manager.lockstep.wait_for_peers,
     )
     recomputed = modules_to_recompute(model, settings.activation_checkpointing)
     by_user = ({model: compiler} if compiler else {}) | take_over_compilation(model)
     broadcast_from_first(model.buffers(), mesh.world.group, mesh.device)
-    # 1. Plan what to split, and prove it on copies.
-    plan = _proved_plan(model, mesh, settings)
+    # 1. Plan what to split, and check it on copies.
+    plan = _checked_plan(model, mesh, settings)
     # 2. Give the layers their split forwards.
     context = ContextParallel(model, mesh, peers, is_working) if mesh.layout.cp > 1 else None
     cuts, layers = apply_plan(model, plan, peers, CheckGroup(mesh.tensor_parallel, mesh.device))
@@ -107,7 +107,7 @@ def split_and_shard(
     compiled = modules_to_compile(model, plan, settings, recomputed, by_user)
     compilers = {module: partial(compile_block, compiler=own) for module, own in compiled.items()}
     # 4. Cut and shard the weights, one unit at a time.
-    engine.shard(model, ShardingInput(partial(first_ranks_values, mesh), cuts, layers, compilers))
+    manager.shard(model, ShardingInput(partial(first_ranks_values, mesh), cuts, layers, compilers))
     # 5. Recompute around the gathers, so that a recomputation gathers too.
     for module in recomputed:
         recompute_in_backward(module, mesh.device)
@@ -117,12 +117,12 @@ def split_and_shard(
     return plan
 
 
-def _proved_plan(model: nn.Module, mesh: Mesh, settings: Settings) -> Plan:
+def _checked_plan(model: nn.Module, mesh: Mesh, settings: Settings) -> Plan:
     plan = resolve_plan(model, settings.tp_plan, mesh)
     if mesh.layout.cp == 1:
         return plan
-    prover = prover_among(model, mesh.same_batch, mesh)
-    return with_exchanges(model, plan, settings.tp_plan, mesh.layout, mesh.device, prover)
+    checker = checker_among(model, mesh.same_batch, mesh)
+    return with_exchanges(model, plan, settings.tp_plan, mesh.layout, mesh.device, checker)
 
 
 def prepare_model(

@@ -16,7 +16,7 @@ LITTLE_TO_SPLIT = 0.25
 
 def describe_model(sharded: ShardedModel, model: nn.Module) -> str:
     """Return the layout, the share that each rank holds, and the plan. A collective."""
-    held, total = sharded.engine.held_elements(model)
+    held, total = sharded.manager.held_elements(model)
     shares = [own / max(total, 1) for own in gather_objects(held, sharded.mesh.world.control)]
     least, most = f"{min(shares):.1%}", f"{max(shares):.1%}"
     share = least if least == most else f"{least} to {most}"

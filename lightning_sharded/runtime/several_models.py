@@ -1,6 +1,6 @@
 """Models that are set up one after another, as under Fabric.
 
-One engine drives them all, so that a backward pass through several keeps the ranks in step.
+One manager drives them all, so that a backward pass through several keeps the ranks in step.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -33,7 +33,7 @@ from lightning_sharded.runtime.parallelize import (
 )
 from lightning_sharded.runtime.users_loop import UsersLoop
 from lightning_sharded.sharding.backends.choice import parallelizes_itself
-from lightning_sharded.sharding.sharded_engine import ShardedEngine
+from lightning_sharded.sharding.sharding_manager import ShardingManager
 from lightning_sharded.sharding.units.grouping import is_callable, stacked_layers
 from lightning_sharded.tensors.upstream import current_backward
 from lightning_sharded.tensors.whole.proxies import Proxy
@@ -48,7 +48,7 @@ class SeveralModels:
         self.models = nn.ModuleList()
         self._settings, self._dtypes = settings, dtypes
         self._earlier = EarlierModels(mesh.device)
-        self._unapplied = _wishes(settings)
+        self._unapplied = _requested_options(settings)
         self._scanned_with: set[bool] = set()  # the grad modes in which metrics were looked for
         self.sharded = parallelize(self.models, mesh, _for_model(settings, self.models), dtypes)
         self.sharded.settings = settings
@@ -56,12 +56,12 @@ class SeveralModels:
 
     def add(self, model: nn.Module, compiler: Compiler | None) -> None:
         """Split and shard one more model in place. Afterwards `sharded.plan` is its plan."""
-        sharded, engine = self.sharded, self.sharded.engine
-        with engine.writing(Label.NEW_MODEL):
-            engine.drain()
+        sharded, manager = self.sharded, self.sharded.manager
+        with manager.writing(Label.NEW_MODEL):
+            manager.drain()
         for module in model.modules():  # It may share a weight with an earlier model.
-            engine.replace_stale_parameters(module)
-        if isinstance(engine, ShardedEngine):
+            manager.replace_stale_parameters(module)
+        if isinstance(manager, ShardingManager):
             share_errors(partial(self._earlier.add, model), sharded.mesh.world.control)
         if any(isinstance(parameter, Proxy) for parameter in model.parameters()):
             warn_on_first_rank(
@@ -75,11 +75,11 @@ class SeveralModels:
             )
         else:
             settings = _for_model(self._settings, model)
-            self._unapplied -= _wishes(settings)
+            self._unapplied -= _requested_options(settings)
             with OutOfMemoryHint(model, sharded.mesh, settings, self._dtypes).on_errors():
                 prepare_model(model, sharded.mesh, self._dtypes)
-                if isinstance(engine, ShardedEngine):
-                    sharded.plan = split_and_shard(model, engine, settings, compiler)
+                if isinstance(manager, ShardingManager):
+                    sharded.plan = split_and_shard(model, manager, settings, compiler)
                 else:
                     sharded.plan = leave_unsharded(model, sharded.mesh, settings)
         if is_callable(model):
@@ -163,12 +163,12 @@ def _for_model(settings: Settings, model: nn.Module) -> Settings:
     )
 
 
-def _wishes(settings: Settings) -> set[str]:
-    wishes = set()
+def _requested_options(settings: Settings) -> set[str]:
+    requested = set()
     for name in _FOR_SOME_MODELS:
         value = getattr(settings, name)
         if value is True:
-            wishes.add(f"{name}=True")
+            requested.add(f"{name}=True")
         elif value:
-            wishes.update(f'The {name} pattern "{pattern}"' for pattern in value)
-    return wishes
+            requested.update(f'The {name} pattern "{pattern}"' for pattern in value)
+    return requested

@@ -37,7 +37,7 @@ from lightning_sharded.runtime.state import canonical
 from lightning_sharded.runtime.state.checkpoints import load_checkpoint, save_checkpoint
 from lightning_sharded.runtime.state.restore import Restore
 from lightning_sharded.runtime.syncs import Syncs
-from lightning_sharded.sharding.engine import Engine
+from lightning_sharded.sharding.manager import ParameterManager
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.tensors.upstream import current_backward, reaches_any
 
@@ -63,18 +63,18 @@ class ShardedModel:
 
     def __init__(
         self,
-        engine: Engine,
+        manager: ParameterManager,
         plan: Plan,
         settings: Settings,
         shared: SharedParameters,
         options: EngineOptions,
     ) -> None:
-        self.engine, self.plan, self.settings = engine, plan, settings
-        self.model, self.mesh, self.lockstep = engine.model, engine.mesh, engine.lockstep
+        self.manager, self.plan, self.settings = manager, plan, settings
+        self.model, self.mesh, self.lockstep = manager.model, manager.mesh, manager.lockstep
         self._shared = shared
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._calls_since_backward = self._runs = 0
-        self.batch = GlobalBatch(engine, self._run_direct_backward, self._optimizers)
+        self.batch = GlobalBatch(manager, self._run_direct_backward, self._optimizers)
         self._batch_norm = GlobalBatchNorm(self._gather_statistics, self._is_in_global_batch)
         self.direct_backward = self.run_backward  # A loop may have more to do around it.
         self._loop: str | None = None  # of the step or call in progress
@@ -86,7 +86,7 @@ class ShardedModel:
         for module in self.model.modules():
             vars(module)[_ATTRIBUTE] = self
         for optimizer in self._optimizers:
-            self.engine.replace_stale_parameters(optimizer)
+            self.manager.replace_stale_parameters(optimizer)
         self.begin_run(options, self.settings)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
@@ -97,7 +97,7 @@ class ShardedModel:
 
         Of the `settings`, it takes those that may change from run to run.
         """
-        self.engine.attach(options, training)
+        self.manager.attach(options, training)
         self._shared.collect()
         self.syncs = Syncs(self.mesh, self.lockstep, self.batch)
         self._peer_check = PeerCheck(self.mesh, self.lockstep, self._peer_hooks)
@@ -166,7 +166,7 @@ class ShardedModel:
         self.lockstep.in_step, self._loop = True, loop
         is_watched = self.batch.is_watched and loop != "predict"
         try:
-            with self.recovering(), self.engine.step(loop, route):
+            with self.recovering(), self.manager.step(loop, route):
                 if is_training:
                     self._hint.note_batch(batch)
                     self.batch.count_items(batch)
@@ -209,7 +209,7 @@ class ShardedModel:
         earlier_loader, self.syncs.loader = self.syncs.loader, 0
         self.lockstep.in_step, self._loop = True, loop
         try:
-            with self.recovering(), self.engine.call(loop, route):
+            with self.recovering(), self.manager.call(loop, route):
                 yield
         finally:
             self.lockstep.in_step, self._loop = False, None
@@ -235,7 +235,7 @@ class ShardedModel:
 
     def _run_direct_backward(self, backward: Callable[[Tensor], Any], loss: Tensor) -> bool:
         """A pass that reaches none of the model is this rank's own affair."""
-        if current_backward() != -1 or not reaches_any(loss, self.engine.leaves()):
+        if current_backward() != -1 or not reaches_any(loss, self.manager.leaves()):
             return False
         self.direct_backward(backward, loss)
         return True
@@ -252,18 +252,18 @@ class ShardedModel:
         with (
             self.recovering(),
             self.batch.watch.switched(False),
-            self.batch.backward(self.engine.backward),
+            self.batch.backward(self.manager.backward),
         ):
             yield
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
         """Surround all but the last backward pass of a window, which then send less."""
-        before, self.engine.is_accumulating = self.engine.is_accumulating, True
+        before, self.manager.is_accumulating = self.manager.is_accumulating, True
         try:
             yield
         finally:
-            self.engine.is_accumulating = before
+            self.manager.is_accumulating = before
 
     @contextlib.contextmanager
     def update(self) -> Iterator[None]:
@@ -275,12 +275,12 @@ class ShardedModel:
     def end_training_step(self) -> None:
         """Release what the step still holds, after its last backward pass."""
         self._calls_since_backward = 0
-        self.engine.end_training_step()
+        self.manager.end_training_step()
 
     def begin_evaluation(self, has_all_data: bool = False) -> None:
         """Start an evaluation loop. With `has_all_data`, each rank sees every sample."""
         self.lockstep.barrier(Label.EVALUATION_START)
-        self.engine.begin_evaluation()
+        self.manager.begin_evaluation()
         self.syncs.has_all_data = has_all_data
         self.batch.buffers.make_equal()
 
@@ -293,12 +293,12 @@ class ShardedModel:
     def end_training(self) -> None:
         """End a training loop, and leave nothing gathered."""
         self._end_loop(Label.TRAINING_END)
-        self.engine.complete_gradients()
+        self.manager.complete_gradients()
 
     def _end_loop(self, label: str) -> None:
         self.lockstep.barrier(label)
         self._world_group.check()
-        self.engine.drain()
+        self.manager.drain()
         self.batch.buffers.make_equal()
 
     @contextlib.contextmanager
@@ -307,7 +307,7 @@ class ShardedModel:
         try:
             yield
         except BaseException as error:
-            self.engine.recover(error)
+            self.manager.recover(error)
             self._hint.add_to(error)
             raise
 
@@ -330,41 +330,43 @@ class ShardedModel:
 
     def adopt_optimizer(self, optimizer: Optimizer) -> None:
         """Make `optimizer.step` right for sharded parameters. A second call does nothing."""
-        self.engine.replace_stale_parameters(optimizer)
+        self.manager.replace_stale_parameters(optimizer)
         parameters = list(parameters_of(optimizer))
         if parameters and optimizer not in self._optimizers:
             self.lockstep.barrier(Label.NEW_OPTIMIZER)
             require_same_settings("the optimizer", settings_of(optimizer), self.mesh)
-            self.engine.adopt_parameters(parameters)
+            self.manager.adopt_parameters(parameters)
             self._optimizers.add(optimizer)
-            wrap_step(optimizer, self.engine, self.batch)
+            wrap_step(optimizer, self.manager, self.batch)
 
     def clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         """Scale the optimizer's gradients, so that their joint 2-norm is at most `clip_val`."""
-        clip_by_norm(self.engine, parameters_of(optimizer), clip_val)
+        clip_by_norm(self.manager, parameters_of(optimizer), clip_val)
 
     def clip_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         """Clamp each element of the optimizer's gradients to plus or minus `clip_val`."""
-        clip_by_value(self.engine, parameters_of(optimizer), clip_val)
+        clip_by_value(self.manager, parameters_of(optimizer), clip_val)
 
     # Checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
         """Return the sharded weights and the buffers, under the unwrapped model's names."""
-        with self.engine.writing(Label.SAVE):
+        with self.manager.writing(Label.SAVE):
             self.batch.buffers.make_equal()
-            return canonical.canonical_weights(self.engine)
+            return canonical.canonical_weights(self.manager)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Return the optimizer's `state_dict`, keyed by the names of the parameters."""
-        return canonical.canonical_optimizer_state(self.engine, optimizer)
+        return canonical.canonical_optimizer_state(self.manager, optimizer)
 
     def save(self, path: PathLike, optimizers: Sequence[Optimizer] = (), **others: Any) -> None:
         """Write a checkpoint folder that loads on any layout. `others` are saved from rank 0."""
         checkpoint = {**others, "state_dict": self.state_dict()}
         if optimizers:
             checkpoint["optimizer_states"] = [self.optimizer_state(each) for each in optimizers]
-        save_checkpoint(checkpoint, path, self._store(), self.mesh, self.engine, self.engine.model)
+        save_checkpoint(
+            checkpoint, path, self._store(), self.mesh, self.manager, self.manager.model
+        )
 
     def load(
         self, path: PathLike, optimizers: Sequence[Optimizer] = (), strict: bool = True
@@ -377,10 +379,10 @@ class ShardedModel:
         checkpoint = load_checkpoint(path, self._store(), self.mesh)
         restore = Restore(checkpoint, strict)
         if optimizers:
-            restore.read_optimizers(self.engine, optimizers)
-        restore.load_weights(self.engine)
+            restore.read_optimizers(self.manager, optimizers)
+        restore.load_weights(self.manager)
         if optimizers:
-            restore.load_optimizers(self.engine, optimizers)
+            restore.load_optimizers(self.manager, optimizers)
         return {key: value for key, value in checkpoint.items() if key not in STATE_KEYS}
 
     def _store(self) -> CheckpointStore:

@@ -87,7 +87,7 @@ class CallSite:
             return self._run_transformed(forward, args, kwargs)
         self._access.forget_latest()
         if self._access.mirrors.active:
-            self._access.mirrors.absorb(w.at_rest._sharded_values for w in self._weights)
+            self._access.mirrors.absorb(w.sharded_param._sharded_values for w in self._weights)
         for unit in self._units:
             if unit.callers and unit.was_written:
                 self._scheduler.refresh(unit)
@@ -137,11 +137,16 @@ class CallSite:
             if weight.unit not in units:
                 continue
             for alias in stored:
-                if _aliases_storage(alias, weight.at_work) and alias is not weight.at_work:
+                if (
+                    _aliases_storage(alias, weight.unsharded_param)
+                    and alias is not weight.unsharded_param
+                ):
                     if type(alias) is WorkingView:
                         alias.__class__ = Tensor  # type: ignore[assignment]
                     values = (
-                        weight.at_rest.in_memory() if weight.is_exact else weight.at_work.clone()
+                        weight.sharded_param.in_memory()
+                        if weight.is_exact
+                        else weight.unsharded_param.clone()
                     )
                     values = values.detach().contiguous()
                     start = values.storage_offset() + alias.storage_offset()
@@ -149,16 +154,16 @@ class CallSite:
 
     def _run_transformed(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """torch.func hides its backward pass from our hooks, so the layers get whole copies."""
-        slots = [s for s in self._all_slots if s.parameters.get(s.name) is s.weight.at_rest]
+        slots = [s for s in self._all_slots if s.parameters.get(s.name) is s.weight.sharded_param]
         try:
             with outside_transforms():
                 for slot in slots:
-                    whole = slot.weight.at_rest.materialize()
+                    whole = slot.weight.sharded_param.materialize()
                     slot.parameters[slot.name] = whole.to(self._access.mesh.device)
             return forward(*args, **kwargs)
         finally:
             for slot in slots:
-                slot.parameters[slot.name] = slot.weight.at_rest
+                slot.parameters[slot.name] = slot.weight.sharded_param
 
     def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # An inner layer's hooks run outside its own call, and must see the true parameters.
@@ -176,7 +181,7 @@ class CallSite:
             for slot in slots:
                 weight = slot.weight
                 # A slot that holds something else was filled by an outer call, or by the user.
-                if slot.parameters.get(slot.name) is weight.at_rest and weight.is_attached:
+                if slot.parameters.get(slot.name) is weight.sharded_param and weight.is_attached:
                     working = weight.working_tensor()
                     slot.parameters[slot.name] = working = (
                         working.clone() if slot.copied else working
@@ -186,11 +191,14 @@ class CallSite:
         finally:
             for slot, working, was_trainable in filled:
                 if slot.parameters.get(slot.name) is working:
-                    slot.parameters[slot.name] = slot.weight.at_rest
+                    slot.parameters[slot.name] = slot.weight.sharded_param
                 if working.requires_grad != was_trainable:
-                    slot.weight.at_rest.requires_grad_(working.requires_grad)
+                    slot.weight.sharded_param.requires_grad_(working.requires_grad)
             for weight, version in zip(self._in_no_unit, versions, strict=True):
-                if take_hint_of_write(weight.at_work) or version_of(weight.shard) != version:
+                if (
+                    take_hint_of_write(weight.unsharded_param)
+                    or version_of(weight.shard) != version
+                ):
                     self._all_weights.written.add(weight)
 
 
@@ -216,7 +224,7 @@ class CompiledCallSite(CallSite):
         if self._first_steps.setdefault(kind, self._scheduler.steps) < self._scheduler.steps:
             self._compiled = self._compiled or self._compile(forward)
             args, kwargs = tree_map_only(LazyTensor, materialized, (args, kwargs))
-            working = (weight.at_work for weight in self._weights)
+            working = (weight.unsharded_param for weight in self._weights)
             around = self._all_weights.around_compiled
             with around(), letting_the_compiler_in(), with_attributes_in_place(working):
                 return self._run_with(self._all_slots, self._compiled, args, kwargs)
@@ -228,7 +236,7 @@ class CompiledCallSite(CallSite):
 
     def _has_changed(self) -> bool:
         return self._code.has_changed() or not all(
-            slot.parameters.get(slot.name) is slot.weight.at_rest and slot.weight.is_attached
+            slot.parameters.get(slot.name) is slot.weight.sharded_param and slot.weight.is_attached
             for slot in self._all_slots
         )
 
@@ -241,11 +249,11 @@ def _made_by_call(result: Any, args: Any, kwargs: dict[str, Any]) -> Iterable[Te
     return (t for t in tensors_in(result) if t.grad_fn is not None and id(t) not in given)
 
 
-def _aliases_storage(tensor: Tensor, at_work: Tensor) -> bool:
+def _aliases_storage(tensor: Tensor, unsharded_param: Tensor) -> bool:
     if isinstance(tensor, LazyTensor) or is_sharded(tensor):
         return False
     with as_plain_tensors():
-        return tensor.layout == torch.strided and storage_of(tensor) is storage_of(at_work)
+        return tensor.layout == torch.strided and storage_of(tensor) is storage_of(unsharded_param)
 
 
 def _own_storage(output: Any, units: list[Unit]) -> Any:
@@ -259,7 +267,7 @@ def _own_storage(output: Any, units: list[Unit]) -> Any:
             return False
         if tensor.requires_grad and is_view(tensor):
             return True
-        return any(_aliases_storage(tensor, p) for unit in units for p in unit.at_work)
+        return any(_aliases_storage(tensor, p) for unit in units for p in unit.unsharded_params)
 
     if not any(map(is_borrowed, tensors_in(output, objects=False))):
         return output

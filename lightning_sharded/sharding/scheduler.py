@@ -11,7 +11,7 @@ from lightning_sharded.comm.agreement import extremes, gather_objects
 from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.sharding.registry import LOOPS, Registry
-from lightning_sharded.sharding.units.sharder import Sharder
+from lightning_sharded.sharding.units.engine import Engine
 from lightning_sharded.sharding.units.unit import State, Unit
 
 AUTO_RESIDENT_SHARE = 0.25
@@ -21,12 +21,12 @@ _AUTO = 2**62  # It gives way to any number.
 class GatherScheduler:
     """Every gather and every reduction of one model's units starts here."""
 
-    def __init__(self, sharder: Sharder, lockstep: Lockstep) -> None:
-        self.units = sharder.units
+    def __init__(self, engine: Engine, lockstep: Lockstep) -> None:
+        self.units = engine.units
         self.registries = {loop: Registry[Unit]() for loop in LOOPS}
         self._resident_bytes: int | Literal["auto"] = 0
         self._evaluation_bytes = 0  # what "auto" stands for
-        self._sharder, self._lockstep, self._mesh = sharder, lockstep, sharder.mesh
+        self._engine, self._lockstep, self._mesh = engine, lockstep, engine.mesh
         self._loop: str | None = None
         self._registry: Registry[Unit] | None = None  # None outside steps
         self._gathered: list[Unit] = []  # for their next use, or for one in progress
@@ -72,7 +72,7 @@ class GatherScheduler:
             self.drain()
             self._loop = loop
             self._room = self._budget(loop)
-        self._registry, self._sharder.loop = self.registries[loop], loop
+        self._registry, self._engine.loop = self.registries[loop], loop
         self._registry.begin_step(route)
 
     def end_step(self) -> None:
@@ -80,7 +80,7 @@ class GatherScheduler:
         try:
             self.release_unneeded()
         finally:
-            self._registry = self._sharder.loop = None
+            self._registry = self._engine.loop = None
 
     def fetch(self, unit: Unit, request: Request) -> None:
         """Have the unit gathered, and the next one on its way."""
@@ -97,7 +97,7 @@ class GatherScheduler:
                 registry.on_demand += 1
         unit.finish_gather()
         self._keep(unit)
-        if registry and self._sharder.options.prefetch:
+        if registry and self._engine.options.prefetch:
             self._prefetch(registry, upcoming, request)
 
     def refresh(self, unit: Unit) -> None:
@@ -120,7 +120,7 @@ class GatherScheduler:
             if self._lockstep.ask(Request.REDUCE, unit.index, zlib.crc32(bytes(mask)), mask):
                 unit.reduce_gradients(mask)
             else:
-                self._sharder.server.reduce_union(unit)
+                self._engine.server.reduce_union(unit)
 
     def release_unneeded(self) -> None:
         """Leave nothing in flight, and nothing gathered that is neither resident nor in use."""

@@ -49,6 +49,6 @@ class UnitServer:
         flags = [flag for unit in self._units for flag in unit.used_mask()]
         used = torch.tensor(flags, dtype=torch.int32)
         dist.all_reduce(used, dist.ReduceOp.MAX, group=self._control)
-        masks = used.bool().split([len(unit.at_work) for unit in self._units])
+        masks = used.bool().split([len(unit.unsharded_params) for unit in self._units])
         for unit, mask in zip(self._units, masks, strict=True):
             unit.keep_only(mask.tolist())

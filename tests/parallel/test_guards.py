@@ -229,7 +229,7 @@ def test_hugging_face_block_is_checked_again_when_a_flag_changes():
         record = run.fit(model, tokens(36))
         for block in run.last_trainer.strategy.plan.blocks if run.layout else ():
             if block.path.endswith("attn"):
-                assert ("", "reorder_and_upcast_attn", True) in block.proved_with
+                assert ("", "reorder_and_upcast_attn", True) in block.checked_with
         return record
 
     assert_matches_reference("1x2", scenario)

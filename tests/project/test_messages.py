@@ -21,7 +21,7 @@ REPORTS = re.compile(
 BUILDERS = {
     *("settings.obstacle_to_compiling", "compiling._left_eager", "model.require_shardable"),
     *("blocks.obstacle", "blocks._only", "blocks._why_unfit", "blocks._unpaired"),
-    *("blocks._unknown_style", "resolve.refuse_unequal_ties", "resolve.prove"),
+    *("blocks._unknown_style", "resolve.refuse_unequal_ties", "resolve.find_adaptation"),
     *("linears.why_not_plain", "linears.why_no_weight", "experts.why_not_experts"),
     *("check._compare", "check._idle_layer", "check._difference", "check._drift"),
     *("late_check._check", "region._must_gather", "watchdog._diagnosis", "observe.__exit__"),

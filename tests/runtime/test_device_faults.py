@@ -37,7 +37,7 @@ def test_ranks_keep_the_same_units_gathered(source, accelerator):
         run.trainer().validate(model, run.loader(tokens(12), shuffle=False), verbose=False)
         options = {}
         if run.layout:
-            first, second, *_ = (unit.gathered_bytes for unit in model._sharded2d.engine._units)
+            first, second, *_ = (unit.gathered_bytes for unit in model._sharded2d.manager._units)
             budget = first + second - (run.rank in (0, 3))
             if source == "free memory":
                 torch.sim.mem_get_info = lambda _: (4 * budget, 0)

@@ -8,7 +8,7 @@ from torch.distributed.tensor import Shard
 
 from lightning_sharded.sharding.backends.fsdp2 import upstream as fsdp
 from lightning_sharded.sharding.backends.zero3.upstream import DeepSpeed
-from lightning_sharded.sharding.units.sharder import PlaceholderModule
+from lightning_sharded.sharding.units.engine import PlaceholderModule
 from lightning_sharded.tensors import upstream
 from tests.harness import collectives_on, launch
 
@@ -19,24 +19,26 @@ def test_fsdp2_driven_by_hand():
         mesh = init_device_mesh("cpu", (2,))
         root, holder = PlaceholderModule(), PlaceholderModule([torch.ones(2, 2)])
         root.holder = fully_shard(holder, mesh=mesh)
-        (at_rest,) = holder.parameters()
+        (sharded_param,) = holder.parameters()
         fsdp.initialize(fully_shard(root, mesh=mesh))
         fsdp.create_gathered_parameters(holder, 2)
-        (at_work,) = fsdp.gathered_parameters(holder)
-        assert at_work.untyped_storage().nbytes() == 0
+        (unsharded_param,) = fsdp.gathered_parameters(holder)
+        assert unsharded_param.untyped_storage().nbytes() == 0
         holder.unshard()
-        assert holder.get_parameter("0") is at_work and torch.equal(at_work, torch.ones(2, 2))
-        at_work.grad = torch.full((2, 2), float(run.rank))
+        assert holder.get_parameter("0") is unsharded_param and torch.equal(
+            unsharded_param, torch.ones(2, 2)
+        )
+        unsharded_param.grad = torch.full((2, 2), float(run.rank))
         fsdp.reduce_gradients(holder)
         fsdp.wait_for_reductions(root)
         holder.unshard()
-        assert fsdp.gathered_parameters(holder)[0] is at_work
-        assert fsdp.gather_buffer(holder, 0).data_ptr() == at_work.data_ptr()
-        local = upstream.local_of(at_rest)
-        assert local.data_ptr() == at_rest.to_local().data_ptr()
-        twin = upstream.with_local(at_rest, local.double())
+        assert fsdp.gathered_parameters(holder)[0] is unsharded_param
+        assert fsdp.gather_buffer(holder, 0).data_ptr() == unsharded_param.data_ptr()
+        local = upstream.local_of(sharded_param)
+        assert local.data_ptr() == sharded_param.to_local().data_ptr()
+        twin = upstream.with_local(sharded_param, local.double())
         assert (twin.shape, twin.dtype, twin.placements) == ((2, 2), torch.double, (Shard(0),))
-        return at_rest.grad.to_local().tolist()
+        return sharded_param.grad.to_local().tolist()
 
     assert launch("2x1", scenario) == [[[0.5, 0.5]]] * 2
 

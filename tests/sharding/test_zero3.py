@@ -77,7 +77,7 @@ def test_each_loop_of_each_model_has_its_own_registry():
         models, seen = [Language(layers=4), Language(layers=3)], set()
 
         def coordinators(model):
-            return model._sharded2d.engine.sharder.coordinators
+            return model._sharded2d.manager.engine.coordinators
 
         def look(*_):
             for number, model in enumerate(models):

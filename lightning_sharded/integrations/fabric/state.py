@@ -57,13 +57,13 @@ def to_checkpoint(
     has_keys = len(modules) != 1
     checkpoint: dict[str, Any] = {VERSION_KEY: lightning.__version__, "state_dict": {}}
     for key, module in modules.items():
-        with sharded.engine.naming(module):
+        with sharded.manager.naming(module):
             weights = _filtered(key, sharded.state_dict(), filters)
         if has_keys:
             checkpoint["state_dict"] |= {f"{key}.{name}": value for name, value in weights.items()}
         else:
             checkpoint["state_dict"] = weights
-    with sharded.engine.naming(named_together(modules, has_keys)):
+    with sharded.manager.naming(named_together(modules, has_keys)):
         for optimizer in optimizers.values():
             sharded.adopt_optimizer(optimizer)
             checkpoint.setdefault("optimizer_states", []).append(sharded.optimizer_state(optimizer))
@@ -159,10 +159,10 @@ class Saved:
         restore = Restore({"state_dict": weights, "optimizer_states": states}, strict)
         for optimizer in optimizers.values():
             sharded.adopt_optimizer(optimizer)
-        with sharded.engine.naming(named_together(modules, has_keys)) as engine:
-            restore.read_optimizers(engine, list(optimizers.values()))
-            restore.load_weights(engine)
-            restore.load_optimizers(engine, list(optimizers.values()))
+        with sharded.manager.naming(named_together(modules, has_keys)) as manager:
+            restore.read_optimizers(manager, list(optimizers.values()))
+            restore.load_weights(manager)
+            restore.load_optimizers(manager, list(optimizers.values()))
 
     def _own_loader_state(self, key: str, holder: object, sharded: ShardedModel) -> Any:
         first_ranks = with_all_loaded(self.entries.pop(key))

@@ -69,7 +69,7 @@ from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.runtime.state import checkpoints
 from lightning_sharded.runtime.state.per_rank import gather_for_save, rng_for_save, saved_rng
 from lightning_sharded.sharding.registry import InflightStats
-from lightning_sharded.sharding.sharded_engine import ShardedEngine
+from lightning_sharded.sharding.sharding_manager import ShardingManager
 
 
 @upstream.with_launch_hook
@@ -188,7 +188,7 @@ class Sharded2DStrategy(DDPStrategy):
         Raises:
             RuntimeError: If `fabric.launch()` has not been called yet.
         """
-        return self._sharded.engine.inflight_stats()
+        return self._sharded.manager.inflight_stats()
 
     @property
     def _models(self) -> SeveralModels:
@@ -260,7 +260,7 @@ class Sharded2DStrategy(DDPStrategy):
         self._store = store_for(self.checkpoint_io, None)
         self._store.connect(mesh, needs_weights=False)
         if (scaler := getattr(self.precision, "scaler", None)) is not None:
-            share_overflow(scaler, self._sharded.engine)
+            share_overflow(scaler, self._sharded.manager)
         share_rng(mesh)
 
     @override
@@ -285,7 +285,7 @@ class Sharded2DStrategy(DDPStrategy):
         arguments = upstream.compile_arguments()
         compiled: Any = None if arguments is None else torch.compile(module, **arguments)
         self._models.add(module, None if compiled is None else compiler_of(compiled))
-        if arguments is not None and isinstance(self._sharded.engine, ShardedEngine):
+        if arguments is not None and isinstance(self._sharded.manager, ShardingManager):
             arguments["disable"] = True  # Its blocks are compiled, so Fabric must not compile it.
         rank_zero_info(report.describe_model(self._sharded, module))
         report.warn_of_whole_weights(self._sharded, module)
@@ -369,8 +369,8 @@ class Sharded2DStrategy(DDPStrategy):
         error_if_nonfinite: bool = True,
     ) -> Tensor:
         self.precision.unscale_gradients(optimizer)
-        engine, parameters = self._sharded.engine, parameters_of(optimizer)
-        return clip_by_norm(engine, parameters, max_norm, float(norm_type), error_if_nonfinite)
+        manager, parameters = self._sharded.manager, parameters_of(optimizer)
+        return clip_by_norm(manager, parameters, max_norm, float(norm_type), error_if_nonfinite)
 
     @override
     def clip_gradients_value(
@@ -433,7 +433,7 @@ class Sharded2DStrategy(DDPStrategy):
             path,
             self._store,
             sharded.mesh,
-            sharded.engine,
+            sharded.manager,
             model,
             notes,
             storage_options,

@@ -19,7 +19,7 @@ from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Among
 from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.runtime.sharded_model import ShardedModel
-from lightning_sharded.sharding.sharded_engine import ShardedEngine
+from lightning_sharded.sharding.sharding_manager import ShardingManager
 
 _OURS = ("_sharded2d", "_trainer")
 
@@ -33,7 +33,7 @@ class IdleSteps:
 
     def __init__(self, trainer: Trainer, sharded: ShardedModel) -> None:
         self._trainer, self._sharded = trainer, sharded
-        can_serve = isinstance(sharded.engine, ShardedEngine)
+        can_serve = isinstance(sharded.manager, ShardingManager)
         self._may_skip = can_serve and sharded.mesh.distinct_batches.size > 1
         self._steps = 0
         self._dtype: torch.dtype | None = None  # A line search rounds the global loss to it.

@@ -23,8 +23,8 @@ def prepare_rank(start_method: str) -> None:
 
 def save_for_parent(sharded: ShardedModel, is_first_of_node: bool) -> str | None:
     """Write the whole weights to a temporary file on each node, and return it. A collective."""
-    with sharded.engine.writing(Label.FIT_END):
-        weights = with_whole_tensors(sharded.engine.model_state(), keeps=is_first_of_node)
+    with sharded.manager.writing(Label.FIT_END):
+        weights = with_whole_tensors(sharded.manager.model_state(), keeps=is_first_of_node)
     control = sharded.mesh.world.control
     return share_errors(lambda: to_file(weights) if is_first_of_node else None, control)
 

@@ -40,7 +40,7 @@ def adapt_precision(plugin: Precision, sharded: ShardedModel) -> None:
         if getattr(type(plugin), name) is getattr(Precision, name):
             setattr(plugin, name, clip)
     if (scaler := getattr(plugin, "scaler", None)) is not None:
-        share_overflow(scaler, sharded.engine)
+        share_overflow(scaler, sharded.manager)
 
 
 def unadapted(plugin: Any) -> Any:

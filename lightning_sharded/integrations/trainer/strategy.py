@@ -299,7 +299,7 @@ class Sharded2DStrategy(DDPStrategy):
         """
         if self._current_model is None:
             return dict.fromkeys(LOOPS, InflightStats())
-        return self._sharded.engine.inflight_stats()
+        return self._sharded.manager.inflight_stats()
 
     def gather_predictions(self, outputs: list[Any] | None) -> list[Any]:
         """Turn what `trainer.predict` returned on each rank into what it returns on one device.
@@ -438,10 +438,10 @@ class Sharded2DStrategy(DDPStrategy):
         elif self._restore is None:
             self.setup_optimizers(trainer)
         else:
-            with self._restore.undone_on_error(self._sharded.engine):
+            with self._restore.undone_on_error(self._sharded.manager):
                 self.setup_optimizers(trainer)
                 if self._restore.has_optimizers and guards.has_all_parameter_groups(trainer):
-                    self._restore.read_optimizers(self._sharded.engine, trainer.optimizers)
+                    self._restore.read_optimizers(self._sharded.manager, trainer.optimizers)
         self.setup_precision_plugin()
 
     @torch.inference_mode(False)
@@ -496,7 +496,7 @@ class Sharded2DStrategy(DDPStrategy):
     @override
     def on_exception(self, exception: BaseException) -> None:
         if self._current_model is not None:
-            self._sharded.engine.recover(exception)
+            self._sharded.manager.recover(exception)
         if self._current_mesh is not None:  # for errors outside steps, as at start-up
             dtypes = precision.dtypes_of(self.precision_plugin)
             OutOfMemoryHint(self._module, self._mesh, self.settings, dtypes).add_to(exception)
@@ -771,13 +771,13 @@ class Sharded2DStrategy(DDPStrategy):
         if self.is_global_zero:
             datamodule = self._module.trainer.datamodule  # type: ignore[attr-defined]
             notes |= describe_hugging_face_models(self._module, [datamodule])
-        engine = self._current_model.engine if self._current_model else None
+        manager = self._current_model.manager if self._current_model else None
         checkpoints.save_checkpoint(
             checkpoint,
             filepath,
             self.store,
             self._mesh,
-            engine,
+            manager,
             self._module,
             notes,
             storage_options,
@@ -804,14 +804,14 @@ class Sharded2DStrategy(DDPStrategy):
             self._progress.read(dict(checkpoint))
         awaits_optimizers = self._is_fitting and not self._is_set_up
         self._set_up_model(self._module.trainer)
-        self._restore.load_weights(self._sharded.engine, keeps_old=awaits_optimizers)
+        self._restore.load_weights(self._sharded.manager, keeps_old=awaits_optimizers)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         trainer = self._module.trainer
         restore, self._restore = self._restore or Restore(checkpoint, strict=True), None
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        restore.load_optimizers(self._sharded.engine, trainer.optimizers, schedulers)
+        restore.load_optimizers(self._sharded.manager, trainer.optimizers, schedulers)
         upstream.rebuild_train_loader_on_next_use(trainer)
         if self._progress is not None:
             self._progress.restore_rng()

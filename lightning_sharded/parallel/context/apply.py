@@ -80,7 +80,7 @@ class ContextParallel:
         peers = Peers(mesh.same_batch.group, barrier=self._tensor_parallel.barrier, order=order)
         pairing = exchanging_pairing(tokens, self._tensor_parallel)
         check_group = CheckGroup(mesh.same_batch, mesh.device)
-        # Under a guard, whole layers then give what it was proved with: whole tensors.
+        # Under a guard, whole layers then give what it was checked with: whole tensors.
         known = [b for b in blocks if is_library_code(self._model.get_submodule(b.path))]
         install_blocks(self._model, blocks, peers, pairing, check_group)
         for block in blocks:

@@ -12,9 +12,9 @@ from lightning_sharded.parallel.tensor.plan import Block, Plan, PlanError, Style
 from lightning_sharded.parallel.tensor.planning.adaptations import heads_of
 from lightning_sharded.parallel.tensor.planning.blocks import obstacle
 from lightning_sharded.parallel.tensor.planning.resolve import (
-    Prover,
+    Checker,
+    check_each_kind,
     find_blocks,
-    prove_each_kind,
     refuse_unequal_ties,
 )
 from lightning_sharded.parallel.tensor.planning.sources import user_entries
@@ -26,7 +26,7 @@ def with_exchanges(
     user_plan: Mapping[str, Style],
     layout: Layout,
     device: torch.device,
-    verdicts_on: Prover,
+    verdicts_on: Checker,
 ) -> Plan:
     """Return the tensor-parallel plan, with its attention split among all ranks with one batch.
 
@@ -45,7 +45,7 @@ def with_exchanges(
     for block in blocks:
         module = model.get_submodule(block.path)
         block.refusal = block.refusal or _why_not(module, block, layout, block.path in refused)
-    prove_each_kind(model, blocks, device, verdicts_on)
+    check_each_kind(model, blocks, device, verdicts_on)
     exchanging = {
         block.path: replace(block, exchanges=True)
         for block in blocks

@@ -83,7 +83,7 @@ def install_blocks(
     kinds = {
         block.path: kind_of(module, block)
         for module, block in blocks
-        if not (block.adaptation.is_guarded or ("" in block.styles and block.proved))
+        if not (block.adaptation.is_guarded or ("" in block.styles and block.checked))
     }
     samples = {kind: model.get_submodule(path) for path, kind in kinds.items()}
     late_checks = {kind: LateCheck(module, check_group) for kind, module in samples.items()}
@@ -102,7 +102,7 @@ def _mark_whole_parameters(module: nn.Module, block: Block, peers: Peers) -> Non
     cuts = cuts_of(module, block)
     for name, parameter in module.named_parameters():
         # Until a check finds which are sums, a mean of all keeps the ranks' collectives alike.
-        if name in block.summed or (block.awaits_proof and parameter not in cuts):
+        if name in block.summed or (block.awaits_check and parameter not in cuts):
             mark_for_plan(parameter, peers.group)
 
 

@@ -59,7 +59,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Adaptation:
-    """How a block's own code is made to work on a part of its width. Guessed, then proved."""
+    """How a block's own code is made to work on a part of its width. Guessed, then checked."""
 
     sizes: Mapping[str, int] = field(default_factory=dict)  # stored ones, with this rank's values
     sections: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of fused layers
@@ -82,8 +82,8 @@ class Block:
     styles: dict[str, Style]  # by path within the block; "" is the block itself
     adaptation: Adaptation = Adaptation()
     summed: tuple[str, ...] = ()  # whole parameters that work on split activations
-    proved: bool = False
-    proved_with: frozenset[object] = frozenset()  # the features of the calls that were checked
+    checked: bool = False
+    checked_with: frozenset[object] = frozenset()  # the features of the calls that were checked
     draws: bool = False  # random numbers, for split activations
     returns_heads: bool = False  # a tensor with a dimension for the heads, beside its output
     refusal: str | None = None  # why the block stays whole
@@ -92,9 +92,9 @@ class Block:
     exchanges: bool = False  # tokens for heads, among the context-parallel ranks
 
     @property
-    def awaits_proof(self) -> bool:
+    def awaits_check(self) -> bool:
         """Whether it must still be checked on a real batch."""
-        return not (self.proved or self.adaptation.is_guarded)
+        return not (self.checked or self.adaptation.is_guarded)
 
     def full_path(self, layer: str) -> str:
         """Return the name in the model of one of the block's layers."""
@@ -150,10 +150,10 @@ def _describe(block: Block) -> str:
     parts += [f"{name} summed" for name in block.summed]
     if block.exchanges:
         parts.append("exchanges its tokens")
-    proof = "checked" if block.proved else "guarded"
-    proof = "to be checked on the first batch" if block.awaits_proof else proof
+    check = "checked" if block.checked else "guarded"
+    check = "to be checked on the first batch" if block.awaits_check else check
     note = f", and gathers activations since {block.gathers}" if block.gathers else ""
-    return f"{', '.join(parts)} [{block.source.value}, {proof}]{note}"
+    return f"{', '.join(parts)} [{block.source.value}, {check}]{note}"
 
 
 def without_numbers(path: str) -> str:

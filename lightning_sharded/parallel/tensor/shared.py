@@ -24,7 +24,7 @@ class _Mark:
     reduce: str
     group: dist.ProcessGroup | None
     hook: RemovableHandle | None = None
-    by_plan: bool = False  # The plan's marks are proved, so the user's leave them as they are.
+    by_plan: bool = False  # The plan's marks are checked, so the user's leave them as they are.
     # Set in plain torch.distributed. Under the strategy, the engine says when backward is over.
     reducer: "_GroupReducer | None" = None
 

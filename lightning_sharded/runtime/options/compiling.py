@@ -98,7 +98,7 @@ def _left_eager(
     unsafe = {
         model.get_submodule(block.path): block.path
         for block in plan.blocks
-        if block.refusal is None and (block.draws or not block.proved)
+        if block.refusal is None and (block.draws or not block.checked)
     }
     reasons = {
         module: f"{unsafe[inner]} has dropout on split activations, whose masks compiled code "

@@ -26,35 +26,35 @@ from lightning_sharded.modules.four_bit import DESCRIPTION
 from lightning_sharded.modules.upstream import customizes_loading, is_extra_state
 from lightning_sharded.optim.local_step import is_elementwise
 from lightning_sharded.optim.state import state_tensors
-from lightning_sharded.sharding.engine import Engine
+from lightning_sharded.sharding.manager import ParameterManager
 from lightning_sharded.tensors.shards import is_sharded, pieces_of
 
 OUTSIDE_MODEL = "optimizer_only"
 
 
-def canonical_weights(engine: Engine) -> dict[str, Any]:
+def canonical_weights(manager: ParameterManager) -> dict[str, Any]:
     """Return the `state_dict` under the unwrapped names. A tied weight is one object."""
-    state = engine.model_state()
+    state = manager.model_state()
     state = rekeyed(state, {key: canonical(key) for key in state})
-    for name, first in _aliases(engine.model).items():
+    for name, first in _aliases(manager.model).items():
         is_alias = name != first and name in state and first in state
         if is_alias and _storage(state[name]) == _storage(state[first]):
             state[name] = state[first]  # One object is written once.
     return state
 
 
-def copy_weights(engine: Engine) -> dict[str, Any]:
+def copy_weights(manager: ParameterManager) -> dict[str, Any]:
     """Return a copy of the `state_dict`, which stays sharded."""
-    return map_leaves(lambda _, v: v.clone() if isinstance(v, Tensor) else v, engine.model_state())
+    return map_leaves(lambda _, v: v.clone() if isinstance(v, Tensor) else v, manager.model_state())
 
 
 def _storage(tensor: Tensor) -> list[int]:
     return [piece.values.data_ptr() for piece in pieces_of(tensor)]
 
 
-def canonical_optimizer_state(engine: Engine, optimizer: Optimizer) -> OptimizerState:
+def canonical_optimizer_state(manager: ParameterManager, optimizer: Optimizer) -> OptimizerState:
     """Return the optimizer's `state_dict`, keyed by the names of the parameters."""
-    names = chain(*group_names(engine, optimizer))
+    names = chain(*group_names(manager, optimizer))
     return rekey(optimizer.state_dict(), dict(enumerate(names)))
 
 
@@ -66,9 +66,11 @@ def _aliases(model: nn.Module) -> dict[str, str]:
     }
 
 
-def _named(engine: Engine, optimizer: Optimizer) -> tuple[list[list[str]], dict[str, Tensor]]:
+def _named(
+    manager: ParameterManager, optimizer: Optimizer
+) -> tuple[list[list[str]], dict[str, Tensor]]:
     """The names in each of the optimizer's groups, and the parameter of each name."""
-    parameters: dict[str, Tensor] = {canonical(n): p for n, p in engine.model.named_parameters()}
+    parameters: dict[str, Tensor] = {canonical(n): p for n, p in manager.model.named_parameters()}
     names = {id(parameter): name for name, parameter in parameters.items()}
     groups = [group["params"] for group in optimizer.param_groups]
     for number, parameter in enumerate(p for p in chain(*groups) if id(p) not in names):
@@ -77,24 +79,28 @@ def _named(engine: Engine, optimizer: Optimizer) -> tuple[list[list[str]], dict[
     return [[names[id(parameter)] for parameter in group] for group in groups], parameters
 
 
-def _describe(engine: Engine, optimizer: Optimizer) -> tuple[LiveOptimizer, dict[str, Tensor]]:
-    groups, parameters = _named(engine, optimizer)
+def _describe(
+    manager: ParameterManager, optimizer: Optimizer
+) -> tuple[LiveOptimizer, dict[str, Tensor]]:
+    groups, parameters = _named(manager, optimizer)
     live = LiveOptimizer(
         groups=groups,
         labels=[group.get("param_names") for group in optimizer.param_groups],
         shapes={name: parameter.shape for name, parameter in parameters.items()},
-        aliases={name: name for name in parameters} | _aliases(engine.model),
+        aliases={name: name for name in parameters} | _aliases(manager.model),
         is_elementwise=is_elementwise(optimizer),
     )
     return live, parameters
 
 
-def read_weights(engine: Engine, saved: Mapping[str, Any], strict: bool) -> dict[str, Any]:
+def read_weights(
+    manager: ParameterManager, saved: Mapping[str, Any], strict: bool
+) -> dict[str, Any]:
     """Return this rank's share of the weights, under the live model's keys. Changes nothing."""
-    live = engine.model_state()
+    live = manager.model_state()
     keys = {canonical(key): key for key in live}
     state = rekeyed(saved, {key: keys.get(find_name(key, keys), key) for key in saved})
-    if not any(map(customizes_loading, engine.model.modules())):
+    if not any(map(customizes_loading, manager.model.modules())):
         _require_fit(state, live, strict)
     shares: dict[tuple[int, tuple[int, ...]], Tensor] = {}
     with ReadBatch() as batch:
@@ -134,14 +140,14 @@ def _require_fit(state: Mapping[str, Any], live: Mapping[str, Any], strict: bool
 
 
 def read_optimizer_state(
-    engine: Engine,
+    manager: ParameterManager,
     optimizer: Optimizer,
     saved: OptimizerState,
     weights: Mapping[str, Any],
     strict: bool,
 ) -> OptimizerState:
     """Return this rank's share of the state, by name. Changes nothing."""
-    live, parameters = _describe(engine, optimizer)
+    live, parameters = _describe(manager, optimizer)
     if is_keyed_by_id(saved):
         names = (live.aliases.get(find_name(key, live.aliases)) for key in weights)
         order = [name for name in dict.fromkeys(names) if name is not None]
@@ -166,14 +172,18 @@ def read_optimizer_state(
     return {**named, "state": state}
 
 
-def load_optimizer_state(engine: Engine, optimizer: Optimizer, named: OptimizerState) -> None:
+def load_optimizer_state(
+    manager: ParameterManager, optimizer: Optimizer, named: OptimizerState
+) -> None:
     """Load what `read_optimizer_state` returned."""
-    live, _ = _describe(engine, optimizer)
+    live, _ = _describe(manager, optimizer)
     settings = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
-    with engine.updating(Label.LOAD, lambda: state_tensors(optimizer)):  # Copies then stay sharded.
+    with manager.updating(
+        Label.LOAD, lambda: state_tensors(optimizer)
+    ):  # Copies then stay sharded.
         optimizer.load_state_dict(fit_to_groups(named, live.groups, settings))
 
 
-def group_names(engine: Engine, optimizer: Optimizer) -> Sequence[Sequence[str]]:
+def group_names(manager: ParameterManager, optimizer: Optimizer) -> Sequence[Sequence[str]]:
     """Return the names of the parameters in each of the optimizer's groups."""
-    return _named(engine, optimizer)[0]
+    return _named(manager, optimizer)[0]

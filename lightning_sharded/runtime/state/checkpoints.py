@@ -16,7 +16,7 @@ from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
-from lightning_sharded.sharding.engine import Engine
+from lightning_sharded.sharding.manager import ParameterManager
 from lightning_sharded.tensors.shards import has_own_format
 from lightning_sharded.tensors.upstream import local_of, tree_leaves
 
@@ -26,7 +26,7 @@ def save_checkpoint(
     path: PathLike,
     store: CheckpointStore,
     mesh: Mesh,
-    engine: Engine | None,
+    manager: ParameterManager | None,
     model: nn.Module,
     notes: Mapping[str, Any] | None = None,
     storage_options: Any | None = None,
@@ -35,7 +35,7 @@ def save_checkpoint(
 
     Args:
         path: Rank 0's counts, since a name may hold a metric that was not synced.
-        engine: That of the tensors in the dict, or None if no model is sharded yet.
+        manager: That of the tensors in the dict, or None if no model is sharded yet.
         model: Whose weights the dict holds.
         notes: More for our entry, such as where the run stands in its data.
 
@@ -48,7 +48,7 @@ def save_checkpoint(
     checkpoint[OWN_KEY] = {"layout": str(mesh.layout), **(notes or {})}
     path = value_of_rank(path, 0, mesh.world.control)
     # Hooks may have added copies of weights, even on one rank alone.
-    with engine.writing(Label.SAVE) if engine else contextlib.nullcontext():
+    with manager.writing(Label.SAVE) if manager else contextlib.nullcontext():
         share_errors(lambda: _require_no_nan(model, path), mesh.world.control)
         store.save_checkpoint(checkpoint, path, storage_options)
 

@@ -13,7 +13,7 @@ from lightning_sharded.comm.agreement import share_errors
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.optim.schedulers import regroup_scheduler_state
 from lightning_sharded.runtime.state import canonical
-from lightning_sharded.sharding.engine import Engine
+from lightning_sharded.sharding.manager import ParameterManager
 
 
 class Restore:
@@ -35,20 +35,20 @@ class Restore:
         return "optimizer_states" in self._checkpoint
 
     @torch.inference_mode(False)
-    def load_weights(self, engine: Engine, keeps_old: bool = False) -> None:
+    def load_weights(self, manager: ParameterManager, keeps_old: bool = False) -> None:
         """Load the weights on all ranks, or raise on all with none changed.
 
         `keeps_old` keeps a copy for `undone_on_error`. There are no gradients yet, so there is
         room.
         """
-        saved, world = self._checkpoint["state_dict"], engine.mesh.world.control
-        weights = share_errors(lambda: canonical.read_weights(engine, saved, self._strict), world)
+        saved, world = self._checkpoint["state_dict"], manager.mesh.world.control
+        weights = share_errors(lambda: canonical.read_weights(manager, saved, self._strict), world)
         if keeps_old:
-            self._old_weights = canonical.copy_weights(engine)
-        engine.load_model_state(weights, self._strict)
+            self._old_weights = canonical.copy_weights(manager)
+        manager.load_model_state(weights, self._strict)
 
     @contextlib.contextmanager
-    def undone_on_error(self, engine: Engine) -> Iterator[None]:
+    def undone_on_error(self, manager: ParameterManager) -> Iterator[None]:
         """Return a context that puts the old weights back if all ranks raise a CheckpointError."""
         old, self._old_weights = self._old_weights, None
         try:
@@ -57,16 +57,16 @@ class Restore:
         except CheckpointError as error:
             failure = error
         if old is not None:
-            engine.load_model_state(old, strict=False)
+            manager.load_model_state(old, strict=False)
         raise failure
 
-    def read_optimizers(self, engine: Engine, optimizers: Sequence[Optimizer]) -> None:
+    def read_optimizers(self, manager: ParameterManager, optimizers: Sequence[Optimizer]) -> None:
         """Read and check this rank's share of their state. It changes nothing yet."""
-        read = partial(self._read_optimizers, engine, optimizers)
-        self._optimizer_states = share_errors(read, engine.mesh.world.control)
+        read = partial(self._read_optimizers, manager, optimizers)
+        self._optimizer_states = share_errors(read, manager.mesh.world.control)
 
     def _read_optimizers(
-        self, engine: Engine, optimizers: Sequence[Optimizer]
+        self, manager: ParameterManager, optimizers: Sequence[Optimizer]
     ) -> list[OptimizerState]:
         saved = self._checkpoint.get("optimizer_states", ())
         if len(saved) != len(optimizers):
@@ -75,20 +75,23 @@ class Restore:
             )
         weights = self._checkpoint["state_dict"]
         return [
-            canonical.read_optimizer_state(engine, optimizer, own, weights, self._strict)
+            canonical.read_optimizer_state(manager, optimizer, own, weights, self._strict)
             for optimizer, own in zip(optimizers, saved, strict=True)
         ]
 
     def load_optimizers(
-        self, engine: Engine, optimizers: Sequence[Optimizer], schedulers: Sequence[Any] = ()
+        self,
+        manager: ParameterManager,
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[Any] = (),
     ) -> None:
         """Load their state, and edit that of the `schedulers` to suit. The caller loads those."""
         if self._optimizer_states is None:
-            self.read_optimizers(engine, optimizers)
+            self.read_optimizers(manager, optimizers)
         saved_schedulers = self._checkpoint.get("lr_schedulers", ())
         for optimizer, named in zip(optimizers, self._optimizer_states or (), strict=True):
-            matches = match_groups(named, canonical.group_names(engine, optimizer))
-            canonical.load_optimizer_state(engine, optimizer, named)
+            matches = match_groups(named, canonical.group_names(manager, optimizer))
+            canonical.load_optimizer_state(manager, optimizer, named)
             group_count = len(named["param_groups"])
             for scheduler, saved in zip(schedulers, saved_schedulers, strict=False):
                 if scheduler.optimizer is optimizer:

@@ -5,13 +5,13 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.sharding.backends.fsdp2.unit import FSDP2Sharder
-from lightning_sharded.sharding.backends.zero3.unit import Zero3Sharder
+from lightning_sharded.sharding.backends.fsdp2.unit import FSDP2Engine
+from lightning_sharded.sharding.backends.zero3.unit import Zero3Engine
 from lightning_sharded.sharding.options import EngineOptions
-from lightning_sharded.sharding.units.sharder import Sharder
+from lightning_sharded.sharding.units.engine import Engine
 from lightning_sharded.tensors.whole.proxies import LogicalTensor
 
-ENGINES: dict[str, type[Sharder]] = {"fsdp2": FSDP2Sharder, "zero3": Zero3Sharder}
+ENGINES: dict[str, type[Engine]] = {"fsdp2": FSDP2Engine, "zero3": Zero3Engine}
 
 
 def parallelizes_itself(model: nn.Module) -> bool:

@@ -26,7 +26,7 @@ def _edges(inputs: Any) -> tuple[list[Any], list[Weight]]:
     weights = [weight for tensor in tensors if (weight := weight_of(tensor)) is not None]
     with as_plain_tensors():
         edges = [get_gradient_edge(t) if isinstance(t, Proxy) else t for t in tensors]
-        return edges + [get_gradient_edge(weight.at_work) for weight in weights], weights
+        return edges + [get_gradient_edge(weight.unsharded_param) for weight in weights], weights
 
 
 def _plain(value: Any) -> Any:
@@ -63,20 +63,20 @@ def _grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             )
         results.append(grad)
     if weights and weights[0].mesh.distinct_batches.size > 1:
-        weights[0].at_rest._sharded_values.access.has_local_gradients = True
+        weights[0].sharded_param._sharded_values.access.has_local_gradients = True
     return tuple(results)
 
 
 def _whole_gradient(weight: Weight, direct: Tensor | None, own: Tensor | None) -> Tensor | None:
     """Of this data-parallel rank's own batch, as under DDP."""
     if own is not None:
-        own = own.to(weight.at_rest.dtype)
+        own = own.to(weight.sharded_param.dtype)
         if weight.mesh.context_parallel is not None:
             own = _MeanOverTokenShares.apply(own, weight.mesh.context_parallel.group)
         if weight.mesh.tensor_parallel.size > 1:
             own = _FromPeers.apply(own, weight)
         direct = own if direct is None else direct + own
-    return None if direct is None else run_gradient_hooks(weight.at_rest, direct)
+    return None if direct is None else run_gradient_hooks(weight.sharded_param, direct)
 
 
 class _MeanOverTokenShares(torch.autograd.Function):

@@ -16,7 +16,7 @@ from lightning_sharded.sharding.units.unit import add_gradient
 from lightning_sharded.sharding.weights.weight import Weight, Weights
 from lightning_sharded.tensors.cuts import chunk_span
 from lightning_sharded.tensors.upstream import as_plain_tensors, local_of
-from lightning_sharded.tensors.whole.reads import Mean, Unfinished, mean_on_device
+from lightning_sharded.tensors.whole.reads import DeferredGradReduction, Mean, mean_on_device
 
 
 class PostponedGradients:
@@ -46,29 +46,29 @@ class PostponedGradients:
             return set()
         with as_plain_tensors():
             for weight in list(self._waiting):
-                if weight.at_rest in excluded or not weight.at_rest.requires_grad:
+                if weight.sharded_param in excluded or not weight.sharded_param.requires_grad:
                     self._complete(weight, mean_on_device)
             for weight, grad in self._waiting.items():
-                if weight.at_rest.grad is not grad:  # It was deleted.
+                if weight.sharded_param.grad is not grad:  # It was deleted.
                     weight.take_unreduced()
             waiting, self._waiting = self._waiting, {}
-            self._access.unfinished.clear()
+            self._access.deferred.clear()
             self._in_pass = self._choose(waiting, excluded) if postpones else []
         for weight in self._in_pass:
             if weight.unit is not None and weight in self._keeps:
                 weight.unit.kept.add(weight.position)
         self.is_in_window |= bool(self._in_pass)
         self._from_earlier_passes = list(waiting)
-        return {weight.at_rest for weight in self._in_pass}
+        return {weight.sharded_param for weight in self._in_pass}
 
     def _choose(self, waiting: Collection[Weight], excluded: Collection[Tensor]) -> list[Weight]:
         """The user may hold a gradient that is already there, so only new ones can wait."""
         candidates = [
             weight
             for weight in self._weights.all
-            if weight.at_rest.requires_grad
-            and (weight in waiting or weight.at_rest.grad is None)
-            and not (weight.at_rest in excluded or self._is_shared(weight.at_rest))
+            if weight.sharded_param.requires_grad
+            and (weight in waiting or weight.sharded_param.grad is None)
+            and not (weight.sharded_param in excluded or self._is_shared(weight.sharded_param))
         ]
         self._keeps = {weight for weight in waiting if weight in self._keeps}
         room = self._weights.scheduler.room_for_gradients - sum(map(self._size, self._keeps))
@@ -91,7 +91,9 @@ class PostponedGradients:
         """Return which of this pass's postponed gradients exist on this rank. It sends nothing."""
         with as_plain_tensors():
             return [
-                w.at_rest.grad is not None or w.at_work.grad is not None or w.unreduced is not None
+                w.sharded_param.grad is not None
+                or w.unsharded_param.grad is not None
+                or w.unreduced is not None
                 for w in self._in_pass
             ]
 
@@ -103,8 +105,8 @@ class PostponedGradients:
             present = [any(flags) for flags in zip(*everyones, strict=True)]
         with as_plain_tensors():
             for weight, is_present in zip(self._in_pass, present, strict=True):
-                if is_present and weight.at_rest.grad is None:
-                    add_gradient(weight.at_rest, torch.zeros_like(weight.shard))
+                if is_present and weight.sharded_param.grad is None:
+                    add_gradient(weight.sharded_param, torch.zeros_like(weight.shard))
         self.is_in_window = bool(self._in_pass)
         self._leave_pass(self._in_pass)
 
@@ -118,12 +120,12 @@ class PostponedGradients:
             for weight in waiting:
                 if weight.unit is not None:
                     weight.unit.kept.clear()
-                if (grad := weight.at_rest.grad) is None:
+                if (grad := weight.sharded_param.grad) is None:
                     weight.take_unreduced()
                     continue
                 self._waiting[weight] = grad
                 finish = partial(self._complete, weight)
-                self._access.unfinished[weight.gradient_key] = Unfinished(
+                self._access.deferred[weight.gradient_key] = DeferredGradReduction(
                     finish, self._size(weight)
                 )
 
@@ -131,7 +133,7 @@ class PostponedGradients:
         """End the window with no last backward pass. Call it after a barrier."""
         for weight in list(self._waiting):
             self._complete(weight, mean_on_device)
-        self._access.unfinished.clear()
+        self._access.deferred.clear()
         self.is_in_window = False
 
     def _complete(self, weight: Weight, mean: Mean) -> None:
@@ -150,12 +152,12 @@ class PostponedGradients:
             elif weight in self._keeps:
                 own = weight.take_unreduced()
                 if own is None:
-                    own = torch.zeros(weight.at_work.shape, dtype=wide, device=device)
+                    own = torch.zeros(weight.unsharded_param.shape, dtype=wide, device=device)
                 rows = chunk_span(len(own), shards.rank, shards.size)
                 total += mean(own, shards).narrow(0, *rows)
             shard.copy_(total if replicas is None else mean(total, replicas))
 
     def unreduced(self, parameters: Collection[Tensor]) -> list[Tensor]:
         """Return the terms of these parameters' gradients that are not in their `.grad` yet."""
-        terms = (weight.unreduced for weight in self._waiting if weight.at_rest in parameters)
+        terms = (weight.unreduced for weight in self._waiting if weight.sharded_param in parameters)
         return [term for term in terms if term is not None]

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.sharding.gradients.hooks import postpone_hooks
 from lightning_sharded.sharding.options import ShardingInput
+from lightning_sharded.sharding.units.engine import Engine
 from lightning_sharded.sharding.units.grouping import Group, group_parameters
-from lightning_sharded.sharding.units.sharder import Sharder
 from lightning_sharded.sharding.units.unit import Unit
 from lightning_sharded.sharding.weights.weight import Weight, Weights
 from lightning_sharded.sharding.weights.working import CURRENT, StaleParameter
@@ -24,7 +24,7 @@ LARGEST_SEARCHED = 1024
 
 
 def place_parameters(
-    model: nn.Module, source: ShardingInput, sharder: Sharder, weights: Weights
+    model: nn.Module, source: ShardingInput, engine: Engine, weights: Weights
 ) -> list[Weight]:
     """Replace each parameter by a sharded one, and return what that adds to `weights`.
 
@@ -33,21 +33,21 @@ def place_parameters(
     is read.
     """
     prepare_dispatch()
-    mesh = sharder.mesh
+    mesh = engine.mesh
     device = torch.empty(0, device=mesh.device).device  # as tensors name it
     names = {parameter: name for name, parameter in model.named_parameters()}
     shapes = {parameter: parameter.shape for parameter in names}
     placed: list[tuple[Group, Unit | list[Tensor]]] = []
-    for group in group_parameters(model, mesh.layout, sharder.options):
-        own_rows_alone = group.is_sharded and sharder.reads_own_rows_alone
+    for group in group_parameters(model, mesh.layout, engine.options):
+        own_rows_alone = group.is_sharded and engine.reads_own_rows_alone
         parts = [_take_part(p, source, mesh, own_rows_alone) for p in group.parameters]
         if group.is_sharded:
             name = _common_name([names[parameter] for parameter in group.parameters])
-            placed.append((group, sharder.add_unit(name, parts, group.sent_as)))
+            placed.append((group, engine.add_unit(name, parts, group.sent_as)))
         else:
             placed.append((group, parts))
         del parts
-    sharder.start()
+    engine.start()
 
     replacements: dict[int, Tensor] = {}
     earlier = len(weights.all)
@@ -60,11 +60,11 @@ def place_parameters(
             new = replacements[id(old)] = _replacement_for(
                 old, Values(weights.access, sharding, shard, device)
             )
-            at_work = unit.at_work[position] if unit else None
-            weights.all.append(Weight(names[old], new, at_work, unit, weights))
+            unsharded_param = unit.unsharded_params[position] if unit else None
+            weights.all.append(Weight(names[old], new, unsharded_param, unit, weights))
             if unit is not None:
-                unit.at_rest.append(new)
-    for unit in sharder.units:
+                unit.sharded_params.append(new)
+    for unit in engine.units:
         unit.note_users()
     weights.access.publish(weight.values for weight in weights.all)
     for module in model.modules():

@@ -39,7 +39,9 @@ class Unit(ABC):
     """
 
     shards: list[Tensor]
-    at_work: list[Tensor]  # the same objects after every gather, with no storage in between
+    unsharded_params: list[
+        Tensor
+    ]  # the same objects after every gather, with no storage in between
 
     def __init__(
         self,
@@ -50,7 +52,7 @@ class Unit(ABC):
         sent_as: torch.dtype | None,
     ) -> None:
         self.index, self.name = index, name
-        self.at_rest: list[Tensor] = []  # DTensors around `shards`
+        self.sharded_params: list[Tensor] = []  # DTensors around `shards`
         self.state = State.SHARDED
         self._callers = self._holds = 0
         self.was_written = False  # by all ranks, since the gather
@@ -97,8 +99,8 @@ class Unit(ABC):
     def note_users(self) -> None:
         """Make the working tensors act as their parameters, unless a call or a pass holds them."""
         kind = WorkingParameter if self._callers or self._holds else StaleParameter
-        if self.at_work and type(self.at_work[0]) is not kind:
-            for parameter in self.at_work:
+        if self.unsharded_params and type(self.unsharded_params[0]) is not kind:
+            for parameter in self.unsharded_params:
                 object.__setattr__(parameter, "__class__", kind)
 
     @abstractmethod
@@ -112,11 +114,11 @@ class Unit(ABC):
 
     @abstractmethod
     def _reduce(self, gradients: dict[int, Tensor]) -> None:
-        """Start to add the mean over ranks to the gradients of `at_rest`, and empty the dict."""
+        """Start to add the mean over ranks to the sharded gradients, and empty the dict."""
 
     @abstractmethod
     def gather_buffer(self, position: int) -> Tensor:
-        """Return the tensor that a gather fills, whose storage `at_work[position]` shares."""
+        """Return the tensor that a gather fills, whose storage that unsharded parameter shares."""
 
     def _finish_reductions(self, positions: Iterable[int]) -> None:
         pass
@@ -168,31 +170,31 @@ class Unit(ABC):
 
     def watch_for_writes(self) -> None:
         """Start to notice writes to the gathered weights, for `keep_writes`."""
-        self._versions_at_call = [version_of(parameter) for parameter in self.at_work]
+        self._versions_at_call = [version_of(parameter) for parameter in self.unsharded_params]
 
     def keep_writes(self) -> None:
         """Copy to the shards what a forward wrote to the gathered weights, as a clamp does."""
         for position, version in enumerate(self._versions_at_call):
-            at_work, shard = self.at_work[position], self.shards[position]
-            if take_hint_of_write(at_work) or version_of(at_work) != version:
-                rows = chunk_span(len(at_work), self._axis.rank, self._axis.size)
+            unsharded_param, shard = self.unsharded_params[position], self.shards[position]
+            if take_hint_of_write(unsharded_param) or version_of(unsharded_param) != version:
+                rows = chunk_span(len(unsharded_param), self._axis.rank, self._axis.size)
                 with torch.no_grad():
-                    own = at_work.narrow(0, *rows).to(shard.device)
+                    own = unsharded_param.narrow(0, *rows).to(shard.device)
                     shard.copy_(torch.where(own == shard.to(own.dtype), shard, own))
-                self._versions_at_call[position] = version_of(at_work)
+                self._versions_at_call[position] = version_of(unsharded_param)
                 self.mark_outdated()  # Other ranks may have written other values.
-                if (values := values_of(self.at_rest[position])) is not None:
+                if (values := values_of(self.sharded_params[position])) is not None:
                     values.expose()
 
     def keep_gradients(self) -> None:
         """Add the new gradients that are `kept` to their sums."""
         with as_plain_tensors(), torch.no_grad():
             for position in self.kept:
-                if own_gradient(self.at_work[position]) is not None:
+                if own_gradient(self.unsharded_params[position]) is not None:
                     self.unreduced[position] = widened(self._take_gradient(position))
 
     def _take_gradient(self, position: int) -> Tensor:
-        parameter = self.at_work[position]
+        parameter = self.unsharded_params[position]
         new = own_gradient(parameter)
         set_own_gradient(parameter, None)
         earlier = self.unreduced.pop(position, None)
@@ -201,7 +203,7 @@ class Unit(ABC):
         return earlier if new is None else earlier.add_(new)
 
     def _zeros(self, position: int) -> Tensor:
-        like = self.at_work[position]
+        like = self.unsharded_params[position]
         return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
 
     def gradient_mask(self) -> list[bool]:
@@ -210,7 +212,7 @@ class Unit(ABC):
             return [
                 position not in self.kept
                 and (own_gradient(p) is not None or position in self.unreduced)
-                for position, p in enumerate(self.at_work)
+                for position, p in enumerate(self.unsharded_params)
             ]
 
     def reduce_gradients(self, mask: Sequence[bool]) -> None:
@@ -228,24 +230,24 @@ class Unit(ABC):
         positions = [position for position, wanted in enumerate(mask) if wanted]
         with self._communicating("reduce"):
             for position in positions:
-                self._reduced.setdefault(position, self.at_rest[position].grad is not None)
+                self._reduced.setdefault(position, self.sharded_params[position].grad is not None)
             self._reduce({position: take(position) for position in positions})
         return positions
 
     def finish_reductions(self) -> None:
-        """Give the parameters their reduced gradients, after the sharder has waited for them."""
+        """Give the parameters their reduced gradients, after the engine has waited for them."""
         with as_plain_tensors():
             self._finish_reductions(self._reduced)
 
     def used_mask(self) -> list[bool]:
         """Return which gradients were reduced in this pass, other than by `reduce_zeros`."""
-        return [position in self._used for position in range(len(self.at_work))]
+        return [position in self._used for position in range(len(self.unsharded_params))]
 
     def keep_only(self, used: Sequence[bool]) -> None:
         """Drop the new gradients that no rank has `used`."""
         for position in [position for position in self._reduced if not used[position]]:
             if not self._reduced.pop(position):
-                self.at_rest[position].grad = None
+                self.sharded_params[position].grad = None
 
     def drop_reductions(self) -> None:
         """Forget this backward pass's reductions."""
@@ -257,9 +259,9 @@ def widened(gradient: Tensor) -> Tensor:
     return gradient.to(torch.promote_types(gradient.dtype, torch.float32))
 
 
-def add_gradient(at_rest: Tensor, local: Tensor) -> None:
+def add_gradient(sharded_param: Tensor, local: Tensor) -> None:
     """Add this rank's shard of a gradient to the parameter's `.grad`."""
-    if at_rest.grad is None:
-        at_rest.grad = placed_like(at_rest, local)
+    if sharded_param.grad is None:
+        sharded_param.grad = placed_like(sharded_param, local)
     else:
-        local_of(at_rest.grad).add_(local)
+        local_of(sharded_param.grad).add_(local)

@@ -60,16 +60,19 @@ class Weights:
         """At the end of a backward pass, give the weights in no unit their gradients."""
         with as_plain_tensors(), torch.no_grad():
             for weight in self.all:
-                if weight.unit is None and (grad := weight.at_work.grad) is not None:
-                    weight.at_work.grad = None
-                    add_gradient(weight.at_rest, grad.to_dense().contiguous())
+                if weight.unit is None and (grad := weight.unsharded_param.grad) is not None:
+                    weight.unsharded_param.grad = None
+                    add_gradient(weight.sharded_param, grad.to_dense().contiguous())
 
     def share_resized(self) -> None:
         """Give rank 0's values to the weights whose `.data` got another shape. A collective.
 
         Each rank holds those whole, and may have drawn their new rows from its own generator.
         """
-        resized, self.resized = [weight.at_rest._sharded_values for weight in self.resized], {}
+        resized, self.resized = (
+            [weight.sharded_param._sharded_values for weight in self.resized],
+            {},
+        )
         if not resized:
             return
         mesh = self.access.mesh
@@ -98,24 +101,26 @@ class Weight:
     def __init__(
         self,
         name: str,
-        at_rest: LogicalTensor,
-        at_work: Tensor | None,
+        sharded_param: LogicalTensor,
+        unsharded_param: Tensor | None,
         unit: Unit | None,
         weights: Weights,
     ) -> None:
-        values = at_rest._sharded_values
-        self.name, self.at_rest, self.unit = name, at_rest, unit
+        values = sharded_param._sharded_values
+        self.name, self.sharded_param, self.unit = name, sharded_param, unit
         self.shard, self.sharding = values.local, values.sharding
         self.mesh, self.device = weights.access.mesh, values.device
         self.cut: Cut | None = values.sharding.cut
         # This tensor-parallel rank's part, whole over the data-parallel group.
-        self.at_work = self._local_working_copy() if at_work is None else at_work
+        self.unsharded_param = (
+            self._local_working_copy() if unsharded_param is None else unsharded_param
+        )
         self._weights = weights
         self.gradient_key = -1 - len(weights.all)  # Those of published tensors are not negative.
         self.values: Values | None = values  # those that are stored in `shard`
-        values.owner = vars(at_rest)[WEIGHT] = self
-        vars(self.at_work)[CURRENT] = at_rest
-        if at_rest.is_floating_point() or at_rest.is_complex():
+        values.owner = vars(sharded_param)[WEIGHT] = self
+        vars(self.unsharded_param)[CURRENT] = sharded_param
+        if sharded_param.is_floating_point() or sharded_param.is_complex():
             self._watch_gradients()
         self.sync_requires_grad()
         self._own_storage_users = self._storage_users()
@@ -123,7 +128,7 @@ class Weight:
     @property
     def is_attached(self) -> bool:
         """Whether the parameter's values are those in the shard."""
-        return self.at_rest._sharded_values is self.values
+        return self.sharded_param._sharded_values is self.values
 
     @property
     def is_exact(self) -> bool:
@@ -134,14 +139,16 @@ class Weight:
     def position(self) -> int:
         """Its index in its unit."""
         assert self.unit is not None
-        return next(i for i, p in enumerate(self.unit.at_work) if p is self.at_work)
+        return next(
+            i for i, p in enumerate(self.unit.unsharded_params) if p is self.unsharded_param
+        )
 
     def working_tensor(self) -> Tensor:
         """Return what the weight's own layer computes with."""
         is_rounded = self.unit is not None and self.unit.lowers_precision
         if is_rounded and not torch.is_autocast_enabled(self.mesh.device.type):
-            return self.own_part(self.at_rest.materialize().to(self.mesh.device))
-        return self.at_work
+            return self.own_part(self.sharded_param.materialize().to(self.mesh.device))
+        return self.unsharded_param
 
     def own_part(self, whole: Tensor) -> Tensor:
         """Return this tensor-parallel rank's part of a tensor of the weight's shape."""
@@ -151,8 +158,8 @@ class Weight:
     def sync_requires_grad(self) -> None:
         """Copy the parameter's `requires_grad` to the working tensor."""
         with as_plain_tensors():
-            if self.at_work.is_floating_point() or self.at_work.is_complex():
-                self.at_work.requires_grad_(self.at_rest.requires_grad)
+            if self.unsharded_param.is_floating_point() or self.unsharded_param.is_complex():
+                self.unsharded_param.requires_grad_(self.sharded_param.requires_grad)
 
     # Gradients.
 
@@ -171,31 +178,39 @@ class Weight:
 
     def _local_working_copy(self) -> Tensor:
         """For a weight that needs no gather: an alias, which collects the gradient of one pass."""
-        at_work = WorkingParameter(self.shard.detach(), requires_grad=False)
-        if at_work.is_floating_point() or at_work.is_complex():
+        unsharded_param = WorkingParameter(self.shard.detach(), requires_grad=False)
+        if unsharded_param.is_floating_point() or unsharded_param.is_complex():
             Tensor.register_post_accumulate_grad_hook(
-                at_work.requires_grad_(), _weakly(self._announce_gradient)
+                unsharded_param.requires_grad_(), _weakly(self._announce_gradient)
             )
-        return at_work
+        return unsharded_param
 
     def _announce_gradient(self, _: Tensor) -> None:
         self._weights.backward.notice()
 
     def _watch_gradients(self) -> None:
         with as_plain_tensors():
-            is_trainable = self.at_rest.requires_grad  # A frozen one takes no hook, but may thaw.
-            for hook in filter(runs_on_each_rank, list(gradient_hooks(self.at_rest).values())):
-                Tensor.register_hook(self.at_work.requires_grad_(), _while_held(hook, self.at_rest))
-            self.at_rest.requires_grad_().register_hook(self._before_accumulation)
-            self.at_rest.requires_grad_(is_trainable)
+            is_trainable = (
+                self.sharded_param.requires_grad
+            )  # A frozen one takes no hook, but may thaw.
+            for hook in filter(
+                runs_on_each_rank, list(gradient_hooks(self.sharded_param).values())
+            ):
+                Tensor.register_hook(
+                    self.unsharded_param.requires_grad_(), _while_held(hook, self.sharded_param)
+                )
+            self.sharded_param.requires_grad_().register_hook(self._before_accumulation)
+            self.sharded_param.requires_grad_(is_trainable)
 
     def _before_accumulation(self, _: Tensor) -> None:
         """A use outside the layer gives the parameter itself a gradient of this rank's batch."""
         self._weights.backward.notice()
-        if not self.at_rest.requires_grad:  # It was frozen since, and autograd drops the gradient.
+        if (
+            not self.sharded_param.requires_grad
+        ):  # It was frozen since, and autograd drops the gradient.
             return
         # The node lives only as long as a graph does. Held for good, it would leak the model.
-        node: Any = torch.autograd.graph.get_gradient_edge(self.at_rest).node
+        node: Any = torch.autograd.graph.get_gradient_edge(self.sharded_param).node
         if WEIGHT not in node.metadata:
             node.metadata[WEIGHT] = node.register_prehook(_weakly(self._divert))
 
@@ -204,14 +219,16 @@ class Weight:
     def _divert(self, grads: tuple[Tensor | None]) -> tuple[None] | None:
         """Add it to that of the working tensor, with which it is reduced."""
         (grad,) = grads
-        if grad is None or not self.is_attached or not self.at_rest.requires_grad:
+        if grad is None or not self.is_attached or not self.sharded_param.requires_grad:
             return None
         with as_plain_tensors(), torch.no_grad():
-            own = self.own_part(grad.to_dense()).to(self.at_work.device, self.at_work.dtype)
-            if self.at_work.grad is None:
-                self.at_work.grad = own.clone(memory_format=torch.contiguous_format)
+            own = self.own_part(grad.to_dense()).to(
+                self.unsharded_param.device, self.unsharded_param.dtype
+            )
+            if self.unsharded_param.grad is None:
+                self.unsharded_param.grad = own.clone(memory_format=torch.contiguous_format)
             else:
-                self.at_work.grad += own
+                self.unsharded_param.grad += own
         return (None,)
 
     # What the proxies ask of the owner of their values.
@@ -222,7 +239,7 @@ class Weight:
         if unit is None or not self.is_exact or unit.state is not State.GATHERED:
             return None
         with as_plain_tensors():
-            return None if unit.is_outdated() else Tensor.detach(self.at_work)
+            return None if unit.is_outdated() else Tensor.detach(self.unsharded_param)
 
     def in_use(self) -> Tensor | None:
         """As `gathered`, but only while its layer runs."""
@@ -248,7 +265,7 @@ class Weight:
 
     def _storage_users(self) -> int:
         with as_plain_tensors():
-            return storage_users(self.at_work)
+            return storage_users(self.unsharded_param)
 
     def leave_storage_to_aliases(self) -> None:
         """Move the working tensor to new storage, as `.data = x` does.
@@ -264,8 +281,8 @@ class Weight:
             buffer = self.unit.gather_buffer(self.position)
         with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
             buffer.data = buffer.clone()
-            moved = buffer.as_strided(self.at_work.shape, self.at_work.stride())
-            plain_data.__set__(self.at_work, moved)
+            moved = buffer.as_strided(self.unsharded_param.shape, self.unsharded_param.stride())
+            plain_data.__set__(self.unsharded_param, moved)
 
     def on_new_values(self) -> None:
         """Follow an assignment to the parameter's `.data`. All ranks must call it."""
@@ -273,20 +290,20 @@ class Weight:
             self._weights.detached.pop(self, None)
         else:
             self._weights.detached[self] = None
-        if self.at_rest.shape != self.sharding.shape:
+        if self.sharded_param.shape != self.sharding.shape:
             self._weights.resized[self] = None
         self._weights.reattach()
 
     def can_reattach(self) -> bool:
         """Whether the assigned values fit the shard, and no other weight has them."""
-        new = self.at_rest._sharded_values
+        new = self.sharded_param._sharded_values
         kind = new.sharding, new.local.dtype, new.device
         is_taken = isinstance(new.owner, Weight) and new.owner.is_attached
         return kind == (self.sharding, self.shard.dtype, self.device) and not is_taken
 
     def reattach(self) -> None:
         """Move the assigned values into the shard. All ranks must call it."""
-        old, new, access = self.values, self.at_rest._sharded_values, self._weights.access
+        old, new, access = self.values, self.sharded_param._sharded_values, self._weights.access
         can_share_storage = self.unit is None and new.is_at_hand
         if not can_share_storage:
             self.leave_storage_to_aliases()
@@ -301,7 +318,7 @@ class Weight:
             if can_share_storage:
                 self.shard = new.local
                 with as_plain_tensors():
-                    plain_data.__set__(self.at_work, new.local)
+                    plain_data.__set__(self.unsharded_param, new.local)
                 self._own_storage_users = 0  # It may be a part of a larger one.
             else:
                 if old is not None:  # Its aliases keep what they had.

@@ -48,23 +48,23 @@ class ShardAccess:
         self.dropped: list[int] = []  # keys, since the last barrier
         self.reads = 0
         # In `optimizer.step` all ranks run the same code, so only a read needs a barrier.
-        self.is_together = False
+        self.in_spmd_region = False
         self._is_after_barrier = False  # See `after_barrier`.
         # After `autograd.grad` of a weight, which gives each rank the gradient of its own batch.
         self.has_local_gradients = False
         self.samples = 1  # in this rank's batch
         self.may_have_sampled = True  # random numbers in this step, other than for dropout
         self._rounds = Reads(mesh, lockstep, channel)
-        self.unfinished = self._rounds.unfinished
+        self.deferred = self._rounds.deferred
         self._by_key: weakref.WeakValueDictionary[int, Values] = weakref.WeakValueDictionary()
         self._new: list[weakref.ref[Values]] = []
-        self._written = 0  # a checksum of the keys that were written since `together` began
+        self._written = 0  # a checksum of the keys that were written since `spmd_region` began
         self._latest: tuple[int, Tensor] | None = None  # with the number of its values
         weakref.finalize(self, self._rounds.published.clear)
 
     def finish(self, key: int) -> None:
-        """Finish this mean on all ranks, if it is `unfinished`. Any rank may call it alone."""
-        if key in self.unfinished:
+        """Finish this mean on all ranks, if it is `deferred`. Any rank may call it alone."""
+        if key in self.deferred:
             self._rounds.finish(key)
 
     def whole(self, values: Values) -> Tensor:
@@ -91,7 +91,7 @@ class ShardAccess:
         return whole
 
     def _fetch(self, values: Values) -> Tensor:
-        if not self.is_together:
+        if not self.in_spmd_region:
             if values.owner is not None and (gathered := values.owner.gathered()) is not None:
                 return gathered.clone()
             if values.key is not None:
@@ -101,7 +101,7 @@ class ShardAccess:
             if values.recipe is not None and values.recipe.is_valid and not values.is_exposed:
                 return values.recipe.make()
         local = values.local
-        if not self.is_together:
+        if not self.in_spmd_region:
             self.lockstep.barrier(Label.READ)
         elif not self.lockstep.barrier(Label.READ, hash((values.key or 0, self._written)) % 2**31):
             raise RuntimeError(DIVIDED_BY_RANK)
@@ -109,7 +109,7 @@ class ShardAccess:
 
     def remember(self, values: Values, whole: Tensor) -> None:
         """Keep the whole tensor for the next read alone, as in a loop over a weight's rows."""
-        self._latest = None if values.is_exposed or self.is_together else (values.number, whole)
+        self._latest = None if values.is_exposed or self.in_spmd_region else (values.number, whole)
 
     def forget_latest(self) -> None:
         """Drop what `remember` has kept."""
@@ -118,7 +118,7 @@ class ShardAccess:
     def norm(self, values: Values, order: float) -> Tensor:
         """Return the norm in float64. If all ranks ask, as in `clip_grad_norm_`, none gathers."""
         whole = None
-        if self.is_together and not values.is_whole:
+        if self.in_spmd_region and not values.is_whole:
             self.lockstep.barrier(Label.NORM)
         elif values.key is None or values.is_whole or self.mirrors.applies_to(values):
             whole = self.whole(values)
@@ -142,7 +142,7 @@ class ShardAccess:
 
     def recipe_of(self, values: Values) -> Recipe | None:
         """Return how to get the present values again before the next barrier, or None."""
-        if self.is_together or values.is_exposed:
+        if self.in_spmd_region or values.is_exposed:
             return None
         if self.mirrors.applies_to(values) and values.key is None:
             return None
@@ -155,7 +155,7 @@ class ShardAccess:
     ) -> Values:
         """Return new values that are sharded as `source` is, and act on `device`."""
         values = Values(self, source.sharding, local, device)
-        if not (values.is_whole or self.is_together):
+        if not (values.is_whole or self.in_spmd_region):
             values.recipe = recipe
             self._new.append(weakref.ref(values))
         return values
@@ -249,7 +249,7 @@ class ShardAccess:
     def writing(self, targets: Sequence[Values], label: str = Label.WRITE) -> Iterator[None]:
         """Surround a write to the targets' shards. All ranks must, unless the targets are whole."""
         owners = [values.owner for values in targets if values.owner is not None]
-        needs_barrier = not (self.is_together or all(values.is_whole for values in targets))
+        needs_barrier = not (self.in_spmd_region or all(values.is_whole for values in targets))
         if needs_barrier:
             self.barrier(label)
         else:
@@ -268,16 +268,16 @@ class ShardAccess:
         self.mirrors.refresh(targets)
 
     @contextlib.contextmanager
-    def together(self, label: str) -> Iterator[None]:
+    def spmd_region(self, label: str) -> Iterator[None]:
         """Surround code that all ranks run alike. Follow it with `end_write`."""
         self.barrier(label)
         with self.mirrors.suspended():
-            self.is_together, self._written = True, 0
+            self.in_spmd_region, self._written = True, 0
             try:
                 yield
                 self.mirrors.absorb()
             finally:
-                self.is_together = False
+                self.in_spmd_region = False
 
     @contextlib.contextmanager
     def after_barrier(self) -> Iterator[None]:

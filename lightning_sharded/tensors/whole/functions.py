@@ -97,7 +97,7 @@ def _sharded_copy(func: Any, args: Arguments, kwargs: Options) -> Any:
     elif (earlier := access.recipe_of(values)) is not None:
         history = (*earlier.history, step)
         recipe = Recipe(lambda: func(earlier.make(), *others, **kwargs), earlier.sources, history)
-    elif not (access.is_together or values.is_whole):
+    elif not (access.in_spmd_region or values.is_whole):
         return NotImplemented  # One rank alone could not read a sharded copy.
     return LogicalTensor.over(access.derive(values, local, device, recipe))
 
@@ -109,12 +109,12 @@ def values_like(model: Values, source: Tensor) -> Values:
     """
     access, sharding = model.access, model.sharding
     if isinstance(source, LogicalTensor) and source._sharded_values.sharding == sharding:
-        if access.is_together or not (model.is_shared and is_ranks_own(source)):
+        if access.in_spmd_region or not (model.is_shared and is_ranks_own(source)):
             source._sharded_values.is_shared |= model.is_shared
             return source._sharded_values
-    is_own = model.key is None and not (model.is_shared or access.is_together)
+    is_own = model.key is None and not (model.is_shared or access.in_spmd_region)
     whole = materialized(source.detach()).to_dense()
-    if not (is_own or access.is_together):
+    if not (is_own or access.in_spmd_region):
         if (combine := compare_operands(access, [whole], ())) is not None:
             whole, is_own = (combine(whole), False) if model.is_shared else (whole, True)
     if is_own or whole.shape != sharding.shape or model.is_at_hand:
@@ -131,7 +131,7 @@ def values_like(model: Values, source: Tensor) -> Values:
         shard = shard.to(model.local.device)
     values = Values(access, sharding, shard, whole.device)
     values.is_shared = model.is_shared
-    if not (access.is_together or values.is_whole):
+    if not (access.in_spmd_region or values.is_whole):
         access.barrier(Label.WRITE)
         access.publish([values], are_copies=True)
     if upstream.storage_users(whole) > 1 and 0 not in whole.stride() and not whole.is_inference():

@@ -39,7 +39,7 @@ Arguments = tuple[Any, ...]
 Options = dict[str, Any]
 
 # Each element of the result depends only on the same element of each operand.
-ELEMENTWISE = frozenset(
+ELEMENTWISE_OPERATIONS = frozenset(
     "abs add addcdiv addcmul clamp clamp_max clamp_min clone copy div eq exp fill ge gt isinf "
     "isnan le lerp log lt masked_fill maximum minimum mul nan_to_num ne neg pow reciprocal rsqrt "
     "rsub sgn sigmoid sign sqrt sub tanh where zero".split()
@@ -70,7 +70,7 @@ def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
         return None
     written = tree_leaves(upstream.written_arguments(operation, args, kwargs))
     targets = [values for tensor in written if (values := values_of(tensor)) is not None]
-    if targets and not access.is_together:
+    if targets and not access.in_spmd_region:
         return _write(access, operation, targets, args, kwargs)
     return _run(access, operation, args, kwargs)
 
@@ -85,11 +85,11 @@ def _run(
     """With `combine`, the ranks' operands differ."""
     base = upstream.base_name(operation)
     written = tree_leaves(upstream.written_arguments(operation, args, kwargs))
-    if upstream.is_fused_optimizer(base) or upstream.foreach_base(base) in ELEMENTWISE:
+    if upstream.is_fused_optimizer(base) or upstream.foreach_base(base) in ELEMENTWISE_OPERATIONS:
         if combine is None and (rows := _local_rows(access, written, args, kwargs)) is not None:
             return _for_each(access, operation, rows, written, args, kwargs)
         return _one_by_one(access, operation, args, kwargs, combine)
-    if base in ELEMENTWISE and combine is None:
+    if base in ELEMENTWISE_OPERATIONS and combine is None:
         if (model := _local_model(access, written, args, kwargs)) is not None:
             return _on_shards(access, operation, model, bool(written), args, kwargs)
     if upstream.name_of(operation) == "aten::linalg_vector_norm" and _is_plain_norm(
@@ -107,7 +107,7 @@ def _write(
     """`writes.py` has the rules."""
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     base = upstream.base_name(operation)
-    keeps_recipes = base in ELEMENTWISE and not any(map(is_ranks_own, tensors))
+    keeps_recipes = base in ELEMENTWISE_OPERATIONS and not any(map(is_ranks_own, tensors))
     for values in (values for values in targets if values.key is None):
         recipe = access.recipe_of(values)
         if recipe is not None and recipe.is_valid:
@@ -127,7 +127,7 @@ def _write(
     shardings = {
         tensor._sharded_values.sharding for tensor in tensors if isinstance(tensor, LogicalTensor)
     }
-    reads_nothing = combine is None and base in ELEMENTWISE and len(shardings) == 1
+    reads_nothing = combine is None and base in ELEMENTWISE_OPERATIONS and len(shardings) == 1
     reads_nothing &= not any(isinstance(tensor, LogicalView) for tensor in tensors)
     with access.after_barrier() if reads_nothing else contextlib.nullcontext():
         return _run(access, operation, args, kwargs, combine)
@@ -182,7 +182,7 @@ def _local_model(
     """The tensor whose shards an elementwise operation can run on."""
     tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
     # Elsewhere a new result is a plain tensor, which code on one rank can use at no further cost.
-    candidates = written or (tensors if access.is_together else [])
+    candidates = written or (tensors if access.in_spmd_region else [])
     model = next((t for t in candidates if isinstance(t, LogicalTensor)), None)
     if model is None or model._sharded_values.is_whole:
         return None
@@ -228,7 +228,7 @@ def _local_rows(
     rows = list(zip(*lists, strict=False))
     others = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
     is_local = (
-        bool(written or access.is_together)
+        bool(written or access.in_spmd_region)
         and len({len(each) for each in lists}) == 1
         and all(_are_alike(row) for row in rows)
         and all(type(other) is Tensor for other in others)  # These are scalars.

@@ -26,7 +26,7 @@ def step_on_shards(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     access, sharding = values[0].access, values[0].sharding
     are_alike = all(each.sharding == sharding and not each.is_offloaded for each in values)
     needs_norm = given.get("max_unorm", 0) > 0  # as LAMB and LARS do
-    if not (access.is_together and are_alike) or needs_norm:
+    if not (access.in_spmd_region and are_alike) or needs_norm:
         return False
     own = {name: each.local for name, each in zip(sharded, values, strict=True)}
     if scales:

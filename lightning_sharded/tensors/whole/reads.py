@@ -51,7 +51,7 @@ Mean = Callable[[Tensor, Axis], Tensor]
 """Returns the mean of a tensor over an axis, and may overwrite its argument."""
 
 
-class Unfinished(NamedTuple):
+class DeferredGradReduction(NamedTuple):
     """A mean over the ranks that none has needed yet. If one does, all finish it."""
 
     finish: Callable[[Mean], None]
@@ -77,7 +77,7 @@ class Reads:
 
     def __init__(self, mesh: Mesh, lockstep: Lockstep, channel: SideChannel) -> None:
         self.published: dict[int, Published] = {}
-        self.unfinished: dict[int, Unfinished] = {}
+        self.deferred: dict[int, DeferredGradReduction] = {}
         self.progress = 0
         self._mesh, self._lockstep, self._channel = mesh, weakref.ref(lockstep), channel
         self._counted = _groups_to_count(mesh)
@@ -123,13 +123,13 @@ class Reads:
         with _explaining_a_lost_rank():
             while True:
                 with self._lock:
-                    if key not in self.unfinished:
+                    if key not in self.deferred:
                         return
                     with self._calling_if_late(key, is_exposed=False):
                         requests = self._exchange(_State.READING, key)
                     self._serve(requests)
 
-    def _finish_through_host(self, unfinished: Unfinished) -> None:
+    def _finish_through_host(self, deferred: DeferredGradReduction) -> None:
         def mean(tensor: Tensor, axis: Axis) -> Tensor:
             total = tensor.cpu().contiguous()
             if total.numel():
@@ -137,7 +137,7 @@ class Reads:
             return total.div_(axis.size).to(tensor.device)
 
         with self._on_own_stream():
-            unfinished.finish(mean)
+            deferred.finish(mean)
             done = self._device_module.Event()
             done.record()
             done.synchronize()
@@ -175,13 +175,13 @@ class Reads:
                 "until each has read its weights."
             )
         key = min(request.key for request in requests)
-        if key in self.unfinished:
+        if key in self.deferred:
             if self._can_use_device(requests):
-                self.unfinished[key].finish(mean_on_device)
+                self.deferred[key].finish(mean_on_device)
                 self._record_write()
             else:
-                self._finish_through_host(self.unfinished[key])
-            del self.unfinished[key]  # Only now may the main thread use the result.
+                self._finish_through_host(self.deferred[key])
+            del self.deferred[key]  # Only now may the main thread use the result.
             return None
         readers = [rank for rank, request in enumerate(requests) if request.key == key]
         local, sharding = self.published[key]
@@ -243,8 +243,8 @@ class Reads:
         elif (wanted := self.published.get(key)) is not None:
             size = wanted.sharding.shape.numel() * wanted.local.dtype.itemsize
             patience += size / HOST_BYTES_PER_SECOND
-        elif (unfinished := self.unfinished.get(key)) is not None:
-            patience += unfinished.size * self._mesh.gradient_average.size / HOST_BYTES_PER_SECOND
+        elif (deferred := self.deferred.get(key)) is not None:
+            patience += deferred.size * self._mesh.gradient_average.size / HOST_BYTES_PER_SECOND
         deadline = time.monotonic() + patience
         while self._rounds == round_:
             if self._lock.acquire(timeout=_POLL):

@@ -1,1 +1,1 @@
-"""Proving on a copy that a split block gives the outputs and gradients of the whole one."""
+"""Checking on a copy that a split block gives the outputs and gradients of the whole one."""

@@ -1,4 +1,4 @@
-"""The proof of a block: split and whole, it must give the same outputs and gradients."""
+"""The check of a block: split and whole, it must give the same outputs and gradients."""
 
 import contextlib
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ class UnusableInput(Exception):
     """The whole block does not run on this input, or the input leaves a split layer idle."""
 
 
-class Disproved(Exception):
+class CheckFailed(Exception):
     """The split block is not the whole block. The message says how."""
 
 
@@ -63,7 +63,7 @@ class _Outcome:
 
 
 def check_block(module: nn.Module, block: Block, call: Call, check_group: CheckGroup) -> Block:
-    """Prove the block on `call`, and return it with what the proof has found.
+    """Check the block on `call`, and return it with what the check has found.
 
     Only the structure of `module` counts: its weights may have no values.
     """
@@ -71,10 +71,10 @@ def check_block(module: nn.Module, block: Block, call: Call, check_group: CheckG
         module = copy_module(module, constant_weight)  # Its cuts are those of plain layers.
     own_dtype = next(module.parameters()).dtype
     try:
-        return _Comparison(module, block, call, check_group, torch.float32).prove()
+        return _Comparison(module, block, call, check_group, torch.float32).compare()
     except UnusableInput:  # Some attention kernels take half precision alone.
         half = own_dtype if own_dtype != torch.float32 else torch.bfloat16
-        return _Comparison(module, block, call, check_group, half).prove()
+        return _Comparison(module, block, call, check_group, half).compare()
 
 
 class _Comparison:
@@ -99,12 +99,12 @@ class _Comparison:
         cuts = cuts_of(module, block)
         self.cuts = {name: cuts[p] for name, p in module.named_parameters() if p in cuts}
 
-    def prove(self) -> Block:
+    def compare(self) -> Block:
         in_region = self._compare(training=False) | self._compare(training=True)
         draws = False
         if not self.check_group.shares_generators:
-            noisy = self._attempt(Disproved, "it raises", split=True, training=True, dropout=True)
-            self._agree(Disproved, self._drift(noisy))
+            noisy = self._attempt(CheckFailed, "it raises", split=True, training=True, dropout=True)
+            self._agree(CheckFailed, self._drift(noisy))
             draws = noisy.draws
         return replace(
             self.block,
@@ -122,8 +122,8 @@ class _Comparison:
         for name in self.cuts:  # Only this rank's parts are compared, so the rest can go.
             if (grad := whole.grads.get(name)) is not None:
                 whole.grads[name] = self._own_part(name, grad)
-        split = self._attempt(Disproved, "once split it raises", split=True, training=training)
-        self._agree(Disproved, self._difference(whole, split))
+        split = self._attempt(CheckFailed, "once split it raises", split=True, training=training)
+        self._agree(CheckFailed, self._difference(whole, split))
         return split.in_region
 
     def _own_part(self, name: str, whole: Tensor) -> Tensor:
@@ -140,7 +140,7 @@ class _Comparison:
         reason = None
         try:
             outcome = self._run(**how)
-        except Disproved as failure:
+        except CheckFailed as failure:
             reason = str(failure)
         except Exception as failure:
             reason = f"{verb} {type(failure).__name__}: {str(failure).partition(chr(10))[0]}"
@@ -167,7 +167,7 @@ class _Comparison:
             gathers = self.peers.lazy_gathers
             returned = copied.forward(*args, **kwargs)
             if self.peers.lazy_gathers != gathers:
-                raise Disproved(f"{self.peers.last_gathered_for} needs them whole")
+                raise CheckFailed(f"{self.peers.last_gathered_for} needs them whole")
             self.returns_heads |= any(
                 isinstance(leaf, SplitTensor) for leaf in tree_leaves(returned)
             )
@@ -195,7 +195,7 @@ class _Comparison:
         return _Outcome([output.detach() for output in outputs], grads, in_region, draws)
 
     def _random_weight(self, seeds: torch.Generator, weight: Tensor) -> Tensor:
-        # The real weights prove little: an output layer that starts at zero hides every error.
+        # The real weights show little: an output layer that starts at zero hides every error.
         if not weight.is_floating_point():
             return torch.zeros_like(weight, device=self.device) if weight.is_meta else weight
         noise = torch.randn(weight.shape, generator=seeds, device=self.device, dtype=self.dtype)

@@ -1,4 +1,4 @@
-"""The conditions under which a block is probed and proved."""
+"""The conditions under which a block is probed and checked."""
 
 import contextlib
 import warnings

@@ -22,9 +22,9 @@ def switches_of(module: nn.Module, block: Block) -> Iterator[tuple[str, str, Any
 def features_of(module: nn.Module, block: Block, call: Call) -> frozenset[object]:
     """Return the switches and the kinds of argument that set this call apart.
 
-    A call with no gradients brings nothing new by its arguments, once the block is proved.
+    A call with no gradients brings nothing new by its arguments, once the block is checked.
     """
     switches = frozenset(switches_of(module, block))
-    if block.proved and not torch.is_grad_enabled():
+    if block.checked and not torch.is_grad_enabled():
         return switches
     return switches | call_features(call.args, call.kwargs)

@@ -1,4 +1,4 @@
-"""Proving a block on a real batch, once its weights are split."""
+"""Checking a block on a real batch, once its weights are split."""
 
 import warnings
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.modules.forwards import wrap_forward
-from lightning_sharded.parallel.tensor.checking.check import Disproved, UnusableInput, check_block
+from lightning_sharded.parallel.tensor.checking.check import CheckFailed, UnusableInput, check_block
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup, check_conditions
 from lightning_sharded.parallel.tensor.checking.copies import copy_module
 from lightning_sharded.parallel.tensor.checking.features import features_of, switches_of
@@ -33,7 +33,7 @@ class LateCheck:
         self._seen_without_gradients: set[frozenset[object]] = set()
 
     def add(self, module: nn.Module, block: Block, region: Region) -> None:
-        """Check the calls of this block too. One proof serves all blocks of the kind."""
+        """Check the calls of this block too. One check serves all blocks of the kind."""
         self._members.append((module, block, region))
         wrap_forward(module, partial(self._around, module, block))
 
@@ -46,8 +46,8 @@ class LateCheck:
         # Only a call with gradients shows which inputs need one, so such a call has the last word.
         final = torch.is_grad_enabled()
         features = features_of(module, block, Call(args, kwargs))
-        is_proved = block.proved and features <= block.proved_with
-        if not (is_proved or (not final and features in self._seen_without_gradients)):
+        is_checked = block.checked and features <= block.checked_with
+        if not (is_checked or (not final and features in self._seen_without_gradients)):
             arguments = tree_map_only(Tensor, materialized, (args, kwargs))
             self._check(module, block, Call(*arguments), features)
         return forward(*args, **kwargs)
@@ -61,16 +61,16 @@ class LateCheck:
         try:
             with check_conditions(self._check_group.device):
                 summed = check_block(self._whole, block, call, self._check_group).summed
-            if block.proved and summed != block.summed:
-                raise Disproved("other parameters work on split activations than in its check")
-        except (Disproved, UnusableInput) as failure:
+            if block.checked and summed != block.summed:
+                raise CheckFailed("other parameters work on split activations than in its check")
+        except (CheckFailed, UnusableInput) as failure:
             self._give_up(block, f"on the first batch with such a call, {failure}")
             return
         if not final:
             self._seen_without_gradients.add(features)
         for module, member, region in self._members:
-            member.summed, member.proved = summed, final or member.proved
-            member.proved_with |= features if final else set()
+            member.summed, member.checked = summed, final or member.checked
+            member.checked_with |= features if final else set()
             region.summed = slots_of(module, summed)
 
     def _give_up(self, block: Block, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""Proving a plan in one process, with a thread for each tensor-parallel rank."""
+"""Checking a plan in one process, with a thread for each tensor-parallel rank."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,25 +11,31 @@ from lightning_sharded.comm.mesh import Axis
 from lightning_sharded.comm.upstream import gloo_group
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.plan import Block, Plan, Style
-from lightning_sharded.parallel.tensor.planning.resolve import Prover, prove, resolve_with
+from lightning_sharded.parallel.tensor.planning.resolve import (
+    Checker,
+    find_adaptation,
+    resolve_with,
+)
 
 CPU = torch.device("cpu")
 
 
 def resolve_offline(model: nn.Module, user_plan: Mapping[str, Style], tp: int) -> Plan:
     """As `resolve_plan`, with no process group. It holds one block for each rank."""
-    return resolve_with(model, user_plan, tp, CPU, prover_in_threads(model, tp))
+    return resolve_with(model, user_plan, tp, CPU, checker_in_threads(model, tp))
 
 
-def prover_in_threads(model: nn.Module, ranks: int) -> Prover:
-    """Return a prover that splits a block among so many threads."""
+def checker_in_threads(model: nn.Module, ranks: int) -> Checker:
+    """Return a checker that splits a block among so many threads."""
 
     def verdicts_on(block: Block) -> list[Block]:
         store = dist.HashStore()
 
         def as_rank(rank: int) -> Block:
             group = gloo_group(store, rank, ranks)
-            return prove(model, block, CheckGroup(Axis(group, group), CPU, shares_generators=True))
+            return find_adaptation(
+                model, block, CheckGroup(Axis(group, group), CPU, shares_generators=True)
+            )
 
         with ThreadPoolExecutor(ranks) as threads:
             return list(threads.map(as_rank, range(ranks)))

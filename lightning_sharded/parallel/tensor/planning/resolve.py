@@ -1,4 +1,4 @@
-"""From a model and the user's entries to a plan in which every block is proved or stays whole."""
+"""From a model and the user's entries to a plan in which every block is checked or stays whole."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,7 +11,7 @@ from lightning_sharded.comm.mesh import Axis, Mesh
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.parallel.tensor.checking.check import (
     READS_POINTERS,
-    Disproved,
+    CheckFailed,
     UnusableInput,
     check_block,
 )
@@ -38,24 +38,24 @@ from lightning_sharded.parallel.tensor.shared import is_marked
 from lightning_sharded.parallel.tensor.slots import Slot, cut_slots, parameter_at
 from lightning_sharded.tensors.shards import shares_memory_with
 
-Prover = Callable[[Block], list[Block]]
-"""Gives what `prove` returns for the block on some ranks, among them the first that refuses it."""
+Checker = Callable[[Block], list[Block]]
+"""Gives `find_adaptation` of the block on some ranks, among them the first that refuses it."""
 
 
 def resolve_plan(model: nn.Module, user_plan: Mapping[str, Style], mesh: Mesh) -> Plan:
-    """Return a proved plan, and leave the model as it is. A collective.
+    """Return a checked plan, and leave the model as it is. A collective.
 
     Raises a PlanError on all ranks if an entry of `user_plan` cannot be honoured.
     """
-    verdicts_on = prover_among(model, mesh.tensor_parallel, mesh)
+    verdicts_on = checker_among(model, mesh.tensor_parallel, mesh)
     return resolve_with(model, user_plan, mesh.layout.tp, mesh.device, verdicts_on)
 
 
-def prover_among(model: nn.Module, ranks: Axis, mesh: Mesh) -> Prover:
-    """Return a prover that splits a block among `ranks`. Calling it is a collective of the mesh."""
+def checker_among(model: nn.Module, ranks: Axis, mesh: Mesh) -> Checker:
+    """Return a checker that splits a block among `ranks`. All ranks must call that."""
 
     def verdicts_on(block: Block) -> list[Block]:
-        verdict = prove(model, block, CheckGroup(ranks, mesh.device))
+        verdict = find_adaptation(model, block, CheckGroup(ranks, mesh.device))
         refuser = first_rank_where(verdict.refusal is not None, mesh.world.control)
         return [value_of_rank(verdict, refuser or 0, mesh.world.control)]
 
@@ -67,9 +67,9 @@ def resolve_with(
     user_plan: Mapping[str, Style],
     tp: int,
     device: torch.device,
-    verdicts_on: Prover,
+    verdicts_on: Checker,
 ) -> Plan:
-    """As `resolve_plan`, with any prover."""
+    """As `resolve_plan`, with any checker."""
     given = user_entries(model, user_plan)  # Also at tp=1, so that a typing error shows early.
     if tp == 1:
         return Plan(tp, note="Nothing is split at tensor_parallel_size=1.")
@@ -79,7 +79,7 @@ def resolve_with(
         block.refusal = block.refusal or obstacle(module, block, tp)
     refuse_unequal_ties(model, blocks)
     _raise_for_user(blocks, tp)
-    prove_each_kind(model, blocks, device, verdicts_on)
+    check_each_kind(model, blocks, device, verdicts_on)
     refuse_unequal_ties(model, blocks)
     _raise_for_user(blocks, tp)
 
@@ -100,16 +100,16 @@ def resolve_with(
 def find_blocks(
     model: nn.Module, given: Mapping[str, Entry], device: torch.device
 ) -> tuple[list[Block], dict[str, str]]:
-    """Return the blocks of all sources, not yet proved, and why other layers are in none."""
+    """Return the blocks of all sources, not yet checked, and why other layers are in none."""
     with check_conditions(device), undoing_side_effects(model):
         entries, reasons = all_entries(model, given)
         return group_into_blocks(model, entries), reasons
 
 
-def prove_each_kind(
-    model: nn.Module, blocks: list[Block], device: torch.device, verdicts_on: Prover
+def check_each_kind(
+    model: nn.Module, blocks: list[Block], device: torch.device, verdicts_on: Checker
 ) -> None:
-    """Prove one block of each kind, and give its verdict to all that are like it."""
+    """Check one block of each kind, and give its verdict to all that are like it."""
     for alike in _by_kind(model, blocks):
         with check_conditions(device), undoing_side_effects(model):
             verdicts = verdicts_on(alike[0])
@@ -167,7 +167,7 @@ def _by_kind(model: nn.Module, blocks: list[Block]) -> list[list[Block]]:
     return list(kinds.values())
 
 
-def prove(model: nn.Module, block: Block, check_group: CheckGroup) -> Block:
+def find_adaptation(model: nn.Module, block: Block, check_group: CheckGroup) -> Block:
     """Return the block with the first adaptation that passes the check, or with a refusal.
 
     All ranks of the check group must call it.
@@ -186,17 +186,17 @@ def prove(model: nn.Module, block: Block, check_group: CheckGroup) -> Block:
         for guess in guesses:
             try:
                 found = check_block(module, guess, call, check_group)
-            except Disproved as disproof:
+            except CheckFailed as failure:
                 # The user's own blocks run under the guard, which cannot gather for C++ code.
-                if str(disproof) == READS_POINTERS and not is_library_code(module):
+                if str(failure) == READS_POINTERS and not is_library_code(module):
                     return replace(block, refusal=READS_POINTERS)
-                reasons.setdefault(guess.adaptation.is_guarded, str(disproof))
+                reasons.setdefault(guess.adaptation.is_guarded, str(failure))
             except UnusableInput:
                 break
             else:
                 if True in reasons and not (found.adaptation.is_guarded or is_library_code(module)):
                     found = _with_guard(found, gathers=reasons[True])
-                return replace(found, proved=True, proved_with=features_of(module, found, call))
+                return replace(found, checked=True, checked_with=features_of(module, found, call))
         else:
             return replace(block, refusal=reasons[False])
     if has_experts:

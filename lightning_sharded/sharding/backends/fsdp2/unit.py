@@ -23,7 +23,7 @@ from lightning_sharded.sharding.backends.fsdp2.gloo import (
     ReduceScatterWithoutStreams,
 )
 from lightning_sharded.sharding.options import EngineOptions
-from lightning_sharded.sharding.units.sharder import PlaceholderModule, Sharder
+from lightning_sharded.sharding.units.engine import Engine, PlaceholderModule
 from lightning_sharded.sharding.units.unit import Unit, add_gradient, widened
 from lightning_sharded.sharding.weights.working import own_gradient, set_own_gradient
 from lightning_sharded.tensors.shards import placed_like
@@ -38,10 +38,10 @@ class FSDP2Unit(Unit):
         name: str,
         parts: Sequence[Tensor],
         sent_as: torch.dtype | None,
-        sharder: "FSDP2Sharder",
+        engine: "FSDP2Engine",
     ) -> None:
-        mesh = sharder.mesh
-        super().__init__(len(sharder.units), name, parts, mesh, sent_as)
+        mesh = engine.mesh
+        super().__init__(len(engine.units), name, parts, mesh, sent_as)
         on_host = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu")
         holder = PlaceholderModule(parts)
         self.holder: FSDPModule = fully_shard(
@@ -50,23 +50,23 @@ class FSDP2Unit(Unit):
             mp_policy=MixedPrecisionPolicy(
                 sent_as, torch.promote_types(parts[0].dtype, torch.float32)
             ),
-            offload_policy=on_host if sharder.options.cpu_offload else OffloadPolicy(),
+            offload_policy=on_host if engine.options.cpu_offload else OffloadPolicy(),
         )
         self.holder.set_reshard_after_backward(False)
-        if sharder.on_cpu is not None:
-            self.holder.set_custom_reduce_scatter(sharder.on_cpu)
+        if engine.on_cpu is not None:
+            self.holder.set_custom_reduce_scatter(engine.on_cpu)
             if is_tuned_for_gloo():
                 self.holder.set_custom_all_gather(DirectAllGather())
-        self._sharder = sharder
+        self._engine = engine
         self._sharded: list[Tensor] = list(holder.parameters())
         self._handle: Any = None
-        self.shards, self.at_work = [], []
+        self.shards, self.unsharded_params = [], []
 
     def create_gathered_parameters(self) -> None:
         """Make the working tensors, which autograd may need before the first gather."""
         upstream.create_gathered_parameters(self.holder, self._axis.size)
         self.shards = [local_of(parameter).detach() for parameter in self._sharded]
-        self.at_work = list(upstream.gathered_parameters(self.holder))
+        self.unsharded_params = list(upstream.gathered_parameters(self.holder))
 
     @override
     def _start_gather(self) -> None:
@@ -75,10 +75,10 @@ class FSDP2Unit(Unit):
     @override
     def _finish_gather(self) -> None:
         # FSDP2 sets these flags to those of its own shards, which are always trainable.
-        flags = [parameter.requires_grad for parameter in self.at_work]
+        flags = [parameter.requires_grad for parameter in self.unsharded_params]
         self._handle.wait()
         self._handle = None
-        for parameter, flag in zip(self.at_work, flags, strict=True):
+        for parameter, flag in zip(self.unsharded_params, flags, strict=True):
             if not flag:
                 parameter.requires_grad = False
 
@@ -92,35 +92,35 @@ class FSDP2Unit(Unit):
 
     @override
     def _reduce(self, gradients: dict[int, Tensor]) -> None:
-        self._sharder.finish_reduction_in_flight()
-        positions, on_cpu = list(gradients), self._sharder.on_cpu
+        self._engine.finish_reduction_in_flight()
+        positions, on_cpu = list(gradients), self._engine.on_cpu
         # In fp32, and with nothing to add to, FSDP2 only takes views of the result.
         if on_cpu is not None and self.shards[0].dtype in (torch.float32, torch.float64):
             on_cpu.may_return_early = True
             self._hand_over(gradients)
-            self._sharder.leave_in_flight(partial(self._finish_on_cpu, on_cpu, positions))
+            self._engine.leave_in_flight(partial(self._finish_on_cpu, on_cpu, positions))
             return
         if on_cpu is not None:
             on_cpu.may_return_early = False
         for position in positions:  # FSDP2 adds to what earlier micro-batches left, in its stream.
-            own, earlier = self._sharded[position], self.at_rest[position].grad
+            own, earlier = self._sharded[position], self.sharded_params[position].grad
             if own.grad is None and earlier is not None:
                 own.grad = placed_like(own, local_of(earlier))
         self._hand_over(gradients)
 
     def _hand_over(self, gradients: dict[int, Tensor]) -> None:
         """FSDP2 reduces whatever gradients the working tensors have, and takes one dtype."""
-        for_later = [own_gradient(parameter) for parameter in self.at_work]
-        dtype = self.at_work[0].dtype
+        for_later = [own_gradient(parameter) for parameter in self.unsharded_params]
+        dtype = self.unsharded_params[0].dtype
         is_wider = any(gradient.dtype != dtype for gradient in gradients.values())
         if is_wider:
             gradients.update({position: widened(grad) for position, grad in gradients.items()})
-        for position, parameter in enumerate(self.at_work):
+        for position, parameter in enumerate(self.unsharded_params):
             if is_wider:  # as a window's sum is under mixed precision
                 parameter.grad_dtype = None
             set_own_gradient(parameter, gradients.pop(position, None))
         upstream.reduce_gradients(self.holder)
-        for parameter, gradient in zip(self.at_work, for_later, strict=True):
+        for parameter, gradient in zip(self.unsharded_params, for_later, strict=True):
             if is_wider:
                 parameter.grad_dtype = dtype
             set_own_gradient(parameter, gradient)
@@ -130,15 +130,15 @@ class FSDP2Unit(Unit):
         for position in positions:
             own = self._sharded[position]
             assert own.grad is not None
-            add_gradient(self.at_rest[position], local_of(own.grad))
+            add_gradient(self.sharded_params[position], local_of(own.grad))
             own.grad = None
 
     @override
     def _finish_reductions(self, positions: Iterable[int]) -> None:
         for position in positions:
-            own, at_rest = self._sharded[position], self.at_rest[position]
-            if own.grad is not None and at_rest.grad is None:
-                at_rest.grad = placed_like(at_rest, local_of(own.grad))
+            own, sharded_param = self._sharded[position], self.sharded_params[position]
+            if own.grad is not None and sharded_param.grad is None:
+                sharded_param.grad = placed_like(sharded_param, local_of(own.grad))
             own.grad = None
 
     @override
@@ -148,7 +148,7 @@ class FSDP2Unit(Unit):
             own.grad = None
 
 
-class FSDP2Sharder(Sharder):
+class FSDP2Engine(Engine):
     """Makes each unit an FSDP2 parameter group."""
 
     allows_own_parallelism = True

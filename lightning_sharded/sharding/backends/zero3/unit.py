@@ -13,7 +13,7 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.sharding.backends.zero3.upstream import DeepSpeed, require_deepspeed
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.sharding.registry import LOOPS
-from lightning_sharded.sharding.units.sharder import PlaceholderModule, Sharder
+from lightning_sharded.sharding.units.engine import Engine, PlaceholderModule
 from lightning_sharded.sharding.units.unit import Unit, add_gradient, widened
 from lightning_sharded.tensors.cuts import chunk_span, padded_to
 
@@ -29,11 +29,11 @@ class Zero3Unit(Unit):
         name: str,
         parts: Sequence[Tensor],
         sent_as: torch.dtype | None,
-        sharder: "Zero3Sharder",
+        engine: "Zero3Engine",
     ) -> None:
-        mesh, options = sharder.mesh, sharder.options
-        super().__init__(len(sharder.units), name, parts, mesh, sent_as)
-        self._sharder, self._deepspeed = sharder, sharder.deepspeed
+        mesh, options = engine.mesh, engine.options
+        super().__init__(len(engine.units), name, parts, mesh, sent_as)
+        self._engine, self._deepspeed = engine, engine.deepspeed
         ranks = self._axis.size
         self._rows = [math.ceil(len(part) / ranks) for part in parts]  # of a rank, with padding
         self._sizes = [n * p.shape[1:].numel() for n, p in zip(self._rows, parts, strict=True)]
@@ -44,7 +44,7 @@ class Zero3Unit(Unit):
         self.shards = [self._own_rows(flat, part.shape).data for flat, part in ranges]
         self._buffers = [parts[0].new_empty(ranks, size, dtype=sent_as) for size in self._sizes]
         # A write to a buffer is so not counted, and autograd accepts the weights that it saved.
-        self.at_work = [
+        self.unsharded_params = [
             nn.Parameter(buffer.view(-1)[: part.numel()].view(part.shape).data, False)
             for buffer, part in zip(self._buffers, parts, strict=True)
         ]
@@ -67,7 +67,7 @@ class Zero3Unit(Unit):
 
     @override
     def _start_gather(self) -> None:
-        self._coordinator, _ = self._sharder.coordinators[self._sharder.loop]
+        self._coordinator, _ = self._engine.coordinators[self._engine.loop]
         self._deepspeed.start_gather(self._coordinator, self._holder)
 
     @override
@@ -91,21 +91,23 @@ class Zero3Unit(Unit):
 
     @override
     def _reduce(self, gradients: dict[int, Tensor]) -> None:
-        self._sharder.finish_reduction_in_flight()
+        self._engine.finish_reduction_in_flight()
         positions = list(gradients)
         (own,), work = self._deepspeed.start_reduce_scatter([widened(self._flat(gradients))])
-        self._sharder.leave_in_flight(partial(self._finish_reduction, work, positions, own))
+        self._engine.leave_in_flight(partial(self._finish_reduction, work, positions, own))
 
     def _finish_reduction(self, work: Any, positions: list[int], own: Tensor) -> None:
         work.wait()
-        is_new = any(self.at_rest[position].grad is None for position in positions)
+        is_new = any(self.sharded_params[position].grad is None for position in positions)
         own = own.to(self.shards[0], copy=is_new)  # A view would keep the whole buffer alive.
         ranges = own.split([self._sizes[position] for position in positions])
         for position, flat in zip(positions, ranges, strict=True):
-            add_gradient(self.at_rest[position], self._own_rows(flat, self._shapes[position]))
+            add_gradient(
+                self.sharded_params[position], self._own_rows(flat, self._shapes[position])
+            )
 
 
-class Zero3Sharder(Sharder):
+class Zero3Engine(Engine):
     """Makes each unit a module of ZeRO-3 parameters."""
 
     require_installed = staticmethod(require_deepspeed)

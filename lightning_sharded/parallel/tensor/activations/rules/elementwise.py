@@ -19,7 +19,7 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
 )
 from lightning_sharded.parallel.tensor.activations.split_tensor import SEQUENCE, SplitTensor
 
-ELEMENTWISE = (
+ELEMENTWISE_FUNCTIONS = (
     "add sub subtract mul multiply div divide true_divide rsub pow neg negative square sqrt rsqrt "
     "reciprocal abs sign exp expm1 log log1p erf sin cos tanh sigmoid clamp clip clamp_min "
     "clamp_max maximum minimum lerp addcmul nan_to_num masked_fill relu relu6 gelu silu leaky_relu "
@@ -29,7 +29,7 @@ OPERATORS = "__rsub__ __rdiv__ __rtruediv__ __pow__ __rpow__ __and__ __or__ __in
 COMPARISONS = "gt ge lt le eq ne __eq__ __ne__ isnan isinf isfinite"
 
 
-@rule(f"{ELEMENTWISE} {OPERATORS} {COMPARISONS} clone")
+@rule(f"{ELEMENTWISE_FUNCTIONS} {OPERATORS} {COMPARISONS} clone")
 def elementwise(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     """Run an elementwise function on the parts, or return None if the operands are cut unalike."""
     if not kwargs and len(args) == 2 and type(model := args[0]) is SplitTensor:
@@ -54,7 +54,7 @@ def _on_parts(func: Any, args: Arguments, kwargs: Options, model: SplitTensor) -
     return func(*[own_share(value, cut, peers) for value in args], **options)
 
 
-@rule(" ".join(f"{name}_" for name in f"{ELEMENTWISE} copy zero fill".split()))
+@rule(" ".join(f"{name}_" for name in f"{ELEMENTWISE_FUNCTIONS} copy zero fill".split()))
 def _in_place(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     target = args[0]
     if not (isinstance(target, SplitTensor) and target.may_write_part()):

@@ -1,4 +1,4 @@
-"""The interface of a backend, which makes the units of one model."""
+"""The interface of an engine, which makes the units of one model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ class PlaceholderModule(nn.Module):
         """Do nothing. FSDP2 refuses a module that has no forward."""
 
 
-class Sharder(ABC):
+class Engine(ABC):
     """What differs between the engines: the library that makes one model's units."""
 
     allows_own_parallelism = False
@@ -59,7 +59,7 @@ class Sharder(ABC):
         """Make the unit whose index is `len(self.units)`."""
 
     def start(self) -> None:
-        """Finish the set-up of the units made since the last call: their `shards` and `at_work`."""
+        """Give the units made since the last call their `shards` and `unsharded_params`."""
 
     def leave_in_flight(self, finish: Callable[[], None]) -> None:
         """Let a reduction go on beside the next unit's backward. `finish` waits for its result."""

@@ -1,4 +1,4 @@
-"""The engine for a model that we shard: it places parameters, and wires units to calls."""
+"""The manager of a model that we shard: it places parameters, and wires units to calls."""
 
 import contextlib
 import zlib
@@ -20,17 +20,17 @@ from lightning_sharded.comm.observe import Observed
 from lightning_sharded.comm.reuse import never_reuse
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.sharding.calls import CallSite, CompiledCallSite
-from lightning_sharded.sharding.engine import Engine, move_all_but_parameters
 from lightning_sharded.sharding.gradients import derivatives  # noqa: F401  (its rules for proxies)
 from lightning_sharded.sharding.gradients.backward import Backward
 from lightning_sharded.sharding.gradients.hooks import GradientPass, is_in_no_unit, postpone_hooks
 from lightning_sharded.sharding.gradients.postponed import PostponedGradients
+from lightning_sharded.sharding.manager import ParameterManager, move_all_but_parameters
 from lightning_sharded.sharding.options import EngineOptions, ShardingInput
 from lightning_sharded.sharding.registry import InflightStats
 from lightning_sharded.sharding.scheduler import GatherScheduler
+from lightning_sharded.sharding.units.engine import Engine
 from lightning_sharded.sharding.units.grouping import choose_units, is_callable
 from lightning_sharded.sharding.units.placement import place_parameters, replace_parameters
-from lightning_sharded.sharding.units.sharder import Sharder
 from lightning_sharded.sharding.weights.late_parameters import NewParameterWatch
 from lightning_sharded.sharding.weights.weight import Weights
 from lightning_sharded.tensors.lazy import explain_refused_pointer
@@ -40,24 +40,24 @@ from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.proxies import values_of
 
 
-class ShardedEngine(Engine):
+class ShardingManager(ParameterManager):
     """All ranks must construct it together, and then call `shard`."""
 
     def __init__(
         self,
         model: nn.Module,
-        sharder: Sharder,
+        engine: Engine,
         lockstep: Lockstep,
         after_backward: Callable[[bool], None],
         is_shared: Callable[[Tensor], bool],
     ) -> None:
-        mesh = sharder.mesh
+        mesh = engine.mesh
         super().__init__(model, mesh, lockstep, after_backward)
-        self.sharder, self._units = sharder, sharder.units
+        self.engine, self._units = engine, engine.units
         channel = SideChannel(mesh)
         self._watchdog = Watchdog(mesh, lockstep, channel)
         self._access = ShardAccess(mesh, lockstep, channel)
-        self._scheduler = GatherScheduler(sharder, lockstep)
+        self._scheduler = GatherScheduler(engine, lockstep)
         self._backward = Backward(self._scheduler, self._begin_direct_backward, self._end_backward)
         self._weights = Weights(self._access, self._scheduler, self._backward)
         self._postponed = PostponedGradients(self._weights, is_shared)
@@ -72,16 +72,18 @@ class ShardedEngine(Engine):
         wait_for_readers_at_exit(mesh, channel)
 
     def shard(self, model: nn.Module, source: ShardingInput) -> None:
-        """Shard the engine's model, or a module that was added to it since. A collective."""
+        """Shard the manager's model, or a module that was added to it since. A collective."""
         # The root gathers nothing, since its methods are called past its forward.
         root = model if model is self.model else nn.ModuleDict({"model": model})
         for adopted in model.parameters():  # with an optimizer that came first
             self._parameters.pop(adopted, None)
             self._replicated.pop(adopted, None)
         callers = choose_units(root)
-        weights = place_parameters(root, source, self.sharder, self._weights)
-        self._parameters |= {weight.at_rest: None for weight in weights}
-        self._replicated |= {weight.at_rest: None for weight in weights if weight.unit is None}
+        weights = place_parameters(root, source, self.engine, self._weights)
+        self._parameters |= {weight.sharded_param: None for weight in weights}
+        self._replicated |= {
+            weight.sharded_param: None for weight in weights if weight.unit is None
+        }
         for module in root.modules():
             # Each layer also gathers for itself, for code that calls it past its block.
             members = list(module.modules()) if module in source.compiled else [module]
@@ -154,13 +156,13 @@ class ShardedEngine(Engine):
 
     def _end_backward(self) -> None:
         self.lockstep.finish_schedule()
-        server = self.sharder.server
+        server = self.engine.server
         sent_zeros, server.has_sent_zeros = server.has_sent_zeros, False
         assert self._pass is not None
         description = repr((sent_zeros, self._which_have_gradients()))
         are_alike = self._access.barrier(Label.BACKWARD_END, zlib.crc32(description.encode()))
         with Observed("finish reducing", "the gradients", self.mesh.weight_shards.group):
-            self.sharder.wait_for_reductions()
+            self.engine.wait_for_reductions()
         for unit in self._units:
             unit.finish_reductions()
         if sent_zeros or not are_alike:
@@ -171,7 +173,9 @@ class ShardedEngine(Engine):
         self._pass.average_unowned()
         if self.mesh.weight_replicas is not None:
             with as_plain_tensors():
-                sharded = [p for unit in self._units for p in unit.at_rest if p.grad is not None]
+                sharded = [
+                    p for unit in self._units for p in unit.sharded_params if p.grad is not None
+                ]
                 sharded = [p for p in sharded if p not in self._not_averaged]
                 average_gradients(sharded, self.mesh.weight_replicas.group, self.mesh.device)
         self._average_replicated(are_alike, but=self._not_averaged)
@@ -189,7 +193,7 @@ class ShardedEngine(Engine):
         self._peers_may_differ = False
 
     def _which_have_gradients(self) -> list[list[bool]]:
-        unsharded = (weight.at_work for weight in self._weights.all if weight.unit is None)
+        unsharded = (weight.unsharded_param for weight in self._weights.all if weight.unit is None)
         with as_plain_tensors():
             present = [p.grad is not None for p in (*unsharded, *self._replicated)]
         return [present, self._postponed.presence(), *(unit.used_mask() for unit in self._units)]
@@ -207,7 +211,7 @@ class ShardedEngine(Engine):
 
     @override
     def leaves(self) -> Collection[Tensor]:
-        return [*self._parameters, *(weight.at_work for weight in self._weights.all)]
+        return [*self._parameters, *(weight.unsharded_param for weight in self._weights.all)]
 
     @override
     def note_samples(self, samples: int) -> None:
@@ -234,7 +238,7 @@ class ShardedEngine(Engine):
     @override
     def attach(self, options: EngineOptions, training: bool) -> None:
         rounds = any(unit.lowers_precision for unit in self._units)
-        sharded_for = self.sharder.options.autocast_dtype
+        sharded_for = self.engine.options.autocast_dtype
         allowed = (sharded_for,) if training else (sharded_for, None)
         if rounds and options.autocast_dtype not in allowed:
             raise ValueError(
@@ -250,7 +254,7 @@ class ShardedEngine(Engine):
     def _move_shards_back(self) -> None:
         """`model.cpu()` between Trainer calls gives the parameters other storage."""
         for weight in list(self._weights.detached):
-            parameter, shard = weight.at_rest, weight.shard
+            parameter, shard = weight.sharded_param, weight.shard
             if parameter.dtype != shard.dtype:
                 raise ValueError(
                     f"{weight.name} was sharded as {shard.dtype}, and is now {parameter.dtype}. "
@@ -261,13 +265,13 @@ class ShardedEngine(Engine):
 
     @override
     def replace_stale_parameters(self, holder: object) -> None:
-        replacements = {id(w.at_rest.hashes_as): w.at_rest for w in self._weights.all}
+        replacements = {id(w.sharded_param.hashes_as): w.sharded_param for w in self._weights.all}
         replace_parameters(vars(holder), replacements, depth=5)  # type: ignore[arg-type]
 
     @override
     @contextlib.contextmanager
     def updating(self, label: str, written: Callable[[], Iterable[object]]) -> Iterator[None]:
-        with self._access.together(label):
+        with self._access.spmd_region(label):
             yield
         self._access.end_write([values_of(tensor) for tensor in written()])
 
@@ -348,16 +352,16 @@ class ShardedEngine(Engine):
         if isinstance(error, RanksDiverged) or is_lost_connection(error):
             never_reuse(self.mesh)
         self.lockstep.abandon_schedule()
-        self.sharder.server.has_sent_zeros = False
+        self.engine.server.has_sent_zeros = False
         self._backward.reset()
         unfinished, self._pass = self._pass, None
         with contextlib.suppress(RuntimeError):  # A peer may be gone; its error came first.
-            self.sharder.finish_reduction_in_flight()  # or it would go on writing to its buffers
+            self.engine.finish_reduction_in_flight()  # or it would go on writing to its buffers
         with torch.inference_mode(False), as_plain_tensors():
             if unfinished is not None:
                 unfinished.abandon()
             for weight in self._weights.all:
-                weight.at_work.grad = None
+                weight.unsharded_param.grad = None
             for unit in self._units:
                 unit.drop_reductions()
         self._postponed.abandon_pass()

@@ -1,4 +1,4 @@
-"""What the runtime asks of an engine, and what follows from parameters that rest as DTensors."""
+"""What the runtime asks of the owner of a model's parameters, which rest as DTensors."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -27,7 +27,7 @@ class GradientShard(NamedTuple):
     copies: int  # the ranks that hold these same values
 
 
-class Engine(ABC):
+class ParameterManager(ABC):
     """Owns one model's parameters and gradients, and lives as long as that model.
 
     All that crosses this interface is canonical state. Unless a method says otherwise, all ranks
@@ -207,7 +207,7 @@ class Engine(ABC):
             return [local_of(p.grad) for p in parameters if p.grad is not None]
 
     @contextlib.contextmanager
-    def naming(self, model: nn.Module) -> Iterator["Engine"]:
+    def naming(self, model: nn.Module) -> Iterator["ParameterManager"]:
         """Return a context in which state is that of this module, under its own names."""
         whole, self.model = self.model, model
         try:

@@ -1,4 +1,4 @@
-"""The engine for a model that needs no sharding from us: it did its own, or has one rank."""
+"""The manager of a model that needs no sharding from us: it did its own, or has one rank."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -12,12 +12,12 @@ from typing_extensions import override
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Among, Lockstep
 from lightning_sharded.comm.mesh import DATA_PARALLEL, TENSOR_PARALLEL, Mesh
-from lightning_sharded.sharding.engine import Engine, move_all_but_parameters
+from lightning_sharded.sharding.manager import ParameterManager, move_all_but_parameters
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.tensors.replicas import broadcast_from_first
 
 
-class UnmanagedEngine(Engine):
+class PassThroughManager(ParameterManager):
     """Leaves the parameters as they are, and only keeps their copies and gradients equal."""
 
     def __init__(

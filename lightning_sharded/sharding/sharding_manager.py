@@ -20,7 +20,6 @@ from lightning_sharded.comm.observe import Observed
 from lightning_sharded.comm.reuse import never_reuse
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.sharding.calls import CallSite, CompiledCallSite
-from lightning_sharded.sharding.gradients import derivatives  # noqa: F401  (its rules for proxies)
 from lightning_sharded.sharding.gradients.backward import Backward
 from lightning_sharded.sharding.gradients.hooks import GradientPass, is_in_no_unit, postpone_hooks
 from lightning_sharded.sharding.gradients.postponed import PostponedGradients

@@ -9,8 +9,9 @@ from lightning.pytorch import LightningModule
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_sharded.parallel.tensor.activations.rules.all import register_all_rules
 from lightning_sharded.parallel.tensor.activations.split_tensor import (
-    RULES,
+    REGISTERED_RULES,
     made_whole,
     make_split,
 )
@@ -207,7 +208,10 @@ def compare_on_split_activations(peers, per_operator):
 
     local, wrong = Counter(), []
     warnings.simplefilter("ignore")
-    for op, sample in samples(per_operator, 0, 1, lambda op: op.name.split(".")[-1] in RULES):
+    register_all_rules()
+    for op, sample in samples(
+        per_operator, 0, 1, lambda op: op.name.split(".")[-1] in REGISTERED_RULES
+    ):
         sample.kwargs.pop("dropout_p", None)  # In attention, each rank draws masks of its own.
         variants = filter(None, (op.op, op.method_variant, op.inplace_variant))
         for variant, split_inputs in product(variants, (1, 9)):  # noqa: B007  (`run` reads it)

@@ -13,6 +13,7 @@ from lightning_sharded.modules.four_bit import is_packed_linear
 from lightning_sharded.modules.hooks import is_any_watched
 from lightning_sharded.parallel.context.exchange import exchanging_pairing
 from lightning_sharded.parallel.context.tokens import Tokens
+from lightning_sharded.parallel.tensor.activations.rules.all import register_all_rules
 from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
 from lightning_sharded.parallel.tensor.apply import install_blocks
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
@@ -46,6 +47,7 @@ class ContextParallel:
         assert mesh.context_parallel is not None
         self._model, self._mesh, self._tensor_parallel = model, mesh, tensor_parallel
         self._experts = [model.get_submodule(path) for path in library_experts(model)]
+        register_all_rules()
         group, barrier = mesh.context_parallel.group, tensor_parallel.barrier
         self._tokens = Tokens(Peers(group, barrier=barrier, is_averaged=is_averaged))
 

@@ -13,9 +13,12 @@ from torch.autograd.graph import get_gradient_edge
 from lightning_sharded.sharding.gradients.hooks import run_gradient_hooks
 from lightning_sharded.sharding.weights.weight import Weight, weight_of
 from lightning_sharded.tensors.cuts import gather_parts
+from lightning_sharded.tensors.rules import Rules
 from lightning_sharded.tensors.upstream import as_plain_tensors, tree_leaves, tree_map_only
-from lightning_sharded.tensors.whole.functions import rule, set_gradient
+from lightning_sharded.tensors.whole.functions import set_gradient
 from lightning_sharded.tensors.whole.proxies import Proxy
+
+RULES = Rules()
 
 
 def _edges(inputs: Any) -> tuple[list[Any], list[Weight]]:
@@ -33,13 +36,13 @@ def _plain(value: Any) -> Any:
     return tree_map_only(Proxy, Proxy.materialize, value)
 
 
-@rule("backward")
+@RULES.add("backward")
 def _backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     inputs = kwargs.pop("inputs", None)
     return func(*_plain(args), **_plain(kwargs), inputs=inputs and _edges(inputs)[0])
 
 
-@rule("grad")
+@RULES.add("grad")
 def _grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func is not torch.autograd.grad:
         if (owner := weight_of(args[0])) is not None:

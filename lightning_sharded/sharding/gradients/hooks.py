@@ -16,6 +16,7 @@ from lightning_sharded.sharding.units.unit import add_gradient
 from lightning_sharded.sharding.weights.weight import runs_on_each_rank, weight_of
 from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.replicas import average_gradients
+from lightning_sharded.tensors.rules import Rules
 from lightning_sharded.tensors.shards import take_share
 from lightning_sharded.tensors.upstream import (
     accumulation_hooks,
@@ -24,8 +25,9 @@ from lightning_sharded.tensors.upstream import (
     local_of,
 )
 from lightning_sharded.tensors.whole.access import ShardAccess
-from lightning_sharded.tensors.whole.functions import rule
 from lightning_sharded.tensors.whole.proxies import LogicalTensor, values_of
+
+RULES = Rules()
 
 
 @dataclass
@@ -36,7 +38,7 @@ class _Postponed:
         return None
 
 
-@rule("register_hook register_post_accumulate_grad_hook")
+@RULES.add("register_hook register_post_accumulate_grad_hook")
 def _register(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if weight_of(args[0]) is None:
         return NotImplemented

@@ -6,21 +6,25 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.sharding.gradients import derivatives, hooks
 from lightning_sharded.sharding.gradients.hooks import postpone_hooks
 from lightning_sharded.sharding.options import ShardingInput
 from lightning_sharded.sharding.units.engine import Engine
 from lightning_sharded.sharding.units.grouping import Group, group_parameters
 from lightning_sharded.sharding.units.unit import Unit
+from lightning_sharded.sharding.weights import weight, working
 from lightning_sharded.sharding.weights.weight import Weight, Weights
 from lightning_sharded.sharding.weights.working import CURRENT, StaleParameter
 from lightning_sharded.tensors.cuts import chunk_span
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.upstream import as_plain_tensors, share_gradient_hooks
+from lightning_sharded.tensors.whole import functions, operations
 from lightning_sharded.tensors.whole.packed import Params4bit
-from lightning_sharded.tensors.whole.proxies import LogicalTensor, prepare_dispatch
+from lightning_sharded.tensors.whole.proxies import LogicalTensor, register_rules
 from lightning_sharded.tensors.whole.values import Values
 
 LARGEST_SEARCHED = 1024
+_MODULES_WITH_RULES = (functions, derivatives, hooks, weight, working)
 
 
 def place_parameters(
@@ -28,11 +32,10 @@ def place_parameters(
 ) -> list[Weight]:
     """Replace each parameter by a sharded one, and return what that adds to `weights`.
 
-
     A collective. Only one unit is ever whole, and each old parameter lets go of its values as it
     is read.
     """
-    prepare_dispatch()
+    register_rules(operations.dispatch, *(module.RULES for module in _MODULES_WITH_RULES))
     mesh = engine.mesh
     device = torch.empty(0, device=mesh.device).device  # as tensors name it
     names = {parameter: name for name, parameter in model.named_parameters()}
@@ -66,7 +69,7 @@ def place_parameters(
                 unit.sharded_params.append(new)
     for unit in engine.units:
         unit.note_users()
-    weights.access.publish(weight.values for weight in weights.all)
+    weights.access.publish(each.values for each in weights.all)
     for module in model.modules():
         replace_parameters(vars(module), replacements, depth=4)
     return weights.all[earlier:]

@@ -18,12 +18,15 @@ from lightning_sharded.sharding.units.unit import State, Unit, add_gradient
 from lightning_sharded.sharding.weights.working import CURRENT, WorkingParameter
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.replicas import broadcast_from_first
+from lightning_sharded.tensors.rules import Rules
 from lightning_sharded.tensors.upstream import as_plain_tensors, gradient_hooks
 from lightning_sharded.tensors.whole.access import ShardAccess
-from lightning_sharded.tensors.whole.functions import WEIGHT, rule
+from lightning_sharded.tensors.whole.functions import WEIGHT
 from lightning_sharded.tensors.whole.proxies import LogicalTensor
 from lightning_sharded.tensors.whole.upstream import plain_data, storage_users
 from lightning_sharded.tensors.whole.values import Values
+
+RULES = Rules()
 
 
 class Weights:
@@ -354,7 +357,7 @@ def weight_of(tensor: object) -> Weight | None:
     return vars(tensor).get(WEIGHT) if isinstance(tensor, nn.Parameter) else None
 
 
-@rule("requires_grad requires_grad_")
+@RULES.add("requires_grad requires_grad_")
 def _set_requires_grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Autograd reads the flag again in backward, so the working tensor's follows at once."""
     if func.__name__ == "__get__" or (weight := weight_of(args[0])) is None:

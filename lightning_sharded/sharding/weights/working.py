@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_sharded.tensors.rules import Rules
 from lightning_sharded.tensors.upstream import (
     as_plain_tensors,
     called_name,
@@ -16,9 +17,10 @@ from lightning_sharded.tensors.upstream import (
     tree_leaves,
     tree_map_only,
 )
-from lightning_sharded.tensors.whole.functions import WEIGHT, rule
+from lightning_sharded.tensors.whole.functions import WEIGHT
 from lightning_sharded.tensors.whole.upstream import plain_data, shares_storage
 
+RULES = Rules()
 CURRENT = "_sharded2d_successor"
 """The attribute that holds the parameter for which a tensor stands."""
 
@@ -166,7 +168,7 @@ class StaleParameter(_ParameterAlias):
         return getattr(current_parameter(self), name)
 
 
-@rule("eq __eq__")
+@RULES.add("eq __eq__")
 def _is_same_key(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """For a set or a dict, which compares a parameter with a tensor that stands for it."""
     are_two = len(args) == 2 and isinstance(args[1], Tensor) and args[0] is not args[1]

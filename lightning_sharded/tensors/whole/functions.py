@@ -1,6 +1,5 @@
 """What a proxy does above autograd: sharded copies, and assignments to `.data` and `.grad`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.tensors.lazy import materialized
+from lightning_sharded.tensors.rules import Rules
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.upstream import (
     GRADIENT_ATTRIBUTE,
@@ -16,28 +16,18 @@ from lightning_sharded.tensors.upstream import (
     tree_map_only,
 )
 from lightning_sharded.tensors.whole import (
-    operations,  # noqa: F401  (it fills DISPATCH)
     upstream,
 )
-from lightning_sharded.tensors.whole.proxies import FUNCTION_RULES, LogicalTensor, Proxy, Rule
+from lightning_sharded.tensors.whole.proxies import LogicalTensor, Proxy
 from lightning_sharded.tensors.whole.values import Recipe, Values, caller
 from lightning_sharded.tensors.whole.writes import compare_operands, constants_in, is_ranks_own
 
+RULES = Rules()
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
 
 WEIGHT = "_sharded2d_weight"
 """The attribute by which a parameter knows the engine's record of it."""
-
-
-def rule(names: str) -> Callable[[Rule], Rule]:
-    """Return a decorator that registers a rule for these function names, separated by spaces."""
-
-    def register(function: Rule) -> Rule:
-        FUNCTION_RULES.update(dict.fromkeys(names.split(), function))
-        return function
-
-    return register
 
 
 def _empty_like(proxy: Proxy) -> Tensor:
@@ -46,14 +36,14 @@ def _empty_like(proxy: Proxy) -> Tensor:
         return torch.empty(0, dtype=proxy.dtype, device=proxy.device)
 
 
-@rule("new new_tensor new_empty new_zeros new_ones new_full new_empty_strided")
+@RULES.add("new new_tensor new_empty new_zeros new_ones new_full new_empty_strided")
 def _new(func: Any, args: Arguments, kwargs: Options) -> Any:
     if not (args and isinstance(args[0], Proxy)):
         return NotImplemented
     return func(_empty_like(args[0]), *args[1:], **kwargs)
 
 
-@rule(
+@RULES.add(
     "to type_as cpu cuda float double half bfloat16 clone zeros_like ones_like empty_like full_like"
 )
 def _sharded_copy(func: Any, args: Arguments, kwargs: Options) -> Any:
@@ -139,7 +129,7 @@ def values_like(model: Values, source: Tensor) -> Values:
     return values
 
 
-@rule("data")
+@RULES.add("data")
 def _data(func: Any, args: Arguments, kwargs: Options) -> Any:
     if func.__name__ != "__set__":
         # torch makes this alias past its dispatcher, where 2.11 would give a stock DTensor.
@@ -170,7 +160,7 @@ def _proxy_of_plain(model: Values, plain: Tensor) -> Proxy:
     )
 
 
-@rule(GRADIENT_ATTRIBUTE)
+@RULES.add(GRADIENT_ATTRIBUTE)
 def set_gradient(func: Any, args: Arguments, kwargs: Options) -> Any:
     """The rule for `.grad`. The gradient of a parameter is sharded as the parameter is."""
     if func.__name__ != "__set__" or not isinstance(args[1], Tensor):

@@ -19,7 +19,6 @@ from lightning_sharded.tensors.upstream import tree_leaves, tree_map_only
 from lightning_sharded.tensors.whole import quantized, upstream
 from lightning_sharded.tensors.whole.access import ShardAccess
 from lightning_sharded.tensors.whole.proxies import (
-    DISPATCH,
     LogicalTensor,
     LogicalView,
     Proxy,
@@ -444,6 +443,3 @@ def _write_back(values: Values, whole: Tensor) -> None:
     with access.writing([values]):
         values.sharding.fill(values.local, whole)
     access.remember(values, whole)
-
-
-DISPATCH.append(dispatch)

@@ -1,8 +1,7 @@
 """The tensors that the user holds. They have no storage, and act as the whole tensor."""
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from typing_extensions import override
 
 from lightning_sharded.tensors.lazy import LazyTensor
+from lightning_sharded.tensors.rules import Rule, Rules
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.upstream import (
     DTensorSpec,
@@ -28,12 +28,8 @@ from lightning_sharded.tensors.upstream import (
 from lightning_sharded.tensors.whole import upstream
 from lightning_sharded.tensors.whole.values import Values
 
-Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-FUNCTION_RULES: dict[str, Rule] = {}
-"""By the name of a Python function. A rule returns NotImplemented where it does not apply."""
-
-DISPATCH: list[Rule] = []
-"""What runs every operation below autograd. `operations.py` puts it here."""
+_FUNCTION_RULES = Rules()
+"""Above autograd. A rule returns NotImplemented where it does not apply."""
 
 _with_real_storage: list["Proxy"] = []
 
@@ -55,6 +51,7 @@ class Proxy(LazyTensor):
     """Autograd treats it as any tensor. Below autograd, its operations find the values."""
 
     _sharded_values: Values
+    run_operation: ClassVar[Rule]  # below autograd
 
     @classmethod
     def __torch_function__(
@@ -65,7 +62,7 @@ class Proxy(LazyTensor):
             _take_back_real_storage()
         if len(types) > 1 and any(map(_goes_first, types)):
             return NotImplemented
-        if (rule := FUNCTION_RULES.get(called_name(func))) is not None:
+        if (rule := _FUNCTION_RULES.get(called_name(func))) is not None:
             if (result := rule(func, args, kwargs)) is not NotImplemented:
                 return result
         with as_plain_tensors():
@@ -76,7 +73,7 @@ class Proxy(LazyTensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with as_plain_tensors():
-            return DISPATCH[0](func, args, kwargs or {})
+            return Proxy.run_operation(func, args, kwargs or {})
 
     def view_of(self, whole: Tensor) -> Tensor:
         """Return the view of `whole`, which has all the values, that this tensor is."""
@@ -309,8 +306,11 @@ class _ToLocal(torch.autograd.Function):
         return ctx.tensor.with_shard(grad.contiguous()).materialize()
 
 
-def prepare_dispatch() -> None:
-    """Call it before a model's proxies are made, when the user's own operators exist."""
+def register_rules(run_operation: Rule, *function_rules: Rules) -> None:
+    """Say what proxies do. Call it before a model's are made, when the user's operators exist."""
+    Proxy.run_operation = run_operation
+    for rules in function_rules:
+        _FUNCTION_RULES.update(rules)
     upstream.dispatch_proxies_with(Proxy.__torch_dispatch__)
 
 

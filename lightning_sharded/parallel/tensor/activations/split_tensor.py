@@ -21,6 +21,7 @@ from lightning_sharded.parallel.tensor.collectives import (
 )
 from lightning_sharded.tensors.cuts import Cut, gather_parts
 from lightning_sharded.tensors.lazy import METADATA, LazyTensor, materialized
+from lightning_sharded.tensors.rules import Rule, Rules
 from lightning_sharded.tensors.upstream import (
     as_plain_tensors,
     called_name,
@@ -36,9 +37,8 @@ _CHANGE_FLAGS = ("requires_grad", "requires_grad_", "detach_")
 
 SEQUENCE = (list, tuple)
 V = TypeVar("V")
-Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-RULES: dict[str, Rule] = {}
-"""By function name, how to compute on the parts. A rule returns None where it cannot."""
+REGISTERED_RULES = Rules()
+"""How to compute on the parts. A rule returns None where it cannot."""
 
 
 class Origin(NamedTuple):
@@ -307,6 +307,12 @@ def _writes_to(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else version_of(tensor)
 
 
+def register_rules(rules: Rules) -> None:
+    """Have every SplitTensor follow these rules too."""
+    REGISTERED_RULES.update(rules)
+    _rule_for.cache_clear()
+
+
 @functools.lru_cache(maxsize=1024)
 def _rule_for(func: Any) -> Rule | None:
     name = called_name(func)
@@ -314,7 +320,7 @@ def _rule_for(func: Any) -> Rule | None:
         return _of_metadata
     # Rules go by name, and another library's function may have the same one.
     module = getattr(func, "__module__", None) or "torch"
-    return RULES.get(name) if module in _RULED_MODULES else None
+    return REGISTERED_RULES.get(name) if module in _RULED_MODULES else None
 
 
 def _of_metadata(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from torch import nn
 
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.modules.upstream import parameter_slots
-from lightning_sharded.parallel.tensor.activations import rules  # noqa: F401  (it fills RULES)
+from lightning_sharded.parallel.tensor.activations.rules.all import register_all_rules
 from lightning_sharded.parallel.tensor.collectives import (
     GatherFromTensorParallel,
     Peers,
@@ -42,6 +42,7 @@ def install_split_layers(
 
     `peers` split its activations. They split its weights too, unless a `pairing` says otherwise.
     """
+    register_all_rules()
     pairing = pairing or usual_pairing(peers)
     region = Region(module, block, peers)
     cuts: dict[nn.Module, dict[str, Cut]] = {}

@@ -16,11 +16,12 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
     like,
     moved,
     own_share,
-    rule,
 )
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.rules import Rules
 
+RULES = Rules()
 # Where `dim` stands among the positional arguments, if not second.
 _DIM_POSITIONS = {"norm": 2, "linalg_norm": 2, "linalg_vector_norm": 2, "normalize": 2, "roll": 2}
 
@@ -41,7 +42,7 @@ def _other_dims(split: SplitTensor, dims: Any) -> list[int] | None:
     return None if split.cut.dim in counted else counted
 
 
-@rule(
+@RULES.add(
     "softmax log_softmax cumsum normalize roll flip sum mean amax amin logsumexp var std norm "
     "linalg_norm linalg_vector_norm index_select argmax argmin"
 )
@@ -61,7 +62,7 @@ def _along(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     return like(split, part, moved(split.cut, split.cut.dim + dropped_after))
 
 
-@rule("max min topk sort")
+@RULES.add("max min topk sort")
 def _values_and_indices(func: Any, args: Arguments, kwargs: Options) -> Any:
     if not _only_first_is_split(args, kwargs):
         return None
@@ -76,7 +77,7 @@ def _values_and_indices(func: Any, args: Arguments, kwargs: Options) -> Any:
     return type(parts)([like(split, part, cut) for part in parts])
 
 
-@rule("gather")
+@RULES.add("gather")
 def _gather(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     split, dim = args[0], argument(args, kwargs, 1, "dim")
     index = argument(args, kwargs, 2, "index")
@@ -90,7 +91,7 @@ def _gather(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     return like(split, split.part.gather(dim, own_share(index, cut, split.peers)))
 
 
-@rule("cat concat concatenate stack")
+@RULES.add("cat concat concatenate stack")
 def _join(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     tensors, dim = args[0], argument(args, kwargs, 1, "dim", 0)
     model = next(tensor for tensor in tensors if type(tensor) is SplitTensor)
@@ -111,7 +112,7 @@ def _join(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     return like(model, part, moved(cut, cut.dim - (stacks and dim >= cut.dim)))
 
 
-@rule("repeat_interleave")
+@RULES.add("repeat_interleave")
 def _repeat_each(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     split, repeats = args[0], argument(args, kwargs, 1, "repeats")
     dim = argument(args, kwargs, 2, "dim")
@@ -125,14 +126,14 @@ def _repeat_each(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     return like(split, torch.repeat_interleave(split.part, repeats, dim), cut)
 
 
-@rule("tril triu")
+@RULES.add("tril triu")
 def _triangle(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if not _only_first_is_split(args, kwargs) or args[0].cut.dim > -3:
         return None
     return like(args[0], func(args[0].part, *args[1:], **kwargs))
 
 
-@rule("pad")
+@RULES.add("pad")
 def _pad(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     padded_dims = len(argument(args, kwargs, 1, "pad")) // 2
     if not _only_first_is_split(args, kwargs) or padded_dims >= -args[0].cut.dim:

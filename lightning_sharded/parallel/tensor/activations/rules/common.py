@@ -2,16 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_sharded.parallel.tensor.activations.split_tensor import (
-    RULES,
     Origin,
-    Rule,
     SplitTensor,
     make_split,
 )
@@ -26,16 +24,6 @@ from lightning_sharded.tensors.lazy import materialized
 
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
-
-
-def rule(names: str) -> Callable[[Rule], Rule]:
-    """Return a decorator that registers a rule for these function names, separated by spaces."""
-
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), function))
-        return function
-
-    return register
 
 
 def like(model: SplitTensor, part: Tensor, cut: Cut | None = None) -> Tensor:

@@ -14,11 +14,12 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
     has_one_layout,
     like,
     own_share,
-    rule,
     view_like,
 )
 from lightning_sharded.parallel.tensor.activations.split_tensor import SEQUENCE, SplitTensor
+from lightning_sharded.tensors.rules import Rules
 
+RULES = Rules()
 ELEMENTWISE_FUNCTIONS = (
     "add sub subtract mul multiply div divide true_divide rsub pow neg negative square sqrt rsqrt "
     "reciprocal abs sign exp expm1 log log1p erf sin cos tanh sigmoid clamp clip clamp_min "
@@ -29,7 +30,7 @@ OPERATORS = "__rsub__ __rdiv__ __rtruediv__ __pow__ __rpow__ __and__ __or__ __in
 COMPARISONS = "gt ge lt le eq ne __eq__ __ne__ isnan isinf isfinite"
 
 
-@rule(f"{ELEMENTWISE_FUNCTIONS} {OPERATORS} {COMPARISONS} clone")
+@RULES.add(f"{ELEMENTWISE_FUNCTIONS} {OPERATORS} {COMPARISONS} clone")
 def elementwise(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     """Run an elementwise function on the parts, or return None if the operands are cut unalike."""
     if not kwargs and len(args) == 2 and type(model := args[0]) is SplitTensor:
@@ -54,7 +55,7 @@ def _on_parts(func: Any, args: Arguments, kwargs: Options, model: SplitTensor) -
     return func(*[own_share(value, cut, peers) for value in args], **options)
 
 
-@rule(" ".join(f"{name}_" for name in f"{ELEMENTWISE_FUNCTIONS} copy zero fill".split()))
+@RULES.add(" ".join(f"{name}_" for name in f"{ELEMENTWISE_FUNCTIONS} copy zero fill".split()))
 def _in_place(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     target = args[0]
     if not (isinstance(target, SplitTensor) and target.may_write_part()):
@@ -66,13 +67,13 @@ def _in_place(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     return target
 
 
-@rule("where")
+@RULES.add("where")
 def _where(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     # With one argument, it gives indices.
     return elementwise(func, args, kwargs) if len(args) + len(kwargs) == 3 else None
 
 
-@rule("to type_as type float double half bfloat16")
+@RULES.add("to type_as type float double half bfloat16")
 def _conversion(func: Any, args: Arguments, kwargs: Options) -> Any:
     first, *rest = (value.part if isinstance(value, SplitTensor) else value for value in args)
     if any(isinstance(value, SplitTensor) for value in kwargs.values()):
@@ -85,7 +86,7 @@ def _conversion(func: Any, args: Arguments, kwargs: Options) -> Any:
     return args[0] if part is first else like(args[0], part)
 
 
-@rule("contiguous")
+@RULES.add("contiguous")
 def _contiguous(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     split: SplitTensor = args[0]
     if not has_one_layout(split):
@@ -103,14 +104,14 @@ def _contiguous(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     )
 
 
-@rule("is_contiguous")
+@RULES.add("is_contiguous")
 def _is_contiguous(func: Any, args: Arguments, kwargs: Options) -> Any:
     if args[0].has_gaps:
         return func(args[0].on_meta(), *args[1:], **kwargs)
     return _of_the_part(func, args, kwargs) if has_one_layout(args[0]) else None
 
 
-@rule("new_empty")
+@RULES.add("new_empty")
 def _new_empty(func: Any, args: Arguments, kwargs: Options) -> Any:
     """Code that makes one with other last dimensions then fills it from split tensors."""
     split, sizes = (
@@ -124,26 +125,26 @@ def _new_empty(func: Any, args: Arguments, kwargs: Options) -> Any:
     return _of_the_part(func, args, kwargs)
 
 
-@rule("new_zeros new_ones new_full new_tensor")
+@RULES.add("new_zeros new_ones new_full new_tensor")
 def _of_the_part(func: Any, args: Arguments, kwargs: Options) -> Any:
     if any(isinstance(value, SplitTensor) for value in (*args[1:], *kwargs.values())):
         return None
     return func(args[0].part, *args[1:], **kwargs)
 
 
-@rule("empty_like zeros_like ones_like full_like")
+@RULES.add("empty_like zeros_like ones_like full_like")
 def _blank(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     is_simple = not kwargs.get("requires_grad") and kwargs.get("device") is None
     has_tensors = any(isinstance(value, Tensor) for value in (*args[1:], *kwargs.values()))
     return elementwise(func, args, kwargs) if is_simple and not has_tensors else None
 
 
-@rule("detach")
+@RULES.add("detach")
 def _detach(func: Any, args: Arguments, kwargs: Options) -> Tensor:
     return view_like(func, args, kwargs, args[0].part.detach(), args[0].cut)
 
 
-@rule("layer_norm rms_norm")
+@RULES.add("layer_norm rms_norm")
 def _norm(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     normalized = argument(args, kwargs, 1, "normalized_shape")
     if not isinstance(args[0], SplitTensor) or isinstance(normalized, int):
@@ -151,7 +152,7 @@ def _norm(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     return elementwise(func, args, kwargs) if len(normalized) < -args[0].cut.dim else None
 
 
-@rule("dropout")
+@RULES.add("dropout")
 def _dropout(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if func is not F.dropout:
         return None

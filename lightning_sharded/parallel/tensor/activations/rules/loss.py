@@ -13,13 +13,15 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
     like,
     moved,
     own_share,
-    rule,
 )
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.parallel.tensor.collectives import ReduceFromTensorParallel
+from lightning_sharded.tensors.rules import Rules
+
+RULES = Rules()
 
 
-@rule("cross_entropy")
+@RULES.add("cross_entropy")
 def _cross_entropy(func: Any, args: Arguments, kwargs: dict[str, Any]) -> Tensor | None:
     logits, target = args
     options = {key: kwargs[key] for key in ("weight", "size_average", "reduce")}

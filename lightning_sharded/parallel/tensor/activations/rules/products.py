@@ -14,7 +14,6 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
     like,
     moved,
     own_share,
-    rule,
     shared,
 )
 from lightning_sharded.parallel.tensor.activations.rules.elementwise import elementwise
@@ -22,11 +21,13 @@ from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTens
 from lightning_sharded.parallel.tensor.collectives import AllToAll
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.lazy import materialized
+from lightning_sharded.tensors.rules import Rules
 
+RULES = Rules()
 HEADS, TOKENS = -3, -2
 
 
-@rule("matmul __matmul__ __rmatmul__ bmm baddbmm")
+@RULES.add("matmul __matmul__ __rmatmul__ bmm baddbmm")
 def _batched_product(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if func.__name__ in ("matmul", "__matmul__") and len(args) == 2 and args[1].ndim == 2:
         return _row_by_row(func, args, kwargs)
@@ -36,7 +37,7 @@ def _batched_product(func: Any, args: Arguments, kwargs: Options) -> Tensor | No
     return None if splits_matrices or has_vector else elementwise(func, args, kwargs)
 
 
-@rule("linear")
+@RULES.add("linear")
 def _row_by_row(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     """A product with a whole matrix, which treats each row alone."""
     rows, others = args[0], (*args[1:], *kwargs.values())
@@ -54,7 +55,7 @@ def _row_by_row(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     return like(rows, func(rows.part, *map(whole, args[1:]), **options))
 
 
-@rule("scaled_dot_product_attention")
+@RULES.add("scaled_dot_product_attention")
 def _attention(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if len(args) < 3 or not isinstance(query := args[0], SplitTensor):
         return None
@@ -123,7 +124,7 @@ def _own_groups(shared_heads: Tensor, query: SplitTensor) -> Tensor:
     )
 
 
-@rule("einsum")
+@RULES.add("einsum")
 def _einsum(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     equation, *operands = args
     if len(operands) == 1 and isinstance(operands[0], list | tuple):

@@ -20,13 +20,14 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
     like,
     moved,
     own_share,
-    rule,
     view_like,
 )
 from lightning_sharded.parallel.tensor.activations.split_tensor import SEQUENCE, SplitTensor
 from lightning_sharded.tensors.cuts import Cut
+from lightning_sharded.tensors.rules import Rules
 from lightning_sharded.tensors.upstream import is_view
 
+RULES = Rules()
 _INTEGER = (int, torch.SymInt)
 _INTEGER_TYPES = frozenset(_INTEGER)
 
@@ -39,7 +40,7 @@ def _sizes(args: Arguments, kwargs: Options) -> list[int] | None:
     return list(sizes) if is_plain and sizes else None
 
 
-@rule("view reshape")
+@RULES.add("view reshape")
 def _view(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if (shape := _sizes(args, kwargs)) is None or not (count := args[0].numel()):
         return None
@@ -50,7 +51,7 @@ def _view(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     return _reshaped(Tensor.reshape, (args[0], tuple(shape)), {}, shape)
 
 
-@rule("view_as reshape_as")
+@RULES.add("view_as reshape_as")
 def _view_as(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     plain = Tensor.view if func.__name__ == "view_as" else Tensor.reshape
     shape = argument(args, kwargs, 1, "other").shape
@@ -61,7 +62,7 @@ def _view_as(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     )
 
 
-@rule("flatten unflatten squeeze unsqueeze")
+@RULES.add("flatten unflatten squeeze unsqueeze")
 def _other_reshape(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     whole = torch.empty(args[0].shape, device="meta")
     shape = list(func(whole, *args[1:], **kwargs).shape)
@@ -124,7 +125,7 @@ def _cut_after_reshape(old: Sequence[int], cut: Cut, new: Sequence[int], ranks: 
     return None
 
 
-@rule("transpose swapaxes swapdims")
+@RULES.add("transpose swapaxes swapdims")
 def _transpose(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if kwargs or len(args) != 3:
         return _reorder(func, args, kwargs)
@@ -137,7 +138,7 @@ def _transpose(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     return view_like(func, args, kwargs, part, cut)
 
 
-@rule("permute movedim moveaxis t T mT")
+@RULES.add("permute movedim moveaxis t T mT")
 def _reorder(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     split: SplitTensor = args[0]
     sizes = [1] * split.ndim
@@ -147,14 +148,14 @@ def _reorder(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     return view_like(func, args, kwargs, func(split.part, *args[1:], **kwargs), cut)
 
 
-@rule("view_as_complex view_as_real")
+@RULES.add("view_as_complex view_as_real")
 def _pairs(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     split: SplitTensor = args[0]
     dim = split.cut.dim + (1 if func.__name__ == "view_as_complex" else -1)
     return view_like(func, args, kwargs, func(split.part), moved(split.cut, dim)) if dim else None
 
 
-@rule("expand repeat")
+@RULES.add("expand repeat")
 def _expand(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if (sizes := _sizes(args, kwargs)) is None or len(sizes) < args[0].ndim:
         return None
@@ -193,7 +194,7 @@ def _all_but_the_end(split: SplitTensor, start: int, stop: int) -> tuple[Tensor,
     return split.part.narrow(cut.dim, 0, shorter.length(peers.rank, peers.size)), shorter
 
 
-@rule("chunk split split_with_sizes unbind")
+@RULES.add("chunk split split_with_sizes unbind")
 def _pieces(func: Any, args: Arguments, kwargs: Options) -> tuple[Tensor, ...] | None:
     split, unbinds = args[0], func.__name__ == "unbind"
     if not isinstance(split, SplitTensor):
@@ -219,7 +220,7 @@ def _pieces(func: Any, args: Arguments, kwargs: Options) -> tuple[Tensor, ...] |
     )
 
 
-@rule("narrow select")
+@RULES.add("narrow select")
 def _narrow(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     split = args[0]
     if kwargs or not all(type(number) is int for number in args[1:]):
@@ -275,7 +276,7 @@ def _dims_indexed(item: Any) -> int:
     return int(item is not None and item is not Ellipsis)
 
 
-@rule("__getitem__")
+@RULES.add("__getitem__")
 def _get(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if (found := _indexed(*args)) is None:
         return None
@@ -288,7 +289,7 @@ def _get(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     return view
 
 
-@rule("__setitem__")
+@RULES.add("__setitem__")
 def _set(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     split, index, value = args
     if (found := _indexed(split, index)) is None or not split.may_write_part():

@@ -5,6 +5,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from types import MethodType, SimpleNamespace
 from typing import Any
 
@@ -27,12 +28,27 @@ class _Wrapping:
     inner: Callable[..., Any]
     around: Callable[..., Any]
 
+    def names(self) -> list[str]:
+        """Return the names of the wrappers, outermost first, and last that of what they wrap."""
+        inner = getattr(self.inner, "__self__", None)
+        rest = inner.names() if isinstance(inner, _Wrapping) else [_name_of(self.inner)]
+        return [_name_of(self.around), *rest]
+
+    def __repr__(self) -> str:
+        return " > ".join(self.names())
+
     def __reduce__(self) -> tuple[Any, ...]:
         # A method is pickled as the attribute of its object that has its name.
         return SimpleNamespace, (), {"forward": self.inner}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Wrapping":
         return _Wrapping(copy.deepcopy(self.inner, memo), _call)
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    if isinstance(function, partial):
+        return _name_of(function.func)
+    return getattr(function, "__qualname__", type(function).__name__)
 
 
 def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +84,8 @@ def _run_eagerly(wrapping: _Wrapping, args: Any, kwargs: Any) -> Any:
 def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     """Make `module.forward(...)` call `around(old_forward, ...)`.
 
-    Unlike a hook, this also holds for code that calls `forward` directly.
+    Unlike a hook, this also holds for code that calls `forward` directly. Printing
+    `module.forward` lists the wrappers, in the order in which a call passes through them.
     """
 
     def forward(wrapping: _Wrapping, /, *args: Any, **kwargs: Any) -> Any:

@@ -24,7 +24,7 @@ BUILDERS = {
     *("blocks._unknown_style", "resolve.refuse_unequal_ties", "resolve.find_adaptation"),
     *("linears.why_not_plain", "linears.why_no_weight", "experts.why_not_experts"),
     *("check._compare", "check._idle_layer", "check._difference", "check._drift"),
-    *("late_check._check", "region._must_gather", "watchdog._diagnosis", "observe.__exit__"),
+    *("late_check._check", "bare_region._has_changed", "watchdog._diagnosis", "observe.__exit__"),
     *("optimizer_keys._misfit", "optimizer_keys._wrong_shape", "hugging_face._choose_model"),
     *("out_of_memory._note", "names.describe_class", "report.describe_loading"),
     "command._outcome",

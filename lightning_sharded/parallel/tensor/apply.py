@@ -12,6 +12,7 @@ from lightning_sharded.modules.four_bit import is_packed_linear
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.checking.late_check import LateCheck
 from lightning_sharded.parallel.tensor.collectives import Peers
+from lightning_sharded.parallel.tensor.layers.bare_region import BareRegion
 from lightning_sharded.parallel.tensor.layers.dora import unpack_for_dora
 from lightning_sharded.parallel.tensor.layers.install import install_split_layers
 from lightning_sharded.parallel.tensor.layers.linear import Pairing, usual_pairing
@@ -89,12 +90,12 @@ def install_blocks(
     late_checks = {kind: LateCheck(module, check_group) for kind, module in samples.items()}
     for module, block in blocks:
         region = install_split_layers(module, block, peers, block.path in heads, pairing)
-        if not block.adaptation.is_guarded:  # A guard adds up such gradients by itself.
+        if isinstance(region, BareRegion):  # A guard adds up such gradients by itself.
             region.summed = slots_of(module, block.summed)
             if pairing.peers.size > 1:
                 _mark_whole_parameters(module, block, pairing.peers)
-        if block.path in kinds:
-            late_checks[kinds[block.path]].add(module, block, region)
+            if block.path in kinds:
+                late_checks[kinds[block.path]].add(module, block, region)
         wrap_forward(module, partial(_with_peers, peers, f"a call of {block.path}"))
 
 

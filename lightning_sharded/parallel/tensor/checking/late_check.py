@@ -13,7 +13,7 @@ from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup, ch
 from lightning_sharded.parallel.tensor.checking.copies import copy_module
 from lightning_sharded.parallel.tensor.checking.features import features_of, switches_of
 from lightning_sharded.parallel.tensor.checking.probe import Call
-from lightning_sharded.parallel.tensor.layers.region import Region
+from lightning_sharded.parallel.tensor.layers.bare_region import BareRegion
 from lightning_sharded.parallel.tensor.plan import Block, Source
 from lightning_sharded.parallel.tensor.planning.resolve import refusal_error
 from lightning_sharded.parallel.tensor.slots import slots_of
@@ -29,10 +29,10 @@ class LateCheck:
             module, lambda w: torch.empty(w.shape, dtype=w.dtype, device="meta")
         )
         self._check_group = check_group
-        self._members: list[tuple[nn.Module, Block, Region]] = []
+        self._members: list[tuple[nn.Module, Block, BareRegion]] = []
         self._seen_without_gradients: set[frozenset[object]] = set()
 
-    def add(self, module: nn.Module, block: Block, region: Region) -> None:
+    def add(self, module: nn.Module, block: Block, region: BareRegion) -> None:
         """Check the calls of this block too. One check serves all blocks of the kind."""
         self._members.append((module, block, region))
         wrap_forward(module, partial(self._around, module, block))

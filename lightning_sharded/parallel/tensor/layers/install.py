@@ -15,6 +15,7 @@ from lightning_sharded.parallel.tensor.collectives import (
     even_cut,
 )
 from lightning_sharded.parallel.tensor.layers.attention import headwise
+from lightning_sharded.parallel.tensor.layers.bare_region import BareRegion
 from lightning_sharded.parallel.tensor.layers.embedding import embedding_rowwise
 from lightning_sharded.parallel.tensor.layers.experts import SplitExperts
 from lightning_sharded.parallel.tensor.layers.linear import (
@@ -23,7 +24,7 @@ from lightning_sharded.parallel.tensor.layers.linear import (
     split_by_inputs,
     usual_pairing,
 )
-from lightning_sharded.parallel.tensor.layers.region import Region
+from lightning_sharded.parallel.tensor.layers.region import GuardedRegion, Region
 from lightning_sharded.parallel.tensor.layers.weights import INPUTS, SplitWeight
 from lightning_sharded.parallel.tensor.plan import Block, Style
 from lightning_sharded.parallel.tensor.slots import ResizeWatch, cut_slots
@@ -44,7 +45,7 @@ def install_split_layers(
     """
     register_all_rules()
     pairing = pairing or usual_pairing(peers)
-    region = Region(module, block, peers)
+    region = (GuardedRegion if block.adaptation.is_guarded else BareRegion)(module, block, peers)
     cuts: dict[nn.Module, dict[str, Cut]] = {}
     for (layer, name), cut in cut_slots(module, block).items():
         cuts.setdefault(layer, {})[name] = cut

@@ -1,17 +1,15 @@
 """The stretch from a block's colwise layers to its rowwise one, where activations are split."""
 
-import inspect
-import re
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
-from lightning_sharded.modules.forwards import CodeWatch, copy_with
 from lightning_sharded.modules.hooks import is_any_watched
-from lightning_sharded.modules.upstream import PRUNED_SUFFIX, parameter_slots
 from lightning_sharded.parallel.tensor.activations.compiled import split_activation
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.parallel.tensor.collectives import (
@@ -20,21 +18,15 @@ from lightning_sharded.parallel.tensor.collectives import (
     Peers,
     ReduceFromTensorParallel,
     ReduceScatterToSequenceParallel,
-    ScaleGradient,
-    ScatterToTensorParallel,
     even_cut,
 )
 from lightning_sharded.parallel.tensor.layers.overlap import can_overlap, copy_and_multiply
 from lightning_sharded.parallel.tensor.layers.weights import SplitWeight
-from lightning_sharded.parallel.tensor.library import is_hugging_face, is_library_code
+from lightning_sharded.parallel.tensor.library import is_library_code
 from lightning_sharded.parallel.tensor.plan import Block, without_numbers
-from lightning_sharded.parallel.tensor.slots import ResizeWatch, cut_slots
 from lightning_sharded.tensors.cuts import Cut
-from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.upstream import current_backward, is_transforming, tree_leaves
 from lightning_sharded.tensors.whole.proxies import Proxy
-
-PER_HEAD_ARGUMENT = re.compile("bias|mask")
 
 
 def copy_to_peers(whole: Tensor, peers: Peers) -> Tensor:
@@ -81,46 +73,24 @@ def _with_whole_activations(result: Any, peers: Peers) -> Any:
     return result
 
 
-class Region:
-    """Where someone could see a split activation, the layers gather it and the block runs whole."""
+class Region(ABC):
+    """Where someone could see a split activation, the layers gather it and the block runs whole.
+
+    A `GuardedRegion` hands the block's code SplitTensors, and a `BareRegion` this rank's parts.
+    """
 
     def __init__(self, module: nn.Module, block: Block, peers: Peers) -> None:
         self.path, self.peers, self.adaptation = block.path, peers, block.adaptation
         self.randomness = peers.randomness
-        self._code = None if self.adaptation.is_guarded else CodeWatch(module)
-        self._lengths = ResizeWatch({} if self.adaptation.is_guarded else cut_slots(module, block))
         self._block = block
-        # Whole parameters that work on split activations, each as (its module, its name).
-        self.summed: list[tuple[nn.Module, str]] = []
         self._inner = [inner for inner in module.modules() if inner is not module]
-        self._is_hugging_face = is_hugging_face(module)
-        self._is_library_code = is_library_code(module)
         self._shows_heads = [module] if block.returns_heads else []
-        self._arguments = list(inspect.signature(module.forward).parameters)
-        self._per_head = {name for name in self._arguments if PER_HEAD_ARGUMENT.search(name)}
-        self._sizes = []
-        for path, own in block.adaptation.sizes.items():
-            owner, _, name = path.rpartition(".")
-            holder = module.get_submodule(owner)
-            self._sizes.append((holder, name, getattr(holder, name), own))
-        for holder in {holder for holder, *_ in self._sizes}:
-            copy_with(holder, {name: whole for h, name, whole, _ in self._sizes if h is holder})
-        self._in_block = self._is_split = False
+        self._in_block, self._is_split = False, True
         self._copied_input: tuple[Tensor, tuple[bool, Peers], Tensor] | None = None
-        self._narrowed: tuple[Tensor, Tensor] | None = None
-        self._switch(split=True)
-        self._leave_sizes()
 
     def _switch(self, split: bool) -> None:
         """It lasts past the call, for a recomputation of a part of the block."""
         self._is_split = split
-        for holder, name, whole, own in self._sizes:
-            vars(holder)[name] = own if split else whole
-
-    def _leave_sizes(self) -> None:
-        if self.adaptation.restores_sizes:
-            for holder, name, whole, _ in self._sizes:
-                vars(holder)[name] = whole
 
     def _must_gather(self, kwargs: dict[str, Any]) -> bool:
         """Whether code that no rule guards and no check has seen could meet a split activation."""
@@ -130,17 +100,10 @@ class Region:
             return True
         if torch.compiler.is_compiling():  # A block is compiled only where nothing has changed.
             return False
-        is_resized = self._lengths.has_changed()
-        if is_resized and self._sizes:  # Each call overwrites those, so the user's are lost.
-            raise RuntimeError(
-                f"A weight of {self.path} was resized after the block was split, and the block "
-                "stores sizes such as its number of heads. Resize it before the Trainer runs, "
-                f'or set "{self.path}": "replicate" in tp_plan.'
-            )
-        if is_resized or (self._code is not None and self._code.has_changed()):
-            self._report("one of its layers or functions was replaced or resized")
-            return True
-        return is_any_watched((*self._inner, *self._shows_heads))
+        return self._has_changed() or is_any_watched((*self._inner, *self._shows_heads))
+
+    def _has_changed(self) -> bool:
+        return False
 
     def _report(self, reason: str) -> None:
         if self._block.gathers is None:
@@ -151,17 +114,6 @@ class Region:
                 stacklevel=2,
             )
 
-    def _run_guarded(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return forward(*args, **kwargs)
-        gathers = self.peers.lazy_gathers
-        result = forward(*args, **kwargs)
-        if not self._is_library_code:  # Its attention weights are only for hooks.
-            result = _with_whole_activations(result, self.peers)
-        if self.peers.lazy_gathers != gathers and not self.peers.splits_sequence:
-            self._report(f"{self.peers.last_gathered_for} needs them whole")
-        return result
-
     def around_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the block's forward, with split activations wherever that is safe."""
         self._switch(split=not self._must_gather(kwargs))
@@ -169,74 +121,14 @@ class Region:
         self._copied_input = None
         self.randomness.forget()
         outer, self._in_block = self._in_block, True
-        summed = self.summed if self._is_split and torch.is_grad_enabled() else []
-        slots = [self._slot(owner, name) for owner, name in summed]
         try:
-            for slot, name, parameter in slots:
-                # The mean over ranks that follows is then a sum for this use, and not for others.
-                slot[name] = ScaleGradient.apply(materialized(parameter), self.peers.size)
-            if self.adaptation.is_guarded:
-                return self._run_guarded(forward, args, kwargs)
-            if not self._is_split or not (self.adaptation.heads or self.adaptation.narrows_input):
-                return forward(*args, **kwargs)
-            own = tuple(self._own_argument(i, value) for i, value in enumerate(args))
-            result = forward(*own, **{k: self._own_argument(k, v) for k, v in kwargs.items()})
-            return self._with_all_heads(result, (*args, *kwargs.values()))
+            return self._run(forward, args, kwargs)
         finally:
-            for slot, name, parameter in slots:
-                slot[name] = parameter
-            self._in_block, self._narrowed = outer, None
-            self._leave_sizes()
+            self._in_block = outer
             self.leave()
 
-    def _own_argument(self, key: int | str, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        name = self._arguments[min(key, len(self._arguments) - 1)] if isinstance(key, int) else key
-        if self.adaptation.narrows_input and name == self._arguments[0]:
-            # NaN, so that no use of it but for its shape can go unnoticed.
-            nothing = torch.full((), torch.nan, dtype=value.dtype, device=value.device)
-            narrow = nothing.expand(*value.shape[:-1], value.shape[-1] // self.peers.size)
-            self._narrowed = narrow, value
-            return narrow
-        if name in self._per_head and value.ndim == 4 and value.shape[1] == self.adaptation.heads:
-            if (
-                isinstance(value, SplitTensor)
-                and value.cut == self._by_head
-                and value.is_split_among(self.peers)
-            ):
-                return value.part
-            return ScatterToTensorParallel.apply(materialized(value), self._by_head, self.peers)
-        return value
-
-    @property
-    def _by_head(self) -> Cut:
-        return Cut(-3, (self.adaptation.heads,))
-
-    def _with_all_heads(self, result: Any, given: tuple[Any, ...]) -> Any:
-        """Hugging Face's attention also returns weights and biases, which only hooks look at."""
-        if type(result) is not tuple or not self._is_hugging_face:
-            return result
-        own_heads = self.adaptation.heads // self.peers.size
-
-        def complete(value: Any) -> Any:
-            per_head = isinstance(value, Tensor) and value.ndim == 4 and value.shape[1] == own_heads
-            if not per_head or any(value is argument for argument in given):
-                return value
-            return split_activation(value, self._by_head, self.peers)
-
-        return (*result[:1], *[complete(value) for value in result[1:]])
-
-    def _slot(self, owner: nn.Module, name: str) -> tuple[dict[str, Any], str, Any]:
-        slots = parameter_slots(owner)
-        for current in (name, name + PRUNED_SUFFIX):
-            if current in slots:
-                return slots, current, slots[current]
-        raise RuntimeError(
-            f"A {type(owner).__name__} in {self.path} lost its {name} after the block was split. "
-            f'Change the model before the Trainer runs, or set "{self.path}": "replicate" in '
-            "tp_plan."
-        )
+    @abstractmethod
+    def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
     def is_running_split(self) -> bool:
         """Whether the block, or a recomputation of it, is running with split activations."""
@@ -245,27 +137,20 @@ class Region:
     def keeps_split(self) -> bool:
         """Whether the activations of a split layer that is being called stay split."""
         if not self._in_block and current_backward() == -1:
-            if self._sizes and not self.adaptation.restores_sizes:
-                raise RuntimeError(
-                    f"A split layer of {self.path} was called from outside that module's forward, "
-                    f'where its stored sizes do not fit. Set "{self.path}": "replicate" in '
-                    "tp_plan, or call the module itself."
-                )
-            self.peers.barrier(f"a call of a layer of {self.path}")
-            self._switch(split=False)
+            self._begin_call_from_outside()
         return self._is_split
 
+    def _begin_call_from_outside(self) -> None:
+        self.peers.barrier(f"a call of a layer of {self.path}")
+        self._switch(split=False)
+
+    @abstractmethod
     def require_split(self, input: Tensor, cut: Cut) -> None:
-        """Raise a RuntimeError if a rowwise layer with no guard got all of its input features."""
-        if not self.adaptation.is_guarded and input.shape[-1] == cut.sections[0]:
-            raise RuntimeError(
-                f"A rowwise layer of {self.path} got an input that is not split. "
-                'Set that block to "replicate" in tp_plan.'
-            )
+        """Raise a RuntimeError if a rowwise layer cannot take this input."""
 
     def true_input(self, given: Tensor) -> Tensor:
         """Return the block's real input, if `given` is the narrow dummy that replaced it."""
-        return self._narrowed[1] if self._narrowed and given is self._narrowed[0] else given
+        return given
 
     def enter(self, given: Tensor, training: bool, peers: Peers) -> Tensor:
         """Return the input for a colwise layer, which these peers each compute a part of.
@@ -297,10 +182,7 @@ class Region:
         return part
 
     def _begin_layer(self, given: Tensor, training: bool) -> Tensor:
-        whole = self.true_input(given)
-        if training and not self.adaptation.is_guarded:
-            self.randomness.separate(whole.device)
-        return whole
+        return self.true_input(given)
 
     def _has_copy(self, whole: Tensor, peers: Peers) -> bool:
         if self._copied_input is None or self._copied_input[0] is not whole:
@@ -311,3 +193,27 @@ class Region:
         """End the stretch of split activations, at a rowwise layer."""
         self._copied_input = None
         self.randomness.share()
+
+
+class GuardedRegion(Region):
+    """For any code: an operation that has no rule for a SplitTensor gathers it."""
+
+    def __init__(self, module: nn.Module, block: Block, peers: Peers) -> None:
+        super().__init__(module, block, peers)
+        self._is_library_code = is_library_code(module)
+
+    @override
+    def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        gathers = self.peers.lazy_gathers
+        result = forward(*args, **kwargs)
+        if not self._is_library_code:  # Its attention weights are only for hooks.
+            result = _with_whole_activations(result, self.peers)
+        if self.peers.lazy_gathers != gathers and not self.peers.splits_sequence:
+            self._report(f"{self.peers.last_gathered_for} needs them whole")
+        return result
+
+    @override
+    def require_split(self, input: Tensor, cut: Cut) -> None:
+        """A whole input is simply cut."""

@@ -15,7 +15,6 @@ from lightning_sharded.batch.batch_norm import GlobalBatchNorm
 from lightning_sharded.batch.global_batch import GlobalBatch
 from lightning_sharded.checkpoint.store import CheckpointStore, PathLike
 from lightning_sharded.checkpoint.tree import STATE_KEYS
-from lightning_sharded.comm.agreement import values_agree
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Among
 from lightning_sharded.data.peers import count_samples, share_rng
@@ -310,21 +309,6 @@ class ShardedModel:
             self.manager.recover(error)
             self._hint.add_to(error)
             raise
-
-    # Collectives of the whole world.
-
-    @contextlib.contextmanager
-    def world_collective(self, label: str) -> Iterator[None]:
-        """Surround a front end's barrier or broadcast. A rank that is early serves the others."""
-        self.lockstep.barrier(label)
-        with self.mesh.own_world_collectives():
-            yield
-
-    def decide(self, decision: bool, needs_all: bool) -> bool:
-        """Return whether all ranks have decided so, or without `needs_all` whether any has."""
-        self.lockstep.barrier(Label.DECISION)
-        agreed = values_agree(int(decision), self.mesh.world.control)
-        return decision if agreed else not needs_all
 
     # The optimizer.
 

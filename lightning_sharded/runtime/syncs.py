@@ -1,4 +1,7 @@
-"""`sync_dist`, `all_gather` and torchmetrics, over the ranks that have distinct batches."""
+"""`sync_dist`, `all_gather` and torchmetrics, over the ranks that have distinct batches.
+
+Both strategies also take their barrier, their broadcast and their decisions from here.
+"""
 
 import contextlib
 import zlib
@@ -14,6 +17,8 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from lightning_sharded.batch.combine import column, global_value
 from lightning_sharded.batch.exchange import SAMPLES, Parts, Scalar, as_vector, exchange
 from lightning_sharded.batch.global_batch import GlobalBatch
+from lightning_sharded.comm.agreement import value_of_rank, values_agree
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
 from lightning_sharded.comm.mesh import Axis, Mesh
 from lightning_sharded.tensors.shards import gather_whole, is_sharded
@@ -174,6 +179,24 @@ class Syncs:
             return torch.stack(present.tensors).sum(0)
         dist.all_reduce(total, group=self._ranks.group)
         return total
+
+    @contextlib.contextmanager
+    def world_barrier(self) -> Iterator[None]:
+        """Surround a front end's own barrier. A rank that is early serves the others."""
+        self.lockstep.barrier(Label.USERS_BARRIER)
+        with self._mesh.own_world_collectives():
+            yield
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        """Return that rank's value. It goes between the hosts, so it waits for no device."""
+        self.lockstep.barrier(Label.BROADCAST)
+        return value_of_rank(value, source, self._mesh.world.control)
+
+    def decide(self, decision: bool, needs_all: bool) -> bool:
+        """Return whether all ranks have decided so, or without `needs_all` whether any has."""
+        self.lockstep.barrier(Label.DECISION)
+        agreed = values_agree(int(decision), self._mesh.world.control)
+        return decision if agreed else not needs_all
 
     def gather_metric_state(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
         """Return each rank's tensor, as torchmetrics wants of a `dist_sync_fn`."""

@@ -397,19 +397,18 @@ class Sharded2DStrategy(DDPStrategy):
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        return self._sharded.decide(decision, all)
+        return self._sharded.syncs.decide(decision, all)
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         self._models.loop.syncs += 1
-        with self._sharded.world_collective(Label.USERS_BARRIER):
+        with self._sharded.syncs.world_barrier():
             super().barrier(*args, **kwargs)
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         self._models.loop.syncs += 1
-        with self._sharded.world_collective(Label.BROADCAST):
-            return super().broadcast(obj, src)
+        return self._sharded.syncs.broadcast(obj, src)
 
     # Checkpoints.
 

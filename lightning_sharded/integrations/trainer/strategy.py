@@ -26,7 +26,6 @@ from lightning_sharded.checkpoint.export.description import describe_hugging_fac
 from lightning_sharded.checkpoint.plugin_store import store_for
 from lightning_sharded.checkpoint.store import CheckpointStore
 from lightning_sharded.checkpoint.tree import OWN_KEY
-from lightning_sharded.comm.agreement import value_of_rank, values_agree
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Lockstep
@@ -364,7 +363,7 @@ class Sharded2DStrategy(DDPStrategy):
         if self._current_model is None:
             return None
         if not self._is_fitting:
-            self._barrier(Label.RUN_END)  # Another rank may still be reading weights.
+            self._sharded.lockstep.barrier(Label.RUN_END)  # Another rank may still read weights.
             return None
         return parent.save_for_parent(self._sharded, is_first_of_node=self.local_rank == 0)
 
@@ -696,36 +695,26 @@ class Sharded2DStrategy(DDPStrategy):
         # LightningModule.all_gather passes the world where the user names no group.
         return group in (None, dist.group.WORLD) and self._current_mesh is not None
 
+    @property
+    def _world_syncs(self) -> Syncs:
+        """A model that an earlier Trainer call has sharded may have to be served in the wait."""
+        return self._syncs if self._current_model is None else self._sharded.syncs
+
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if self._current_mesh is None:
-            return decision
-        self._barrier(Label.DECISION)
-        agreed = values_agree(int(decision), self._mesh.world.control)
-        return decision if agreed else not all
+        return decision if self._current_mesh is None else self._world_syncs.decide(decision, all)
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        with self._world_collective(Label.USERS_BARRIER):
+        has_mesh = self._current_mesh is not None
+        with self._world_syncs.world_barrier() if has_mesh else contextlib.nullcontext():
             super().barrier(*args, **kwargs)
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        """Between the hosts, so that a callback that goes by time does not wait for the device."""
         if self._current_mesh is None:
             return super().broadcast(obj, src)
-        self._barrier(Label.BROADCAST)
-        return value_of_rank(obj, src, self._mesh.world.control)
-
-    def _world_collective(self, label: str) -> contextlib.AbstractContextManager[None]:
-        self._barrier(label)
-        if self._current_mesh is None:
-            return contextlib.nullcontext()
-        return self._mesh.own_world_collectives()
-
-    def _barrier(self, label: str) -> None:
-        if self._current_model is not None:
-            self._sharded.lockstep.barrier(label)
+        return self._world_syncs.broadcast(obj, src)
 
     # Checkpoints.
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import Placement
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.observe import Observed
-from lightning_sharded.tensors.cuts import Cut, chunk_span
+from lightning_sharded.tensors.cuts import Cut, chunk_span, gather_parts
 from lightning_sharded.tensors.placements import placements_for
 from lightning_sharded.tensors.upstream import DTensorSpec, dtensor_spec
 
@@ -135,8 +135,19 @@ class Sharding:
 
     def gather(self, local: Tensor, mesh: Mesh) -> Tensor:
         """Return the whole tensor, on the mesh's device. A collective."""
-        zeros = torch.zeros(self.shape, dtype=local.dtype, device=mesh.device)
-        return assemble(zeros, self.pieces(local), self.groups(mesh))
+        # As bytes, since NCCL lacks some dtypes.
+        gathered = local.to(mesh.device, copy=True).contiguous().unsqueeze(-1).view(torch.uint8)
+        for cut, group in zip(self._cuts_to_undo, self.groups(mesh), strict=True):
+            with Observed("gather", "a sharded tensor", group):
+                gathered = gather_parts(gathered, cut, group)
+        return gathered.view(local.dtype).squeeze(-1)
+
+    @cached_property
+    def _cuts_to_undo(self) -> list[Cut]:
+        """For each of the `roles`, how its ranks divide what they have together."""
+        part_rows = replace(self, by_rows=False).local_shape[:1]
+        cuts = {Role.WEIGHT_SHARDS: Cut(0, part_rows), Role.TENSOR_PARALLEL: self.cut}
+        return [cut for role in self.roles if (cut := cuts[role]) is not None]
 
     def spec(self, dtype: torch.dtype, mesh: Mesh) -> DTensorSpec:
         """Return what a DTensor needs to know of the tensor."""
@@ -156,15 +167,3 @@ class Sharding:
     @cached_property
     def _templates(self) -> dict[torch.dtype, Tensor]:
         return {}
-
-
-def assemble(zeros: Tensor, pieces: list[Piece], groups: list[dist.ProcessGroup]) -> Tensor:
-    """Fill `zeros` with the pieces of all the ranks in the groups. A collective."""
-    for piece in pieces:
-        zeros[piece.box] = piece.values
-    # A sum of integers keeps every bit, and suits every dtype.
-    bits = zeros.view(-1).view(torch.uint8 if zeros.dtype.itemsize % 4 else torch.int32)
-    for group in groups:
-        with Observed("gather", "a sharded tensor", group):
-            dist.all_reduce(bits, group=group)
-    return zeros

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from lightning_sharded.tensors.cuts import Cut, chunk_span
 from lightning_sharded.tensors.lazy import LazyTensor
-from lightning_sharded.tensors.sharding import Piece, Sharding, assemble
+from lightning_sharded.tensors.sharding import Piece, Sharding
 from lightning_sharded.tensors.upstream import local_of, with_local
 
 SHARES_MEMORY_WITH = "_sharded2d_shares_memory_with"
@@ -112,12 +112,15 @@ def sharding_groups(tensor: Tensor) -> list[dist.ProcessGroup]:
 @torch.no_grad()
 def gather_whole(tensor: Tensor) -> Tensor:
     """Return the logical tensor, on every rank. A collective."""
-    local, groups = local_of(tensor), sharding_groups(tensor)
-    if not groups:
+    local = local_of(tensor)
+    if not sharding_groups(tensor):
         return local
     assert isinstance(tensor, DTensor)
-    whole = torch.zeros(tensor.shape, dtype=local.dtype, device=tensor.device_mesh.device_type)
-    return assemble(whole, pieces_of(tensor), groups).to(local.device)
+    if (gather := getattr(tensor, "_sharded2d_gather", None)) is not None:
+        whole: Tensor = gather()
+    else:  # The user has made it, so torch knows its placements.
+        whole = with_local(tensor, local.to(tensor.device_mesh.device_type)).full_tensor()
+    return whole.to(local.device)
 
 
 @torch.no_grad()

@@ -242,6 +242,11 @@ class LogicalTensor(Proxy, DTensor):
     def _sharded2d_sharding(self) -> Sharding:
         return self._sharded_values.sharding
 
+    def _sharded2d_gather(self) -> Tensor:
+        """All ranks call it, so it needs none of what lets one rank read alone."""
+        values = self._sharded_values
+        return values.sharding.gather(values.local, values.access.mesh)
+
     @property
     def __tensor_flatten__(self) -> Any:
         # Without it, `Module.to` assigns to `.data` and leaves the parameter object as it is.

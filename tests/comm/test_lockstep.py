@@ -1,10 +1,14 @@
 """The lockstep protocol by itself, on real ranks with no model."""
 
+import itertools
+
 import pytest
+import torch
 import torch.distributed as dist
 
+from lightning_sharded.comm.layout import Layout
 from lightning_sharded.comm.lockstep.protocol import Lockstep, LockstepState, RanksDiverged, Request
-from lightning_sharded.comm.mesh import Axis
+from lightning_sharded.comm.mesh import Axis, Mesh
 from tests.harness import launch
 
 GATHER, BACKWARD, REDUCE = Request.GATHER, Request.GATHER_FOR_BACKWARD, Request.REDUCE
@@ -85,3 +89,15 @@ def test_barriers_compare_values_and_labels():
         return answers
 
     assert launch("3x1", scenario) == [[True, False, True, False]] * 3
+
+
+def test_all_ranks_of_a_mesh_get_the_same_answer():
+    patterns = list(itertools.product([0, 1], repeat=4))
+
+    def scenario(run):
+        dist.init_process_group("gloo")
+        mesh = Mesh(Layout(2, 2), torch.device("cpu"))
+        lockstep = Lockstep(mesh.gradient_average, mesh.same_batch)
+        return [lockstep.barrier("here", values[run.rank]) for values in patterns]
+
+    assert launch("2x2", scenario) == [[len(set(values)) == 1 for values in patterns]] * 4

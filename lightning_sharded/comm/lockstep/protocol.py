@@ -239,7 +239,7 @@ class Lockstep:
         if among is Among.PEERS:
             return peers_agreed
         # The flag tells the ranks of other tensor-parallel groups that these peers disagree.
-        flagged = zlib.crc32(bytes([peers_agreed]), value)
+        flagged = zlib.crc32(f"{peers_agreed} {value:d}".encode())
         return self._barrier_on_axis(label, flagged) and peers_agreed
 
     def _barrier_on_axis(self, label: str, value: int) -> bool:

@@ -22,6 +22,13 @@ barrier, where the ranks compare their cached schedules (`schedule.py`). A rank 
                  -> NEGOTIATING, at any other request. The other ranks are not listening, so this
                     one first serves the rest of the schedule, with zeros for its gradients.
 
+Replay is worth its code. With 1 ms for a round and 32 layers, it saves 94 rounds of a step, or a
+sixth of a step of one second. The barriers that are left cost under 1% there, so all runs hold the
+same ones, whatever hooks they have. `labels.py` lists them. Each comes before code that needs all
+ranks, and after code of the user's that may have sent one rank elsewhere.
+
+Rounds cross gloo on the host. So they never wait for the device, and the host can run ahead of it.
+
 Tensor-parallel peers cannot serve each other, since each computes a part of one result. They have
 a `Lockstep` of their own, which has only barriers, and mostly between steps. If one starts a
 collective alone inside a step, `watchdog.py` finds that over `side_channel.py`, and all raise.

@@ -1,9 +1,28 @@
 """Reading a sharded tensor, whether all ranks ask for it or only some.
 
-Ranks say what they want in numbered rounds. If all come to a round for the same tensor, they
-gather it with the device's collectives. A rank that waits for long calls on the others over the
-side channel, and there a thread takes part for a main thread that has gone elsewhere. The shards
-then reach the readers through host memory.
+A read cannot be a plain collective, since the user may have put it under `if is_global_zero`. The
+other ranks may then be anywhere: at a barrier, in a loader, or past the end of their script.
+
+Note [A read on one rank]
+
+1. The reader starts a numbered *round*. That is an exchange over the world's control group, in
+   which each rank gives its state, the key of the tensor that it wants, and how many collectives
+   it has started on each group.
+2. If all ranks run the same line, their main threads all come to that round, and gather with the
+   device's collectives. That is the usual case, and no thread has anything to do.
+3. If the round is not over within milliseconds, the reader calls on all ranks over the side
+   channel. There the listening thread waits for its own main thread to come. It stands in for it
+   once that has reached a barrier which the reader has not, or has ended, or is overdue.
+4. The thread first makes sure that its rank has made every write that the reader has (`progress`).
+   It cannot have made a later one, since a write starts with a barrier, which the reader has yet
+   to reach. So all shards are of one moment.
+5. If each main thread is reading or waits at a barrier, and their counts agree, the device's
+   collectives are free, and the gather uses them. `Lockstep.pause` holds a waiting main thread
+   back meanwhile. Otherwise a collective may be queued that waits for the reader. Each shard then
+   goes to the host on a stream of its own, and to the reader over gloo.
+
+Ranks may want different tensors in one round. The lowest key is served, and the others ask again.
+A gradient whose reduction was postponed has a key too, and "reading" it finishes that reduction.
 """
 
 import contextlib

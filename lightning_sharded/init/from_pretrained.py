@@ -7,6 +7,7 @@ a `Pending` tensor in place of the cast one, and the module gets a deferred para
 import contextlib
 import math
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
+from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.init import upstream
 from lightning_sharded.init.deferred import SMALLEST, Draws, deferring, read_later, without_values
 from lightning_sharded.init.mapped import MappedFiles
@@ -88,6 +90,7 @@ class _Loading(TorchFunctionMode):
         self._files = MappedFiles()
         self._just_mapped: tuple[int, upstream.Quantizer] | None = None  # an address
         self._being_packed: tuple[Any, Callable[[], Tensor], torch.device] | None = None
+        self.has_deferred = self.has_loaded_whole = False  # a large weight of `from_pretrained`
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = called_name(func), kwargs or {}
@@ -111,6 +114,7 @@ class _Loading(TorchFunctionMode):
     ) -> Tensor:
         target = to(mapped.new_empty(0), *args, **kwargs)
         # bitsandbytes takes packed bytes past our class, so those stay mapped.
+        self.has_deferred |= quantizer is upstream.Quantizer.PACKED
         is_plain = quantizer is not upstream.Quantizer.PACKED and target.is_floating_point()
         if is_plain and (stored := self._files.locate(mapped, target.dtype)):
             return Pending.of(target.new_empty(()).expand(mapped.shape), target.device, stored)
@@ -125,11 +129,14 @@ class _Loading(TorchFunctionMode):
                 parameter.quant_state.to("cpu")
                 how = parameter.blocksize, parameter.quant_type, parameter.quant_storage
                 read_later(parameter, partial(_packed, read, device, *how))
+                self.has_deferred = True
         if not isinstance(parameter, Pending):
+            self.has_loaded_whole = self.has_loaded_whole or _is_loaded_whole(parameter)
             return None
         if parameter.computed is None and parameter.numel() >= SMALLEST:
             new = without_values(parameter.shape, parameter.dtype, parameter.requires_grad)
             read_later(new, parameter.read)
+            self.has_deferred = True
         else:
             new = nn.Parameter(parameter.materialize().cpu(), parameter.requires_grad)
         upstream.mark_as_loaded(new)
@@ -142,6 +149,14 @@ class _Loading(TorchFunctionMode):
         values = buffer.materialize().cpu()
         upstream.mark_as_loaded(values)
         return values
+
+
+def _is_loaded_whole(parameter: Any) -> bool:
+    """It goes by the result alone, so that it also notices if transformers reads in a new way."""
+    if not isinstance(parameter, nn.Parameter) or parameter.is_meta or parameter.numel() < SMALLEST:
+        return False
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return "from_pretrained" in callers
 
 
 def _packed(read: Callable[[], Tensor], device: torch.device, *how: Any) -> Tensor:
@@ -162,3 +177,9 @@ def deferring_with_pretrained(draws: Draws) -> Iterator[None]:
         stack.enter_context(hooks.register_module_buffer_registration_hook(loading.on_buffer))  # type: ignore[arg-type]
         with loading:
             yield
+    if loading.has_loaded_whole and not loading.has_deferred:
+        warn_on_first_rank(
+            "from_pretrained has loaded the whole model on each rank, and has not left its weights "
+            "in their files. That is right, but may not fit in memory. It needs Linux, safetensors "
+            "files, no quantizer but bitsandbytes' 4-bit one, and a tested release of transformers."
+        )

@@ -14,7 +14,7 @@ from benchmarks.memory import PeakMemory, status_bytes
 from lightning_sharded.init.deferred import Deferred, Draws
 from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from tests.families import BuiltLate, CausalLM, tiny, tiny_config, with_lora
-from tests.harness import assert_identical, assert_matches_reference, launch, reference
+from tests.harness import assert_identical, assert_matches_reference, launch, reference, warnings_of
 from tests.models import tokens
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "vocab_size": 131, "head_dim": 32}
@@ -63,6 +63,25 @@ def test_weights_are_deferred_and_right_even_if_the_files_go(case):
     assert len(large) > 4
     assert all(isinstance(parameter, Deferred) for parameter in large)
     assert_identical(plain_state(net), expected)
+
+
+@pytest.mark.parametrize("change", [None, "a pickled file", "a rename in transformers"])
+def test_model_that_is_loaded_whole_gets_a_warning(change, monkeypatch):
+    net = tiny("llama", **WIDE).net
+    net.save_pretrained(FOLDER)
+    if change == "a pickled file":
+        os.remove(f"{FOLDER}/model.safetensors")
+        torch.save(net.state_dict(), f"{FOLDER}/pytorch_model.bin")
+    elif change is not None:
+        function = transformers.core_model_loading._materialize_copy
+        monkeypatch.setattr(function, "__code__", function.__code__.replace(co_name="renamed"))
+
+    def build():
+        with deferring_with_pretrained(Draws.AS_USUAL):
+            load()
+
+    is_told = any("whole model on each rank" in message for message in warnings_of(build))
+    assert is_told == (change is not None)
 
 
 def test_what_is_not_deferred_is_loaded_as_usual():

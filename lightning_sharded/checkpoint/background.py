@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch.distributed as dist
@@ -17,7 +18,6 @@ class Background:
     """After a job fails, later ones are dropped until the failure has been raised."""
 
     def __init__(self) -> None:
-        self._executor: ThreadPoolExecutor | None = None
         self._jobs: list[Future[None]] = []
 
     def submit(self, work: Callable[[], None], group: dist.ProcessGroup | None) -> Future[None]:
@@ -27,8 +27,7 @@ class Background:
             group: The ranks that all submit this job, or None for this rank alone. If an earlier
                 job has failed on one of them, all drop this one, since it would wait for that rank.
         """
-        if self._executor is None:
-            self._executor = ThreadPoolExecutor(1, "lightning_sharded-save")
+        if not self._jobs:
             atexit.register(self._wait_at_exit)
         previous = self._jobs[-1] if self._jobs else None
 
@@ -37,17 +36,17 @@ class Background:
                 share_errors(lambda: previous and previous.result(), group)
                 work()
 
+        executor = ThreadPoolExecutor(1, "lightning_sharded-save")
         with threads_that_wait_their_turn():  # A job that wakes up must not preempt a rank.
-            self._jobs.append(self._executor.submit(run))
+            self._jobs.append(executor.submit(run))
+        executor.shutdown(wait=False)  # Its thread then ends with the job.
         return self._jobs[-1]
 
     def wait(self) -> None:
         """Wait for all jobs, and raise the first failure if there was one."""
-        if self._executor is None:
-            return
-        self._executor.shutdown()
+        futures.wait(self._jobs)
         atexit.unregister(self._wait_at_exit)
-        jobs, self._jobs, self._executor = self._jobs, [], None
+        jobs, self._jobs = self._jobs, []
         for job in jobs:
             job.result()
 

@@ -18,6 +18,7 @@ from lightning_sharded.checkpoint.importers.formats import importer_for
 from lightning_sharded.checkpoint.storage.files import CheckpointReplacedError, SaveFiles, replaced
 from lightning_sharded.checkpoint.storage.folders import backups_of
 from lightning_sharded.checkpoint.storage.location import Location
+from lightning_sharded.checkpoint.storage.retries import with_retries
 from lightning_sharded.checkpoint.stored import StoredTensor, with_all_loaded
 from lightning_sharded.checkpoint.tree import PLACEHOLDER, STATE_KEYS, Path, map_leaves
 from lightning_sharded.checkpoint.unpickle import load_mapped, load_pickled
@@ -94,7 +95,7 @@ def _open_unless_replaced(
 ) -> Opened | None:
     before = _revision(location)
     try:
-        return _open(locate(location), weights_only, group)
+        return with_retries(lambda: _open(locate(location), weights_only, group), OSError)
     except CheckpointReplacedError:
         return None
     except Exception:

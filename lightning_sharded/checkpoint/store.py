@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
@@ -52,6 +53,14 @@ def with_whole_tensors(state: dict[str, Any], keeps: bool) -> dict[str, Any]:
 
     plain: dict[str, Any] = map_leaves(whole, state)
     return plain
+
+
+def _remove(location: Location) -> None:
+    """An old checkpoint that stays is no reason to end a run."""
+    try:
+        with_retries(partial(remove_checkpoint, location))
+    except OSError as error:
+        warnings.warn(f"{location} could not be removed, so it stays: {error}", stacklevel=2)
 
 
 class CheckpointStore:
@@ -169,8 +178,8 @@ class CheckpointStore:
         group = self._background_group if is_save else None
         self._pending[target] = self._background.submit(job, group), is_save
 
-    def _wait_on_all_ranks(self) -> None:
-        """Finish the jobs in the background. A removal that has failed is an error on all ranks."""
+    def wait_on_all_ranks(self) -> None:
+        """Finish the jobs in the background. One that has failed on any rank is an error on all."""
         share_errors(self._background.wait, self._group)
 
     def save_checkpoint(
@@ -188,7 +197,7 @@ class CheckpointStore:
     def _save_folder(self, checkpoint: dict[str, Any], target: Location) -> None:
         snapshot = share_errors(lambda: take_snapshot(checkpoint, self._is_first_rank), self._group)
         if not self._in_background:
-            self._wait_on_all_ranks()
+            self.wait_on_all_ranks()
             write_checkpoint(snapshot, target, self._group)
             return
         # With save_last=True one step is saved twice, and one copy serves both.
@@ -199,7 +208,7 @@ class CheckpointStore:
         if first_rank_where(not same, self._group) is None and staged:
             self._staged = replace(snapshot, tensors=staged.tensors)
         else:
-            self._wait_on_all_ranks()
+            self.wait_on_all_ranks()
             self._staged = share_errors(partial(self._staging.copy, snapshot), self._group)
         self._save_in_background(partial(write_checkpoint, self._staged, target), target)
 
@@ -212,7 +221,7 @@ class CheckpointStore:
         self._submit(job, target, is_save=True)
 
     def _save_single_file(self, checkpoint: dict[str, Any], target: Location) -> None:
-        self._wait_on_all_ranks()
+        self.wait_on_all_ranks()
         plain = with_ids(with_whole_tensors(checkpoint, keeps=self._is_first_rank))
         write = partial(write_plain, plain, target) if self._is_first_rank else lambda: None
         if self._in_background:
@@ -247,9 +256,9 @@ class CheckpointStore:
         for location in [own for own in self._unwanted if not is_linked_to(own)]:
             self._unwanted.remove(location)
             if self._in_background:
-                self._submit(partial(remove_checkpoint, location), location, is_save=False)
+                self._submit(partial(_remove, location), location, is_save=False)
             else:
-                remove_checkpoint(location)
+                _remove(location)
 
     def teardown(self) -> None:
         """Wait for saves in the background. It starts no collective, so it may follow an error."""

@@ -1,5 +1,6 @@
 """Saving: each rank writes its pieces to one file, and the first commits."""
 
+import time
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import IO, NamedTuple, TypeVar
@@ -197,7 +198,7 @@ def manifest_of(
             raise _not_whole(key)
     extent = Extent(rest, 0, len(snapshot.rest), zlib.crc32(snapshot.rest))
     indexes = [own.index_extent for own in written]
-    return Manifest(extent, tensors, files, indexes, snapshot.summary)
+    return Manifest(extent, tensors, files, indexes, snapshot.summary | {"saved_at": time.time()})
 
 
 def _is_visible(folder: Location, look: Callable[[], bool]) -> bool:

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from lightning_sharded.comm.agreement import close_group, close_groups, exchanges_started, minimum
 from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.comm.upstream import collectives_started
+from lightning_sharded.comm.upstream import collectives_started, groups_held
 
 log = logging.getLogger(__name__)
 has_ended = threading.Event()
@@ -57,9 +57,7 @@ def wait_for_readers() -> None:
     gc.disable()  # The model may be garbage by now.
     has_ended.set()
     # A rank that waits for this one in a collective must fail, as if this one had exited.
-    groups = {axis.group for mesh in meshes for axis in mesh.axes}
-    groups |= {axis.control for mesh in meshes for axis in mesh.axes if axis is not mesh.world}
-    for group in groups:
+    for group in set(groups_held()) - {mesh.world.control for mesh in meshes}:
         if group.name() == "gloo":
             close_group(group)
     for mesh in meshes:

@@ -169,7 +169,8 @@ class Mesh:
 
     def _even_out_groups(self) -> None:
         """torch names such a group by how many the rank has, and the user may have made some."""
-        for _ in range(extremes(groups_held(), self.world.control)[1] - groups_held()):
+        own = len(groups_held())
+        for _ in range(extremes(own, self.world.control)[1] - own):
             dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Mesh":

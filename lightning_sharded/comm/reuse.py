@@ -26,6 +26,7 @@ def mesh_for(user: object, layout: Layout, device: torch.device, timeout: timede
     if len(fitting) >= MESHES_BEFORE_COLLECTING and all(mesh.users for mesh in fitting):
         gc.collect()
     if (mesh := _unused_on_all_ranks(fitting)) is None:
+        _wait_for_all_ranks()
         with connecting(layout.world_size):
             _meshes.append(mesh := Mesh(layout, device, timeout))
     mesh.before_reuse.close()
@@ -37,6 +38,12 @@ def never_reuse(mesh: Mesh) -> None:
     """Call it when the ranks have lost each other, after which the groups may be closed."""
     if mesh in _meshes:
         _meshes.remove(mesh)
+
+
+def _wait_for_all_ranks() -> None:
+    """A rank that has left its script ends a wait on a group, but not one for a new group."""
+    if earlier := [mesh for mesh in _meshes if mesh.world.group is dist.group.WORLD]:
+        minimum(torch.zeros(1, device="cpu"), earlier[-1].world.control)
 
 
 def _unused_on_all_ranks(meshes: list[Mesh]) -> Mesh | None:

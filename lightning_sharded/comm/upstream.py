@@ -20,9 +20,9 @@ def collectives_started(group: dist.ProcessGroup) -> int:
     return count
 
 
-def groups_held() -> int:
-    """Return how many process groups this rank is in."""
-    return len(dist.distributed_c10d._world.pg_names)
+def groups_held() -> list[dist.ProcessGroup]:
+    """Return the process groups that this rank is in, also those that the user has made."""
+    return list(dist.distributed_c10d._world.pg_names)
 
 
 def gloo_group(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:

@@ -96,7 +96,7 @@ _LIGHTNING = {
     ),
     "lightning.pytorch.utilities.combined_loader": "_iterator _mode",
     f"{_CONNECTORS}.checkpoint_connector": (
-        "_CheckpointConnector__max_ckpt_version_in_folder _parse_ckpt_path"
+        "_CheckpointConnector__max_ckpt_version_in_folder _parse_ckpt_path hpc_save_path"
     ),
     f"{_CONNECTORS}.logger_connector.logger_connector": (
         "_callback_metrics epoch_end_reached on_batch_end on_batch_start on_epoch_end"

@@ -34,6 +34,7 @@ from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.state import canonical
 from lightning_sharded.runtime.state.checkpoints import load_checkpoint, save_checkpoint
+from lightning_sharded.runtime.state.finite import note_infinite_weights
 from lightning_sharded.runtime.state.restore import Restore
 from lightning_sharded.runtime.syncs import Syncs
 from lightning_sharded.sharding.manager import ParameterManager
@@ -87,6 +88,7 @@ class ShardedModel:
         for optimizer in self._optimizers:
             self.manager.replace_stale_parameters(optimizer)
         self.begin_run(options, self.settings)
+        note_infinite_weights(self.model)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()  # A copy of a module is not driven by this object.

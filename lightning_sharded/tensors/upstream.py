@@ -121,7 +121,8 @@ def refusing_pointers(tensor: T) -> T:
 
 def is_refused_pointer(error: BaseException) -> bool:
     """Whether C++ code has asked for the memory of a tensor that has none."""
-    return isinstance(error, RuntimeError) and "Cannot access data pointer of Tensor" in str(error)
+    untyped, typed = "Cannot access data pointer of Tensor", "but its data is not allocated yet"
+    return isinstance(error, RuntimeError) and (untyped in str(error) or typed in str(error))
 
 
 def is_in_function_forward() -> bool:

@@ -15,7 +15,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_sharded import ShardedCheckpointIO
 from lightning_sharded.checkpoint import store
-from tests.harness import ROOT, assert_refused, command, launch
+from lightning_sharded.checkpoint.storage import retries
+from tests.harness import ROOT, assert_refused, command, launch, warnings_of
 from tests.integrations.test_fabric import launched
 from tests.models import MLP, vectors
 from tests.saving import Stamped, train_stamped, whole_step
@@ -24,20 +25,26 @@ from tests.saving import Stamped, train_stamped, whole_step
 class Poisons(Callback):
     """One element, which one rank alone holds."""
 
+    def __init__(self, value):
+        self.value = value
+
     def on_train_batch_end(self, trainer, module, *_):
         if trainer.global_step == 3:
-            module.net[1].weight.data[-1, -1] = torch.nan
+            module.net[1].weight.data[-1, -1] = self.value
 
 
 @pytest.mark.both_engines
 @pytest.mark.one_engine_will_do
-@pytest.mark.parametrize("io", [{}, {"async_save": True}], ids=str)
-def test_weights_with_nan_replace_and_evict_nothing(io):
+@pytest.mark.parametrize(
+    ("value", "name", "io"),
+    [(torch.nan, "NaN", {}), (-torch.inf, "an infinity", {"async_save": True})],
+)
+def test_weights_that_have_diverged_replace_and_evict_nothing(value, name, io):
     def scenario(run):
         top = ModelCheckpoint("saves", "{step}", save_last=True, every_n_train_steps=1)
-        train_stamped(run, 5, [Poisons(), top], **io)
+        train_stamped(run, 5, [Poisons(value), top], **io)
 
-    assert_refused("2x2", scenario, "net.1.weight has NaN", "earlier checkpoints are kept")
+    assert_refused("2x2", scenario, f"net.1.weight has {name}", "earlier checkpoints are kept")
     assert sorted(os.listdir("saves")) == ["last.ckpt", "step=2.ckpt"]
     assert whole_step("saves/last.ckpt") == whole_step("saves/step=2.ckpt") == 2
 
@@ -60,9 +67,12 @@ def test_nan_counts_only_in_trained_weights_that_are_saved():
         fabric, good, bad = launched(run), MLP(), MLP()
         good.register_buffer("unset", torch.tensor([torch.nan]))
         good.frozen = torch.nn.Parameter(torch.full((4,), torch.nan), requires_grad=False)
+        good.mask = torch.nn.Parameter(torch.tensor([0, -torch.inf]))
         bad.down_proj.bias.data[0] = torch.nan
         good, bad = fabric.setup(good), fabric.setup(bad)
         fabric.save("a.ckpt", {"good": good})
+        with pytest.raises(RuntimeError, match=r"down_proj\.bias has NaN"):
+            fabric.save("a.ckpt", {"bad": bad.state_dict()})
         fabric.save("a.ckpt", {"good": good, "bad": bad})
 
     assert_refused("2x1", scenario, "bad.down_proj.bias has NaN")
@@ -87,20 +97,27 @@ def test_saves_on_a_slow_disk_get_names_of_their_own():
     assert len(os.listdir("saves")) == 2
 
 
+def failing_removals(run, error, save_last=True):
+    def fail(location):
+        time.sleep(0.1)
+        raise error
+
+    store.remove_checkpoint, retries.PAUSES = fail, (0,)
+    top = ModelCheckpoint("saves", "{step}", save_last=save_last, every_n_train_steps=1)
+    return warnings_of(lambda: train_stamped(run, 4, [top], async_save=True))
+
+
+def test_removal_that_storage_refuses_only_warns():
+    messages = launch("2x1", partial(failing_removals, error=OSError(errno.EIO, "I/O")))[0]
+    assert any("step=1.ckpt could not be removed" in message for message in messages)
+    assert whole_step("saves/last.ckpt") == 4
+
+
 @pytest.mark.parametrize("save_last", [True, False])
-def test_removal_that_fails_in_the_background_is_an_error_on_all_ranks(save_last):
+def test_other_error_of_a_removal_in_the_background_reaches_all_ranks(save_last):
     """Rank 0 alone removes. With `save_last`, another save is in the queue behind that."""
-
-    def scenario(run):
-        def fail(location):
-            time.sleep(0.2)
-            raise OSError(errno.EIO, "Input/output error")
-
-        store.remove_checkpoint = fail
-        top = ModelCheckpoint("saves", "{step}", save_last=save_last, every_n_train_steps=1)
-        train_stamped(run, 4, [top], async_save=True)
-
-    assert_refused("2x1", scenario, "Input/output error", seconds=30)
+    scenario = partial(failing_removals, error=LookupError("its own"), save_last=save_last)
+    assert_refused("2x1", scenario, "its own", seconds=30)
     assert whole_step("saves/step=2.ckpt") == 2
 
 

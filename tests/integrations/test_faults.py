@@ -21,6 +21,7 @@ from lightning_sharded import ShardedCheckpointIO, load_full_checkpoint
 from lightning_sharded.comm.ending import wait_for_readers
 from tests.harness import (
     ROOT,
+    Run,
     assert_close,
     assert_identical,
     launch,
@@ -28,7 +29,7 @@ from tests.harness import (
     reference,
     weights_of,
 )
-from tests.models import Language, adamw, tokens
+from tests.models import MLP, Language, Regression, adamw, tokens, vectors
 
 pytestmark = pytest.mark.both_engines
 
@@ -288,6 +289,29 @@ def test_rank_that_catches_its_error_and_exits_ends_the_job(place):
         return time.monotonic() - start
 
     assert max(launch("2x2", scenario, seconds=60)) < 45
+
+
+@pytest.mark.one_engine_will_do
+@pytest.mark.parametrize(
+    "others_wait_in", ["a second Trainer", "another layout", "their own group"]
+)
+def test_rank_that_exits_after_its_first_trainer_ends_the_job(others_wait_in):
+    def scenario(run):
+        model, second = Regression(MLP()), Regression(MLP())
+        run.trainer(max_steps=1).fit(model, run.loader(vectors()))
+        group = torch.distributed.new_group()
+        later = Run("1x2") if others_wait_in == "another layout" else run
+        with pytest.raises((ArithmeticError, RuntimeError)):
+            if run.rank == 1 and others_wait_in == "a second Trainer":
+                second.configure_model = fail
+            elif run.rank == 1:
+                fail()
+            if others_wait_in == "their own group":
+                torch.distributed.barrier(group)
+            later.trainer(max_steps=1).fit(second, later.loader(vectors()))
+        wait_for_readers()
+
+    launch("2x1", scenario, seconds=30)
 
 
 SCRIPT = """

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from lightning_sharded import Sharded2DStrategy, load_full_checkpoint
+from lightning_sharded import Sharded2DStrategy, ShardedCheckpointIO, load_full_checkpoint
 from tests.checkpoint.test_hugging_face import export
 from tests.families import CausalLM, tiny
 from tests.harness import (
@@ -96,6 +96,20 @@ def test_weights_that_the_parent_lacks_and_errors_reach_it():
         return warnings_of(lambda: fit(BuiltLate(), tokens()))
 
     assert any("load a checkpoint" in message for message in in_a_parent(parent))
+
+
+def test_save_that_fails_in_the_background_of_a_forked_rank_reaches_the_parent():
+    class SavesLast(Language):
+        def on_fit_end(self):
+            self.trainer.save_checkpoint("file/last.ckpt")
+
+    def parent(_):
+        Path("file").touch()
+        trainer = Trainer(**IN_NOTEBOOK, **QUIET, plugins=[ShardedCheckpointIO(async_save=True)])
+        with pytest.raises(Exception, match="could not save"):
+            trainer.fit(SavesLast(), DataLoader(tokens(12), 6))
+
+    in_a_parent(parent)
 
 
 CELLS = [

@@ -6,6 +6,7 @@ import time
 import psutil
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_sharded import ShardedCheckpointIO
 from tests.harness import assert_matches_reference, launch, weights_of
@@ -19,23 +20,28 @@ class Pruned(Regression):
 
 
 def trial(run, number):
+    """Returns what a sweep keeps of it."""
+    io = ShardedCheckpointIO(async_save=True)
     if number % 3 == 2:
-        fabric = launched(run)
-        return fabric.backward(fabric.setup(MLP())(vectors(2)).mean())
-    trainer = run.trainer(max_steps=1, plugins=[ShardedCheckpointIO(async_save=True)])
+        fabric = launched(run, {"checkpoint_io": io})
+        model = fabric.setup(MLP())
+        fabric.backward(model(vectors(2)).mean())
+        return fabric.save(f"{number}.ckpt", {"model": model})
+    saver = ModelCheckpoint(str(number))
+    trainer = run.trainer(max_steps=1, plugins=[io], callbacks=[saver], enable_checkpointing=True)
     with contextlib.suppress(StopAsyncIteration):
         trainer.fit((Pruned if number % 3 else Regression)(MLP()), run.loader(vectors()))
-        trainer.save_checkpoint("trial.ckpt")
-        trainer.strategy.checkpoint_io.teardown()
+        trainer.save_checkpoint(f"{number}.ckpt")
+    return saver
 
 
 @pytest.mark.both_engines
 @pytest.mark.parametrize("trials", [24, pytest.param(200, marks=pytest.mark.slow)])
 def test_descriptors_and_threads_stay_flat(trials):
     def scenario(run):
-        process, readings = psutil.Process(), []
+        process, readings, kept = psutil.Process(), [], []
         for number in range(trials):
-            trial(run, number)
+            kept.append(trial(run, number))
             if number in (11, trials - 1):
                 time.sleep(1.2)  # A dead model's watchdog ends within a second.
                 readings.append((process.num_fds(), process.num_threads()))

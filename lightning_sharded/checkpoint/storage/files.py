@@ -6,6 +6,7 @@ import resource
 import weakref
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from lightning_sharded.checkpoint.format.manifest import MANIFEST, Manifest
 from lightning_sharded.checkpoint.storage.folders import peek_at_manifest
 from lightning_sharded.checkpoint.storage.location import Location, is_gone
 from lightning_sharded.checkpoint.storage.ranges import Range, fetch_in_parallel
+from lightning_sharded.checkpoint.storage.retries import with_retries
 from lightning_sharded.init.errors import CheckpointError
 
 # If each rank of a large job opened every file, the file system would get ranks x ranks requests.
@@ -130,7 +132,7 @@ class SaveFiles:
     def _read_checked(self, raw: Tensor, extent: Extent) -> None:
         buffer = raw.numpy().data
         try:
-            length = self._read_into(buffer, extent)
+            length = with_retries(partial(self._read_into, buffer, extent))
         except OSError as error:
             raise self._explain(error, extent.file) from None
         self._verify(buffer[:length], extent)
@@ -138,7 +140,8 @@ class SaveFiles:
     def _fetch(self, wanted: Range) -> bytes:
         file = self._folder / wanted.file
         try:
-            return bytes(file.fs.cat_file(file.path, start=wanted.start, end=wanted.end))
+            fetch = partial(file.fs.cat_file, file.path, start=wanted.start, end=wanted.end)
+            return bytes(with_retries(fetch))
         except OSError as error:
             raise self._explain(error, wanted.file) from None
 

@@ -46,9 +46,12 @@ def peek_at_manifest(folder: Location) -> dict[str, Any]:
 
 def committed_at(checkpoint: Location) -> float | None:
     """Return when a checkpoint was committed, or None if its save never was."""
-    for file in (checkpoint, checkpoint / MANIFEST):
-        if file.is_file():
-            return file.modified()
+    if checkpoint.is_file():
+        return checkpoint.modified()
+    if (checkpoint / MANIFEST).is_file():  # A copy of the folder has new file times.
+        summary = peek_at_manifest(checkpoint).get("summary")
+        noted = summary.get("saved_at") if isinstance(summary, dict) else None
+        return noted if isinstance(noted, float) else (checkpoint / MANIFEST).modified()
     # An unfinished local save has another name. So this is another strategy's folder, or damage.
     return checkpoint.modified() if checkpoint.is_local and checkpoint.is_dir() else None
 

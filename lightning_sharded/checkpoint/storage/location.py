@@ -5,6 +5,7 @@ import errno
 import os
 import posixpath
 import stat
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -13,6 +14,7 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_sharded.checkpoint.storage.retries import PAUSES
 from lightning_sharded.checkpoint.tree import with_builtin_containers
 
 # What fsspec's file systems report about a file that changes when it is replaced.
@@ -90,13 +92,25 @@ class Location:
         return self._kind() is not None
 
     def _kind(self) -> str | None:
+        """NFS reports a stale handle both for a name that is gone and for one that is new."""
+        for pause in PAUSES:
+            try:
+                return self._kind_now()
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+            self.refresh()
+            time.sleep(pause)
+        return self._kind_now()
+
+    def _kind_now(self) -> str | None:
         """fsspec's `exists`, `isfile` and `isdir` would take any error for "no"."""
         try:
             if self.is_local:
                 return "directory" if stat.S_ISDIR(os.stat(self.path or "/").st_mode) else "file"
             return str(self._uncached.info(self.path)["type"])
         except OSError as error:
-            if is_gone(error):
+            if is_gone(error) and error.errno != errno.ESTALE:
                 return None
             raise
 
@@ -149,7 +163,7 @@ class Location:
     def open(self, mode: str) -> IO[bytes]:
         """Open the file in a binary mode."""
         # Reads are of exact ranges, so reading ahead would only fetch other ranks' bytes.
-        options = {} if self.is_local or "w" in mode else {"cache_type": "none"}
+        options = {} if self.is_local or "r" not in mode else {"cache_type": "none"}
         file: IO[bytes] = self.fs.open(self.path, mode, **options)
         return file
 

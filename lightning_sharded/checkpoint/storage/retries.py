@@ -10,16 +10,21 @@ from lightning_sharded.init.errors import CheckpointError
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 PAUSES = (0.5, 1.5, 4.0)  # in seconds
+_LASTING = (CheckpointError, PermissionError, FileNotFoundError, IsADirectoryError)
 
 
-def with_retries(look: Callable[[], T]) -> T:
-    """Return the result of `look`, which must change nothing. Its last error is raised."""
+def with_retries(look: Callable[[], T], passing: type[Exception] = Exception) -> T:
+    """Return the result of `look`, which must be safe to repeat. Its last error is raised.
+
+    Args:
+        passing: The errors that may pass. The clients of object stores have classes of their own.
+    """
     for pause in PAUSES:
         try:
             return look()
-        except (PermissionError, CheckpointError):
+        except _LASTING:
             raise
-        except Exception as error:  # The clients of object stores have classes of their own.
+        except passing as error:
             log.warning(f"Storage failed, so it is asked again in {pause} s: {error}")
             time.sleep(pause)
     return look()

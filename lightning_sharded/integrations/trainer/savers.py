@@ -1,5 +1,8 @@
 """Getting a Trainer's `ModelCheckpoint` callbacks ready for our way of saving."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -7,6 +10,22 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_sharded.checkpoint.store import CheckpointStore
+
+
+@contextlib.contextmanager
+def savers_of_a_run(trainer: Trainer) -> Iterator[None]:
+    """Surround a fit or an evaluation."""
+    savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+    for saver in savers:  # A checkpoint holds the folder, and with a Path would not load safely.
+        saver.dirpath = saver.dirpath and os.fspath(saver.dirpath)
+    try:
+        yield
+    finally:
+        # A sweep keeps each trial's callback for its best path, and must not so keep the model
+        # and its process groups. Lightning sets these methods of the model anew for each run.
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            for name in ("log", "log_dict"):
+                vars(callback).pop(name, None)
 
 
 def prepare_savers(trainer: Trainer, store: CheckpointStore) -> None:

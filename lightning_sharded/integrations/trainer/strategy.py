@@ -58,7 +58,7 @@ from lightning_sharded.integrations.trainer.logs.logged_metrics import LoggedMet
 from lightning_sharded.integrations.trainer.logs.throughput import count_peers_once
 from lightning_sharded.integrations.trainer.resume.latest import choose_on_first_rank
 from lightning_sharded.integrations.trainer.resume.progress import Progress
-from lightning_sharded.integrations.trainer.savers import prepare_savers
+from lightning_sharded.integrations.trainer.savers import prepare_savers, savers_of_a_run
 from lightning_sharded.integrations.trainer.signals import Signals
 from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
 from lightning_sharded.parallel.tensor.plan import Plan
@@ -356,7 +356,10 @@ class Sharded2DStrategy(DDPStrategy):
         """Run a fit or an evaluation. The launcher calls this in each rank."""
         parent.prepare_rank(upstream.start_method_of(self))
         choose_on_first_rank(trainer)
-        return run()
+        with savers_of_a_run(trainer):
+            result = run()
+        self.store.teardown()  # `on_fit_end` may have saved, and a fork runs no exit handlers.
+        return result
 
     def weights_for_parent(self) -> str | None:
         """After a run in spawned or forked ranks, return a file with the trained weights."""

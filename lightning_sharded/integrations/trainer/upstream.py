@@ -420,6 +420,11 @@ def around_choice_of_checkpoint(
     vars(connector)["_CheckpointConnector__max_ckpt_version_in_folder"] = lambda *_: None
 
 
+def name_saves_for_requeue(trainer: Trainer, path_in: Callable[[Any], str]) -> None:
+    """Have SLURM's requeue signal save to `path_in(default_root_dir)`."""
+    vars(trainer._checkpoint_connector)["hpc_save_path"] = path_in
+
+
 def around_choice_to_validate(trainer: Trainer, agree: Callable[[bool], bool]) -> None:
     """If `val_check_interval` is a time, validate after a batch only if `agree(own)` says so."""
     loop = trainer.fit_loop.epoch_loop

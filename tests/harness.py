@@ -119,7 +119,8 @@ class Recorder(Callback):
     def on_before_optimizer_step(self, trainer, module, optimizer):
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
         named = [(n, p) for n, p in module.named_parameters() if id(p) in stepped]
-        self.record["grads"].append({n: whole(p.grad) for n, p in named if p.grad is not None})
+        with _unlisted():
+            self.record["grads"].append({n: whole(p.grad) for n, p in named if p.grad is not None})
 
     def on_validation_end(self, trainer, module):
         metrics = trainer.callback_metrics.items()
@@ -236,6 +237,17 @@ def _collectives(dimensions):
         yield calls
     finally:
         sys.setprofile(None)
+
+
+@contextlib.contextmanager
+def _unlisted():
+    """The harness's own reads are not the collectives that a test counts."""
+    watch = sys.getprofile()
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.setprofile(watch)
 
 
 class CollectiveLog(Callback):

@@ -28,7 +28,7 @@ def test_groups_held_is_what_a_local_groups_name_follows_from():
     def scenario(run):
         dist.init_process_group("gloo")
         dist.new_group([0])
-        held = upstream.groups_held()
+        held = len(upstream.groups_held())
         if run.rank == 1:
             dist.new_group([1], use_local_synchronization=True)
         both = dist.new_group([0, 1], use_local_synchronization=True)

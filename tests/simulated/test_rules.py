@@ -144,7 +144,8 @@ def test_race_is_named():
         read_from_another_stream(is_careful=False)
         return device.races()
 
-    assert on_device(work) == [["aten::add on stream 0 did not wait for aten::fill_ on stream 1"]]
+    # The group has taken stream 1.
+    assert on_device(work) == [["aten::add on stream 0 did not wait for aten::fill_ on stream 2"]]
 
 
 def test_what_a_gpu_refuses():

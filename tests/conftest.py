@@ -16,6 +16,13 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+# An engine only holds shards, gathers them and reduces gradients. All above that is shared.
+ENGINE_CONTRACT = (
+    *("sharding/", "tensors/", "checkpoint/", "init/", "optim/", "cli/"),
+    *("runtime/test_training", "runtime/test_options", "runtime/test_device"),
+    *("runtime/test_bare_loop", "parallel/test_adapters", "integrations/test_resume"),
+)
+
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("both_engines"):
@@ -32,12 +39,13 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(items):
     """Deals each test's engines and layouts to `make test`, the rest of CI, and `-m slow`.
 
-    | The test's case               | Default engine | ZeRO-3                              |
-    |-------------------------------|----------------|-------------------------------------|
-    | At its main layout            | `make test`    | CI, or slow if `one_engine_will_do` |
-    | At another, if `every_layout` | CI             | slow                                |
-    | At another                    | slow           | slow                                |
+    | The test's case               | Default engine | ZeRO-3                           |
+    |-------------------------------|----------------|----------------------------------|
+    | At its main layout            | `make test`    | CI if in the contract, else slow |
+    | At another, if `every_layout` | CI             | slow                             |
+    | At another                    | slow           | slow                             |
 
+    The contract is what an engine could break: `ENGINE_CONTRACT`, less `one_engine_will_do`.
     The main layout is 2x2, where both axes are at work, or else the first that the test lists.
     If a test is `also_simulated`, CI runs its first case on that device with ZeRO-3, which stands
     for the run on the CPU. If `one_engine_will_do`, it has the default engine. The tests of
@@ -82,7 +90,8 @@ def tier_of(item, engine, is_main_layout, is_first_case):
     if engine == "fsdp2":
         return "extended" if item.get_closest_marker("every_layout") else "slow"
     is_covered = item.get_closest_marker("one_engine_will_do") or (has_twin and is_first_case)
-    return "extended" if is_main_layout and not is_covered else "slow"
+    is_in_contract = item.nodeid.removeprefix("tests/").startswith(ENGINE_CONTRACT)
+    return "extended" if is_main_layout and is_in_contract and not is_covered else "slow"
 
 
 @pytest.fixture(autouse=True)

@@ -114,8 +114,9 @@ def minimum(own: torch.Tensor, group: dist.ProcessGroup, tag: int = 0) -> torch.
     exchanges_started[group] += tag == 0  # Other threads use other tags.
     known, heard = own, torch.empty_like(own)
     while distance < size:
-        receive: Any = dist.irecv(heard, None, group, tag, group_src=(rank - distance) % size)
-        send: Any = dist.isend(known, None, group, tag, group_dst=(rank + distance) % size)
+        # The group's own methods, since the checks of `dist.isend` take longer than a send.
+        receive = group.recv([heard], (rank - distance) % size, tag)
+        send = group.send([known], (rank + distance) % size, tag)
         receive.wait()
         send.wait()
         known = torch.minimum(known, heard)

@@ -118,6 +118,8 @@ def kernel_in_python(monkeypatch):
 
 def assert_trains_and_resumes(optimizer):
     def scenario(run, **options):
+        if run.layout is None:  # Stock Lightning drops a wrapper, which frees the CPU's kernels.
+            optimizer.func.__del__ = lambda _: None
         # One row leaves most ranks an empty last shard.
         net = nn.Sequential(MLP(), nn.Linear(WIDTH, 1))
         model = Regression(net, lambda model: optimizer(model.parameters(), lr=1e-2))
@@ -130,7 +132,13 @@ def assert_trains_and_resumes(optimizer):
     assert_close(resumed, reference(partial(scenario, max_epochs=2)))
 
 
-def test_fused_adam_steps_on_the_shards(kernel_in_python):
+def forget_the_kernel(optimizer):
+    getattr(optimizer, "optimizer", optimizer).multi_tensor_adam = None
+
+
+def test_fused_adam_steps_on_the_shards(kernel_in_python, monkeypatch):
+    # DeepSpeed's optimizers for the CPU free their kernels in the same way.
+    monkeypatch.setattr(FusedAdam, "__del__", forget_the_kernel, raising=False)
     assert_trains_and_resumes(partial(FusedAdam, eps=1e-3))
 
 

@@ -492,6 +492,18 @@ class Sharded2DStrategy(DDPStrategy):
         require_same_settings("training", guards.training_settings(trainer), self._mesh)
 
     @override
+    def setup_precision_plugin(self) -> None:
+        """Keep Lightning's wrappers of the optimizers, unless the plugin replaces those.
+
+        A wrapper that is dropped runs its optimizer's `__del__`, which frees DeepSpeed's kernels.
+        """
+        assert self.model is not None
+        given = self.model, self.optimizers, self.lr_scheduler_configs
+        self.model, optimizers, self.lr_scheduler_configs = self.precision_plugin.connect(*given)
+        if optimizers != self.optimizers:
+            self.optimizers = optimizers
+
+    @override
     def model_to_device(self) -> None:
         """The engine moves each parameter as it shards it."""
 

@@ -211,6 +211,10 @@ def collectives_on(group):
     return _collectives({group: ""})
 
 
+class _Listing:
+    is_paused = False
+
+
 @contextlib.contextmanager
 def _collectives(dimensions):
     calls = []
@@ -219,6 +223,7 @@ def _collectives(dimensions):
         code = frame.f_code
         if (
             event == "call"
+            and not _Listing.is_paused
             and code.co_name in COLLECTIVES
             and "distributed_c10d" in code.co_filename
         ):
@@ -242,12 +247,11 @@ def _collectives(dimensions):
 @contextlib.contextmanager
 def _unlisted():
     """The harness's own reads are not the collectives that a test counts."""
-    watch = sys.getprofile()
-    sys.setprofile(None)
+    _Listing.is_paused = True
     try:
         yield
     finally:
-        sys.setprofile(watch)
+        _Listing.is_paused = False
 
 
 class CollectiveLog(Callback):

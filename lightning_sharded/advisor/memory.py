@@ -74,8 +74,8 @@ class _Replay:
         self._in_flight = 0  # those of the unit before
 
     def note(self, activations: int, scratch: int = 0) -> None:
-        sharded_param = self._fixed + min(self._gradients, self._all_gradients)
-        state = self._state.buffers + (0 if self._conditions.offloads else sharded_param)
+        shards = self._fixed + min(self._gradients, self._all_gradients)
+        state = self._state.buffers + (0 if self._conditions.offloads else shards)
         working = self._resident + self._gathered + self._unreduced + self._in_flight + scratch
         if state + working + activations > self.peak.total:
             self.peak = Memory(state, working, activations)

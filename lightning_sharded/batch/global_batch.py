@@ -234,9 +234,9 @@ class GlobalBatch:
 
     @contextlib.contextmanager
     def backward(
-        self, managers: Callable[[], contextlib.AbstractContextManager[None]]
+        self, managers_pass: Callable[[], contextlib.AbstractContextManager[None]]
     ) -> Iterator[None]:
-        """Surround a backward pass. `managers()` is a context that starts with a barrier."""
+        """Surround a backward pass. `managers_pass()` is a context that starts with a barrier."""
         lockstep, effects = self._manager.lockstep, list[_Effects]()
         with contextlib.ExitStack() as stack:
             if self._is_divided:
@@ -244,7 +244,7 @@ class GlobalBatch:
                 scalars += [self._loss[0]] if self._loss and self.samples else []
                 own = self._take_effects()
                 lockstep.attachment = fingerprint(scalars, own)
-            stack.enter_context(managers())
+            stack.enter_context(managers_pass())
             self.rounds_at_backward = lockstep.rounds
             if self._is_divided:
                 effects = self._exchange(scalars, own, lockstep.has_shared_attachment)

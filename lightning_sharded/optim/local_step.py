@@ -10,6 +10,7 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lightning_sharded.optim.state import parameters_of
 from lightning_sharded.tensors.shards import (
     has_own_format,
     placed_like,
@@ -48,10 +49,12 @@ def _is_deepspeeds(optimizer: Optimizer) -> bool:
 
 def can_step_on_shards(optimizer: Optimizer) -> bool:
     """Whether it is known to give the same result there."""
-    if not is_elementwise(optimizer):
-        return False
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    return all(isinstance(p, DTensor) for p in parameters if isinstance(p, Proxy))
+    return is_elementwise(optimizer) and all_have_shards(optimizer)
+
+
+def all_have_shards(optimizer: Optimizer) -> bool:
+    """Whether none of its parameters is a view of a sharded tensor, which has no own shard."""
+    return all(isinstance(p, DTensor) for p in parameters_of(optimizer) if isinstance(p, Proxy))
 
 
 @contextlib.contextmanager
@@ -142,7 +145,7 @@ def _no_empty_shards(optimizer: Optimizer) -> Iterator[None]:
         state = optimizer.state[shard]
         state.update({key: v.new_zeros(shape) for key, v in state.items() if torch.is_tensor(v)})
 
-    stepping = (p for g in optimizer.param_groups for p in g["params"] if p.grad is not None)
+    stepping = (p for p in parameters_of(optimizer) if p.grad is not None)
     empty = {shard: shard.shape for shard in stepping if not shard.numel()}
     for shard in empty:
         resize(shard, torch.Size([1]))

@@ -12,16 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.optim import upstream
 from lightning_sharded.optim.exchange import collect, distribute
-from lightning_sharded.optim.local_step import with_local_shards
-from lightning_sharded.optim.state import parameters_of
+from lightning_sharded.optim.local_step import all_have_shards, with_local_shards
 from lightning_sharded.tensors.sharding import Sharding
-from lightning_sharded.tensors.whole.proxies import Proxy, values_of
+from lightning_sharded.tensors.whole.proxies import values_of
 
 BYTES_PER_RANK = 2**28  # of whole directions at a time
 DIRECTION_DTYPE = torch.bfloat16  # torch casts to it before the iteration.
@@ -42,8 +40,7 @@ class _Matrix(NamedTuple):
 
 def is_torchs_muon(optimizer: Optimizer) -> bool:
     """Whether `distributed_muon` gives its result. A subclass may compute another."""
-    proxies = (p for p in parameters_of(optimizer) if isinstance(p, Proxy))
-    return type(optimizer) is optim.Muon and all(isinstance(p, DTensor) for p in proxies)
+    return type(optimizer) is optim.Muon and all_have_shards(optimizer)
 
 
 @contextlib.contextmanager

@@ -135,8 +135,9 @@ class Sharding:
 
     def gather(self, local: Tensor, mesh: Mesh) -> Tensor:
         """Return the whole tensor, on the mesh's device. A collective."""
+        own = local.to(mesh.device, copy=not self.roles)  # A gather makes a new tensor anyway.
         # As bytes, since NCCL lacks some dtypes.
-        gathered = local.to(mesh.device, copy=True).contiguous().unsqueeze(-1).view(torch.uint8)
+        gathered = own.contiguous().unsqueeze(-1).view(torch.uint8)
         for cut, group in zip(self._cuts_to_undo, self.groups(mesh), strict=True):
             with Observed("gather", "a sharded tensor", group):
                 gathered = gather_parts(gathered, cut, group)

@@ -12,11 +12,15 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_sharded.checkpoint.store import CheckpointStore
 
 
+def savers_of(trainer: Trainer) -> list[ModelCheckpoint]:
+    """Return the Trainer's `ModelCheckpoint` callbacks."""
+    return [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+
+
 @contextlib.contextmanager
 def savers_of_a_run(trainer: Trainer) -> Iterator[None]:
     """Surround a fit or an evaluation."""
-    savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
-    for saver in savers:  # A checkpoint holds the folder, and with a Path would not load safely.
+    for saver in savers_of(trainer):  # A checkpoint that holds a Path would not load safely.
         saver.dirpath = saver.dirpath and os.fspath(saver.dirpath)
     try:
         yield
@@ -30,12 +34,11 @@ def savers_of_a_run(trainer: Trainer) -> Iterator[None]:
 
 def prepare_savers(trainer: Trainer, store: CheckpointStore) -> None:
     """Check their folders, and show them the saves under way. All ranks call it, after `setup`."""
-    for saver in trainer.checkpoint_callbacks:
-        if isinstance(saver, ModelCheckpoint):
-            if saver.dirpath and (saver.save_top_k or saver.save_last) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-                store.require_usable(saver.dirpath)
-            if type(saver).file_exists is ModelCheckpoint.file_exists:
-                vars(saver)["file_exists"] = partial(_file_exists, saver)
+    for saver in savers_of(trainer):
+        if saver.dirpath and (saver.save_top_k or saver.save_last) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            store.require_usable(saver.dirpath)
+        if type(saver).file_exists is ModelCheckpoint.file_exists:
+            vars(saver)["file_exists"] = partial(_file_exists, saver)
 
 
 def _file_exists(saver: ModelCheckpoint, filepath: Any, trainer: Trainer) -> bool:

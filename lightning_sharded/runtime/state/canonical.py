@@ -178,9 +178,8 @@ def load_optimizer_state(
     """Load what `read_optimizer_state` returned."""
     live, _ = _describe(manager, optimizer)
     settings = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
-    with manager.updating(
-        Label.LOAD, lambda: state_tensors(optimizer)
-    ):  # Copies then stay sharded.
+    # In this context, copies stay sharded.
+    with manager.updating(Label.LOAD, lambda: state_tensors(optimizer)):
         optimizer.load_state_dict(fit_to_groups(named, live.groups, settings))
 
 

@@ -25,6 +25,7 @@ from lightning_sharded.checkpoint.store import CheckpointStore
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.integrations.trainer.resume import requeue
+from lightning_sharded.integrations.trainer.savers import savers_of
 
 
 @dataclass
@@ -69,8 +70,7 @@ def _store_of(trainer: Trainer) -> CheckpointStore:
 
 
 def _folders_of(trainer: Trainer) -> list[str]:
-    savers = (each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint))
-    return [os.fspath(saver.dirpath) for saver in savers if saver.dirpath]
+    return [os.fspath(saver.dirpath) for saver in savers_of(trainer) if saver.dirpath]
 
 
 def _means_last(trainer: Trainer, given: Any) -> bool:
@@ -87,7 +87,7 @@ class _Search:
         self._means_last = _means_last(trainer, choice.given)
         self._own = requeue.Claim.of_this_job(_folders_of(trainer))
         callbacks = trainer.checkpoint_callbacks
-        self._savers = [each for each in callbacks if isinstance(each, ModelCheckpoint)]
+        self._savers = savers_of(trainer)
         self._on_exception = [
             e.ckpt_path for e in callbacks if isinstance(e, OnExceptionCheckpoint)
         ]

@@ -3,6 +3,9 @@
 `save_pretrained` on the last line of a script is such a read: rank 0 alone makes it. But the rank
 may have failed, and Python does not tell an exit handler the status. So it leaves as soon as
 another rank waits for it in a collective, which can never finish.
+
+The helper threads end last. Python stops a daemon thread that returns from a call into torch while
+the interpreter shuts down, and that aborts the process of a job that has succeeded.
 """
 
 import atexit
@@ -12,13 +15,15 @@ import logging
 import os
 import sys
 import threading
+import time
+from collections.abc import Iterable
 from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from lightning_sharded.comm.agreement import close_group, close_groups, exchanges_started, minimum
-from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
+from lightning_sharded.comm.lockstep.side_channel import LISTENER, SideChannel, Topic
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.upstream import collectives_started, groups_held
 
@@ -27,6 +32,7 @@ has_ended = threading.Event()
 """Set once this rank's own code is over, so that no write of its is still to come."""
 
 CHECK_EVERY = 0.5  # seconds
+TIME_FOR_A_THREAD_TO_END = 5.0
 _TAG = 0x2D2B
 _channels: dict[int, dict[Mesh, SideChannel]] = {}  # by process, since a fork inherits this
 
@@ -67,6 +73,23 @@ def wait_for_readers() -> None:
             channels[mesh].send(Topic.ENDED, index, _count_on(group), to=[following])
     with contextlib.suppress(RuntimeError):
         minimum(torch.zeros(1, device="cpu"), meshes[0].world.control, _TAG)
+        # No rank reads any more. A sender needs the others' listeners, so those stop after it.
+        _join(thread for thread in _helper_threads() if thread.name != LISTENER)
+        minimum(torch.zeros(1, device="cpu"), meshes[0].world.control, _TAG)
+        for mesh in meshes:
+            channels[mesh].stop()
+        _join(_helper_threads())
+
+
+def _helper_threads() -> list[threading.Thread]:
+    ours = (thread for thread in threading.enumerate() if thread.name.startswith("sharded2d-"))
+    return [thread for thread in ours if thread.daemon and thread.is_alive()]
+
+
+def _join(threads: Iterable[threading.Thread]) -> None:
+    deadline = time.monotonic() + TIME_FOR_A_THREAD_TO_END
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
 
 
 def _left_open(mesh: Mesh) -> list[dist.ProcessGroup]:

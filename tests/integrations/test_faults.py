@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from datetime import timedelta
 from functools import partial
@@ -312,6 +313,25 @@ def test_rank_that_exits_after_its_first_trainer_ends_the_job(others_wait_in):
         wait_for_readers()
 
     launch("2x1", scenario, seconds=30)
+
+
+@pytest.mark.one_engine_will_do
+def test_no_helper_thread_is_left_when_python_shuts_down():
+    """One that returned from torch then would abort the process, though the job has succeeded."""
+
+    def scenario(run):
+        models = [Regression(MLP()), Regression(MLP())]
+        for model in models:
+            run.trainer(max_steps=1).fit(model, run.loader(vectors()))
+        if run.rank == 0:
+            weights_of(models[0])
+        before = {thread.name for thread in threading.enumerate()}
+        wait_for_readers()
+        return before, [thread.name for thread in threading.enumerate()]
+
+    for before, after in launch("2x2", scenario):
+        assert {"sharded2d-listener", "sharded2d-watchdog"} <= before
+        assert after == ["MainThread"]
 
 
 SCRIPT = """

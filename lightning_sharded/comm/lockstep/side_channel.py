@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from lightning_sharded.comm.mesh import Mesh
 
+LISTENER = "sharded2d-listener"  # the thread's name
 _LENGTH = 8  # numbers in a message
 _FOREVER = timedelta(days=3650)  # A wait that times out would close the group.
 
@@ -24,7 +25,7 @@ class Topic(IntEnum):
     DEADLOCK = 2
     ENDED = 3  # The sender has left its script.
     ABORT = 4  # The sender waits for a rank that has left its script.
-    STOP = 5  # The mesh is about to be reused.
+    STOP = 5  # The mesh is about to be reused, or all ranks have left their script.
 
 
 class SideChannel:
@@ -38,9 +39,12 @@ class SideChannel:
         self._handlers: dict[Topic, Callable[..., None]] = {}
         self._group, self._tag = mesh.world.control, mesh.new_tag()
         if self._group.size() > 1:
-            threading.Thread(target=self._listen, name="sharded2d-listener", daemon=True).start()
-            following = (self._group.rank() + 1) % self._group.size()
-            mesh.before_reuse.callback(self.send, Topic.STOP, to=[following])
+            threading.Thread(target=self._listen, name=LISTENER, daemon=True).start()
+            mesh.before_reuse.callback(self.stop)
+
+    def stop(self) -> None:
+        """End the listening threads. All ranks must call it, since each can only wake another's."""
+        self.send(Topic.STOP, to=[(self._group.rank() + 1) % self._group.size()])
 
     def subscribe(self, topic: Topic, handler: Callable[..., None]) -> None:
         """Have the listening thread call `handler(sender, *numbers)` for the topic's messages."""

@@ -9,6 +9,7 @@ import time
 import weakref
 
 from lightning_sharded.comm.agreement import close_groups
+from lightning_sharded.comm.ending import has_ended
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
 from lightning_sharded.comm.mesh import Mesh
@@ -59,7 +60,8 @@ class Watchdog:
                 )
             last_seen = peers.rounds
             del peers  # or this thread would keep the model alive
-            time.sleep(CHECK_EVERY)
+            if has_ended.wait(CHECK_EVERY):
+                return
 
     def _on_waiting(self, sender: int, round_: int, collectives: int, steps: int) -> None:
         peers, context = self._peers(), self._mesh.context_parallel

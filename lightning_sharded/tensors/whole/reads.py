@@ -168,7 +168,7 @@ class Reads:
         where = self._rounds, self.progress, lockstep.rounds, lockstep.peers.rounds
         delay = FIRST_CALL + FIRST_CALL_PER_RANK * self._mesh.world.size
         call = threading.Timer(delay, self._channel.send, (Topic.READ, key, is_exposed, *where))
-        call.daemon = True
+        call.name, call.daemon = "sharded2d-call", True
         call.start()
         try:
             yield

@@ -38,6 +38,16 @@ def require_private_names(library: str) -> None:
         )
 
 
+def require_behaviour(holds: bool, library: str, behaviour: str) -> None:
+    """Raise an ImportError if a probe has found that the library no longer behaves as we need."""
+    if not holds:
+        installed, tested = importlib.metadata.version(library), NEWEST_TESTED[library]
+        raise ImportError(
+            f"lightning_sharded relies on {behaviour}, which is not so in {library} {installed}. "
+            f'Upgrade lightning_sharded, or run: pip install "{library}=={tested}.*"'
+        )
+
+
 def _missing_from(path: str, names: list[str]) -> list[str]:
     try:
         owner: Any = pkgutil.resolve_name(path if ":" in path else f"{path}:")

@@ -70,9 +70,6 @@ _TORCH = {
 
 _CONNECTORS = "lightning.pytorch.trainer.connectors"
 _LIGHTNING = {
-    "lightning.fabric.fabric": (
-        "_move_model_to_device _requires_distributed_sampler _setup_dataloader"
-    ),
     "lightning.fabric.strategies.ddp": "_backward_sync_control _configure_launcher _start_method",
     "lightning.fabric.strategies.strategy": "_BackwardSyncControl _checkpoint_io",
     "lightning.fabric.utilities.imports": "_IS_INTERACTIVE",

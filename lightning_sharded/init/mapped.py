@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 _MAPPINGS = Path("/proc/self/maps")
+COMPARED_BYTES = 256
 
 
 class OpenFile:
@@ -22,6 +23,11 @@ class OpenFile:
         status = os.fstat(self.file.fileno())
         # Ranks that agree on this have the same file.
         self.identity = path, status.st_size, status.st_mtime_ns
+
+    def starts_with(self, tensor: Tensor, position: int) -> bool:
+        """Whether the file has the first bytes of this contiguous tensor at the position."""
+        first = tensor.view(-1).view(torch.uint8)[:COMPARED_BYTES].numpy().tobytes()
+        return os.pread(self.file.fileno(), len(first), position) == first
 
 
 @dataclass(frozen=True)
@@ -70,9 +76,9 @@ class MappedFiles:
             start, end = (int(edge, 16) for edge in span.split("-"))
             if start <= address < end and path and os.path.isfile(path[0]):
                 position = int(offset, 16) + address - start
-                return FileTensor(
-                    self._open(path[0]), position, tensor.shape, tensor.dtype, cast_to
-                )
+                source = self._open(path[0])
+                if source.starts_with(tensor, position):
+                    return FileTensor(source, position, tensor.shape, tensor.dtype, cast_to)
         return None
 
     def _open(self, path: str) -> OpenFile:

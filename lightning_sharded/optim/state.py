@@ -1,6 +1,6 @@
 """Keeping the state of an optimizer that steps on whole tensors sharded."""
 
-import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +11,6 @@ from lightning_sharded.tensors.quantized_state import is_quantized_state
 from lightning_sharded.tensors.shards import take_share
 from lightning_sharded.tensors.upstream import tree_leaves
 from lightning_sharded.tensors.whole.proxies import LogicalTensor
-from lightning_sharded.tensors.whole.upstream import storage_users
 
 
 def shard_whole_state(optimizer: Optimizer) -> None:
@@ -26,8 +25,8 @@ def shard_whole_state(optimizer: Optimizer) -> None:
         if parameter._sharded_values.is_whole:
             continue
         for key in state:
-            if _is_whole_copy(state[key], parameter) and _is_sole_owner(state, key):
-                state[key] = take_share(parameter, state[key])
+            if _is_whole_copy(state[key], parameter):
+                _shard_unless_aliased(state, key, parameter)
 
 
 def _is_whole_copy(value: object, parameter: Tensor) -> bool:
@@ -36,10 +35,16 @@ def _is_whole_copy(value: object, parameter: Tensor) -> bool:
     return value.shape == parameter.shape and value.is_contiguous()
 
 
-def _is_sole_owner(state: dict[Any, Tensor], key: object) -> bool:
-    unshared = {key: state[key].new_empty(0)}
-    has_one_name = sys.getrefcount(state[key]) == sys.getrefcount(unshared[key])
-    return has_one_name and storage_users(state[key]) == 1
+def _shard_unless_aliased(state: dict[Any, Tensor], key: object, parameter: Tensor) -> None:
+    """If its memory outlives the state's reference, something else has it, and it is put back."""
+    tensor, storage = weakref.ref(state[key]), weakref.ref(state[key].untyped_storage())
+    empty = state[key].new_empty(0)
+    offset, strides = state[key].storage_offset(), state[key].stride()
+    state[key] = take_share(parameter, state[key])
+    if (whole := tensor()) is not None:
+        state[key] = whole
+    elif (memory := storage()) is not None:
+        state[key] = empty.set_(memory, offset, parameter.shape, strides)
 
 
 def state_tensors(optimizer: Optimizer) -> Iterator[object]:

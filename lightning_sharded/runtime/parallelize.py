@@ -25,6 +25,7 @@ from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.parallel.tensor.planning.resolve import checker_among, resolve_plan
 from lightning_sharded.parallel.tensor.shared import SharedParameters, is_marked
+from lightning_sharded.runtime.checks.behaviour import require_known_behaviour
 from lightning_sharded.runtime.checks.model import (
     require_same_model,
     require_shardable,
@@ -108,6 +109,7 @@ def split_and_shard(
     compilers = {module: partial(compile_block, compiler=own) for module, own in compiled.items()}
     # 4. Cut and shard the weights, one unit at a time.
     manager.shard(model, ShardingInput(partial(first_ranks_values, mesh), cuts, layers, compilers))
+    require_known_behaviour()
     # 5. Recompute around the gathers, so that a recomputation gathers too.
     for module in recomputed:
         recompute_in_backward(module, mesh.device)

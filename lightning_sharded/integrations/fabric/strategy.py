@@ -277,7 +277,7 @@ class Sharded2DStrategy(DDPStrategy):
 
     @override
     def module_to_device(self, module: nn.Module) -> None:
-        if not upstream.is_moving_for_setup():  # The engine moves each parameter as it shards it.
+        if not upstream.is_setting_up_a_model():  # The engine moves each parameter as it shards it.
             super().module_to_device(module)
 
     @override
@@ -314,7 +314,9 @@ class Sharded2DStrategy(DDPStrategy):
     @property
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any] | None:  # type: ignore[override]
-        if upstream.is_choosing_a_sampler():  # It would rebuild the loader, with one that pads.
+        if (
+            upstream.may_divide_loader()
+        ):  # Fabric would rebuild the loader, with a sampler that pads.
             return None
         role, layout = Role.DISTINCT_BATCHES, self._layout
         return {"num_replicas": layout.size(role), "rank": layout.index(role, self.global_rank)}

@@ -1,7 +1,7 @@
 """The private names of Fabric that we use. Each has a test."""
 
 import contextlib
-import sys
+import inspect
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +12,7 @@ from lightning.fabric.strategies import DDPStrategy
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from torch import nn
 
+from lightning_sharded.compatibility.check import require_behaviour
 from lightning_sharded.init.aliases import restoring_aliases
 
 S = TypeVar("S", bound=DDPStrategy)
@@ -40,33 +41,38 @@ def start_method_of(strategy: DDPStrategy) -> str:
     return strategy._start_method
 
 
-def _locals_of_caller(*methods: Any) -> dict[str, Any] | None:
-    codes = [method.__code__ for method in methods]
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+def _variables_of_caller(*methods: Any) -> dict[str, Any] | None:
+    """Fabric does not tell a strategy why it calls, or with which arguments. Only its frame can."""
+    codes = [inspect.unwrap(method).__code__ for method in methods]
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return next((frame.f_locals for frame in frames if frame.f_code in codes), None)
 
 
-def is_moving_for_setup() -> bool:
-    """Whether `fabric.setup` is moving a module, and not the user's own `fabric.to_device`."""
-    return _locals_of_caller(Fabric._move_model_to_device) is not None
+def _variable_of_caller(name: str, *methods: Any) -> Any:
+    if (variables := _variables_of_caller(*methods)) is None:
+        return None
+    require_behaviour(name in variables, "lightning", f"{methods[0].__qualname__} having {name}")
+    return variables[name]
 
 
-def is_choosing_a_sampler() -> bool:
-    """Whether `fabric.setup_dataloaders` is asking if a loader needs a `DistributedSampler`."""
-    return _locals_of_caller(Fabric._requires_distributed_sampler) is not None
+def is_setting_up_a_model() -> bool:
+    """Whether `fabric.setup` is running, and not the user's own `fabric.to_device`."""
+    return _variables_of_caller(Fabric.setup, Fabric.setup_module) is not None
 
 
 def may_divide_loader() -> bool:
-    """Return the `use_distributed_sampler` of the `fabric.setup_dataloaders` that is running."""
-    return bool((_locals_of_caller(Fabric._setup_dataloader) or {}).get("use_distributed_sampler"))
+    """Whether `fabric.setup_dataloaders` is running, with `use_distributed_sampler` on."""
+    return bool(_variable_of_caller("use_distributed_sampler", Fabric.setup_dataloaders))
 
 
 def compile_arguments() -> dict[str, Any] | None:
     """Inside `fabric.setup`, return those of the `torch.compile` that it took off the module.
 
-    Fabric does not tell the strategy, and compiles what the strategy returns.
+    Fabric compiles what the strategy returns, with this very dict.
     """
-    return (_locals_of_caller(Fabric.setup, Fabric.setup_module) or {}).get("compile_kwargs")
+    arguments: dict[str, Any] | None
+    arguments = _variable_of_caller("compile_kwargs", Fabric.setup, Fabric.setup_module)
+    return arguments
 
 
 def with_launch_hook(cls: type[S]) -> type[S]:

@@ -19,9 +19,9 @@ from lightning_sharded.tensors.cuts import chunk_span
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.upstream import as_plain_tensors, share_gradient_hooks
 from lightning_sharded.tensors.whole import functions, operations
+from lightning_sharded.tensors.whole.access import Values
 from lightning_sharded.tensors.whole.packed import Params4bit
 from lightning_sharded.tensors.whole.proxies import LogicalTensor, register_rules
-from lightning_sharded.tensors.whole.values import Values
 
 LARGEST_SEARCHED = 1024
 _MODULES_WITH_RULES = (functions, derivatives, hooks, weight, working)

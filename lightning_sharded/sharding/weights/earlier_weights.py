@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.sharding.weights.working import current_parameter
 from lightning_sharded.tensors.upstream import as_plain_tensors
+from lightning_sharded.tensors.whole.access import Values
 from lightning_sharded.tensors.whole.proxies import LogicalTensor, values_of
-from lightning_sharded.tensors.whole.values import Values
 
 
 class _Found(NamedTuple):

@@ -20,11 +20,10 @@ from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.replicas import broadcast_from_first
 from lightning_sharded.tensors.rules import Rules
 from lightning_sharded.tensors.upstream import as_plain_tensors, gradient_hooks
-from lightning_sharded.tensors.whole.access import ShardAccess
+from lightning_sharded.tensors.whole.access import ShardAccess, Values
 from lightning_sharded.tensors.whole.functions import WEIGHT
 from lightning_sharded.tensors.whole.proxies import LogicalTensor
 from lightning_sharded.tensors.whole.upstream import plain_data, storage_users
-from lightning_sharded.tensors.whole.values import Values
 
 RULES = Rules()
 

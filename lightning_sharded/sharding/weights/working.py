@@ -1,7 +1,6 @@
 """The plain tensors that layers compute with, in place of the parameters that rest on them."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -34,21 +33,10 @@ _VIEW_METHODS = (
 ).split()
 
 
-def _is_called_by_torch() -> bool:
-    frame = sys._getframe()
-    while frame.f_back is not None and frame.f_globals is globals():
-        frame = frame.f_back
-    module: str = frame.f_globals.get("__name__", "")
-    return module.startswith(("torch.", "lightning_sharded.parallel."))
-
-
 def _noting_views(method: Callable[..., Any]) -> Callable[..., Any]:
     def noted(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        # torch's own code keeps no view, and its compiler takes plain tensors alone.
-        if not is_users_call() or _is_called_by_torch():
-            return result
-        return _as_working_views(result, self)
+        return _as_working_views(result, self) if is_users_call() else result
 
     return noted
 

@@ -13,7 +13,6 @@ import contextlib
 import math
 import weakref
 import zlib
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -25,9 +24,10 @@ from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.lockstep.side_channel import SideChannel
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.whole.mirrors import Mirrors
+from lightning_sharded.tensors.whole.parts import Owner, Part, Recipe
 from lightning_sharded.tensors.whole.reads import Published, Reads
-from lightning_sharded.tensors.whole.values import Recipe, Values
 
 _POSITION_BITS = 20
 
@@ -39,12 +39,46 @@ DIVIDED_BY_RANK = (
 )
 
 
+class Values(Part):
+    """The values behind a proxy. Its aliases and views share them, as they do a storage."""
+
+    key: int | None = None  # by which all ranks know it
+    recipe: Recipe | None = None  # for as long as it has no key
+    owner: Owner | None = None
+    is_shared = False  # as a weight is. A copy of one may become each rank's own instead.
+
+    def __init__(
+        self,
+        access: "ShardAccess",
+        sharding: Sharding,
+        local: Tensor,
+        device: torch.device | None = None,
+    ) -> None:
+        super().__init__(sharding, local, device)
+        self.access = access
+
+    def become_whole(self, whole: Tensor) -> None:
+        """Hold `whole` in place of a shard, since other ranks may not have this tensor."""
+        self.sharding, self.local = Sharding.whole(self.access.mesh, whole.shape), whole
+        self.key = self.recipe = None
+        self.is_shared = False
+
+    def expose(self) -> None:
+        """Note that from now on a shard may change with no barrier before it."""
+        self.is_exposed = True
+        self.access.forget_latest()
+
+    def __del__(self) -> None:
+        if self.key is not None:
+            self.access.dropped.append(self.key)
+
+
 class ShardAccess:
     """What the proxies of one model share. Its methods say which of them all ranks must call."""
 
     def __init__(self, mesh: Mesh, lockstep: Lockstep, channel: SideChannel) -> None:
         self.mesh, self.lockstep = mesh, lockstep
-        self.mirrors = Mirrors(self)
+        self.mirrors = Mirrors[Values](self)
         self.dropped: list[int] = []  # keys, since the last barrier
         self.reads = 0
         # In `optimizer.step` all ranks run the same code, so only a read needs a barrier.
@@ -218,22 +252,28 @@ class ShardAccess:
         self, new: list[Values], histories: Sequence[object], dropped: list[int]
     ) -> tuple[list[Values], list[int]]:
         """Make whole what only some ranks hold. Returns what all have made, and any has dropped."""
-        seen: Counter[object] = Counter()
-        by_name = {}
+        by_history: dict[object, list[Values]] = {}
         for values, history in zip(new, histories, strict=True):
-            seen[history] += 1
-            by_name[history, seen[history]] = values
-        everyone = gather_objects((list(by_name), dropped), self.mesh.world.control)
-        shared = set.intersection(*(set(names) for names, _ in everyone))
-        dropped = sorted({key for _, keys in everyone for key in keys})
-        alone = [v for name, v in by_name.items() if name not in shared and _has_recipe(v)]
+            by_history.setdefault(history, []).append(values)
+        counts = {history: len(copies) for history, copies in by_history.items()}
+        everyones_counts, everyones_dropped = zip(
+            *gather_objects((counts, dropped), self.mesh.world.control), strict=True
+        )
+        # If one rank has more equal copies than another, nothing says which belong together.
+        shared = [
+            values
+            for history, count in everyones_counts[0].items()
+            if all(theirs.get(history) == count for theirs in everyones_counts)
+            for values in by_history.pop(history)
+        ]
+        dropped = sorted(set().union(*everyones_dropped))
+        alone = [values for own in by_history.values() for values in own if _has_recipe(values)]
         alone += [self._by_key.pop(key) for key in dropped if key in self._by_key]
         wholes = [self.whole(values).clone() for values in alone]
         self.lockstep.barrier(Label.COMPARISON_END)
         for values, whole in zip(alone, wholes, strict=True):
             values.become_whole(whole)
-        first_ranks_order = everyone[0][0]
-        return [by_name[name] for name in first_ranks_order if name in shared], dropped
+        return shared, dropped
 
     def end_write(self, made: Iterable[Values | None] = ()) -> None:
         """End the write that `barrier` began, on all ranks.

@@ -15,11 +15,10 @@ from lightning_sharded.tensors.upstream import (
     tree_leaves,
     tree_map_only,
 )
-from lightning_sharded.tensors.whole import (
-    upstream,
-)
+from lightning_sharded.tensors.whole import upstream
+from lightning_sharded.tensors.whole.access import Values
+from lightning_sharded.tensors.whole.parts import Recipe
 from lightning_sharded.tensors.whole.proxies import LogicalTensor, Proxy
-from lightning_sharded.tensors.whole.values import Recipe, Values, caller
 from lightning_sharded.tensors.whole.writes import compare_operands, constants_in, is_ranks_own
 
 RULES = Rules()
@@ -76,10 +75,8 @@ def _sharded_copy(func: Any, args: Arguments, kwargs: Options) -> Any:
         return source
     if local.is_meta:
         return values.sharding.template(local.dtype).clone()
-    recipe, step = (
-        None,
-        repr((caller(), func.__name__, constants_in((others, kwargs)), local.dtype)),
-    )
+    recipe = None
+    step = repr((func.__name__, constants_in((others, kwargs)), local.dtype))
     if is_blank:
         template = values.sharding.template(values.local.dtype)
         on_device = kwargs | {"device": device}
@@ -124,7 +121,10 @@ def values_like(model: Values, source: Tensor) -> Values:
     if not (access.in_spmd_region or values.is_whole):
         access.barrier(Label.WRITE)
         access.publish([values], are_copies=True)
-    if upstream.storage_users(whole) > 1 and 0 not in whole.stride() and not whole.is_inference():
+    # The caller may still write to a plain tensor that it has assigned.
+    is_plain = not isinstance(source, Proxy) and source.layout == torch.strided
+    is_alias = is_plain and upstream.shares_storage(whole, source)
+    if is_alias and 0 not in whole.stride() and not whole.is_inference():
         access.mirrors.attach(values, whole)
     return values
 

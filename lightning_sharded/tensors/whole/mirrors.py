@@ -1,18 +1,31 @@
 """Plain whole copies for code that needs real memory: NumPy arrays, pointers and `x.data = w`."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from lightning_sharded.tensors.whole.parts import Part
 from lightning_sharded.tensors.whole.upstream import storage_users
-from lightning_sharded.tensors.whole.values import Values
 
-if TYPE_CHECKING:
-    from lightning_sharded.tensors.whole.access import ShardAccess
+P = TypeVar("P", bound=Part)
+P_contra = TypeVar("P_contra", bound=Part, contravariant=True)
+
+
+class Shards(Protocol[P_contra]):
+    """How mirrors read and write the tensors that they copy."""
+
+    def whole(self, values: P_contra) -> Tensor:
+        """Return the whole tensor, which the caller must not write to."""
+
+    def from_shards(self, values: P_contra) -> Tensor:
+        """As `whole`, but past any mirror."""
+
+    def writing(self, targets: Sequence[P_contra]) -> contextlib.AbstractContextManager[None]:
+        """Surround a write to the targets' shards."""
 
 
 @dataclass
@@ -32,42 +45,42 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(-1).view(torch.uint8)
 
 
-class Mirrors:
+class Mirrors(Generic[P]):
     """While anything aliases a mirror, a write to either side reaches the other."""
 
-    def __init__(self, access: "ShardAccess") -> None:
-        self._access = access
-        self.active: dict[Values, Mirror] = {}
+    def __init__(self, shards: Shards[P]) -> None:
+        self._shards = shards
+        self.active: dict[P, Mirror] = {}
         self._is_absorbing = False
 
-    def applies_to(self, values: Values) -> bool:
+    def applies_to(self, values: P) -> bool:
         """Whether these values have a mirror."""
         return values in self.active
 
-    def is_ahead(self, values: Values) -> bool:
+    def is_ahead(self, values: P) -> bool:
         """Whether a mirror holds a write that the shards lack."""
         return values in self.active and self.active[values].was_written()
 
-    def is_pinned(self, values: Values) -> bool:
+    def is_pinned(self, values: P) -> bool:
         """Whether these values have a mirror whose address was given out."""
         return values in self.active and self.active[values].is_pinned
 
-    def of(self, values: Values, pinned: bool = False) -> Tensor:
+    def of(self, values: P, pinned: bool = False) -> Tensor:
         """Return real memory with the whole values, in which a write counts."""
         if values not in self.active:
             if values.is_at_hand:
                 return values.local
             with torch.inference_mode(False):
-                self.attach(values, self._access.whole(values).clone())
+                self.attach(values, self._shards.whole(values).clone())
         mirror = self.active[values]
         mirror.is_pinned |= pinned
         return mirror.whole
 
-    def attach(self, values: Values, whole: Tensor) -> None:
+    def attach(self, values: P, whole: Tensor) -> None:
         """Make `whole` the mirror of these values. It must have them, and be a new object."""
         self.active[values] = Mirror(whole, whole.clone())
 
-    def absorb(self, among: Iterable[Values] | None = None) -> None:
+    def absorb(self, among: Iterable[P] | None = None) -> None:
         """Carry writes from mirrors to the shards. All ranks must have made the same ones."""
         if not self.active or self._is_absorbing:
             return
@@ -76,21 +89,21 @@ class Mirrors:
         self._is_absorbing = True
         try:
             for values, mirror in written.items():
-                with self._access.writing([values]), torch.no_grad():
+                with self._shards.writing([values]), torch.no_grad():
                     values.sharding.fill(values.local, mirror.whole)
                     mirror.last_synced.copy_(mirror.whole)
         finally:
             self._is_absorbing = False
         self.drop_unused()
 
-    def refresh(self, among: Iterable[Values] | None = None) -> None:
+    def refresh(self, among: Iterable[P] | None = None) -> None:
         """Carry writes from the shards to the mirrors."""
         if not self.active or self._is_absorbing:
             return
         self.drop_unused()
         for values in list(self.active if among is None else filter(self.applies_to, among)):
             if (mirror := self.active.get(values)) is not None and not mirror.was_written():
-                whole = values.local if values.is_whole else self._access.from_shards(values)
+                whole = values.local if values.is_whole else self._shards.from_shards(values)
                 mirror.whole.copy_(whole)
                 mirror.last_synced.copy_(whole)
 

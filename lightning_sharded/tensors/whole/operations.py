@@ -17,14 +17,14 @@ from torch.distributed.tensor import DTensor
 from lightning_sharded.tensors.replicas import checksum
 from lightning_sharded.tensors.upstream import tree_leaves, tree_map_only
 from lightning_sharded.tensors.whole import quantized, upstream
-from lightning_sharded.tensors.whole.access import ShardAccess
+from lightning_sharded.tensors.whole.access import ShardAccess, Values
+from lightning_sharded.tensors.whole.parts import Recipe
 from lightning_sharded.tensors.whole.proxies import (
     LogicalTensor,
     LogicalView,
     Proxy,
     values_of,
 )
-from lightning_sharded.tensors.whole.values import Recipe, Values, caller
 from lightning_sharded.tensors.whole.writes import (
     Combine,
     compare_operands,
@@ -355,7 +355,7 @@ def _recipe_after(
     if earlier is None:
         return None
     makers, sources = {}, earlier.sources
-    step: list[object] = [caller(), str(operation), constants_in((args, kwargs))]
+    step: list[object] = [str(operation), constants_in((args, kwargs))]
     for tensor in tree_leaves((args, kwargs)):
         if isinstance(tensor, LogicalTensor) and _is_in_shards(tensor._sharded_values):
             if (own := values.access.recipe_of(tensor._sharded_values)) is None:

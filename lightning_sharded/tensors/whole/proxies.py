@@ -26,7 +26,7 @@ from lightning_sharded.tensors.upstream import (
     is_in_function_forward,
 )
 from lightning_sharded.tensors.whole import upstream
-from lightning_sharded.tensors.whole.values import Values
+from lightning_sharded.tensors.whole.access import Values
 
 _FUNCTION_RULES = Rules()
 """Above autograd. A rule returns NotImplemented where it does not apply."""
@@ -316,6 +316,7 @@ def register_rules(run_operation: Rule, *function_rules: Rules) -> None:
     Proxy.run_operation = run_operation
     for rules in function_rules:
         _FUNCTION_RULES.update(rules)
+    upstream.before_data_is_assigned(_give_real_storage)
     upstream.dispatch_proxies_with(Proxy.__torch_dispatch__)
 
 
@@ -338,6 +339,3 @@ def _take_back_real_storage() -> None:
         while _with_real_storage:
             proxy = _with_real_storage.pop()
             upstream.plain_data.__set__(proxy, upstream.new_proxy(LogicalView, proxy, proxy.device))
-
-
-upstream.before_data_is_assigned(_give_real_storage)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -54,6 +54,7 @@ def copy_lazy_flags(source: Tensor, target: Tensor) -> None:
         torch._C._set_neg(target, True)
 
 
+@cache
 def before_data_is_assigned(callback: Callable[[Tensor, Tensor], None]) -> None:
     """Call `callback(x, y)` as `x.data = y` starts, if either is a proxy.
 

@@ -28,7 +28,7 @@ class Sample:
             {path: reason for own, reason in reasons.items() for path in self._paths_like(own)}
             for reasons in (plan.whole, plan.without_exchange)
         )
-        return replace(plan, blocks=blocks, whole=whole, without_exchange=without_exchange)
+        return replace(plan, blocks=tuple(blocks), whole=whole, without_exchange=without_exchange)
 
     def _paths_like(self, path: str) -> Iterator[str]:
         yield path

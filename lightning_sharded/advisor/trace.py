@@ -18,15 +18,14 @@ from lightning_sharded.advisor.sample import Sample
 from lightning_sharded.advisor.shape_only import ShapeOnlyMode, shape_only_tensor
 from lightning_sharded.comm.layout import Layout
 from lightning_sharded.modules.forwards import tensors_in, wrap_forward
-from lightning_sharded.parallel.context.apply import ContextParallel
-from lightning_sharded.parallel.tensor.apply import apply_plan
-from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
+from lightning_sharded.parallel.tensor.apply import AppliedPlan
 from lightning_sharded.parallel.tensor.checking.copies import copy_module
-from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.plan import Plan
-from lightning_sharded.runtime.options.recompute import modules_to_recompute, recompute_in_backward
+from lightning_sharded.runtime.options.recompute import modules_to_recompute
 from lightning_sharded.runtime.options.settings import Settings
+from lightning_sharded.runtime.parallelize import Sharder, run_stages
 from lightning_sharded.sharding.units.grouping import choose_units, stacked_layers
+from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.upstream import current_backward
 
@@ -129,52 +128,37 @@ class Tracer:
         recorder: "_Recorder",
         dtypes: Mapping[str, torch.dtype],
     ) -> None:
-        """The stages of `split_and_shard`, with the recorder in place of the engine."""
+        """Run the real stages, with the recorder in place of the engine."""
         modules = dict(copied.named_modules())
 
         def in_copy(paths: list[str]) -> list[nn.Module]:
             return [modules[path] for path in paths if path in modules]
 
-        kept = [block for block in plan.blocks if block.path in modules]
-        plan = replace(
-            plan, blocks=[replace(b, checked=True, checked_with=_ANY_CALL) for b in kept]
+        def shard(cuts: Mapping[nn.Parameter, Cut], _: object) -> None:
+            for name, parameter in copied.named_parameters():
+                shape = Sharding(mesh.layout, 0, parameter.shape, cuts.get(parameter)).local_shape
+                parameter.data = shape_only_tensor(shape, dtypes.get(name, parameter.dtype))
+                parameter.requires_grad = self.model.get_parameter(name).requires_grad
+                if parameter.requires_grad:
+                    hook = partial(recorder.on_gradient, name)
+                    parameter.register_post_accumulate_grad_hook(hook)
+            for path in modules.keys() & self._callers:
+                wrap_forward(modules[path], partial(recorder.around_call, path))
+            for block in in_copy(self._blocks) if self.on_gpu else ():
+                wrap_forward(block, _with_fused_dropout)
+
+        kept = tuple(replace(b, checked=True) for b in plan.blocks if b.path in modules)
+        applied = AppliedPlan(replace(plan, blocks=kept), checks_calls=False)
+        sharder = Sharder(
+            shard, lambda tensor: isinstance(tensor, nn.Parameter), lambda *_, **__: None
         )
-        peers = Peers(mesh.tensor_parallel.group, settings.sequence_parallel, settings.split_logits)
-        context = None
-        if mesh.layout.cp > 1:
-            context = ContextParallel(copied, mesh, peers, lambda t: isinstance(t, nn.Parameter))
-        cuts, _ = apply_plan(copied, plan, peers, CheckGroup(mesh.tensor_parallel, mesh.device))
-        if context is not None:
-            context.split_layers(plan)
-        for name, parameter in copied.named_parameters():
-            shape = Sharding(mesh.layout, 0, parameter.shape, cuts.get(parameter)).local_shape
-            parameter.data = shape_only_tensor(shape, dtypes.get(name, parameter.dtype))
-            parameter.requires_grad = self.model.get_parameter(name).requires_grad
-            if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(partial(recorder.on_gradient, name))
-        for path in modules.keys() & self._callers:
-            wrap_forward(modules[path], partial(recorder.around_call, path))
-        for block in in_copy(self._blocks) if self.on_gpu else ():
-            wrap_forward(block, _with_fused_dropout)
-        for module in in_copy(self._recomputed(settings.activation_checkpointing)):
-            recompute_in_backward(module, mesh.device)
-        if context is not None:
-            context.split_entries(in_copy(self._blocks))
+        recomputed = in_copy(self._recomputed(settings.activation_checkpointing))
+        run_stages(copied, mesh, settings, applied, sharder, recomputed, in_copy(self._blocks))
 
     def _recomputed(self, setting: bool | tuple[str, ...]) -> list[str]:
         if setting is True and self._blocks:
             return self._blocks
         return [self._paths[module] for module in modules_to_recompute(self.model, setting)]
-
-
-class _AnyCall(frozenset[object]):
-    """As a block's `checked_with`, it keeps the check on the first batch out of the trace."""
-
-    def __ge__(self, other: object) -> bool:
-        return True
-
-
-_ANY_CALL = _AnyCall()
 
 
 class _FusedDropout(TorchFunctionMode):

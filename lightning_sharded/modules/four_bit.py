@@ -6,7 +6,6 @@ Such a layer's `weight` is a column of packed bytes, which is sharded as any oth
 
 import contextlib
 import copy
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.modules.upstream import load_hooks, parameter_slots
-from lightning_sharded.tensors.cuts import Cut, take_spans
+from lightning_sharded.tensors.cuts import take_spans
 from lightning_sharded.tensors.lazy import materialized
 
 # In a state_dict, the key of the bytes that describe a weight has this after the weight's name.
@@ -24,13 +23,6 @@ DESCRIPTION = ".quant_state.bitsandbytes__"
 def is_four_bit(module: nn.Module) -> bool:
     """Whether the module's weight is one of 4 bits, or will be once it is moved to a device."""
     return hasattr(parameter_slots(module).get("weight"), "bnb_quantized")
-
-
-def is_packed_linear(module: nn.Module) -> bool:
-    """Whether it is a `Linear4bit` with the library's own forward, and is already quantized."""
-    # Not by the function's __qualname__, which the compiler misreads.
-    is_stock = type(module).forward.__module__ == "bitsandbytes.nn.modules"
-    return is_stock and isinstance(module, nn.Linear) and state_of(module) is not None
 
 
 def state_of(layer: nn.Module) -> Any:
@@ -43,14 +35,6 @@ def scales_of(layer: nn.Module) -> list[Tensor]:
     """Return the tensors of the layer's `QuantState` that depend on the weight's values."""
     state = state_of(layer)
     return [state.absmax, *((state.offset, state.state2.absmax) if state.nested else ())]
-
-
-def packed_cut(layer: Any, rows: tuple[int, ...] | None = None) -> Cut:
-    """Return a cut of the packed weight: that of these sections of rows, or else an even one."""
-    per_element = 2 * layer.weight.dtype.itemsize
-    if rows is not None and layer.in_features % per_element == 0:
-        return Cut(0, tuple(count * layer.in_features // per_element for count in rows))
-    return Cut(0, (math.ceil(layer.in_features * layer.out_features / per_element),))
 
 
 def dequantize(

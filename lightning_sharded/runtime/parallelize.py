@@ -1,10 +1,11 @@
 """From a plain model to a `ShardedModel`: the stages in order, and all wiring."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
@@ -19,7 +20,7 @@ from lightning_sharded.modules.upstream import Compiler
 from lightning_sharded.parallel.context.apply import ContextParallel
 from lightning_sharded.parallel.context.planning import with_exchanges
 from lightning_sharded.parallel.tensor.activations.compiled import compile_block
-from lightning_sharded.parallel.tensor.apply import apply_plan
+from lightning_sharded.parallel.tensor.apply import AppliedPlan, apply_plan
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.plan import Plan
@@ -44,6 +45,7 @@ from lightning_sharded.sharding.pass_through_manager import PassThroughManager
 from lightning_sharded.sharding.sharding_manager import ShardingManager
 from lightning_sharded.sharding.units.grouping import stacked_layers
 from lightning_sharded.sharding.weights.working import is_working
+from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.replicas import broadcast_from_first
 
 NO_CAST = Dtypes()
@@ -85,38 +87,62 @@ def parallelize(
 
 def split_and_shard(
     model: nn.Module, manager: ShardingManager, settings: Settings, compiler: Compiler | None
-) -> Plan:
-    """Run the stages on the manager's model or on a new part of it, and return the plan."""
+) -> AppliedPlan:
+    """Plan the manager's model or a new part of it, and run the stages on that."""
     mesh = manager.mesh
-    peers = Peers(
-        mesh.tensor_parallel.group,
-        settings.sequence_parallel,
-        settings.split_logits,
-        manager.lockstep.wait_for_peers,
-    )
     recomputed = modules_to_recompute(model, settings.activation_checkpointing)
     by_user = ({model: compiler} if compiler else {}) | take_over_compilation(model)
     broadcast_from_first(model.buffers(), mesh.world.group, mesh.device)
-    # 1. Plan what to split, and check it on copies.
-    plan = _checked_plan(model, mesh, settings)
-    # 2. Give the layers their split forwards.
-    context = ContextParallel(model, mesh, peers, is_working) if mesh.layout.cp > 1 else None
-    cuts, layers = apply_plan(model, plan, peers, CheckGroup(mesh.tensor_parallel, mesh.device))
+    applied = AppliedPlan(_checked_plan(model, mesh, settings))
+
+    def shard(cuts: Mapping[nn.Parameter, Cut], split_layers: Collection[nn.Module]) -> None:
+        # A block is compiled inside its gathers, so that the compiler sees plain tensors.
+        compiled = modules_to_compile(model, applied.plan, settings, recomputed, by_user)
+        compilers = {block: partial(compile_block, compiler=own) for block, own in compiled.items()}
+        values_of = partial(first_ranks_values, mesh)
+        manager.shard(model, ShardingInput(values_of, cuts, split_layers, compilers))
+        require_known_behaviour()
+
+    sharder = Sharder(shard, is_working, manager.lockstep.wait_for_peers)
+    run_stages(model, mesh, settings, applied, sharder, recomputed, stacked_layers(model))
+    return applied
+
+
+class Sharder(NamedTuple):
+    """What the stages need of the engine. The estimates of `plan` bring their own."""
+
+    shard: Callable[[Mapping[nn.Parameter, Cut], Collection[nn.Module]], None]
+    is_averaged: Callable[[Tensor], bool]  # whether it averages this tensor's gradient
+    wait_for_peers: Callable[..., None]  # as `Lockstep.wait_for_peers`
+
+
+def run_stages(
+    model: nn.Module,
+    mesh: Mesh,
+    settings: Settings,
+    applied: AppliedPlan,
+    sharder: Sharder,
+    recomputed: Sequence[nn.Module],
+    blocks: list[nn.Module],
+) -> None:
+    """Split, shard and recompute, in the order in which their wrappers must nest. A collective."""
+    splits = settings.sequence_parallel, settings.split_logits
+    peers = Peers(mesh.tensor_parallel.group, *splits, sharder.wait_for_peers)
+    # 1. Give the layers their split forwards.
+    context = None
+    if mesh.layout.cp > 1:
+        context = ContextParallel(model, mesh, peers, sharder.is_averaged)
+    cuts, layers = apply_plan(model, applied, peers, CheckGroup(mesh.tensor_parallel, mesh.device))
     if context is not None:
-        context.split_layers(plan)
-    # 3. Choose the blocks to compile, which happens inside their gathers.
-    compiled = modules_to_compile(model, plan, settings, recomputed, by_user)
-    compilers = {module: partial(compile_block, compiler=own) for module, own in compiled.items()}
-    # 4. Cut and shard the weights, one unit at a time.
-    manager.shard(model, ShardingInput(partial(first_ranks_values, mesh), cuts, layers, compilers))
-    require_known_behaviour()
-    # 5. Recompute around the gathers, so that a recomputation gathers too.
+        context.split_layers(applied)
+    # 2. Cut and shard the weights, one unit at a time.
+    sharder.shard(cuts, layers)
+    # 3. Recompute around the gathers, so that a recomputation gathers too.
     for module in recomputed:
         recompute_in_backward(module, mesh.device)
-    # 6. Split the tokens around all that, so that a recomputation keeps only this rank's.
+    # 4. Split the tokens around all that, so that a recomputation keeps only this rank's.
     if context is not None:
-        context.split_entries(stacked_layers(model))
-    return plan
+        context.split_entries(blocks)
 
 
 def _checked_plan(model: nn.Module, mesh: Mesh, settings: Settings) -> Plan:
@@ -157,17 +183,18 @@ def initialize_model(
     keep_aliases(model, device)  # after the cast, which unties them on one device too
 
 
-def leave_unsharded(model: nn.Module, mesh: Mesh, settings: Settings) -> Plan:
+def leave_unsharded(model: nn.Module, mesh: Mesh, settings: Settings) -> AppliedPlan:
     """As `split_and_shard`, for one rank or for a model that parallelizes itself."""
     recomputed = modules_to_recompute(model, settings.activation_checkpointing)
     for parameter in model.parameters():
         realize(parameter)
     if parallelizes_itself(model):
         settings.require_own_parallelism_allowed()
-        return Plan(mesh.layout.tp, note="The module parallelizes itself in configure_model.")
+        note = "The module parallelizes itself in configure_model."
+        return AppliedPlan(Plan(mesh.layout.tp, note=note))
     plan = resolve_plan(model, settings.tp_plan, mesh)
     for block in modules_to_compile(model, plan, settings, recomputed, by_user={}):
         block.forward = torch.compile(block.forward)
     for module in recomputed:
         recompute_in_backward(module, mesh.device)
-    return plan
+    return AppliedPlan(plan)

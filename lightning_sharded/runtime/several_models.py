@@ -79,9 +79,9 @@ class SeveralModels:
             with OutOfMemoryHint(model, sharded.mesh, settings, self._dtypes).on_errors():
                 prepare_model(model, sharded.mesh, self._dtypes)
                 if isinstance(manager, ShardingManager):
-                    sharded.plan = split_and_shard(model, manager, settings, compiler)
+                    sharded.applied_plan = split_and_shard(model, manager, settings, compiler)
                 else:
-                    sharded.plan = leave_unsharded(model, sharded.mesh, settings)
+                    sharded.applied_plan = leave_unsharded(model, sharded.mesh, settings)
         if is_callable(model):
             wrap_forward(model, partial(self._call_model, len(self.models)))
         # Methods such as training_step call these past the model's own forward.

@@ -23,6 +23,7 @@ from lightning_sharded.modules.upstream import child_slots
 from lightning_sharded.optim.clipping import clip_by_norm, clip_by_value
 from lightning_sharded.optim.state import parameters_of
 from lightning_sharded.optim.step import wrap_step
+from lightning_sharded.parallel.tensor.apply import AppliedPlan
 from lightning_sharded.parallel.tensor.peer_hooks import PeerHooks
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.parallel.tensor.shared import SharedParameters
@@ -64,12 +65,12 @@ class ShardedModel:
     def __init__(
         self,
         manager: ParameterManager,
-        plan: Plan,
+        applied_plan: AppliedPlan,
         settings: Settings,
         shared: SharedParameters,
         options: EngineOptions,
     ) -> None:
-        self.manager, self.plan, self.settings = manager, plan, settings
+        self.manager, self.applied_plan, self.settings = manager, applied_plan, settings
         self.model, self.mesh, self.lockstep = manager.model, manager.mesh, manager.lockstep
         self._shared = shared
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -79,6 +80,11 @@ class ShardedModel:
         self.direct_backward = self.run_backward  # A loop may have more to do around it.
         self._loop: str | None = None  # of the step or call in progress
         self.take_up_modules(options)
+
+    @property
+    def plan(self) -> Plan:
+        """The plan as it stands now."""
+        return self.applied_plan.current()
 
     def take_up_modules(self, options: EngineOptions) -> None:
         """Get ready to run, once the model or a new part of it has been sharded."""

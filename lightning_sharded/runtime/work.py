@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.init.hugging_face import is_pretrained_model
-from lightning_sharded.parallel.tensor.linears import is_linear, widths_of
+from lightning_sharded.parallel.tensor.linears.layers import is_linear, widths_of
 from lightning_sharded.tensors.upstream import tree_leaves
 
 

@@ -21,8 +21,13 @@ REPORTS = re.compile(
 BUILDERS = {
     *("settings.obstacle_to_compiling", "compiling._left_eager", "model.require_shardable"),
     *("blocks.obstacle", "blocks._only", "blocks._why_unfit", "blocks._unpaired"),
-    *("blocks._unknown_style", "resolve.refuse_unequal_ties", "resolve.find_adaptation"),
-    *("linears.why_not_plain", "linears.why_no_weight", "experts.why_not_experts"),
+    *("blocks._unknown_style", "resolve._why_tied", "resolve.find_adaptation"),
+    *(
+        "layers.why_not_plain",
+        "layers.why_no_weight",
+        "float8.why_not_length",
+        "experts.why_not_experts",
+    ),
     *("check._compare", "check._idle_layer", "check._difference", "check._drift"),
     *("late_check._check", "bare_region._has_changed", "watchdog._diagnosis", "observe.__exit__"),
     *("optimizer_keys._misfit", "optimizer_keys._wrong_shape", "hugging_face._choose_model"),

@@ -7,26 +7,25 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.modules.float8 import is_float8_linear
 from lightning_sharded.modules.forwards import wrap_forward
-from lightning_sharded.modules.four_bit import is_packed_linear
 from lightning_sharded.modules.hooks import is_any_watched
 from lightning_sharded.parallel.context.exchange import exchanging_pairing
 from lightning_sharded.parallel.context.tokens import Tokens
 from lightning_sharded.parallel.tensor.activations.rules.all import register_all_rules
 from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
-from lightning_sharded.parallel.tensor.apply import install_blocks
+from lightning_sharded.parallel.tensor.apply import AppliedPlan, install_blocks
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.experts import library_experts
 from lightning_sharded.parallel.tensor.library import is_library_code
-from lightning_sharded.parallel.tensor.linears import (
+from lightning_sharded.parallel.tensor.linears.layers import (
+    PLAIN,
     dora_layers_of,
     is_adapted,
-    is_transposed,
+    linear_kind,
     products_of,
 )
-from lightning_sharded.parallel.tensor.plan import Block, Plan, Style
+from lightning_sharded.parallel.tensor.plan import Block, Style
 
 
 class ContextParallel:
@@ -51,10 +50,10 @@ class ContextParallel:
         group, barrier = mesh.context_parallel.group, tensor_parallel.barrier
         self._tokens = Tokens(Peers(group, barrier=barrier, is_averaged=is_averaged))
 
-    def split_layers(self, plan: Plan) -> None:
+    def split_layers(self, applied: AppliedPlan) -> None:
         """Give the layers their forwards, after `apply_plan` and before the weights are sharded."""
-        blocks = [block for block in plan.blocks if block.refusal is None]
-        self._install_exchanges([block for block in blocks if block.exchanges])
+        blocks = [block for block in applied.plan.blocks if block.refusal is None]
+        self._install_exchanges(applied, [block for block in blocks if block.exchanges])
         planned: set[nn.Module] = set()
         for block in blocks:
             for name in block.styles:
@@ -63,8 +62,7 @@ class ContextParallel:
                 self._keep_tokens_split(block)
         for layer in self._model.modules():
             # nn.Linear needs nothing: F.linear has a rule.
-            is_special = is_transposed(layer) or is_packed_linear(layer) or is_float8_linear(layer)
-            if is_special and layer not in planned:
+            if linear_kind(layer) is not PLAIN and layer not in planned:
                 wrap_forward(layer, partial(self._tokens.around_linear, layer))
         for experts in self._experts:
             wrap_forward(experts, partial(self._around_experts, list(experts.modules())[1:]))
@@ -74,7 +72,7 @@ class ContextParallel:
         for block in blocks:
             wrap_forward(block, self._tokens.around_block)
 
-    def _install_exchanges(self, blocks: list[Block]) -> None:
+    def _install_exchanges(self, applied: AppliedPlan, blocks: list[Block]) -> None:
         mesh, tokens = self._mesh, self._tokens
         cp, tp = mesh.layout.cp, mesh.layout.tp
         # A rank's heads lie within its tensor-parallel part of the weights.
@@ -84,7 +82,7 @@ class ContextParallel:
         check_group = CheckGroup(mesh.same_batch, mesh.device)
         # Under a guard, whole layers then give what it was checked with: whole tensors.
         known = [b for b in blocks if is_library_code(self._model.get_submodule(b.path))]
-        install_blocks(self._model, blocks, peers, pairing, check_group)
+        install_blocks(self._model, applied, blocks, peers, pairing, check_group)
         for block in blocks:
             module = self._model.get_submodule(block.path)
             if block in known or not block.adaptation.is_guarded:

@@ -23,7 +23,8 @@ from lightning_sharded.parallel.tensor.layers.linear import (
     split_by_outputs,
 )
 from lightning_sharded.parallel.tensor.layers.region import Region
-from lightning_sharded.parallel.tensor.layers.weights import SplitWeight, own
+from lightning_sharded.parallel.tensor.layers.weights import SplitWeight
+from lightning_sharded.parallel.tensor.linears.plain import own
 from lightning_sharded.tensors.cuts import Cut, take_spans
 from lightning_sharded.tensors.lazy import materialized
 

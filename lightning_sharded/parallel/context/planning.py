@@ -1,4 +1,4 @@
-"""Choosing the blocks that exchange their tokens, and proving them."""
+"""Choosing the blocks that exchange their tokens, and checking them."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lightning_sharded.comm.layout import Layout
-from lightning_sharded.parallel.tensor.linears import dora_layers_of, is_linear
+from lightning_sharded.parallel.tensor.linears.layers import dora_layers_of, is_linear
 from lightning_sharded.parallel.tensor.plan import Block, Plan, PlanError, Style
 from lightning_sharded.parallel.tensor.planning.adaptations import heads_of
 from lightning_sharded.parallel.tensor.planning.blocks import obstacle
@@ -31,7 +31,7 @@ def with_exchanges(
     """Return the tensor-parallel plan, with its attention split among all ranks with one batch.
 
     Args:
-        verdicts_on: Proves a block among cp x tp ranks.
+        verdicts_on: Checks a block among cp x tp ranks.
 
     Raises:
         PlanError: If no attention of the model has heads that so many ranks can divide.
@@ -42,10 +42,10 @@ def with_exchanges(
     guarded = {b.path for b in plan.blocks if b.refusal is None and b.adaptation.is_guarded}
     blocks = [block for block in found if block.path in guarded or _is_attention(model, block)]
     _require_enough_heads(model, blocks, layout)
-    for block in blocks:
-        module = model.get_submodule(block.path)
-        block.refusal = block.refusal or _why_not(module, block, layout, block.path in refused)
-    check_each_kind(model, blocks, device, verdicts_on)
+    blocks = [
+        b if b.refusal else b.refused(_why_not(model, b, layout, b.path in refused)) for b in blocks
+    ]
+    blocks = check_each_kind(model, blocks, device, verdicts_on)
     exchanging = {
         block.path: replace(block, exchanges=True)
         for block in blocks
@@ -53,13 +53,13 @@ def with_exchanges(
     }
     merged = list(({block.path: block for block in plan.blocks} | exchanging).values())
     if layout.tp > 1:  # With few KV heads, other layers are cut than at tp alone.
-        refuse_unequal_ties(model, merged)
+        merged = refuse_unequal_ties(model, merged)
     reasons = {
         block.path: block.refusal or str(block.gathers)
         for block in blocks
         if block.path not in exchanging and _is_attention(model, block)
     }
-    return Plan(layout.tp, merged, plan.whole, without_exchange=reasons)
+    return Plan(layout.tp, tuple(merged), plan.whole, without_exchange=reasons)
 
 
 def _is_attention(model: nn.Module, block: Block) -> bool:
@@ -69,7 +69,8 @@ def _is_attention(model: nn.Module, block: Block) -> bool:
     return heads_of(module, block) is not None or "att" in type(module).__name__.lower()
 
 
-def _why_not(module: nn.Module, block: Block, layout: Layout, stays_whole: bool) -> str | None:
+def _why_not(model: nn.Module, block: Block, layout: Layout, stays_whole: bool) -> str | None:
+    module = model.get_submodule(block.path)
     if "" in block.styles:
         return "nn.MultiheadAttention projects its inputs itself"
     if stays_whole:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.messages import warn_on_first_rank
-from lightning_sharded.modules.float8 import suits_kernel
 from lightning_sharded.parallel.tensor.activations.compiled import own_part
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, make_split
 from lightning_sharded.parallel.tensor.collectives import (
@@ -21,6 +20,7 @@ from lightning_sharded.parallel.tensor.collectives import (
     even_cut,
 )
 from lightning_sharded.parallel.tensor.layers.experts import are_routes
+from lightning_sharded.parallel.tensor.linears.layers import linear_kind
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.upstream import (
     is_transforming,
@@ -91,7 +91,8 @@ class Tokens:
             return False
         size, cut = self.peers.size, input.cut
         others = math.prod(input.shape[:-1]) // input.shape[cut.dim]
-        return all(suits_kernel(layer, others * cut.length(rank, size)) for rank in range(size))
+        lengths = (others * cut.length(rank, size) for rank in range(size))
+        return not any(linear_kind(layer).why_not_length(layer, length) for length in lengths)
 
     def around_experts(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run Hugging Face's stacked experts on this rank's tokens and their routes."""

@@ -1,6 +1,7 @@
 """Splitting a model as its plan says."""
 
 from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,6 @@ import torch
 from torch import nn
 
 from lightning_sharded.modules.forwards import wrap_forward
-from lightning_sharded.modules.four_bit import is_packed_linear
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.checking.late_check import LateCheck
 from lightning_sharded.parallel.tensor.collectives import Peers
@@ -16,7 +16,8 @@ from lightning_sharded.parallel.tensor.layers.bare_region import BareRegion
 from lightning_sharded.parallel.tensor.layers.dora import unpack_for_dora
 from lightning_sharded.parallel.tensor.layers.install import install_split_layers
 from lightning_sharded.parallel.tensor.layers.linear import Pairing, usual_pairing
-from lightning_sharded.parallel.tensor.linears import base_of
+from lightning_sharded.parallel.tensor.layers.region import Region
+from lightning_sharded.parallel.tensor.linears.layers import base_of, linear_kind
 from lightning_sharded.parallel.tensor.plan import Block, Plan, PlanError, Source, Style
 from lightning_sharded.parallel.tensor.planning.blocks import kind_of
 from lightning_sharded.parallel.tensor.planning.sources import vocabulary_layers
@@ -27,6 +28,24 @@ from lightning_sharded.tensors.upstream import current_backward
 
 # The cut of each split parameter, and the layers that compute with such a part.
 Cuts = tuple[dict[nn.Parameter, Cut], set[nn.Module]]
+
+
+@dataclass
+class AppliedPlan:
+    """A plan, and the regions that carry it out.
+
+    Args:
+        checks_calls: Whether to check each kind of call that the check at start-up has not seen.
+    """
+
+    plan: Plan
+    checks_calls: bool = True
+    regions: dict[str, Region] = field(default_factory=dict)  # by the path of a block
+
+    def current(self) -> Plan:
+        """Return the plan with what the calls so far have shown, as that a block must gather."""
+        running = {path: region.block for path, region in self.regions.items()}
+        return replace(self.plan, blocks=tuple(running.get(b.path, b) for b in self.plan.blocks))
 
 
 def planned_cuts(model: nn.Module, plan: Plan) -> Cuts:
@@ -54,24 +73,28 @@ def _layers_with_split_logits(model: nn.Module, plan: Plan) -> set[str]:
     return found
 
 
-def apply_plan(model: nn.Module, plan: Plan, peers: Peers, check_group: CheckGroup) -> Cuts:
+def apply_plan(
+    model: nn.Module, applied: AppliedPlan, peers: Peers, check_group: CheckGroup
+) -> Cuts:
     """Make the layers compute on this rank's parts, and return the `planned_cuts`.
 
     The engine then cuts the parameters.
     """
+    plan = applied.plan
     heads = _layers_with_split_logits(model, plan) if peers.splits_logits else set()
     cuts = planned_cuts(model, plan)
     blocks = [block for block in plan.blocks if block.refusal is None and not block.exchanges]
-    install_blocks(model, blocks, peers, usual_pairing(peers), check_group, heads)
+    install_blocks(model, applied, blocks, peers, usual_pairing(peers), check_group, heads)
     planned = {model.get_submodule(path) for path in plan.styles}
     for layer in model.modules():
-        if layer not in planned and is_packed_linear(base_of(layer)):
+        if layer not in planned and not linear_kind(base_of(layer)).stores_matrix:
             unpack_for_dora(layer)
     return cuts
 
 
 def install_blocks(
     model: nn.Module,
+    applied: AppliedPlan,
     planned: list[Block],
     peers: Peers,
     pairing: Pairing,
@@ -84,18 +107,20 @@ def install_blocks(
     kinds = {
         block.path: kind_of(module, block)
         for module, block in blocks
-        if not (block.adaptation.is_guarded or ("" in block.styles and block.checked))
+        if applied.checks_calls
+        and not (block.adaptation.is_guarded or ("" in block.styles and block.checked))
     }
     samples = {kind: model.get_submodule(path) for path, kind in kinds.items()}
     late_checks = {kind: LateCheck(module, check_group) for kind, module in samples.items()}
     for module, block in blocks:
         region = install_split_layers(module, block, peers, block.path in heads, pairing)
+        applied.regions[block.path] = region
         if isinstance(region, BareRegion):  # A guard adds up such gradients by itself.
             region.summed = slots_of(module, block.summed)
             if pairing.peers.size > 1:
                 _mark_whole_parameters(module, block, pairing.peers)
             if block.path in kinds:
-                late_checks[kinds[block.path]].add(module, block, region)
+                late_checks[kinds[block.path]].add(module, region)
         wrap_forward(module, partial(_with_peers, peers, f"a call of {block.path}"))
 
 

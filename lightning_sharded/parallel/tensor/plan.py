@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 
@@ -73,13 +73,13 @@ class Adaptation:
     narrows_input: bool = False  # for code that takes its width from the shape of its input
 
 
-@dataclass
+@dataclass(frozen=True)
 class Block:
     """Layers that are split together or not at all, and the module that calls them."""
 
     path: str
     source: Source
-    styles: dict[str, Style]  # by path within the block; "" is the block itself
+    styles: Mapping[str, Style]  # by path within the block; "" is the block itself
     adaptation: Adaptation = Adaptation()
     summed: tuple[str, ...] = ()  # whole parameters that work on split activations
     checked: bool = False
@@ -96,21 +96,25 @@ class Block:
         """Whether it must still be checked on a real batch."""
         return not (self.checked or self.adaptation.is_guarded)
 
+    def refused(self, reason: str | None) -> "Block":
+        """Return the block as one that stays whole for this reason, unless it has one already."""
+        return replace(self, refusal=self.refusal or reason)
+
     def full_path(self, layer: str) -> str:
         """Return the name in the model of one of the block's layers."""
         return join(self.path, layer)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
     """Print it to see what was split, how, and why the rest was not."""
 
     tensor_parallel_size: int
-    blocks: list[Block] = field(default_factory=list)
-    whole: dict[str, str] = field(default_factory=dict)  # the layers in no block, with the reason
+    blocks: tuple[Block, ...] = ()
+    whole: Mapping[str, str] = field(default_factory=dict)  # layers in no block, with the reason
     note: str | None = None  # why nothing is planned at all
     # Under context parallelism: the attention whose layers exchange no tokens, with the reason.
-    without_exchange: dict[str, str] = field(default_factory=dict)
+    without_exchange: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def styles(self) -> dict[str, str]:

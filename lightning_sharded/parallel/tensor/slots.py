@@ -6,10 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_sharded.modules.four_bit import is_packed_linear, packed_cut
 from lightning_sharded.modules.upstream import parameter_slots
 from lightning_sharded.parallel.tensor.experts import expert_count, stacked_weights
-from lightning_sharded.parallel.tensor.linears import is_transposed, products_of, widths_of
+from lightning_sharded.parallel.tensor.linears.layers import (
+    linear_kind,
+    products_of,
+    widths_of,
+)
+from lightning_sharded.parallel.tensor.linears.plain import INPUTS, OUTPUTS
 from lightning_sharded.parallel.tensor.plan import Block, Style
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.upstream import as_plain_tensors
@@ -35,11 +39,9 @@ def cut_slots(module: nn.Module, block: Block) -> dict[Slot, Cut]:
             slots[layer, "weight"] = Cut(0, (layer.num_embeddings,))
         elif not makes_shared_heads(layer, name, block):
             sections = sections_of(layer, name, block)
+            cut = Cut(OUTPUTS if style.splits_outputs else INPUTS, sections)
             for product in products_of(layer, style.splits_outputs):
-                dim = int(is_transposed(product) == style.splits_outputs)
-                slots[product, "weight"] = Cut(dim, sections)
-                if is_packed_linear(product):
-                    slots[product, "weight"] = packed_cut(product, None if dim else sections)
+                slots[product, "weight"] = linear_kind(product).stored_cut(product, cut)
                 if style.splits_outputs:
                     slots[product, "bias"] = Cut(0, sections)
     return {slot: cut for slot, cut in slots.items() if parameter_at(slot) is not None}

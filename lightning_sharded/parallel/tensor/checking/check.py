@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.rng import default_generator
 from lightning_sharded.modules.forwards import stored_values, tensors_in
-from lightning_sharded.modules.four_bit import is_packed_linear
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, made_whole
 from lightning_sharded.parallel.tensor.checking.conditions import (
     CheckGroup,
@@ -33,6 +32,7 @@ from lightning_sharded.parallel.tensor.collectives import (
 )
 from lightning_sharded.parallel.tensor.layers.install import install_split_layers
 from lightning_sharded.parallel.tensor.layers.overlap import CopyAndMultiply
+from lightning_sharded.parallel.tensor.linears.layers import linear_kind
 from lightning_sharded.parallel.tensor.plan import Block, Source
 from lightning_sharded.parallel.tensor.slots import cuts_of
 from lightning_sharded.tensors.upstream import is_refused_pointer, tree_leaves, tree_map_only
@@ -67,7 +67,7 @@ def check_block(module: nn.Module, block: Block, call: Call, check_group: CheckG
 
     Only the structure of `module` counts: its weights may have no values.
     """
-    if any(map(is_packed_linear, module.modules())):
+    if not all(linear_kind(layer).stores_matrix for layer in module.modules()):
         module = copy_module(module, constant_weight)  # Its cuts are those of plain layers.
     own_dtype = next(module.parameters()).dtype
     try:

@@ -4,15 +4,13 @@ import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_sharded.modules.float8 import is_float8_linear
-from lightning_sharded.modules.four_bit import is_packed_linear, state_of
 from lightning_sharded.modules.hooks import computes_weight
 from lightning_sharded.modules.upstream import skip_global_hooks, state_without_hooks
+from lightning_sharded.parallel.tensor.linears.layers import linear_kind
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -25,15 +23,13 @@ def copy_module(module: M, weights: Callable[[Tensor], Tensor]) -> M:
     rounding would hide an error.
     """
     memo: dict[int, Any] = {id(m): object.__new__(type(m)) for m in module.modules()}
-    memo |= {id(m): object.__new__(nn.Linear) for m in filter(is_float8_linear, module.modules())}
-    unpacked: dict[int, Tensor] = {}
-    for layer in filter(is_packed_linear, module.modules()):
-        state = state_of(layer)
-        memo[id(layer)], memo[id(state)] = object.__new__(nn.Linear), None
-        zero = torch.zeros((), dtype=state.dtype, device=layer.weight.device)  # type: ignore[arg-type]
-        unpacked[id(layer.weight)] = zero.expand(state.shape)
+    stand_ins: dict[int, Tensor] = {}
+    for layer in module.modules():
+        if not (kind := linear_kind(layer)).is_plain:
+            stand_ins[id(layer.weight)], left_out = kind.stand_in(layer)
+            memo |= {id(layer): object.__new__(nn.Linear), **dict.fromkeys(map(id, left_out))}
     for parameter in module.parameters():
-        values = weights(unpacked.get(id(parameter), parameter).detach())
+        values = weights(stand_ins.get(id(parameter), parameter).detach())
         memo[id(parameter)] = nn.Parameter(values, requires_grad=values.is_floating_point())
     for original in module.modules():
         state = state_without_hooks(original, keeps=computes_weight)

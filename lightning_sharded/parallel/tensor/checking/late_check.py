@@ -1,6 +1,7 @@
 """Checking a block on a real batch, once its weights are split."""
 
 import warnings
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,17 +30,18 @@ class LateCheck:
             module, lambda w: torch.empty(w.shape, dtype=w.dtype, device="meta")
         )
         self._check_group = check_group
-        self._members: list[tuple[nn.Module, Block, BareRegion]] = []
+        self._members: list[tuple[nn.Module, BareRegion]] = []
         self._seen_without_gradients: set[frozenset[object]] = set()
 
-    def add(self, module: nn.Module, block: Block, region: BareRegion) -> None:
+    def add(self, module: nn.Module, region: BareRegion) -> None:
         """Check the calls of this block too. One check serves all blocks of the kind."""
-        self._members.append((module, block, region))
-        wrap_forward(module, partial(self._around, module, block))
+        self._members.append((module, region))
+        wrap_forward(module, partial(self._around, module, region))
 
     def _around(
-        self, module: nn.Module, block: Block, forward: Any, /, *args: Any, **kwargs: Any
+        self, module: nn.Module, region: BareRegion, forward: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
+        block = region.block
         # A new kind of call runs eagerly before it is compiled.
         if torch.compiler.is_compiling() or is_transforming() or block.late_refusal is not None:
             return forward(*args, **kwargs)
@@ -68,16 +70,18 @@ class LateCheck:
             return
         if not final:
             self._seen_without_gradients.add(features)
-        for module, member, region in self._members:
-            member.summed, member.checked = summed, final or member.checked
-            member.checked_with |= features if final else set()
+        for module, region in self._members:
+            region.block = replace(region.block, summed=summed)
+            if final:
+                seen = region.block.checked_with | features
+                region.block = replace(region.block, checked=True, checked_with=seen)
             region.summed = slots_of(module, summed)
 
     def _give_up(self, block: Block, reason: str) -> None:
         if block.source is Source.USER or "" in block.styles:
             raise refusal_error(block, reason, self._check_group.ranks.size) from None
-        for _, member, _ in self._members:
-            member.late_refusal = reason
+        for _, region in self._members:
+            region.block = replace(region.block, late_refusal=reason)
         warnings.warn(
             f"{block.path} cannot keep its activations split: {reason}. It gathers them instead, "
             f'which is right but slow. Set "{block.path}": "replicate" in tp_plan, or give the '

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_sharded.parallel.tensor.checking.copies import copy_module, copy_or_share
 from lightning_sharded.parallel.tensor.experts import library_experts
-from lightning_sharded.parallel.tensor.linears import is_linear, widths_of
+from lightning_sharded.parallel.tensor.linears.layers import is_linear, widths_of
 from lightning_sharded.parallel.tensor.plan import parent_of, relative_to
 from lightning_sharded.tensors.upstream import tree_map, tree_map_only
 

@@ -16,8 +16,9 @@ from lightning_sharded.parallel.tensor.collectives import (
     ReduceFromTensorParallel,
 )
 from lightning_sharded.parallel.tensor.layers.region import copy_to_peers
-from lightning_sharded.parallel.tensor.layers.weights import OUTPUTS, SplitWeight, held_weight
-from lightning_sharded.parallel.tensor.linears import base_of, dora_layers_of
+from lightning_sharded.parallel.tensor.layers.weights import SplitWeight, held_weight
+from lightning_sharded.parallel.tensor.linears.layers import base_of, dora_layers_of
+from lightning_sharded.parallel.tensor.linears.plain import OUTPUTS
 from lightning_sharded.tensors.cuts import take_spans
 from lightning_sharded.tensors.upstream import is_transforming
 

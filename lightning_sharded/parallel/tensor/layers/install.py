@@ -25,7 +25,8 @@ from lightning_sharded.parallel.tensor.layers.linear import (
     usual_pairing,
 )
 from lightning_sharded.parallel.tensor.layers.region import GuardedRegion, Region
-from lightning_sharded.parallel.tensor.layers.weights import INPUTS, SplitWeight
+from lightning_sharded.parallel.tensor.layers.weights import SplitWeight
+from lightning_sharded.parallel.tensor.linears.plain import INPUTS
 from lightning_sharded.parallel.tensor.plan import Block, Style
 from lightning_sharded.parallel.tensor.slots import ResizeWatch, cut_slots
 from lightning_sharded.tensors.cuts import Cut

@@ -12,18 +12,13 @@ from lightning_sharded.parallel.tensor.collectives import GatherFromTensorParall
 from lightning_sharded.parallel.tensor.layers.dora import install_split_dora
 from lightning_sharded.parallel.tensor.layers.overlap import can_overlap, copy_and_multiply
 from lightning_sharded.parallel.tensor.layers.region import Region, copy_to_peers, reduce_from_peers
-from lightning_sharded.parallel.tensor.layers.weights import (
-    INPUTS,
-    OUTPUTS,
-    SplitWeight,
-    own,
-    times_rows,
-)
-from lightning_sharded.parallel.tensor.linears import (
+from lightning_sharded.parallel.tensor.layers.weights import SplitWeight, times_rows
+from lightning_sharded.parallel.tensor.linears.layers import (
     dora_layers_of,
     is_adapted,
     products_of,
 )
+from lightning_sharded.parallel.tensor.linears.plain import INPUTS, OUTPUTS, own
 from lightning_sharded.parallel.tensor.plan import Block, Style
 from lightning_sharded.parallel.tensor.slots import makes_shared_heads, sections_of
 from lightning_sharded.tensors.cuts import Cut

@@ -14,7 +14,8 @@ from lightning_sharded.parallel.tensor.collectives import (
     Peers,
     ReduceFromTensorParallel,
 )
-from lightning_sharded.parallel.tensor.layers.weights import SplitWeight, own
+from lightning_sharded.parallel.tensor.layers.weights import SplitWeight
+from lightning_sharded.parallel.tensor.linears.plain import own
 from lightning_sharded.tensors.upstream import is_transforming
 
 
@@ -25,7 +26,7 @@ def can_overlap(weight: SplitWeight, whole: Tensor) -> bool:
     is_plain = type(whole) is Tensor and whole.layout == torch.strided and not whole.is_nested
     if not (is_plain and whole.requires_grad and whole.is_floating_point()):
         return False
-    return weight.is_plain and weight.layer.weight.requires_grad and not is_transforming()
+    return weight.kind.is_plain and weight.layer.weight.requires_grad and not is_transforming()
 
 
 def copy_and_multiply(weight: SplitWeight, whole: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -82,7 +83,7 @@ class Region(ABC):
     def __init__(self, module: nn.Module, block: Block, peers: Peers) -> None:
         self.path, self.peers, self.adaptation = block.path, peers, block.adaptation
         self.randomness = peers.randomness
-        self._block = block
+        self.block = block  # It is replaced when a call shows more than the check at start-up did.
         self._inner = [inner for inner in module.modules() if inner is not module]
         self._shows_heads = [module] if block.returns_heads else []
         self._in_block, self._is_split = False, True
@@ -94,7 +95,7 @@ class Region(ABC):
 
     def _must_gather(self, kwargs: dict[str, Any]) -> bool:
         """Whether code that no rule guards and no check has seen could meet a split activation."""
-        if self._block.late_refusal is not None or is_transforming():
+        if self.block.late_refusal is not None or is_transforming():
             return True
         if self._shows_heads and kwargs.get("output_attentions"):
             return True
@@ -106,8 +107,8 @@ class Region(ABC):
         return False
 
     def _report(self, reason: str) -> None:
-        if self._block.gathers is None:
-            self._block.gathers = reason
+        if self.block.gathers is None:
+            self.block = replace(self.block, gathers=reason)
             warnings.warn(
                 f"{without_numbers(self.path)} gathers its split activations, which is right but "
                 f"slower: {reason}.",

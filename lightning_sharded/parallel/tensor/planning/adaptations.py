@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_sharded.parallel.tensor.library import is_library_code
-from lightning_sharded.parallel.tensor.linears import widths_of
+from lightning_sharded.parallel.tensor.linears.layers import widths_of
 from lightning_sharded.parallel.tensor.plan import Adaptation, Block, Source, Style, join, parent_of
 
 QUERY_HEAD_COUNTS = ("n_head", "n_heads", "nhead", "heads", "num_heads", "num_attention_heads")

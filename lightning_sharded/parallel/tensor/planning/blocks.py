@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.modules.float8 import KERNEL_MULTIPLE, suits_kernel
 from lightning_sharded.modules.upstream import BOOKKEEPING
 from lightning_sharded.parallel.tensor.experts import expert_count, why_not_experts
-from lightning_sharded.parallel.tensor.linears import (
+from lightning_sharded.parallel.tensor.linears.layers import (
+    linear_kind,
     products_of,
     why_no_weight,
     why_not_plain,
@@ -63,9 +63,7 @@ def group_into_blocks(model: nn.Module, entries: Mapping[str, Entry]) -> list[Bl
         else:
             blocks += [_unpaired(layer, entries[layer]) for layer in layers]
 
-    for block in blocks:
-        if block.source is not Source.USER and block.refusal is None:
-            block.refusal = unknown.get(block.path)
+    blocks = [b if b.source is Source.USER else b.refused(unknown.get(b.path)) for b in blocks]
     order = {path: position for position, (path, _) in enumerate(model.named_modules())}
     return sorted(blocks, key=lambda block: order[block.path])
 
@@ -107,8 +105,10 @@ def obstacle(module: nn.Module, block: Block, tp: int) -> str | None:
             widths.append(layer.num_embeddings)
         elif style is not Style.HEADWISE:
             widths.append(widths_of(layer)[style.splits_outputs])
-            if not all(suits_kernel(layer, chunk_span(widths[-1], r, tp)[1]) for r in range(tp)):
-                return f"float8 needs each rank's width to be a multiple of {KERNEL_MULTIPLE}"
+            for rank in range(tp):
+                length = chunk_span(widths[-1], rank, tp)[1]
+                if reason := linear_kind(layer).why_not_length(layer, length):
+                    return reason
     for slot, cut in cut_slots(module, block).items():
         if (length := parameter_at(slot).shape[cut.dim]) != sum(cut.sections):
             return f"a {slot[1]} was resized to {length}, and its layer says {sum(cut.sections)}"

@@ -14,7 +14,7 @@ from lightning_sharded.parallel.tensor.checking.probe import (
     run_copy,
     weightless_copy,
 )
-from lightning_sharded.parallel.tensor.linears import is_linear, widths_of
+from lightning_sharded.parallel.tensor.linears.layers import is_linear, widths_of
 from lightning_sharded.parallel.tensor.plan import Entry, Source, Style, join
 from lightning_sharded.tensors.upstream import tree_leaves
 

@@ -36,6 +36,7 @@ from lightning_sharded.parallel.tensor.planning.blocks import group_into_blocks,
 from lightning_sharded.parallel.tensor.planning.sources import all_entries, user_entries
 from lightning_sharded.parallel.tensor.shared import is_marked
 from lightning_sharded.parallel.tensor.slots import Slot, cut_slots, parameter_at
+from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.shards import shares_memory_with
 
 Checker = Callable[[Block], list[Block]]
@@ -74,13 +75,15 @@ def resolve_with(
     if tp == 1:
         return Plan(tp, note="Nothing is split at tensor_parallel_size=1.")
     blocks, reasons = find_blocks(model, given, device)
-    for block in blocks:
-        module = model.get_submodule(block.path)
-        block.refusal = block.refusal or obstacle(module, block, tp)
-    refuse_unequal_ties(model, blocks)
+    blocks = [
+        block
+        if block.refusal
+        else block.refused(obstacle(model.get_submodule(block.path), block, tp))
+        for block in blocks
+    ]
+    blocks = refuse_unequal_ties(model, blocks)
     _raise_for_user(blocks, tp)
-    check_each_kind(model, blocks, device, verdicts_on)
-    refuse_unequal_ties(model, blocks)
+    blocks = refuse_unequal_ties(model, check_each_kind(model, blocks, device, verdicts_on))
     _raise_for_user(blocks, tp)
 
     planned = {
@@ -94,7 +97,7 @@ def resolve_with(
         for path, module in model.named_modules()
         if module not in planned and any(p.ndim > 1 for p in module.parameters(recurse=False))
     }
-    return Plan(tp, blocks, whole)
+    return Plan(tp, tuple(blocks), whole)
 
 
 def find_blocks(
@@ -108,14 +111,15 @@ def find_blocks(
 
 def check_each_kind(
     model: nn.Module, blocks: list[Block], device: torch.device, verdicts_on: Checker
-) -> None:
-    """Check one block of each kind, and give its verdict to all that are like it."""
+) -> list[Block]:
+    """Check one block of each kind, and return the blocks with the verdict for their kind."""
+    checked: dict[int, Block] = {}
     for alike in _by_kind(model, blocks):
         with check_conditions(device), undoing_side_effects(model):
             verdicts = verdicts_on(alike[0])
         verdict = next((v for v in verdicts if v.refusal is not None), verdicts[0])
-        for block in alike:
-            vars(block).update(vars(verdict), path=block.path)
+        checked |= {id(block): replace(verdict, path=block.path) for block in alike}
+    return [checked.get(id(block), block) for block in blocks]
 
 
 def refusal_error(block: Block, reason: str, tp: int) -> PlanError:
@@ -132,31 +136,42 @@ def _raise_for_user(blocks: list[Block], tp: int) -> None:
             raise refusal_error(block, block.refusal, tp)
 
 
-def refuse_unequal_ties(model: nn.Module, blocks: list[Block]) -> None:
-    """Refuse the blocks with a matrix that another layer holds and splits in another way."""
+def refuse_unequal_ties(model: nn.Module, blocks: list[Block]) -> list[Block]:
+    """Return the blocks, with a refusal for each whose matrix another layer splits otherwise."""
     holders: dict[nn.Parameter, dict[Slot, str]] = {}
     for path, module in model.named_modules():
         for name, parameter in parameter_slots(module).items():
             if parameter is not None:
                 holders.setdefault(parameter, {})[module, name] = join(path, name)
-    while True:
-        active = [block for block in blocks if block.refusal is None]
-        by_block = [cut_slots(model.get_submodule(block.path), block) for block in active]
+    while True:  # A block that stays whole may in turn rule out one that is tied to it.
+        by_block = [
+            {} if block.refusal else cut_slots(model.get_submodule(block.path), block)
+            for block in blocks
+        ]
         cuts = {slot: cut for slots in by_block for slot, cut in slots.items()}
-        for block, slots in zip(active, by_block, strict=True):
-            for slot, cut in slots.items():
-                parameter = parameter_at(slot)
-                # A holder that does not split a bias gathers it, which costs little.
-                unsplit = cut if parameter.ndim == 1 else None
-                others = [n for s, n in holders[parameter].items() if cuts.get(s, unsplit) != cut]
-                if others:
-                    block.refusal = f"it shares {others[0]}, which is not split the same way"
-                elif is_marked(parameter):
-                    block.refusal = f"{holders[parameter][slot]} is marked as shared"
-                elif alias := shares_memory_with(parameter):
-                    block.refusal = f"{holders[parameter][slot]} has the same memory as {alias}"
-        if all(block.refusal is None for block in active):
-            return
+        reasons = [_why_tied(slots, cuts, holders) for slots in by_block]
+        if not any(reasons):
+            return blocks
+        blocks = list(map(Block.refused, blocks, reasons))
+
+
+def _why_tied(
+    slots: Mapping[Slot, Cut],
+    cuts: Mapping[Slot, Cut],
+    holders: Mapping[nn.Parameter, Mapping[Slot, str]],
+) -> str | None:
+    for slot, cut in slots.items():
+        parameter = parameter_at(slot)
+        # A holder that does not split a bias gathers it, which costs little.
+        unsplit = cut if parameter.ndim == 1 else None
+        others = [n for s, n in holders[parameter].items() if cuts.get(s, unsplit) != cut]
+        if others:
+            return f"it shares {others[0]}, which is not split the same way"
+        if is_marked(parameter):
+            return f"{holders[parameter][slot]} is marked as shared"
+        if alias := shares_memory_with(parameter):
+            return f"{holders[parameter][slot]} has the same memory as {alias}"
+    return None
 
 
 def _by_kind(model: nn.Module, blocks: list[Block]) -> list[list[Block]]:

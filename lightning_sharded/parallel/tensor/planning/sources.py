@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from torch import nn
 
 from lightning_sharded.parallel.tensor.experts import library_experts, why_not_experts
-from lightning_sharded.parallel.tensor.linears import base_of, is_linear, widths_of
+from lightning_sharded.parallel.tensor.linears.layers import base_of, is_linear, widths_of
 from lightning_sharded.parallel.tensor.plan import (
     Entry,
     PlanError,

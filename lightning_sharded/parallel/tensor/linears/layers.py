@@ -1,17 +1,23 @@
-"""The layers that multiply by a matrix: nn.Linear, GPT-2's Conv1D, and LoRA's wrapper."""
+"""Telling a linear layer's kind, and looking inside LoRA's wrapper around one."""
 
 from torch import nn
 
-from lightning_sharded.modules.float8 import is_float8_linear
-from lightning_sharded.modules.four_bit import is_packed_linear
 from lightning_sharded.modules.upstream import parameter_slots
+from lightning_sharded.parallel.tensor.linears.float8 import Float8
+from lightning_sharded.parallel.tensor.linears.four_bit import FourBit
+from lightning_sharded.parallel.tensor.linears.plain import LinearKind, Transposed
 from lightning_sharded.tensors.shards import has_own_format
 
+PLAIN = LinearKind()
+OTHER_KINDS = (Transposed(), Float8(), FourBit())
 
-def is_transposed(module: nn.Module) -> bool:
-    """Whether it is GPT-2's Conv1D, whose weight is (inputs, outputs)."""
-    kind = type(module)
-    return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+def linear_kind(layer: nn.Module) -> LinearKind:
+    """Return the layer's kind. For a module that is no linear layer, that is `PLAIN` too."""
+    for kind in OTHER_KINDS:
+        if kind.matches(layer):
+            return kind
+    return PLAIN
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -22,7 +28,7 @@ def is_adapted(module: nn.Module) -> bool:
 
 def is_linear(module: nn.Module) -> bool:
     """Whether it is any of the layers that multiply by a matrix."""
-    return isinstance(module, nn.Linear) or is_transposed(module) or is_adapted(module)
+    return linear_kind(module).matches(module) or is_adapted(module)
 
 
 def base_of(module: nn.Module) -> nn.Module:
@@ -33,9 +39,7 @@ def base_of(module: nn.Module) -> nn.Module:
 def widths_of(module: nn.Module) -> tuple[int, int]:
     """Return the widths of a linear layer's input and output."""
     base = base_of(module)
-    if isinstance(base, nn.Linear):
-        return base.in_features, base.out_features
-    return base.nx, base.nf  # type: ignore[return-value]
+    return linear_kind(base).widths(base)
 
 
 def products_of(module: nn.Module, by_outputs: bool) -> list[nn.Module]:
@@ -52,7 +56,7 @@ def dora_layers_of(module: nn.Module) -> list[nn.Module]:
 
 def why_not_plain(module: nn.Module, wanted: type[nn.Module]) -> str | None:
     """Return why the module cannot be split as a `wanted`, or None if it can."""
-    is_special = is_transposed(module) or is_packed_linear(module) or is_float8_linear(module)
+    is_special = linear_kind(module) is not PLAIN
     exact = type(module).forward is wanted.forward or (wanted is nn.Linear and is_special)
     if not exact or "forward" in vars(module):
         return f"is a {type(module).__name__}, not a plain nn.{wanted.__name__}"

@@ -98,7 +98,7 @@ def snapshot_at(rank, weights):
     """A rank's pieces of the weights and of AdamW's two moments, on the meta device."""
     tensors = {}
     for name, own in weights.items():
-        sharding = Sharding(own.layout, rank, own.shape, own.cut, own.by_rows)
+        sharding = Sharding(own.layout, rank, own.shape, own.cut, own.rows_over)
         pieces = sharding.pieces(torch.empty(sharding.local_shape, device="meta"))
         moments = [f"optimizer_states/0/state/{name}/{key}" for key in ("exp_avg", "exp_avg_sq")]
         for key in (f"state_dict/{name}", *moments):

@@ -2,6 +2,7 @@
 
 `state.py` counts parameters, gradients and the optimizer's state from their shapes. For
 activations, `trace.py` runs one step of a split copy of the model on the shape-only tensors of
-`shape_only.py`. `memory.py` and `traffic.py` add what the engine gathers and reduces in that step.
-`estimator.py` joins these for one layout and its options, and `search.py` tries the others.
+`shape_only.py`. `dry_run.py` has the real scheduler gather and reduce for that step, and
+`traffic.py` adds up what is sent. `estimator.py` joins these for one layout and its options, and
+`search.py` tries the others.
 """

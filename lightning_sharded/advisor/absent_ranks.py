@@ -22,15 +22,17 @@ def absent_axis(size: int) -> Axis:
 
 
 class AbsentMesh(Mesh):
-    """The first rank's mesh, with only the axes that split layers use."""
+    """The first rank's mesh, with its axes and no `DeviceMesh`."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.device = layout, torch.device("cpu")
-        self.tensor_parallel = absent_axis(layout.tp)
-        self.context_parallel = absent_axis(layout.cp) if layout.cp > 1 else None
-        self.same_batch = absent_axis(layout.size(Role.SAME_BATCH))
-        if self.context_parallel is not None and layout.tp == 1:
-            self.same_batch = self.context_parallel
+        self._axes, self.world = {}, absent_axis(layout.world_size)
+        self._by_role = {role: self._axis_for(role) for role in Role if self._has_use_for(role)}
+        self._name_axes()
+
+    @override
+    def _new_axis(self, role: Role) -> Axis:
+        return absent_axis(self.layout.size(role))
 
 
 class _Done(dist.Work):

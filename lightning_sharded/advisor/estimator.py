@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_sharded.advisor.memory import Conditions, Memory, peak_memory
+from lightning_sharded.advisor.dry_run import Conditions, Memory, dry_run
 from lightning_sharded.advisor.plans import can_check_by_values, plan_at
 from lightning_sharded.advisor.sample import Sample, short_sample, whole_sample
 from lightning_sharded.advisor.state import State, state_at
 from lightning_sharded.advisor.trace import CannotTrace, Step, Trace, Tracer
-from lightning_sharded.advisor.traffic import bytes_sent, residence_of
+from lightning_sharded.advisor.traffic import bytes_sent
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.parallel.tensor.apply import planned_cuts
 from lightning_sharded.parallel.tensor.plan import Plan
@@ -113,12 +113,13 @@ class Estimator:
         settings, accumulation = choice.settings, choice.accumulation
         state = self.state(choice.layout)
         trace = self._trace(choice, state)
-        residence = residence_of(state, settings.resident_bytes, accumulation)
         offloads = settings.cpu_offload and self.on_gpu
-        conditions = Conditions(residence, accumulation > 1, offloads, self.steps_all_at_once)
-        sent = bytes_sent(state, residence, accumulation, trace)
+        budget = settings.resident_bytes
+        conditions = Conditions(budget, accumulation, offloads, self.steps_all_at_once)
+        outcome = dry_run(state, trace.events, conditions)
+        sent = bytes_sent(state, outcome, trace.events, accumulation)
         flops = accumulation * sum(event.flops for event in trace.events)
-        return Estimate(choice, peak_memory(state, trace, conditions), sent, flops)
+        return Estimate(choice, outcome.peak, sent, flops)
 
     def _trace(self, choice: Choice, state: State) -> Trace:
         settings, layout = choice.settings, replace(choice.layout, dp=1, replicas=1)

@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.comm.layout import Layout, Role
+from lightning_sharded.comm.layout import Layout
 from lightning_sharded.optim.upstream import is_hook_dict
 from lightning_sharded.sharding.options import EngineOptions
-from lightning_sharded.sharding.units.grouping import choose_units, group_parameters
+from lightning_sharded.sharding.units.grouping import (
+    backward_needs_weights,
+    choose_units,
+    group_parameters,
+)
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.sharding import Sharding
 
@@ -26,6 +30,14 @@ class Share(NamedTuple):
     gathered: int  # its tensor-parallel part, as a layer gets it; 0 if it is not sharded
     wide_gradient: int  # that part's gradient, as it is reduced
     sent_as: torch.dtype | None
+    unit: int | None  # the index of its unit, if it is sharded
+
+
+class Caller(NamedTuple):
+    """A module whose call gathers weights."""
+
+    units: list[int]
+    backward_needs_weights: bool
 
 
 class State(NamedTuple):
@@ -33,7 +45,8 @@ class State(NamedTuple):
 
     layout: Layout
     shares: dict[str, Share]  # by the parameter's name
-    gathers: dict[str, int]  # by a module's path, the bytes that its call gathers
+    callers: dict[str, Caller]  # by the module's path
+    units: list[int]  # the gathered bytes of each
     buffers: int
 
     @property
@@ -74,24 +87,29 @@ def state_at(
     `moments` counts the tensors that the optimizer keeps for each parameter.
     """
     shares: dict[Tensor, Share] = {}
+    units: list[int] = []
     for group in group_parameters(model, layout, options):
-        shards = layout.size(Role.WEIGHT_SHARDS) if group.is_sharded else 1
+        shards = 1 if group.rows_over is None else layout.size(group.rows_over)
+        unit = None if group.rows_over is None else len(units)
         for parameter in group.parameters:
-            shard = Sharding(layout, 0, parameter.shape, cuts.get(parameter), group.is_sharded)
+            shard = Sharding(layout, 0, parameter.shape, cuts.get(parameter), group.rows_over)
             held = math.prod(shard.local_shape) * parameter.dtype.itemsize
             elements = math.prod(shard.local_shape) * shards  # Short shards are padded.
-            sent_as = group.sent_as if group.is_sharded else None
-            gathered = elements * (sent_as or parameter.dtype).itemsize if group.is_sharded else 0
+            sent_as = None if unit is None else group.sent_as
+            gathered = 0 if unit is None else elements * (sent_as or parameter.dtype).itemsize
             wide = elements * torch.promote_types(parameter.dtype, torch.float32).itemsize
             trains, state = parameter.requires_grad, held * moments.get(parameter, 0)
-            shares[parameter] = Share(held, state, trains, gathered, wide if trains else 0, sent_as)
+            shares[parameter] = Share(held, state, trains, gathered, wide * trains, sent_as, unit)
+        if unit is not None:
+            units.append(sum(shares[parameter].gathered for parameter in group.parameters))
     paths = {module: path for path, module in model.named_modules()}
-    gathers = {}
+    callers = {}
     for caller, members in choose_units(model).items():
-        own = {parameter for member in members for parameter in member.parameters(recurse=False)}
-        gathers[paths[caller]] = sum(shares[p].gathered for p in own if p in shares)
+        own = (shares.get(p) for member in members for p in member.parameters(recurse=False))
+        indices = dict.fromkeys(share.unit for share in own if share and share.unit is not None)
+        callers[paths[caller]] = Caller(list(indices), backward_needs_weights(caller, members))
     by_name = {name: shares[p] for name, p in model.named_parameters() if p in shares}
-    return State(layout, by_name, gathers, sum(buffer.nbytes for buffer in model.buffers()))
+    return State(layout, by_name, callers, units, sum(buffer.nbytes for buffer in model.buffers()))
 
 
 def count_moments(optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, int]:

@@ -213,19 +213,28 @@ class _Recorder:
 
 def _with_all_blocks(events: list[Event], left_out: Mapping[str, list[str]]) -> Iterator[Event]:
     """Repeat the events of each block that stands for several. Each leaves as much behind."""
-    offset = 0
+    offset = end = 0
     for start, event in enumerate(events):
-        yield _raised(event, offset)
-        if event.name not in left_out:
+        if start < end:
             continue
-        end = start + 1
-        while events[end].kind is Kind.GRADIENT or events[end].name.startswith(f"{event.name}."):
+        if event.name not in left_out:
+            yield _raised(event, offset)
+            continue
+        end, block = start + 1, event.name
+        while events[end].kind is Kind.GRADIENT or events[end].name.startswith(f"{block}."):
             end += 1
-        # The event after the block holds the figures of the block's last stretch.
-        period = [*events[start + 1 : end], events[end]._replace(kind=event.kind, name=event.name)]
-        for _ in left_out[event.name]:
-            yield from (_raised(each, offset) for each in period)
-            offset += events[end].live - event.live
+        paths = [block, *left_out[block]][:: 1 if event.kind is Kind.FORWARD else -1]
+        entry = _raised(event, offset)
+        for count, path in enumerate(paths):
+            if count:  # The event after the block holds the figures of the block's last stretch.
+                entry = _raised(events[end], offset)
+                offset += events[end].live - event.live
+            yield entry._replace(kind=event.kind, name=path)
+            for inner in events[start + 1 : end]:
+                name = inner.name
+                if name.startswith(f"{block}."):
+                    name = path + name.removeprefix(block)
+                yield _raised(inner, offset)._replace(name=name)
 
 
 def _raised(event: Event, offset: int) -> Event:

@@ -26,7 +26,7 @@ def keys_sharded_alike(snapshot: Snapshot, group: dist.ProcessGroup | None) -> l
     if group is None:
         return []
     own = {
-        key: repr((held.dtype, sharding.shape, sharding.layout, sharding.cut, sharding.by_rows))
+        key: repr((held.dtype, sharding.shape, sharding.layout, sharding.cut, sharding.rows_over))
         for key, held in snapshot.tensors.items()
         if (sharding := held.sharding) is not None and held.shape and held.shape.numel()
     }

@@ -19,12 +19,13 @@ import yaml
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningCLI
 
+from lightning_sharded.advisor.dry_run import Conditions, dry_run, each_layer_once
 from lightning_sharded.advisor.estimator import Choice, Estimator
 from lightning_sharded.advisor.plans import can_check_by_values
 from lightning_sharded.advisor.search import Search
 from lightning_sharded.advisor.state import count_moments, steps_all_at_once
 from lightning_sharded.advisor.trace import CannotTrace
-from lightning_sharded.advisor.traffic import bytes_sent, residence_of
+from lightning_sharded.advisor.traffic import bytes_sent
 from lightning_sharded.cli.advice import (
     USABLE_SHARE,
     Config,
@@ -192,8 +193,9 @@ def _table_of_state(estimator: Estimator, chosen: Layout, node: int) -> Iterator
             continue
         state = estimator.state(layout)
         memory = state.parameters, state.gradients, state.optimizer
-        residence = residence_of(state, estimator.settings.resident_bytes, accumulation=1)
-        sent = round(sum(bytes_sent(state, residence).values()))
+        conditions = Conditions(estimator.settings.resident_bytes)
+        outcome = dry_run(state, each_layer_once(state), conditions)
+        sent = round(sum(bytes_sent(state, outcome).values()))
         share = sum(parameter.numel() for parameter in cuts) / max(total, 1)
         mark = "* " if tp == chosen.tp else ""
         name = f"{mark}{layout.dp}x{tp}"

@@ -33,6 +33,9 @@ DIMENSIONS_OF = {
     Role.TENSOR_PARALLEL: ("tensor",),
     Role.CONTEXT_PARALLEL: ("context",),
 }
+# The roles over which a unit may be sharded, each with that of the ranks that hold the same shard.
+# The two together make up the ranks whose gradients are averaged.
+REPLICAS_OF = {Role.WEIGHT_SHARDS: Role.WEIGHT_REPLICAS, Role.GRADIENT_AVERAGE: None}
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from lightning_sharded.comm.collectives import (
     is_tuned_for_gloo,
     threads_that_wait_their_turn,
 )
-from lightning_sharded.comm.layout import DIMENSIONS_OF, Layout, Role
+from lightning_sharded.comm.layout import DIMENSIONS_OF, REPLICAS_OF, Layout, Role
 from lightning_sharded.comm.upstream import collectives_started, groups_held
 
 DATA_PARALLEL = "data_parallel"
@@ -84,32 +84,51 @@ class Mesh:
         self.world = Axis(dist.group.WORLD, self._new_control_group())
         if control_backend == "gloo":
             self._even_out_groups()
-        self.distinct_batches = self._axis_for(Role.DISTINCT_BATCHES)
-        self.same_batch = self._axis_for(Role.SAME_BATCH)
-        self.gradient_average = self._axis_for(Role.GRADIENT_AVERAGE)
-        self.weight_shards = self._axis_for(Role.WEIGHT_SHARDS)
-        has_replicas = layout.size(Role.WEIGHT_REPLICAS) > 1
-        self.weight_replicas = self._axis_for(Role.WEIGHT_REPLICAS) if has_replicas else None
-        self.tensor_parallel = self._axis_for(Role.TENSOR_PARALLEL)
-        self.context_parallel = self._axis_for(Role.CONTEXT_PARALLEL) if layout.cp > 1 else None
-        if self.context_parallel is not None and layout.tp > 1:
-            inner = self.context_parallel.group, self.tensor_parallel.group
-            self.same_batch = replace(self.same_batch, inner=inner)
+        self._by_role = {role: self._axis_for(role) for role in Role if self._has_use_for(role)}
+        if layout.cp > 1 and layout.tp > 1:
+            inner = self.axis(Role.CONTEXT_PARALLEL).group, self.axis(Role.TENSOR_PARALLEL).group
+            self._by_role[Role.SAME_BATCH] = replace(self.axis(Role.SAME_BATCH), inner=inner)
+        self._name_axes()
         self.axes = [*self._axes.values(), self.world]
         if device.type == "cpu" and control_backend == "gloo":
             _require_same_tuning(self.world)
 
-        # The first is what the user's code sees. Parameters are DTensors on the second.
         context = {CONTEXT_PARALLEL: self.context_parallel} if self.context_parallel else {}
         tensor = {TENSOR_PARALLEL: self.tensor_parallel}
-        self.device_mesh = self.weight_mesh = self._device_mesh(
+        self.device_mesh = self._device_mesh(
             {DATA_PARALLEL: self.distinct_batches} | context | tensor
         )
-        if self.weight_replicas is not None:
-            axes = {"replica": self.weight_replicas, DATA_PARALLEL: self.weight_shards} | tensor
-            self.weight_mesh = self._device_mesh(axes)[DATA_PARALLEL, TENSOR_PARALLEL]
-        elif context:
-            self.weight_mesh = self._device_mesh({DATA_PARALLEL: self.weight_shards} | tensor)
+        self._weight_meshes = {role: self._new_weight_mesh(role) for role in REPLICAS_OF}
+
+    def _has_use_for(self, role: Role) -> bool:
+        is_optional = role in (Role.WEIGHT_REPLICAS, Role.CONTEXT_PARALLEL)
+        return not is_optional or self.layout.size(role) > 1
+
+    def _name_axes(self) -> None:
+        self.distinct_batches = self.axis(Role.DISTINCT_BATCHES)
+        self.same_batch = self.axis(Role.SAME_BATCH)
+        self.gradient_average = self.axis(Role.GRADIENT_AVERAGE)
+        self.tensor_parallel = self.axis(Role.TENSOR_PARALLEL)
+        self.context_parallel = self._by_role.get(Role.CONTEXT_PARALLEL)
+
+    def axis(self, role: Role) -> Axis:
+        """Return this rank's group in a role that the layout has."""
+        return self._by_role[role]
+
+    def replicas_of(self, rows_over: Role) -> Axis | None:
+        """Return the other holders of this rank's shard, for a weight that is sharded so."""
+        role = REPLICAS_OF[rows_over]
+        return None if role is None else self._by_role.get(role)
+
+    def weight_mesh(self, rows_over: Role) -> DeviceMesh:
+        """Return the mesh of the DTensors that are sharded so. Users see `device_mesh`."""
+        return self._weight_meshes[rows_over]
+
+    def _new_weight_mesh(self, rows_over: Role) -> DeviceMesh:
+        axes = {DATA_PARALLEL: self.axis(rows_over), TENSOR_PARALLEL: self.tensor_parallel}
+        if (replicas := self.replicas_of(rows_over)) is not None:
+            return self._device_mesh({"replica": replicas} | axes)[DATA_PARALLEL, TENSOR_PARALLEL]
+        return self.device_mesh if self.context_parallel is None else self._device_mesh(axes)
 
     def _axis_for(self, role: Role) -> Axis:
         """Roles that run along the same dimensions share their process groups."""
@@ -119,7 +138,7 @@ class Mesh:
             unused.add("tensor")
         dimensions = tuple(name for name in DIMENSIONS_OF[role] if name not in unused)
         if dimensions not in self._axes:
-            self._axes[dimensions] = self._new_axis(self.layout.groups(role))
+            self._axes[dimensions] = self._new_axis(role)
         return self._axes[dimensions]
 
     def _device_mesh(self, axes: dict[str, Axis]) -> DeviceMesh:
@@ -158,9 +177,9 @@ class Mesh:
             )
         return group
 
-    def _new_axis(self, groups: list[list[int]]) -> Axis:
+    def _new_axis(self, role: Role) -> Axis:
         """Each rank makes its own group alone, so that start-up does not grow with the world."""
-        own = next(ranks for ranks in groups if dist.get_rank() in ranks)
+        own = self.layout.members(role, dist.get_rank())
         new_group = partial(dist.new_group, own, self.timeout, use_local_synchronization=True)
         with threads_that_wait_their_turn() if self.device.type == "cpu" else nullcontext():
             group = new_group()

@@ -17,6 +17,7 @@ from lightning_sharded.modules.forwards import (
 )
 from lightning_sharded.modules.hooks import is_any_watched, is_watched_by_user
 from lightning_sharded.modules.upstream import parameter_slots
+from lightning_sharded.sharding.units.grouping import backward_needs_weights
 from lightning_sharded.sharding.units.unit import Unit
 from lightning_sharded.sharding.weights.weight import Weight, Weights, weight_of
 from lightning_sharded.sharding.weights.working import (
@@ -73,9 +74,7 @@ class CallSite:
         self._all_slots = [s for s in slots if s.weight.cut is None or s.owner in split_layers]
         self._slots = [s for s in self._all_slots if s.owner is module or s.weight.is_exact]
         self._inner_owners = {slot.owner for slot in self._slots} - {module}
-        # A lookup's backward needs no weight, but that of a parametrization inside it does.
-        is_lookup = type(module).forward is nn.Embedding.forward and len(members) == 1
-        self._backward_needs_weights = not is_lookup
+        self._backward_needs_weights = backward_needs_weights(module, members)
         # torch's own layers store no alias of a weight.
         self._may_store = [m for m in members if not type(m).__module__.startswith("torch.nn.")]
 

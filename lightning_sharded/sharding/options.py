@@ -1,12 +1,13 @@
 """What an engine is given: its options, and the state in which it finds the model."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.comm.layout import Role
 from lightning_sharded.tensors.cuts import Cut
 
 
@@ -30,3 +31,5 @@ class ShardingInput:
     split_layers: Collection[nn.Module]  # those that compute with a part of their parameters
     # How to compile the forward of some of the `stacked_layers`.
     compiled: Mapping[nn.Module, Callable[[Any], Any]]
+    # The weights that are sharded over another role of `REPLICAS_OF` than `WEIGHT_SHARDS`.
+    rows_over: Mapping[nn.Parameter, Role] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lightning_sharded.comm.agreement import gather_objects, is_lost_connection
 from lightning_sharded.comm.ending import wait_for_readers_at_exit
+from lightning_sharded.comm.layout import REPLICAS_OF
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Lockstep, RanksDiverged, Request
 from lightning_sharded.comm.lockstep.side_channel import SideChannel
@@ -160,7 +161,7 @@ class ShardingManager(ParameterManager):
         assert self._pass is not None
         description = repr((sent_zeros, self._which_have_gradients()))
         are_alike = self._access.barrier(Label.BACKWARD_END, zlib.crc32(description.encode()))
-        with Observed("finish reducing", "the gradients", self.mesh.weight_shards.group):
+        with Observed("finish reducing", "the gradients", self.mesh.gradient_average.group):
             self.engine.wait_for_reductions()
         for unit in self._units:
             unit.finish_reductions()
@@ -170,13 +171,7 @@ class ShardingManager(ParameterManager):
             unit.drop_reductions()
         self._weights.deliver_local_gradients()
         self._pass.average_unowned()
-        if self.mesh.weight_replicas is not None:
-            with as_plain_tensors():
-                sharded = [
-                    p for unit in self._units for p in unit.sharded_params if p.grad is not None
-                ]
-                sharded = [p for p in sharded if p not in self._not_averaged]
-                average_gradients(sharded, self.mesh.weight_replicas.group, self.mesh.device)
+        self._average_over_replicas()
         self._average_replicated(are_alike, but=self._not_averaged)
         self._peers_may_differ = self.mesh.tensor_parallel.size > 1
         if self._pass.has_hooks or not self.is_accumulating:
@@ -184,6 +179,15 @@ class ShardingManager(ParameterManager):
         self._postponed.end_pass(are_alike)
         finished, self._pass = self._pass, None
         finished.finish(self._parameters)
+
+    def _average_over_replicas(self) -> None:
+        for role in REPLICAS_OF:
+            if (replicas := self.mesh.replicas_of(role)) is not None:
+                units = (unit for unit in self._units if unit.rows_over is role)
+                with as_plain_tensors():
+                    held = (p for unit in units for p in unit.sharded_params if p.grad is not None)
+                    averaged = [p for p in held if p not in self._not_averaged]
+                    average_gradients(averaged, replicas.group, self.mesh.device)
 
     def _equalize_peers(self, are_alike: bool) -> None:
         if self._peers_may_differ:

@@ -12,13 +12,16 @@ from lightning_sharded.tensors.cuts import Cut, chunk_span, gather_parts
 from lightning_sharded.tensors.upstream import StridedShard, as_custom_placement
 
 
-def placements_for(cut: Cut | None, by_rows: bool, layout: Layout) -> tuple[Placement, Placement]:
+def placements_for(
+    cut: Cut | None, rows_over: Role | None, layout: Layout
+) -> tuple[Placement, Placement]:
     """Return the placements over the ranks that shard a weight, and over tensor-parallel peers."""
-    shards, peers = layout.size(Role.WEIGHT_SHARDS), layout.size(Role.TENSOR_PARALLEL)
-    over_rows: Placement = Shard(0) if by_rows else Replicate()
+    shards = 1 if rows_over is None else layout.size(rows_over)
+    peers = layout.size(Role.TENSOR_PARALLEL)
+    over_rows: Placement = Replicate() if rows_over is None else Shard(0)
     if cut is None:
         return over_rows, Replicate()
-    if not (cut.dim == 0 and by_rows and shards > 1):
+    if not (cut.dim == 0 and shards > 1):
         return over_rows, Shard(cut.dim) if len(cut.sections) == 1 else ShardSections(cut)
     if _is_strided_shard(cut, shards, peers):
         return StridedShard(0, split_factor=peers), Shard(0)

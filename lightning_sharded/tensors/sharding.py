@@ -34,7 +34,9 @@ class Piece(NamedTuple):
 class Sharding:
     """How one tensor is divided, as one rank sees it.
 
-    Tensor parallelism makes the `cut`. With `by_rows`, the rows of each part are then sharded.
+    Tensor parallelism makes the `cut`. The rows of each part are then sharded over the ranks of
+    the role `rows_over`, if there is one.
+
     DTensor placements, checkpoint chunks and memory estimates are all derived from this.
     """
 
@@ -42,7 +44,7 @@ class Sharding:
     rank: int
     shape: torch.Size
     cut: Cut | None = None
-    by_rows: bool = False
+    rows_over: Role | None = None
 
     @staticmethod
     def whole(mesh: Mesh, shape: torch.Size) -> "Sharding":
@@ -56,8 +58,8 @@ class Sharding:
     @cached_property
     def roles(self) -> list[Role]:
         """The groups whose ranks hold other parts. With none, every rank holds the whole tensor."""
-        divides = {Role.WEIGHT_SHARDS: self.by_rows, Role.TENSOR_PARALLEL: self.cut is not None}
-        return [role for role in divides if divides[role] and self.layout.size(role) > 1]
+        roles = self.rows_over, None if self.cut is None else Role.TENSOR_PARALLEL
+        return [role for role in roles if role is not None and self.layout.size(role) > 1]
 
     def holders(self) -> list[int]:
         """Return the ranks nearest to this one, itself included, that hold each part once."""
@@ -66,9 +68,9 @@ class Sharding:
             ranks = [member for rank in ranks for member in self.layout.members(role, rank)]
         return ranks
 
-    def _position(self, role: Role) -> tuple[int, int]:
+    def _position(self, role: Role | None) -> tuple[int, int]:
         """This rank's index among those that divide the tensor in this role, and their number."""
-        if role not in self.roles:
+        if role is None or role not in self.roles:
             return 0, 1
         return self.layout.index(role, self.rank), self.layout.size(role)
 
@@ -77,7 +79,7 @@ class Sharding:
         cut = self.cut or Cut(0, (self.shape[0],))
         spans = cut.spans(*self._position(Role.TENSOR_PARALLEL))
         rows = sum(length for _, length in spans) if cut.dim == 0 else self.shape[0]
-        return cut.dim, spans, chunk_span(rows, *self._position(Role.WEIGHT_SHARDS))
+        return cut.dim, spans, chunk_span(rows, *self._position(self.rows_over))
 
     @cached_property
     def local_shape(self) -> tuple[int, ...]:
@@ -130,8 +132,7 @@ class Sharding:
 
     def groups(self, mesh: Mesh) -> list[dist.ProcessGroup]:
         """Return the process groups of the `roles`."""
-        axes = {Role.WEIGHT_SHARDS: mesh.weight_shards, Role.TENSOR_PARALLEL: mesh.tensor_parallel}
-        return [axes[role].group for role in self.roles]
+        return [mesh.axis(role).group for role in self.roles]
 
     def gather(self, local: Tensor, mesh: Mesh) -> Tensor:
         """Return the whole tensor, on the mesh's device. A collective."""
@@ -146,17 +147,18 @@ class Sharding:
     @cached_property
     def _cuts_to_undo(self) -> list[Cut]:
         """For each of the `roles`, how its ranks divide what they have together."""
-        part_rows = replace(self, by_rows=False).local_shape[:1]
-        cuts = {Role.WEIGHT_SHARDS: Cut(0, part_rows), Role.TENSOR_PARALLEL: self.cut}
+        part_rows = replace(self, rows_over=None).local_shape[:1]
+        cuts = {self.rows_over: Cut(0, part_rows), Role.TENSOR_PARALLEL: self.cut}
         return [cut for role in self.roles if (cut := cuts[role]) is not None]
 
     def spec(self, dtype: torch.dtype, mesh: Mesh) -> DTensorSpec:
         """Return what a DTensor needs to know of the tensor."""
-        return dtensor_spec(mesh.weight_mesh, self._placements, self.template(dtype))
+        device_mesh = mesh.weight_mesh(self.rows_over or Role.WEIGHT_SHARDS)
+        return dtensor_spec(device_mesh, self._placements, self.template(dtype))
 
     @cached_property
     def _placements(self) -> tuple[Placement, Placement]:
-        return placements_for(self.cut, self.by_rows, self.layout)
+        return placements_for(self.cut, self.rows_over, self.layout)
 
     def template(self, dtype: torch.dtype) -> Tensor:
         """Return the whole tensor on the meta device."""

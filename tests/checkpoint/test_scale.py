@@ -21,7 +21,7 @@ from lightning_sharded.checkpoint.storage.files import MOST_OPEN_ON_A_RANK
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.write import manifest_of, tasks_of, write_pieces
 from lightning_sharded.checkpoint.writers import entries_on_grids
-from lightning_sharded.comm.layout import Layout
+from lightning_sharded.comm.layout import REPLICAS_OF, Layout, Role
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.sharding import Sharding
 from tests.harness import assert_identical, assert_refused, command, launch, weights_of
@@ -35,8 +35,8 @@ LAYOUTS = (Layout(1, 2), Layout(5, 2), Layout(6, 3, 2), Layout(4, 2, 2, cp=2), L
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_cells_of_a_grid_are_the_pieces_of_the_ranks(layout):
     shape = torch.Size((23, 5, 2))
-    for cut, by_rows in itertools.product(CUTS, (False, True)):
-        sharding = Sharding(layout, 0, shape, cut, by_rows)
+    for cut, rows_over in itertools.product(CUTS, (None, *REPLICAS_OF)):
+        sharding = Sharding(layout, 0, shape, cut, rows_over)
         pieces = {
             (piece.offsets, tuple(piece.values.shape), holder.rank)
             for holder in map(sharding.at, sharding.holders())
@@ -92,7 +92,7 @@ def save_as_many_ranks(weights, layout, folder):
     for rank in range(layout.world_size):
         tensors = {}
         for name, whole in weights.items():
-            sharding = Sharding(layout, rank, whole.shape, cuts.get(name), by_rows=True)
+            sharding = Sharding(layout, rank, whole.shape, cuts.get(name), Role.WEIGHT_SHARDS)
             pieces = sharding.pieces(sharding.share_of(whole))
             tensors[f"state_dict/{name}"] = Held(whole.dtype, whole.shape, pieces, sharding)
         snapshot = Snapshot(tensors, first.rest, {})
@@ -149,7 +149,9 @@ def llama_405b(dp, layers):
         "norm": ((16384,), None),
     }
     return {
-        f"layers.{layer}.{name}": Sharding(Layout(dp, 8), 0, torch.Size(shape), cut, True)
+        f"layers.{layer}.{name}": Sharding(
+            Layout(dp, 8), 0, torch.Size(shape), cut, Role.WEIGHT_SHARDS
+        )
         for layer in range(layers)
         for name, (shape, cut) in shapes.items()
     }

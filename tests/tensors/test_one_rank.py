@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
+from lightning_sharded.comm.layout import Role
 from lightning_sharded.comm.lockstep import watchdog
 from tests.harness import (
     assert_close,
@@ -98,7 +99,7 @@ def test_read_keeps_off_the_device_while_another_rank_has_queued_a_collective():
             strategy = self.trainer.strategy
             group = self.device_mesh.get_group("data_parallel") if batch_idx else None
             if self.global_rank == 0:
-                with collectives_on(strategy._mesh.weight_replicas.group) as calls:
+                with collectives_on(strategy._mesh.axis(Role.WEIGHT_REPLICAS).group) as calls:
                     assert self.net.layers[batch_idx % 2].mlp.up_proj.weight.grad is not None
                 assert not calls
             work = dist.all_reduce(torch.ones(1), group=group, async_op=True)

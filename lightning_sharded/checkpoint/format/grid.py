@@ -61,7 +61,7 @@ def _intervals_in(runs: Sequence[Run], low: int, high: int) -> list[tuple[int, i
 
 def grid_of(sharding: Sharding) -> Grid:
     """Return the grid whose cells are the pieces of all ranks. The tensor must have elements."""
-    shards, shard_step = _size_and_step(sharding, Role.WEIGHT_SHARDS)
+    shards, shard_step = _size_and_step(sharding, sharding.rows_over)
     peers, peer_step = _size_and_step(sharding, Role.TENSOR_PARALLEL)
     cut = sharding.cut or Cut(0, (sharding.shape[0],))
     along_cut: list[tuple[int, list[Run]]] = []  # by where they start
@@ -82,9 +82,9 @@ def grid_of(sharding: Sharding) -> Grid:
     return tuple(grid)
 
 
-def _size_and_step(sharding: Sharding, role: Role) -> tuple[int, int]:
+def _size_and_step(sharding: Sharding, role: Role | None) -> tuple[int, int]:
     """How many ranks divide the tensor in this role, and how far apart they are."""
-    if role not in sharding.roles:
+    if role is None or role not in sharding.roles:
         return 1, 0
     return sharding.layout.size(role), sharding.layout.step(role)
 

@@ -10,6 +10,7 @@ import weakref
 
 from lightning_sharded.comm.agreement import close_groups
 from lightning_sharded.comm.ending import has_ended
+from lightning_sharded.comm.layout import REPLICAS_OF
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
 from lightning_sharded.comm.mesh import Mesh
@@ -48,7 +49,8 @@ class Watchdog:
         """The rounds and gathers so far. Context-parallel ranks need each other for those."""
         lockstep = self._lockstep()
         rounds = 0 if lockstep is None else lockstep.rounds
-        return rounds + collectives_started(self._mesh.weight_shards.group)
+        groups = {self._mesh.axis(role).group for role in REPLICAS_OF}
+        return rounds + sum(map(collectives_started, groups))
 
     def _watch(self) -> None:
         last_seen = -1

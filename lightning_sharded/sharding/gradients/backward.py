@@ -60,7 +60,7 @@ class Backward:
 
     def add_entries(self, call: ForwardCall, outputs: Iterable[Tensor]) -> None:
         """Have backward gather the call's units when it reaches any of these outputs."""
-        enter = partial(self._enter, call)
+        enter = partial(self.enter, call)
         vars(enter)["runs_on_each_rank"] = True  # It is none of the user's hooks.
         for output in outputs:
             output.register_hook(enter)
@@ -93,7 +93,8 @@ class Backward:
         self._running = self._builds_graph = False
         self._open, self._recomputed, self._pinned = [], [], []
 
-    def _enter(self, call: ForwardCall, _: Tensor) -> None:
+    def enter(self, call: ForwardCall, _: Tensor | None = None) -> None:
+        """Note that backward has reached the call: reduce the later ones, and gather for it."""
         self.notice()
         if call in self._open:
             return

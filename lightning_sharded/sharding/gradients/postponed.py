@@ -5,18 +5,30 @@ unit keeps unreduced. So the user's code never gets it: asking for such a `.grad
 it on all ranks, and from then until the window ends it is reduced in each pass.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.layout import Role
 from lightning_sharded.sharding.units.unit import add_gradient
 from lightning_sharded.sharding.weights.weight import Weight, Weights
 from lightning_sharded.tensors.cuts import chunk_span
 from lightning_sharded.tensors.upstream import as_plain_tensors, local_of
 from lightning_sharded.tensors.whole.reads import DeferredGradReduction, Mean, mean_on_device
+
+T = TypeVar("T")
+
+
+def those_that_fit(sizes: Mapping[T, int], room: int) -> Iterator[T]:
+    """Yield, in order, each gradient for which the ones before it have left enough bytes."""
+    for gradient, size in sizes.items():
+        if size <= room:
+            room -= size
+            yield gradient
 
 
 class PostponedGradients:
@@ -72,13 +84,11 @@ class PostponedGradients:
         ]
         self._keeps = {weight for weight in waiting if weight in self._keeps}
         room = self._weights.scheduler.room_for_gradients - sum(map(self._size, self._keeps))
-        for weight in candidates:
-            if weight.unit is not None and weight not in self._keeps and self._size(weight) <= room:
-                room -= self._size(weight)
-                self._keeps.add(weight)
-        if self._mesh.weight_replicas is not None:
+        new = (w for w in candidates if w.unit is not None and w not in self._keeps)
+        self._keeps.update(those_that_fit({weight: self._size(weight) for weight in new}, room))
+        if self._mesh.layout.replicas > 1:
             return candidates
-        if not self._keeps or self._mesh.weight_shards.size == 1:
+        if not self._keeps or self._mesh.gradient_average.size == 1:
             return []
         return [weight for weight in candidates if weight.unit is None or weight in self._keeps]
 
@@ -138,11 +148,8 @@ class PostponedGradients:
 
     def _complete(self, weight: Weight, mean: Mean) -> None:
         """A thread may run this, for a rank whose own code has not asked for the gradient."""
-        shards, replicas, device = (
-            self._mesh.weight_shards,
-            self._mesh.weight_replicas,
-            self._mesh.device,
-        )
+        mesh, role = self._mesh, weight.sharding.rows_over or Role.WEIGHT_SHARDS
+        shards, replicas, device = mesh.axis(role), mesh.replicas_of(role), mesh.device
         with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
             shard = local_of(self._waiting.pop(weight))
             wide = torch.promote_types(shard.dtype, torch.float32)

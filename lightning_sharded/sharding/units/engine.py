@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.comm.layout import Role
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.sharding.server import UnitServer
@@ -43,19 +44,24 @@ class Engine(ABC):
     def require_installed() -> None:
         """Raise an ImportError if the backend's library is missing."""
 
-    def add_unit(self, name: str, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
+    def add_unit(
+        self, name: str, parts: Sequence[Tensor], rows_over: Role, sent_as: torch.dtype | None
+    ) -> Unit:
         """Shard some weights as one unit, and return it. A collective.
 
         Args:
             name: For logs, profiles and errors.
             parts: This tensor-parallel rank's part of each weight, equal on the ranks that shard.
+            rows_over: The role of those ranks. Each unit has its own.
             sent_as: The dtype in which to gather them, if not their own.
         """
-        self.units.append(self._make_unit(name, parts, sent_as))
+        self.units.append(self._make_unit(name, parts, rows_over, sent_as))
         return self.units[-1]
 
     @abstractmethod
-    def _make_unit(self, name: str, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
+    def _make_unit(
+        self, name: str, parts: Sequence[Tensor], rows_over: Role, sent_as: torch.dtype | None
+    ) -> Unit:
         """Make the unit whose index is `len(self.units)`."""
 
     def start(self) -> None:

@@ -1,6 +1,7 @@
 """Which weights are gathered as one, and by which modules."""
 
 from collections import Counter
+from collections.abc import Mapping
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
@@ -23,14 +24,19 @@ class Group(NamedTuple):
     """Parameters that become one unit, or that all stay unsharded."""
 
     parameters: list[nn.Parameter]
-    is_sharded: bool  # or else every data-parallel rank holds them
+    rows_over: Role | None  # With None, every data-parallel rank holds them.
     sent_as: torch.dtype | None
 
 
-def group_parameters(model: nn.Module, layout: Layout, options: EngineOptions) -> list[Group]:
-    """Return the groups of parameters that have the same callers and dtype.
+def group_parameters(
+    model: nn.Module,
+    layout: Layout,
+    options: EngineOptions,
+    rows_over: Mapping[nn.Parameter, Role] | None = None,
+) -> list[Group]:
+    """Return the groups of parameters that have the same callers, dtype and shard group.
 
-    A tied weight so gets a unit of its own.
+    A tied weight so gets a unit of its own. `rows_over` is as in `ShardingInput`.
     """
     gatherers: dict[Tensor, dict[nn.Module, None]] = {p: {} for p in model.parameters()}
     for caller, members in choose_units(model).items():
@@ -48,14 +54,20 @@ def group_parameters(model: nn.Module, layout: Layout, options: EngineOptions) -
         rounded = p not in exact and p.dtype == torch.float32
         sent_as = options.autocast_dtype if rounded else None
         large = p.ndim > 0 and p.numel() > options.largest_unsharded
-        alike.setdefault((tuple(gatherers[p]), large, p.dtype, sent_as), []).append(p)
-    spreads = layout.size(Role.WEIGHT_SHARDS) > 1 or options.cpu_offload
+        role = (rows_over or {}).get(p, Role.WEIGHT_SHARDS)
+        alike.setdefault((tuple(gatherers[p]), large, p.dtype, sent_as, role), []).append(p)
     groups = []
-    for (gatherer, large, _, sent_as), parameters in alike.items():
+    for (gatherer, large, _, sent_as, role), parameters in alike.items():
+        spreads = layout.size(role) > 1 or options.cpu_offload
         # Scalars and lone norms are not worth three collectives a step.
         worth_it = large and bool(gatherer) and any(p.ndim > 1 for p in parameters)
-        groups.append(Group(parameters, spreads and worth_it, sent_as))
+        groups.append(Group(parameters, role if spreads and worth_it else None, sent_as))
     return groups
+
+
+def backward_needs_weights(module: nn.Module, members: list[nn.Module]) -> bool:
+    """Whether a call's backward does. A lookup's does not, unless it has a parametrization."""
+    return type(module).forward is not nn.Embedding.forward or len(members) > 1
 
 
 def is_callable(module: nn.Module) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.comm.layout import Role
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.sharding.gradients import derivatives, hooks
 from lightning_sharded.sharding.gradients.hooks import postpone_hooks
@@ -41,12 +42,12 @@ def place_parameters(
     names = {parameter: name for name, parameter in model.named_parameters()}
     shapes = {parameter: parameter.shape for parameter in names}
     placed: list[tuple[Group, Unit | list[Tensor]]] = []
-    for group in group_parameters(model, mesh.layout, engine.options):
-        own_rows_alone = group.is_sharded and engine.reads_own_rows_alone
-        parts = [_take_part(p, source, mesh, own_rows_alone) for p in group.parameters]
-        if group.is_sharded:
+    for group in group_parameters(model, mesh.layout, engine.options, source.rows_over):
+        rows_read = group.rows_over if engine.reads_own_rows_alone else None
+        parts = [_take_part(p, source, mesh, rows_read) for p in group.parameters]
+        if group.rows_over is not None:
             name = _common_name([names[parameter] for parameter in group.parameters])
-            placed.append((group, engine.add_unit(name, parts, group.sent_as)))
+            placed.append((group, engine.add_unit(name, parts, group.rows_over, group.sent_as)))
         else:
             placed.append((group, parts))
         del parts
@@ -59,7 +60,7 @@ def place_parameters(
         shards = holder.shards if isinstance(holder, Unit) else holder
         for position, (old, shard) in enumerate(zip(group.parameters, shards, strict=True)):
             cut = source.cuts.get(old)
-            sharding = Sharding(mesh.layout, mesh.world.rank, shapes[old], cut, group.is_sharded)
+            sharding = Sharding(mesh.layout, mesh.world.rank, shapes[old], cut, group.rows_over)
             new = replacements[id(old)] = _replacement_for(
                 old, Values(weights.access, sharding, shard, device)
             )
@@ -84,19 +85,19 @@ def _common_name(names: list[str]) -> str:
 
 
 def _take_part(
-    parameter: nn.Parameter, source: ShardingInput, mesh: Mesh, own_rows_alone: bool
+    parameter: nn.Parameter, source: ShardingInput, mesh: Mesh, rows_over: Role | None
 ) -> Tensor:
-    """What tensor parallelism leaves this rank. With `own_rows_alone`, other rows are not set."""
+    """What tensor parallelism leaves this rank. With `rows_over`, only its own rows are set."""
     values = source.values_of(parameter)
     parameter.grad, parameter.data = None, parameter.new_empty(0)
     if (cut := source.cuts.get(parameter)) is None:
         return values
     shape = Sharding(mesh.layout, mesh.world.rank, values.shape, cut).local_shape
     part = rows = values.new_empty(shape)
-    if own_rows_alone:
-        shards = mesh.weight_shards
+    if rows_over is not None:
+        shards = mesh.axis(rows_over)
         rows = part.narrow(0, *chunk_span(len(part), shards.rank, shards.size))
-    Sharding(mesh.layout, mesh.world.rank, values.shape, cut, own_rows_alone).fill(rows, values)
+    Sharding(mesh.layout, mesh.world.rank, values.shape, cut, rows_over).fill(rows, values)
     return part
 
 

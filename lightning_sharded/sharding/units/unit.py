@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_sharded.comm.layout import Role
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.observe import Observed
 from lightning_sharded.sharding.weights.working import (
@@ -39,9 +40,8 @@ class Unit(ABC):
     """
 
     shards: list[Tensor]
-    unsharded_params: list[
-        Tensor
-    ]  # the same objects after every gather, with no storage in between
+    # The same objects after every gather, with no storage in between.
+    unsharded_params: list[Tensor]
 
     def __init__(
         self,
@@ -49,6 +49,7 @@ class Unit(ABC):
         name: str,
         parts: Sequence[Tensor],
         mesh: Mesh,
+        rows_over: Role,
         sent_as: torch.dtype | None,
     ) -> None:
         self.index, self.name = index, name
@@ -60,7 +61,7 @@ class Unit(ABC):
         self.lowers_precision = sent_as is not None
         self.call: Any = None  # that of the forward call in progress
         self.gathered_bytes = sum(p.numel() * (sent_as or p.dtype).itemsize for p in parts)
-        self._axis = mesh.weight_shards
+        self.rows_over, self.axis = rows_over, mesh.axis(rows_over)  # its shard group
         self._gathered_at: list[int] | None = None  # the shards' counts of writes
         # In this backward pass: what was reduced, and whether it had a gradient before.
         self._reduced: dict[int, bool] = {}
@@ -125,7 +126,7 @@ class Unit(ABC):
 
     @contextlib.contextmanager
     def _communicating(self, action: str) -> Iterator[None]:
-        observed = Observed(action, self.name, self._axis.group)
+        observed = Observed(action, self.name, self.axis.group)
         # Buffers made under inference mode could never be trained with.
         is_inferring = torch.is_inference_mode_enabled()
         mode = torch.inference_mode(False) if is_inferring else contextlib.nullcontext()
@@ -177,7 +178,7 @@ class Unit(ABC):
         for position, version in enumerate(self._versions_at_call):
             unsharded_param, shard = self.unsharded_params[position], self.shards[position]
             if take_hint_of_write(unsharded_param) or version_of(unsharded_param) != version:
-                rows = chunk_span(len(unsharded_param), self._axis.rank, self._axis.size)
+                rows = chunk_span(len(unsharded_param), self.axis.rank, self.axis.size)
                 with torch.no_grad():
                     own = unsharded_param.narrow(0, *rows).to(shard.device)
                     shard.copy_(torch.where(own == shard.to(own.dtype), shard, own))

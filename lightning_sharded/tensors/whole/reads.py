@@ -40,7 +40,7 @@ from torch import Tensor
 from lightning_sharded.comm.agreement import minimum
 from lightning_sharded.comm.collectives import sum_by_sends
 from lightning_sharded.comm.ending import has_ended
-from lightning_sharded.comm.layout import Role
+from lightning_sharded.comm.layout import REPLICAS_OF, Role
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.lockstep.side_channel import SideChannel, Topic
 from lightning_sharded.comm.mesh import Axis, Mesh
@@ -310,14 +310,10 @@ def _groups_to_count(mesh: Mesh) -> dict[dist.ProcessGroup, list[list[int]]]:
 
     NCCL only queues such a collective. It waits there for the reader, and holds up all later ones.
     """
-    axes = {
-        Role.WEIGHT_SHARDS: mesh.weight_shards,
-        Role.TENSOR_PARALLEL: mesh.tensor_parallel,
-        Role.DISTINCT_BATCHES: mesh.distinct_batches,
-        Role.SAME_BATCH: mesh.same_batch,
-        Role.CONTEXT_PARALLEL: mesh.context_parallel,
-    }
-    groups = {axis.group: mesh.layout.groups(role) for role, axis in axes.items() if axis}
+    roles = [*REPLICAS_OF, Role.TENSOR_PARALLEL, Role.DISTINCT_BATCHES, Role.SAME_BATCH]
+    if mesh.context_parallel is not None:
+        roles.append(Role.CONTEXT_PARALLEL)
+    groups = {mesh.axis(role).group: mesh.layout.groups(role) for role in roles}
     return groups | {mesh.world.group: [list(range(mesh.world.size))]}
 
 

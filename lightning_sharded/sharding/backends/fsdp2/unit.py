@@ -16,6 +16,7 @@ from torch.distributed.fsdp import (
 from typing_extensions import override
 
 from lightning_sharded.comm.collectives import is_tuned_for_gloo
+from lightning_sharded.comm.layout import Role
 from lightning_sharded.comm.mesh import DATA_PARALLEL, Mesh
 from lightning_sharded.sharding.backends.fsdp2 import upstream
 from lightning_sharded.sharding.backends.fsdp2.gloo import (
@@ -37,16 +38,17 @@ class FSDP2Unit(Unit):
         self,
         name: str,
         parts: Sequence[Tensor],
+        rows_over: Role,
         sent_as: torch.dtype | None,
         engine: "FSDP2Engine",
     ) -> None:
         mesh = engine.mesh
-        super().__init__(len(engine.units), name, parts, mesh, sent_as)
+        super().__init__(len(engine.units), name, parts, mesh, rows_over, sent_as)
         on_host = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu")
         holder = PlaceholderModule(parts)
         self.holder: FSDPModule = fully_shard(
             holder,
-            mesh=mesh.weight_mesh[DATA_PARALLEL],
+            mesh=mesh.weight_mesh(rows_over)[DATA_PARALLEL],
             mp_policy=MixedPrecisionPolicy(
                 sent_as, torch.promote_types(parts[0].dtype, torch.float32)
             ),
@@ -64,7 +66,7 @@ class FSDP2Unit(Unit):
 
     def create_gathered_parameters(self) -> None:
         """Make the working tensors, which autograd may need before the first gather."""
-        upstream.create_gathered_parameters(self.holder, self._axis.size)
+        upstream.create_gathered_parameters(self.holder, self.axis.size)
         self.shards = [local_of(parameter).detach() for parameter in self._sharded]
         self.unsharded_params = list(upstream.gathered_parameters(self.holder))
 
@@ -161,8 +163,10 @@ class FSDP2Engine(Engine):
         self._roots: list[FSDPModule] = []
 
     @override
-    def _make_unit(self, name: str, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
-        self._new_units.append(FSDP2Unit(name, parts, sent_as, self))
+    def _make_unit(
+        self, name: str, parts: Sequence[Tensor], rows_over: Role, sent_as: torch.dtype | None
+    ) -> Unit:
+        self._new_units.append(FSDP2Unit(name, parts, rows_over, sent_as, self))
         return self._new_units[-1]
 
     @override
@@ -174,7 +178,8 @@ class FSDP2Engine(Engine):
         holder = PlaceholderModule()
         for unit in units:
             holder.add_module(str(unit.index), unit.holder)  # type: ignore[arg-type]
-        self._roots.append(fully_shard(holder, mesh=self.mesh.weight_mesh[DATA_PARALLEL]))
+        any_mesh = self.mesh.weight_mesh(Role.WEIGHT_SHARDS)[DATA_PARALLEL]
+        self._roots.append(fully_shard(holder, mesh=any_mesh))
         upstream.initialize(self._roots[-1])
         for unit in units:
             unit.create_gathered_parameters()

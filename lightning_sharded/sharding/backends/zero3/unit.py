@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_sharded.comm.layout import Role
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.sharding.backends.zero3.upstream import DeepSpeed, require_deepspeed
 from lightning_sharded.sharding.options import EngineOptions
@@ -28,17 +29,20 @@ class Zero3Unit(Unit):
         self,
         name: str,
         parts: Sequence[Tensor],
+        rows_over: Role,
         sent_as: torch.dtype | None,
         engine: "Zero3Engine",
     ) -> None:
         mesh, options = engine.mesh, engine.options
-        super().__init__(len(engine.units), name, parts, mesh, sent_as)
+        super().__init__(len(engine.units), name, parts, mesh, rows_over, sent_as)
         self._engine, self._deepspeed = engine, engine.deepspeed
-        ranks = self._axis.size
+        ranks = self.axis.size
         self._rows = [math.ceil(len(part) / ranks) for part in parts]  # of a rank, with padding
         self._sizes = [n * p.shape[1:].numel() for n, p in zip(self._rows, parts, strict=True)]
         self._holder = PlaceholderModule([self._flat(dict(enumerate(parts)))])
-        (own,) = self._deepspeed.partition(self._holder, self.index, sent_as, options.cpu_offload)
+        (own,) = self._deepspeed.partition(
+            self._holder, self.index, self.axis.group, sent_as, options.cpu_offload
+        )
         # With `.data`, each has its own count of writes.
         ranges = zip(own.split(self._sizes), parts, strict=True)
         self.shards = [self._own_rows(flat, part.shape).data for flat, part in ranges]
@@ -54,7 +58,7 @@ class Zero3Unit(Unit):
 
     def _flat(self, tensors: dict[int, Tensor]) -> Tensor:
         """Join tensors of the shapes of the weights at these positions, and empty the dict."""
-        ranks = self._axis.size
+        ranks = self.axis.size
         by_rank = [
             padded_to(tensors.pop(i), 0, self._rows[i] * ranks).reshape(ranks, self._sizes[i])
             for i in list(tensors)
@@ -62,7 +66,7 @@ class Zero3Unit(Unit):
         return (by_rank[0] if len(by_rank) == 1 else torch.cat(by_rank, dim=1)).reshape(-1)
 
     def _own_rows(self, flat: Tensor, shape: torch.Size) -> Tensor:
-        _, rows = chunk_span(shape[0], self._axis.rank, self._axis.size)
+        _, rows = chunk_span(shape[0], self.axis.rank, self.axis.size)
         return flat[: rows * shape[1:].numel()].view(rows, *shape[1:])
 
     @override
@@ -75,7 +79,7 @@ class Zero3Unit(Unit):
         # DeepSpeed gathers into a new tensor, which autograd would keep alive until backward.
         with self._deepspeed.gathered(self._coordinator, self._holder):
             (flat,) = self._holder.parameters()
-            by_rank = flat.to(self._buffers[0].dtype).view(self._axis.size, sum(self._sizes))
+            by_rank = flat.to(self._buffers[0].dtype).view(self.axis.size, sum(self._sizes))
             for buffer in self._buffers:
                 buffer.untyped_storage().resize_(buffer.nbytes)
             torch.split_with_sizes_copy(by_rank, self._sizes, dim=1, out=self._buffers)
@@ -93,7 +97,8 @@ class Zero3Unit(Unit):
     def _reduce(self, gradients: dict[int, Tensor]) -> None:
         self._engine.finish_reduction_in_flight()
         positions = list(gradients)
-        (own,), work = self._deepspeed.start_reduce_scatter([widened(self._flat(gradients))])
+        flat = widened(self._flat(gradients))
+        (own,), work = self._deepspeed.start_reduce_scatter([flat], self.axis.group)
         self._engine.leave_in_flight(partial(self._finish_reduction, work, positions, own))
 
     def _finish_reduction(self, work: Any, positions: list[int], own: Tensor) -> None:
@@ -114,10 +119,12 @@ class Zero3Engine(Engine):
 
     def __init__(self, mesh: Mesh, options: EngineOptions) -> None:
         super().__init__(mesh, options)
-        self.deepspeed = DeepSpeed(mesh.weight_shards.group, mesh.device)
+        self.deepspeed = DeepSpeed(mesh.device)
         # Each with its InflightParamRegistry. None is for calls outside any step.
         self.coordinators = {loop: self.deepspeed.new_coordinator() for loop in (*LOOPS, None)}
 
     @override
-    def _make_unit(self, name: str, parts: Sequence[Tensor], sent_as: torch.dtype | None) -> Unit:
-        return Zero3Unit(name, parts, sent_as, self)
+    def _make_unit(
+        self, name: str, parts: Sequence[Tensor], rows_over: Role, sent_as: torch.dtype | None
+    ) -> Unit:
+        return Zero3Unit(name, parts, rows_over, sent_as, self)

@@ -89,7 +89,7 @@ def _backend_class(over_gloo: bool) -> Any:
 class DeepSpeed:
     """One model's DeepSpeed. Its process-wide settings hold only for the length of each call."""
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(self, device: torch.device) -> None:
         require_private_names("deepspeed")
         import deepspeed
         from deepspeed.accelerator import real_accelerator
@@ -97,7 +97,7 @@ class DeepSpeed:
         from deepspeed.comm import comm
         from deepspeed.runtime.comm.coalesced_collectives import reduce_scatter_coalesced
 
-        self._group, self._device = group, device
+        self._device = device
         self._reduce_scatter = reduce_scatter_coalesced
         self._accelerators, self._comm = vars(real_accelerator), vars(comm)
         # DeepSpeed takes a GPU wherever it finds one, whatever the Trainer was told.
@@ -106,7 +106,7 @@ class DeepSpeed:
         self._backend: Any = None
         # Finding which of its kernels could be built runs a compiler, and building one takes 40 s.
         with self._active(), _set_for_now(vars(deepspeed.ops), "__compatible_ops__", {}):
-            backend_class = _backend_class(on_cpu and group.size() > 1 and is_tuned_for_gloo())
+            backend_class = _backend_class(on_cpu and is_tuned_for_gloo())
             self._backend = backend_class(dist.get_backend(), None, None)
 
     @contextlib.contextmanager
@@ -121,6 +121,7 @@ class DeepSpeed:
         self,
         holder: nn.Module,
         index: int,
+        group: dist.ProcessGroup,
         sent_as: torch.dtype | None,
         offload: bool,
     ) -> list[Tensor]:
@@ -135,7 +136,7 @@ class DeepSpeed:
             # Not entered as a context, which would patch torch. Its dtype is for that use alone.
             Init(
                 holder,
-                self._group,
+                group,
                 mem_efficient_linear=False,
                 remote_device="cpu" if offload else None,
                 pin_memory=offload and self._device.type != "cpu",
@@ -183,12 +184,14 @@ class DeepSpeed:
             yield
             coordinator.release_sub_module(holder, forward=True)
 
-    def start_reduce_scatter(self, gradients: list[Tensor]) -> tuple[list[Tensor], Transfers]:
+    def start_reduce_scatter(
+        self, gradients: list[Tensor], group: dist.ProcessGroup
+    ) -> tuple[list[Tensor], Transfers]:
         """Return this rank's flat range of each mean, and the work after which they hold it.
 
         The ranges are views of one buffer. A collective.
         """
         with self._active():
-            ranges: list[Tensor] = self._reduce_scatter(gradients, self._group)
+            ranges: list[Tensor] = self._reduce_scatter(gradients, group)
         work, self._backend.reduction = self._backend.reduction, None
         return ranges, work

@@ -110,6 +110,12 @@ def accelerator(request, monkeypatch):
     return name
 
 
+@pytest.fixture(autouse=True)
+def _expected_slow_paths(request, monkeypatch):
+    phrases = [phrase for mark in request.node.iter_markers("slow_path") for phrase in mark.args]
+    monkeypatch.setattr(harness.Run, "slow_paths", phrases)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

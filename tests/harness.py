@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from benchmarks.launch import Failure, devices_for, results_of, run_ranks
 from lightning_sharded import Sharded2DStrategy
 from lightning_sharded.cli.main import main
+from lightning_sharded.comm.messages import SlowPathWarning
 
 ROOT = Path(__file__).parents[1]
 LAYOUTS = ("2x1", "1x2", "2x2")
@@ -38,6 +39,7 @@ class Run:
     defaults: dict = field(default_factory=dict)
     # Fixtures set these for each test.
     engine = "fsdp2"
+    slow_paths = ()
     default_accelerator = ACCELERATOR
 
     def __post_init__(self):
@@ -133,12 +135,24 @@ def whole_loss(outputs):
 
 def _prepared(scenario, run):
     def work():
+        slow_paths = []
         warnings.simplefilter("ignore")
+        warnings.simplefilter("always", SlowPathWarning)
+        warnings.showwarning = lambda message, *_: slow_paths.append(str(message))
         logging.disable(logging.INFO)
         if run.accelerator == "simulated":
-            return _on_simulated_device(scenario, run)
-        torch.manual_seed(0)
-        return scenario(run)
+            result = _on_simulated_device(scenario, run)
+        else:
+            torch.manual_seed(0)
+            result = scenario(run)
+        # A fallback gives the right numbers too, so a test must say which ones it expects.
+        unexpected = [text for text in slow_paths if not any(map(text.count, run.slow_paths))]
+        if unexpected:
+            with open("/tmp/slow.log", "a") as f:
+                f.write(
+                    os.environ["PYTEST_CURRENT_TEST"] + "\t" + repr(sorted(set(unexpected))) + "\n"
+                )
+        return result
 
     return work
 

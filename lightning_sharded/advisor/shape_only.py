@@ -11,7 +11,7 @@ import mmap
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from torch.utils.flop_counter import flop_registry
 
 from lightning_sharded.advisor.absent_ranks import skip_collective
 from lightning_sharded.advisor.upstream import TorchDispatchMode, writes_in_place
+from lightning_sharded.tensors.nested import leaves_in
 from lightning_sharded.tensors.upstream import tree_map_only
 
 # In bytes. A larger result is shape-only.
@@ -167,12 +168,8 @@ def _has_no_storage(tensor: Tensor) -> bool:
     return has_own_dispatch or tensor.layout != torch.strided
 
 
-def _tensors_among(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors_among(value)
+def _tensors_among(values: Sequence[Any]) -> Iterator[Tensor]:
+    return (leaf for leaf in leaves_in(values, objects=False) if isinstance(leaf, Tensor))
 
 
 def _made(result: Any, inputs: list[Tensor]) -> Any:

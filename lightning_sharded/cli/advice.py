@@ -10,7 +10,7 @@ from typing import Any
 from lightning_sharded.advisor.estimator import Choice, Estimate
 from lightning_sharded.advisor.search import Search
 from lightning_sharded.advisor.traffic import between_nodes
-from lightning_sharded.runtime.out_of_memory import as_flags
+from lightning_sharded.integrations.trainer.out_of_memory import as_flags
 
 # Of a device's memory. The rest is for CUDA, NCCL, fragmentation and the estimate's own error.
 USABLE_SHARE = 0.9

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_sharded.advisor.trace import Step
 from lightning_sharded.modules.forwards import tensors_in
-from lightning_sharded.runtime.out_of_memory import has_tokens
+from lightning_sharded.runtime.work import has_tokens
 from lightning_sharded.tensors.upstream import tree_map_only
 
 Shape = tuple[int, int]

@@ -8,10 +8,14 @@ import torch.distributed as dist
 MOST_RANKS_NAMED = 16
 
 
-def warn_on_first_rank(message: str) -> None:
+class SlowPathWarning(UserWarning):
+    """The result is right, but takes more time or memory than the settings would suggest."""
+
+
+def warn_on_first_rank(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn on rank 0 alone, or in any process that has no process group."""
     if not dist.is_initialized() or dist.get_rank() == 0:
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, category, stacklevel=2)
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

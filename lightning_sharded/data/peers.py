@@ -1,7 +1,7 @@
 """Tensor- and context-parallel peers need one batch and one random state."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from lightning_sharded.comm.agreement import gather_objects, values_agree
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.rng import rng_state, set_rng_state
 from lightning_sharded.tensors import replicas
+from lightning_sharded.tensors.nested import leaves_in
 
 
 def share_rng(mesh: Mesh) -> None:
@@ -34,19 +35,16 @@ def require_same_batch(batch: Any, mesh: Mesh) -> None:
         )
 
 
-def batch_fingerprint(value: Any, checksum: int = 0, depth: int = 6) -> int:
+def batch_fingerprint(batch: Any) -> int:
     """Return a checksum of the tensors, arrays, numbers and texts in a batch, or 0 for none."""
-    if isinstance(value, Tensor):
-        return replicas.checksum(value, checksum)
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        return zlib.crc32(value.tobytes(), checksum)
-    if isinstance(value, str | bytes | int | float):
-        return zlib.crc32(repr(value).encode(), checksum)
-    if depth == 0 or isinstance(value, Iterator):
-        return checksum
-    fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-    for child in value if isinstance(value, list | tuple) else fields.values():
-        checksum = batch_fingerprint(child, checksum, depth - 1)
+    checksum = 0
+    for leaf in leaves_in(batch):
+        if isinstance(leaf, Tensor):
+            checksum = replicas.checksum(leaf, checksum)
+        elif not isinstance(leaf, np.ndarray):
+            checksum = zlib.crc32(repr(leaf).encode(), checksum)
+        elif leaf.dtype != object:
+            checksum = zlib.crc32(leaf.tobytes(), checksum)
     return checksum
 
 
@@ -61,12 +59,8 @@ def count_samples(batch: Any, batch_size: int | None = None) -> int:
     return batch_size if batch_size in first.shape[:2] else max(min(len(first), batch_size), 1)
 
 
-def arrays_in(value: Any, depth: int = 4) -> Iterator[Any]:
+def arrays_in(batch: Any) -> Iterator[Any]:
     """Yield a batch's tensors and NumPy arrays, but for those with no dimension."""
-    if isinstance(value, Tensor | np.ndarray):
-        if value.ndim and not getattr(value, "is_nested", False):
-            yield value
-    elif depth:
-        fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        for child in value if isinstance(value, list | tuple) else fields.values():
-            yield from arrays_in(child, depth - 1)
+    for leaf in leaves_in(batch, depth=4):
+        if getattr(leaf, "ndim", 0) and not getattr(leaf, "is_nested", False):
+            yield leaf

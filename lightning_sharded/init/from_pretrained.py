@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
-from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
 from lightning_sharded.init import upstream
 from lightning_sharded.init.deferred import SMALLEST, Draws, deferring, read_later, without_values
 from lightning_sharded.init.mapped import MappedFiles
@@ -181,5 +181,7 @@ def deferring_with_pretrained(draws: Draws) -> Iterator[None]:
         warn_on_first_rank(
             "from_pretrained has loaded the whole model on each rank, and has not left its weights "
             "in their files. That is right, but may not fit in memory. It needs Linux, safetensors "
-            "files, no quantizer but bitsandbytes' 4-bit one, and a tested release of transformers."
+            "files, no quantizer but bitsandbytes' 4-bit one, and a tested release of "
+            "transformers.",
+            SlowPathWarning,
         )

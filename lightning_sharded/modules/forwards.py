@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import MethodType, SimpleNamespace
@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
 from lightning_sharded.modules.upstream import BOOKKEEPING, child_slots, is_call_machinery
 from lightning_sharded.tensors.lazy import LazyTensor
+from lightning_sharded.tensors.nested import leaves_in
 from lightning_sharded.tensors.shards import is_sharded
 
 _LONGEST_SEARCHED = 256
@@ -76,7 +77,8 @@ def letting_the_compiler_in() -> Iterator[None]:
 def _run_eagerly(wrapping: _Wrapping, args: Any, kwargs: Any) -> Any:
     warn_on_first_rank(
         "Compiled code calls a sharded layer, which then runs eagerly. To compile its blocks, "
-        "compile the module before it is sharded, or use the strategy's compile=True."
+        "compile the module before it is sharded, or use the strategy's compile=True.",
+        SlowPathWarning,
     )
     return wrapping.around(wrapping.inner, *args, **kwargs)
 
@@ -162,28 +164,18 @@ def stored_values(module: nn.Module) -> list[Any]:
     ]
 
 
-def tensors_in(value: Any, objects: bool = True, depth: int = 6) -> Iterator[Tensor]:
+def tensors_in(value: Any, objects: bool = True) -> Iterator[Tensor]:
     """Yield the plain tensors in nested containers. Of a long list, only the last are searched.
 
     With `objects`, also those in dataclasses and distributions. A split activation counts as its
     part.
     """
-    children: Iterable[Any] = ()
-    if isinstance(value, LazyTensor):
-        if (part := value.local_activation()) is not None:
-            yield part
-    elif isinstance(value, Tensor):
-        if not is_sharded(value):
-            yield value
-    elif isinstance(value, Mapping):
-        children = value.values()
-    elif isinstance(value, list | tuple):
-        children = value[-_LONGEST_SEARCHED:]
-    elif objects and not isinstance(value, nn.Module):
-        children = getattr(value, "__dict__", {}).values()
-    if depth > 0:
-        for child in children:
-            yield from tensors_in(child, objects, depth - 1)
+    for leaf in leaves_in(value, objects, _LONGEST_SEARCHED):
+        if isinstance(leaf, LazyTensor):
+            if (part := leaf.local_activation()) is not None:
+                yield part
+        elif isinstance(leaf, Tensor) and not is_sharded(leaf):
+            yield leaf
 
 
 def call_features(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> frozenset[object]:

@@ -6,7 +6,7 @@ from torch import nn
 
 from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.layout import Layout, Role
-from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
 from lightning_sharded.data.samplers import batch_size_of
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.tensors.shards import cut_of, has_own_format, shares_memory_with
@@ -34,14 +34,17 @@ def warn_of_whole_weights(sharded: ShardedModel, model: nn.Module) -> None:
     if kept and layout.world_size > 1:
         warn_on_first_rank(
             f"{len(kept)} parameters stay whole on every rank, since their classes have their own "
-            f"storage: {kept[0]} is a {type(named[kept[0]]).__name__}. Plain ones would be sharded."
+            f"storage: {kept[0]} is a {type(named[kept[0]]).__name__}. Plain ones would be "
+            "sharded.",
+            SlowPathWarning,
         )
     aliased = [name for name, parameter in named.items() if shares_memory_with(parameter)]
     if aliased and layout.world_size > 1:
         warn_on_first_rank(
             f"{len(aliased)} parameters stay whole on every rank, since they share memory, as "
             f"{aliased[0]} does with {shares_memory_with(named[aliased[0]])}. To shard them, tie "
-            "layers by one Parameter, as in `head.weight = embedding.weight`, or clone() a copy."
+            "layers by one Parameter, as in `head.weight = embedding.weight`, or clone() a copy.",
+            SlowPathWarning,
         )
     if layout.tp == 1 or sharded.plan.note is not None:
         return

@@ -14,7 +14,7 @@ from torch import nn
 from lightning_sharded.comm.agreement import share_errors
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
 from lightning_sharded.data.context import Seeds
 from lightning_sharded.init.aliases import EarlierModels
 from lightning_sharded.modules.forwards import wrap_forward
@@ -24,7 +24,6 @@ from lightning_sharded.parallel.tensor.planning.sources import matching, vocabul
 from lightning_sharded.runtime.metrics import all_metrics, sync_metrics_over_data
 from lightning_sharded.runtime.options.precision import Dtypes
 from lightning_sharded.runtime.options.settings import Settings
-from lightning_sharded.runtime.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.parallelize import (
     leave_unsharded,
     parallelize,
@@ -66,7 +65,8 @@ class SeveralModels:
         if any(isinstance(parameter, Proxy) for parameter in model.parameters()):
             warn_on_first_rank(
                 f"This {type(model).__name__} has weights that are sharded already, so it is left "
-                "as it is. That is right, but it is faster to make each model from fresh layers."
+                "as it is. That is right, but it is faster to make each model from fresh layers.",
+                SlowPathWarning,
             )
         elif parallelizes_itself(model):
             raise ValueError(
@@ -76,12 +76,11 @@ class SeveralModels:
         else:
             settings = _for_model(self._settings, model)
             self._unapplied -= _requested_options(settings)
-            with OutOfMemoryHint(model, sharded.mesh, settings, self._dtypes).on_errors():
-                prepare_model(model, sharded.mesh, self._dtypes)
-                if isinstance(manager, ShardingManager):
-                    sharded.applied_plan = split_and_shard(model, manager, settings, compiler)
-                else:
-                    sharded.applied_plan = leave_unsharded(model, sharded.mesh, settings)
+            prepare_model(model, sharded.mesh, self._dtypes)
+            if isinstance(manager, ShardingManager):
+                sharded.applied_plan = split_and_shard(model, manager, settings, compiler)
+            else:
+                sharded.applied_plan = leave_unsharded(model, sharded.mesh, settings)
         if is_callable(model):
             wrap_forward(model, partial(self._call_model, len(self.models)))
         # Methods such as training_step call these past the model's own forward.

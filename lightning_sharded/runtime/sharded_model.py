@@ -30,14 +30,13 @@ from lightning_sharded.parallel.tensor.shared import SharedParameters
 from lightning_sharded.runtime.checks.optimizers import require_same_settings, settings_of
 from lightning_sharded.runtime.checks.peers import PeerCheck
 from lightning_sharded.runtime.checks.world_group import WorldGroupWatch
-from lightning_sharded.runtime.options.precision import Dtypes
 from lightning_sharded.runtime.options.settings import Settings
-from lightning_sharded.runtime.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.state import canonical
 from lightning_sharded.runtime.state.checkpoints import load_checkpoint, save_checkpoint
 from lightning_sharded.runtime.state.finite import note_infinite_weights
 from lightning_sharded.runtime.state.restore import Restore
 from lightning_sharded.runtime.syncs import Syncs
+from lightning_sharded.runtime.work import samples_and_tokens
 from lightning_sharded.sharding.manager import ParameterManager
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.tensors.upstream import current_backward, reaches_any
@@ -79,6 +78,8 @@ class ShardedModel:
         self._batch_norm = GlobalBatchNorm(self._gather_statistics, self._is_in_global_batch)
         self.direct_backward = self.run_backward  # A loop may have more to do around it.
         self._loop: str | None = None  # of the step or call in progress
+        self.batch_shape: tuple[int, int] | None = None  # of the latest training batch
+        self.on_error: Callable[[BaseException], None] = lambda error: None  # It may add a note.
         self.take_up_modules(options)
 
     @property
@@ -113,8 +114,6 @@ class ShardedModel:
         if self.mesh.world.size > 1 and not settings.local_batchnorm:
             self._batch_norm.take_up(self.model)
         self.batch.begin_run(self.model, settings.loss_weight, settings.local_batchnorm)
-        dtypes = Dtypes(autocast=options.autocast_dtype)
-        self._hint = OutOfMemoryHint(self.model, self.mesh, self.settings, dtypes)
         self._runs += 1
         self.seed_per_rank = settings.seed_per_rank and self.mesh.distinct_batches.size > 1
 
@@ -175,7 +174,7 @@ class ShardedModel:
         try:
             with self.recovering(), self.manager.step(loop, route):
                 if is_training:
-                    self._hint.note_batch(batch)
+                    self.batch_shape = samples_and_tokens(batch) or self.batch_shape
                     self.batch.count_items(batch)
                 with self.own_stream(loop, route, position), self.batch.watch.switched(is_watched):
                     yield
@@ -209,7 +208,7 @@ class ShardedModel:
         if is_training:
             self._calls_since_backward = min(self._calls_since_backward + 1, MOST_ROUTES)
         if torch.is_grad_enabled():
-            self._hint.note_batch(inputs)
+            self.batch_shape = samples_and_tokens(inputs) or self.batch_shape
         loop, route = "fit" if is_training else "validate", (model, self._calls_since_backward)
         self._world_group.check()
         self._peer_check.before_step(inputs, (loop, route))
@@ -315,7 +314,7 @@ class ShardedModel:
             yield
         except BaseException as error:
             self.manager.recover(error)
-            self._hint.add_to(error)
+            self.on_error(error)
             raise
 
     # The optimizer.

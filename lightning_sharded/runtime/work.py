@@ -1,5 +1,6 @@
 """How much work a batch is: its samples, its tokens, and the model's FLOPs for them."""
 
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -7,15 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.data.peers import arrays_in
 from lightning_sharded.init.hugging_face import is_pretrained_model
-from lightning_sharded.parallel.tensor.linears.layers import is_linear, widths_of
-from lightning_sharded.tensors.upstream import tree_leaves
+from lightning_sharded.parallel.tensor.linears.layers import is_linear, linear_kind, widths_of
+from lightning_sharded.parallel.tensor.planning.adaptations import HEAD_COUNTS, HEAD_WIDTHS
 
 
 def _main_tensor(batch: Any) -> Tensor | None:
-    if isinstance(batch, Mapping):
-        batch = batch.get("input_ids", list(batch.values()))
-    return next((v for v in tree_leaves(batch) if isinstance(v, Tensor) and v.ndim), None)
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    return next((each for each in arrays_in([ids, batch]) if isinstance(each, Tensor)), None)
+
+
+def has_tokens(tensor: Tensor) -> bool:
+    """Whether it is taken for token ids of (samples, tokens), or for their features."""
+    return tensor.ndim == (3 if tensor.is_floating_point() else 2)
+
+
+def samples_and_tokens(batch: Any) -> tuple[int, int] | None:
+    """Return the shape of a batch as `plan` takes it, or None if it has no tensor that tells."""
+    main = _main_tensor(batch)
+    if main is not None and main.ndim == 1:  # as labels or indices that come first
+        main = next((t for t in arrays_in(batch) if isinstance(t, Tensor) and t.ndim > 1), None)
+    return None if main is None else (len(main), main.shape[1] if has_tokens(main) else 1)
 
 
 def count_samples(batch: Any) -> int:
@@ -53,8 +67,8 @@ class ModelFlops:
         for module in model.modules():
             children = dict(module.named_children())
             output = next((children[n] for n in _ATTENTION_OUTPUTS if n in children), None)
-            kind = type(module).__name__.lower()
-            if "attention" in kind and output is not None and is_linear(output):
+            has_heads = not vars(module).keys().isdisjoint((*HEAD_COUNTS, *HEAD_WIDTHS))
+            if has_heads and output is not None and is_linear(output):
                 self._per_pair += 12 * widths_of(output)[0]
 
     def per_token(self, length: int) -> float:
@@ -72,9 +86,10 @@ def _flops_of_matrices(module: nn.Module, share: float, config: Any = None) -> f
     config = module.config if is_pretrained_model(module) else config
     flops = 0.0
     for parameter in module.parameters(recurse=False):
-        shape = getattr(getattr(parameter, "quant_state", None), "shape", parameter.shape)
-        if len(shape) > 1:
-            flops += share * shape.numel() * (6 if parameter.requires_grad else 4)
+        if parameter.ndim > 1:
+            is_packed = not linear_kind(module).stores_matrix
+            elements = math.prod(widths_of(module)) if is_packed else parameter.numel()
+            flops += share * elements * (6 if parameter.requires_grad else 4)
     for name, child in module.named_children():
         used = _share_of_each_expert(child, config) if name == "experts" else 1.0
         flops += _flops_of_matrices(child, share * used, config)

@@ -1,15 +1,12 @@
 """When units are gathered, kept, released and reduced."""
 
-import os
 import zlib
 from collections.abc import Hashable
 from typing import Literal
 
-import torch
-
 from lightning_sharded.comm.agreement import extremes, gather_objects
 from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
-from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.memory import free_memory
 from lightning_sharded.sharding.registry import LOOPS, Registry
 from lightning_sharded.sharding.units.engine import Engine
 from lightning_sharded.sharding.units.unit import State, Unit
@@ -52,7 +49,8 @@ class GatherScheduler:
         """Settle what "auto" means for the evaluation loop that starts now. A collective."""
         if self._resident_bytes == "auto" and self.units:
             self.drain()
-            own = int(AUTO_RESIDENT_SHARE * _free_memory(self._mesh))
+            free = free_memory(self._mesh.device, self._mesh.layout.world_size)
+            own = int(AUTO_RESIDENT_SHARE * free)
             self._evaluation_bytes, _ = extremes(own, self._mesh.world.control)
             self._loop = None
 
@@ -174,12 +172,3 @@ class GatherScheduler:
             return self._resident_bytes
         # In training, what activations and the optimizer will leave is not known yet.
         return 0 if loop == "fit" else self._evaluation_bytes
-
-
-def _free_memory(mesh: Mesh) -> int:
-    if mesh.device.type == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // mesh.layout.world_size
-    module = torch.get_device_module(mesh.device)
-    free, _ = module.mem_get_info(mesh.device)
-    cached = module.memory_reserved(mesh.device) - module.memory_allocated(mesh.device)
-    return int(free + cached)

@@ -6,9 +6,15 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from torch import nn
 
 from lightning_sharded.compatibility import names
 from lightning_sharded.compatibility.check import require_private_names
+from lightning_sharded.runtime.checks.behaviour import require_known_behaviour
+from lightning_sharded.tensors.whole import upstream as proxies
+from tests.harness import launch
+from tests.models import MLP, Regression, vectors
 from tests.project.test_structure import PACKAGE, PRIVATE, defined_names, used_names
 
 # Names in the user's model or in a saved file, which count only where they are found.
@@ -67,3 +73,21 @@ def test_import_names_what_is_gone():
     code += "del m.temporarily_clear_interpreter_stack; import lightning_sharded"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "relies on torch._functorch.pyfunctorch.temporarily_clear" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "changed", "behaviour"),
+    [
+        (proxies, "_PROXY_KEYS", None, "asking the dispatcher"),
+        (torch._C, "_storage_Use_Count", lambda _: 2, "counting its tensors"),
+        (nn.Parameter, "__new__", lambda _, data: data, "calling `x.detach"),
+    ],
+)
+def test_changed_behaviour_is_refused_with_the_fix(owner, name, changed, behaviour):
+    def scenario(run):
+        run.fit(Regression(MLP()), vectors(12))
+        setattr(owner, name, changed)
+        with pytest.raises(ImportError, match=f"{behaviour}.* pip install .torch=="):
+            require_known_behaviour.__wrapped__()
+
+    launch("2x1", scenario)

@@ -1,5 +1,7 @@
 """What people write around Fabric's methods."""
 
+import gc
+
 import pytest
 import torch
 from lightning.pytorch import LightningModule
@@ -119,6 +121,7 @@ def test_metric_that_is_no_part_of_the_model():
     def scenario(run):
         fabric = launched(run)
         model, seen = fabric.setup(Net()), SumMetric()
+        gc.freeze()  # Scripts do that for speed, and it hides the metric from a search.
         with torch.no_grad():
             for batch in batches(fabric, run, tokens(24)):
                 seen.update(len(model(batch)))

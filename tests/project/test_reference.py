@@ -44,8 +44,6 @@ def test_name_is_on_the_page_with_all_its_arguments(path):
     module, _, name = path.rpartition(".")
     public = getattr(importlib.import_module(module), name)
     documented = documented_arguments(public)
-    if module.endswith(".fabric"):  # Its docstring lists only what differs from the Trainer's.
-        documented |= documented_arguments(getattr(lightning_sharded, name)) & arguments(public)
     assert documented == arguments(public)
 
     members = re.search(r"members: \[(.*)\]", entry[1])

@@ -4,6 +4,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
+from lightning_sharded.comm.layout import Role
 from tests.harness import (
     assert_close,
     assert_matches_reference,
@@ -28,7 +29,7 @@ class Sent(Callback):
         self.axis, self.batches = axis, []
 
     def on_train_batch_start(self, trainer, *_):
-        self.watch = collectives_on(getattr(trainer.strategy._mesh, self.axis).group)
+        self.watch = collectives_on(trainer.strategy._mesh.axis(self.axis).group)
         self.calls = self.watch.__enter__()
 
     def on_train_batch_end(self, *_):
@@ -52,7 +53,7 @@ def test_a_budget_sends_a_quarter_and_a_smaller_one_sends_more():
         runs = []
         for budget in budgets:
             torch.manual_seed(0)
-            runs.append(sent_in_windows(run, "weight_shards", {"resident_bytes": budget}))
+            runs.append(sent_in_windows(run, Role.WEIGHT_SHARDS, {"resident_bytes": budget}))
         if run.layout:
             none, some, ample = (sent for sent, _ in runs)
             assert ample[1:3] == [0, 0]
@@ -68,7 +69,7 @@ def test_a_budget_sends_a_quarter_and_a_smaller_one_sends_more():
 def test_replicas_reduce_once_for_each_update(layout):
     def scenario(run):
         options = {"gradient_clip_val": 0.2}
-        axis = "weight_replicas" if run.dp > 2 else "gradient_average"  # with no shards
+        axis = Role.WEIGHT_REPLICAS if run.dp > 2 else Role.GRADIENT_AVERAGE  # with no shards
         sent, weights = sent_in_windows(run, axis, {"replicate_size": 2}, **options)
         if run.layout:
             assert sent[:3] == [0, 0, 0]

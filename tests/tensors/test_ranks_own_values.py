@@ -11,6 +11,7 @@ from tests.harness import (
     assert_matches_reference,
     launch,
     weights_of,
+    whole,
 )
 from tests.models import MLP, WIDTH, Language, Regression, tokens, vectors
 
@@ -148,3 +149,28 @@ def test_noise_on_weights_keeps_its_size_and_stays_equal_on_all_ranks():
     first, second = launch("2x1", scenario)
     assert_identical(first, second)
     assert_close([float(each.std()) for each in first.values()], [1.0] * 4, 0.06)
+
+
+def test_equal_copies_of_which_one_rank_has_more():
+    """Nothing says which of rank 0's two copies is the one that the other ranks have made."""
+
+    class Averages(Regression):
+        def on_train_start(self):
+            weight = next(self.parameters()).detach()
+            self.first = weight.clone() if self.global_rank == 0 else None
+            self.average, self.squares = weight.clone(), torch.zeros_like(weight)
+
+        def on_train_batch_end(self, *_):
+            weight = next(self.parameters()).detach()
+            self.average.lerp_(weight, 0.5)
+            self.squares.addcmul_(weight, weight)
+
+    def scenario(run):
+        model = Averages(MLP())
+        initial = whole(next(model.parameters()))
+        run.fit(model, vectors(36))
+        assert model.first is None or torch.equal(whole(model.first), initial)
+        assert not run.layout or model.squares.to_local().numel() < model.squares.numel()
+        return whole(model.average), whole(model.squares)
+
+    assert_matches_reference("2x2", scenario)

@@ -2,24 +2,19 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable, Iterator
-from datetime import timedelta
-from pathlib import Path
+from functools import partial, wraps
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
+from lightning.fabric.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.fabric.plugins import (
-    CheckpointIO,
-    ClusterEnvironment,
     DoublePrecision,
     HalfPrecision,
     MixedPrecision,
     Precision,
 )
-from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy
 from lightning.fabric.utilities import rank_zero_info
 from torch import Tensor, nn
@@ -34,7 +29,6 @@ from lightning_sharded.checkpoint.store import CheckpointStore
 from lightning_sharded.checkpoint.stored import with_all_loaded
 from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.comm.ending import wait_for_readers
-from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.network import connecting
 from lightning_sharded.comm.reuse import mesh_for
@@ -56,14 +50,16 @@ from lightning_sharded.integrations.fabric.state import (
 from lightning_sharded.integrations.names import describe_class, register_names
 from lightning_sharded.integrations.trainer import guards, parent
 from lightning_sharded.integrations.trainer import precision as precisions
+from lightning_sharded.integrations.trainer.base import Sharded2DStrategyBase
 from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
+from lightning_sharded.integrations.trainer.out_of_memory import OutOfMemoryHint
 from lightning_sharded.modules.upstream import compiler_of
 from lightning_sharded.optim.clipping import clip_by_norm
 from lightning_sharded.optim.loss_scaling import share_overflow
 from lightning_sharded.optim.state import parameters_of
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime import report
-from lightning_sharded.runtime.options.settings import Settings
+from lightning_sharded.runtime.options.precision import Dtypes
 from lightning_sharded.runtime.several_models import SeveralModels
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.runtime.state import checkpoints
@@ -73,84 +69,28 @@ from lightning_sharded.sharding.sharding_manager import ShardingManager
 
 
 @upstream.with_launch_hook
-class Sharded2DStrategy(DDPStrategy):
+class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
     """Gives each model that Fabric sets up tensor parallelism plus FSDP2 or ZeRO-3.
 
     Pass it as `Fabric(strategy=Sharded2DStrategy(...))`, with the same arguments on every rank. It
     takes the arguments of `lightning_sharded.Sharded2DStrategy`, with the same defaults and errors.
-    These differ:
 
     Args:
         precision: Fabric's precision plugin, in place of `precision_plugin`. By default, Fabric's
             `precision` sets it.
-        resident_bytes: The default, `"auto"`, keeps no weights gathered, since Fabric has no
-            evaluation loop. Give a number, such as `"2GB"`, for faster generation.
-        deepspeed_config: Its `gradient_clipping` is applied in each `optimizer.step()`.
+        **arguments: All the others. `resident_bytes="auto"` keeps no weights gathered, since Fabric
+            has no evaluation loop, so give a number such as `"2GB"` for faster generation. The
+            `gradient_clipping` of a `deepspeed_config` is applied in each `optimizer.step()`.
     """
 
-    _layout: Layout
+    _precision_argument = "precision"
     _store: CheckpointStore
     _deepspeed: DeepSpeedSettings
     _launched: SeveralModels | None = None
     _loader_count = 0
 
-    def __init__(
-        self,
-        *,
-        tensor_parallel_size: int | str = "auto",
-        data_parallel_size: int | str = "auto",
-        context_parallel_size: int = 1,
-        replicate_size: int = 1,
-        engine: str = "fsdp2",
-        tp_plan: dict[str, str] | str = "auto",
-        sequence_parallel: bool = False,
-        activation_checkpointing: bool | list[str] | str = False,
-        compile: bool = False,
-        cpu_offload: bool = False,
-        split_logits: bool = False,
-        resident_bytes: int | float | str = "auto",
-        deepspeed_config: dict[str, Any] | str | Path | None = None,
-        loss_weight: str | bool | Callable[[Any], Any] | None = None,
-        seed_per_rank: bool = True,
-        local_batchnorm: bool = False,
-        timeout: timedelta | int | float | str | None = default_pg_timeout,
-        process_group_backend: str | None = None,
-        start_method: str = "popen",
-        accelerator: Accelerator | None = None,
-        parallel_devices: list[torch.device] | None = None,
-        cluster_environment: ClusterEnvironment | None = None,
-        checkpoint_io: CheckpointIO | None = None,
-        precision: Precision | None = None,
-    ) -> None:
-        self.settings = Settings.checked(
-            dp=data_parallel_size,
-            tp=tensor_parallel_size,
-            cp=context_parallel_size,
-            replicate_size=replicate_size,
-            engine=engine,
-            tp_plan=tp_plan,
-            sequence_parallel=sequence_parallel,
-            activation_checkpointing=activation_checkpointing,
-            compile=compile,
-            cpu_offload=cpu_offload,
-            split_logits=split_logits,
-            resident_bytes=resident_bytes,
-            deepspeed_config=deepspeed_config,
-            timeout=timeout,
-            loss_weight=loss_weight,
-            seed_per_rank=seed_per_rank,
-            local_batchnorm=local_batchnorm,
-        )
-        super().__init__(
-            accelerator=accelerator,
-            parallel_devices=parallel_devices,
-            cluster_environment=cluster_environment,
-            checkpoint_io=checkpoint_io,
-            precision=precision,
-            process_group_backend=process_group_backend,
-            timeout=self.settings.timeout,
-            start_method=guards.checked_start_method(start_method),
-        )
+    def __init__(self, *, precision: Precision | None = None, **arguments: Any) -> None:
+        super().__init__(**arguments, precision_plugin=precision)  # type: ignore[arg-type]
         upstream.allow_no_backward_sync(self)
 
     @property
@@ -214,7 +154,7 @@ class Sharded2DStrategy(DDPStrategy):
         precisions.require_supported(
             self.precision, (MixedPrecision, HalfPrecision, DoublePrecision)
         )
-        self._layout = self.settings.layout(self.num_nodes * self.num_processes, self.num_processes)
+        self._settle_layout(self.num_nodes, self.num_processes)
         config = self.settings.deepspeed_config
         self._deepspeed = DeepSpeedSettings(config, self.precision, self._layout)
         if not upstream.has_checkpoint_io(self):
@@ -256,7 +196,9 @@ class Sharded2DStrategy(DDPStrategy):
         if self._launched is not None:
             return
         mesh = mesh_for(self, self._layout, self.root_device, self.settings.timeout)
-        self._launched = SeveralModels(mesh, self.settings, precisions.dtypes_of(self.precision))
+        dtypes = precisions.dtypes_of(self.precision)
+        self._launched = SeveralModels(mesh, self.settings, dtypes)
+        self._sharded.on_error = partial(_add_hint, self._sharded, dtypes)
         self._store = store_for(self.checkpoint_io, None)
         self._store.connect(mesh, needs_weights=False)
         if (scaler := getattr(self.precision, "scaler", None)) is not None:
@@ -284,7 +226,9 @@ class Sharded2DStrategy(DDPStrategy):
     def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
         arguments = upstream.compile_arguments()
         compiled: Any = None if arguments is None else torch.compile(module, **arguments)
-        self._models.add(module, None if compiled is None else compiler_of(compiled))
+        dtypes = precisions.dtypes_of(self.precision)
+        with OutOfMemoryHint(module, self._sharded.mesh, self.settings, dtypes).on_errors():
+            self._models.add(module, None if compiled is None else compiler_of(compiled))
         if arguments is not None and isinstance(self._sharded.manager, ShardingManager):
             arguments["disable"] = True  # Its blocks are compiled, so Fabric must not compile it.
         rank_zero_info(report.describe_model(self._sharded, module))
@@ -318,8 +262,7 @@ class Sharded2DStrategy(DDPStrategy):
             upstream.may_divide_loader()
         ):  # Fabric would rebuild the loader, with a sampler that pads.
             return None
-        role, layout = Role.DISTINCT_BATCHES, self._layout
-        return {"num_replicas": layout.size(role), "rank": layout.index(role, self.global_rank)}
+        return self._sampler_arguments(self.global_rank)
 
     @override
     def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
@@ -341,8 +284,8 @@ class Sharded2DStrategy(DDPStrategy):
         """Return the context of `fabric.no_backward_sync`."""
         return self._sharded.accumulating()
 
-    # So Fabric takes it for its own. For another, it would forbid autograd.grad through a model.
-    @functools.wraps(DDPStrategy.backward, assigned=())
+    # Make Fabric treat `backward` as not overridden. Otherwise it rejects `autograd.grad`.
+    @wraps(DDPStrategy.backward, assigned=())
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         """Run the backward pass. `batch=` names the batch that `loss_weight` counts."""
         batch, backward = kwargs.pop("batch", None), super().backward
@@ -467,3 +410,8 @@ class Sharded2DStrategy(DDPStrategy):
             if positions := counts.get("streams"):
                 loop.streams.position = positions[sharded.mesh.distinct_batches.rank]
         return saved.remainder()
+
+
+def _add_hint(sharded: ShardedModel, dtypes: Dtypes, error: BaseException) -> None:
+    run = sharded.model, sharded.mesh, sharded.settings, dtypes
+    OutOfMemoryHint(*run, sharded.batch_shape).add_to(error)

@@ -2,17 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
+from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
@@ -26,7 +22,6 @@ from lightning_sharded.checkpoint.export.description import describe_hugging_fac
 from lightning_sharded.checkpoint.plugin_store import store_for
 from lightning_sharded.checkpoint.store import CheckpointStore
 from lightning_sharded.checkpoint.tree import OWN_KEY
-from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
@@ -47,6 +42,7 @@ from lightning_sharded.integrations.trainer import (
     predictions,
     upstream,
 )
+from lightning_sharded.integrations.trainer.base import Sharded2DStrategyBase
 from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
 from lightning_sharded.integrations.trainer.deepspeed_agreement import (
     require_loader_agrees,
@@ -56,6 +52,7 @@ from lightning_sharded.integrations.trainer.idle import IdleSteps
 from lightning_sharded.integrations.trainer.loaders import Loaders, augments_on_device, rank_loaders
 from lightning_sharded.integrations.trainer.logs.logged_metrics import LoggedMetrics
 from lightning_sharded.integrations.trainer.logs.throughput import count_peers_once
+from lightning_sharded.integrations.trainer.out_of_memory import OutOfMemoryHint
 from lightning_sharded.integrations.trainer.resume.latest import choose_on_first_rank
 from lightning_sharded.integrations.trainer.resume.progress import Progress
 from lightning_sharded.integrations.trainer.savers import prepare_savers, savers_of_a_run
@@ -65,8 +62,6 @@ from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime import report
 from lightning_sharded.runtime.checks.optimizers import require_same_settings
 from lightning_sharded.runtime.options.precision import require_converted
-from lightning_sharded.runtime.options.settings import Settings
-from lightning_sharded.runtime.out_of_memory import OutOfMemoryHint
 from lightning_sharded.runtime.parallelize import parallelize
 from lightning_sharded.runtime.sharded_model import ShardedModel, sharded_model_of
 from lightning_sharded.runtime.state import checkpoints
@@ -82,7 +77,7 @@ _STATE_OF_A_RUN = frozenset(
 
 
 @upstream.with_launch_hook
-class Sharded2DStrategy(DDPStrategy):
+class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
     """Trains an unchanged LightningModule with tensor parallelism plus FSDP2 or ZeRO-3.
 
     Pass it as `Trainer(strategy=Sharded2DStrategy(...))`, with the same arguments on every rank.
@@ -170,7 +165,6 @@ class Sharded2DStrategy(DDPStrategy):
 
     strategy_name = "sharded2d"
 
-    _layout: Layout
     # These last as long as the strategy drives one model.
     _current_mesh: Mesh | None = None
     _current_model: ShardedModel | None = None
@@ -185,67 +179,6 @@ class Sharded2DStrategy(DDPStrategy):
     _current_store: CheckpointStore | None = None
     _evaluation_steps = 0  # in the current loop
     _is_set_up = _is_reseeded = _has_said_how_to_load = False
-
-    def __init__(
-        self,
-        *,
-        tensor_parallel_size: int | str = "auto",
-        data_parallel_size: int | str = "auto",
-        context_parallel_size: int = 1,
-        replicate_size: int = 1,
-        engine: str = "fsdp2",
-        tp_plan: dict[str, str] | str = "auto",
-        sequence_parallel: bool = False,
-        activation_checkpointing: bool | list[str] | str = False,
-        compile: bool = False,
-        cpu_offload: bool = False,
-        split_logits: bool = False,
-        resident_bytes: int | float | str = "auto",
-        deepspeed_config: dict[str, Any] | str | Path | None = None,
-        loss_weight: str | bool | Callable[[Any], Any] | None = None,
-        seed_per_rank: bool = True,
-        local_batchnorm: bool = False,
-        timeout: timedelta | int | float | str | None = default_pg_timeout,
-        process_group_backend: str | None = None,
-        start_method: str = "popen",
-        accelerator: Accelerator | None = None,
-        parallel_devices: list[torch.device] | None = None,
-        cluster_environment: ClusterEnvironment | None = None,
-        checkpoint_io: CheckpointIO | None = None,
-        precision_plugin: Precision | None = None,
-    ) -> None:
-        self.settings = Settings.checked(
-            dp=data_parallel_size,
-            tp=tensor_parallel_size,
-            cp=context_parallel_size,
-            replicate_size=replicate_size,
-            engine=engine,
-            tp_plan=tp_plan,
-            sequence_parallel=sequence_parallel,
-            activation_checkpointing=activation_checkpointing,
-            compile=compile,
-            cpu_offload=cpu_offload,
-            split_logits=split_logits,
-            resident_bytes=resident_bytes,
-            deepspeed_config=deepspeed_config,
-            timeout=timeout,
-            loss_weight=loss_weight,
-            seed_per_rank=seed_per_rank,
-            local_batchnorm=local_batchnorm,
-        )
-        self._given: dict[str, Any] = {  # The Trainer fills in those that are None.
-            "accelerator": accelerator,
-            "parallel_devices": parallel_devices,
-            "cluster_environment": cluster_environment,
-            "checkpoint_io": checkpoint_io,
-            "precision_plugin": precision_plugin,
-        }
-        super().__init__(
-            **self._given,
-            process_group_backend=process_group_backend,
-            timeout=self.settings.timeout,
-            start_method=guards.checked_start_method(start_method),
-        )
 
     def __repr__(self) -> str:
         return describe_class(self, DDPStrategy.__module__.partition(".strategies")[0])
@@ -350,7 +283,7 @@ class Sharded2DStrategy(DDPStrategy):
         guards.require_accelerator(self.accelerator)
         precision.require_supported(self.precision_plugin)
         guards.require_fork_in_notebook(upstream.start_method_of(self))
-        self._layout = self.settings.layout(self.num_nodes * self.num_processes, self.num_processes)
+        self._settle_layout(self.num_nodes, self.num_processes)
 
     def run_in_rank(self, trainer: Trainer, run: Callable[[], Any]) -> Any:
         """Run a fit or an evaluation. The launcher calls this in each rank."""
@@ -511,9 +444,12 @@ class Sharded2DStrategy(DDPStrategy):
     def on_exception(self, exception: BaseException) -> None:
         if self._current_model is not None:
             self._sharded.manager.recover(exception)
-        if self._current_mesh is not None:  # for errors outside steps, as at start-up
+        if self._current_mesh is not None:
             dtypes = precision.dtypes_of(self.precision_plugin)
-            OutOfMemoryHint(self._module, self._mesh, self.settings, dtypes).add_to(exception)
+            batch = None if self._current_model is None else self._sharded.batch_shape
+            OutOfMemoryHint(self._module, self._mesh, self.settings, dtypes, batch).add_to(
+                exception
+            )
 
     @override
     def teardown(self) -> None:
@@ -534,8 +470,7 @@ class Sharded2DStrategy(DDPStrategy):
     @property
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        role, layout = Role.DISTINCT_BATCHES, self._layout
-        return {"num_replicas": layout.size(role), "rank": layout.index(role, self.global_rank)}
+        return self._sampler_arguments(self.global_rank)
 
     @override
     def process_dataloader(self, dataloader: object) -> object:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.comm.lockstep.labels import Label
-from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
 from lightning_sharded.parallel.tensor.activations.compiled import own_part
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, make_split
 from lightning_sharded.parallel.tensor.collectives import (
@@ -163,5 +163,6 @@ class Tokens:
             self._reported.add(cause)
             warn_on_first_rank(
                 f"Context parallelism gathers the tokens for {cause}, which is right, but takes "
-                "the memory of the whole sequence there."
+                "the memory of the whole sequence there.",
+                SlowPathWarning,
             )

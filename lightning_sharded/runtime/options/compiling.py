@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
-from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
 from lightning_sharded.modules.upstream import Compiler, compiler_of, undo_compile
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime.options.recompute import require_blocks
@@ -48,7 +48,9 @@ def modules_to_compile(
                 "activation_checkpointing=True, or patterns that name whole blocks."
             )
     if by_user and (obstacle := obstacle_to_compiling(settings.sequence_parallel, settings.cp)):
-        warn_on_first_rank(f"The model runs eagerly, though you compiled it. {obstacle}")
+        warn_on_first_rank(
+            f"The model runs eagerly, though you compiled it. {obstacle}", SlowPathWarning
+        )
         return {}
     blocks = set(stacked_layers(model)) if by_user else set()
     for module, compiler in by_user.items():
@@ -113,6 +115,7 @@ def _left_eager(
     if reasons:
         warn_on_first_rank(
             f"Compiling leaves {len(reasons)} of {len(modules)} blocks eager: "
-            f"{next(iter(reasons.values()))}."
+            f"{next(iter(reasons.values()))}.",
+            SlowPathWarning,
         )
     return set(reasons)

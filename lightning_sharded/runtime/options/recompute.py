@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_sharded.comm.messages import warn_on_first_rank
+from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
 from lightning_sharded.comm.rng import replayed_rng, rng_state
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.modules.hooks import is_watched_by_user
@@ -63,7 +63,8 @@ def _checkpointed(
     if is_watched_by_user(members[1:]):
         warn_on_first_rank(
             "activation_checkpointing keeps the activations of a block with hooks inside, which "
-            "would otherwise run twice. Remove the hooks to save that memory."
+            "would otherwise run twice. Remove the hooks to save that memory.",
+            SlowPathWarning,
         )
         return forward(*args, **kwargs)
     names, values = list(kwargs), (*args, *kwargs.values())

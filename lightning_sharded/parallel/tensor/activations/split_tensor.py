@@ -11,6 +11,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharded.comm.lockstep.labels import Label
+from lightning_sharded.comm.messages import SlowPathWarning
 from lightning_sharded.comm.upstream import is_traced
 from lightning_sharded.parallel.tensor.activations.gather import GatherInOrder, divert_gradient
 from lightning_sharded.parallel.tensor.activations.upstream import unchecked_apply
@@ -261,6 +262,7 @@ class SplitTensor(LazyTensor):
             warnings.warn(
                 "split_logits=True saves nothing here: a training step uses the logits for "
                 "something other than cross-entropy with class indices, so they are gathered.",
+                SlowPathWarning,
                 stacklevel=2,
             )
         views = [] if is_traced(self.part) else self._live_views()

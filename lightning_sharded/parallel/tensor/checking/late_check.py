@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_sharded.comm.messages import SlowPathWarning
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.parallel.tensor.checking.check import CheckFailed, UnusableInput, check_block
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup, check_conditions
@@ -86,5 +87,6 @@ class LateCheck:
             f"{block.path} cannot keep its activations split: {reason}. It gathers them instead, "
             f'which is right but slow. Set "{block.path}": "replicate" in tp_plan, or give the '
             "LightningModule an example_input_array, so that this is found at start-up.",
+            SlowPathWarning,
             stacklevel=2,
         )

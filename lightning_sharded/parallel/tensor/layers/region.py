@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_sharded.comm.messages import SlowPathWarning
 from lightning_sharded.modules.hooks import is_any_watched
 from lightning_sharded.parallel.tensor.activations.compiled import split_activation
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
@@ -112,6 +113,7 @@ class Region(ABC):
             warnings.warn(
                 f"{without_numbers(self.path)} gathers its split activations, which is right but "
                 f"slower: {reason}.",
+                SlowPathWarning,
                 stacklevel=2,
             )
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from lightning.pytorch.utilities.memory import is_oom_error
+from torch import nn
 
+from lightning_sharded.comm.memory import total_memory
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.runtime.options.precision import Dtypes
 from lightning_sharded.runtime.options.settings import SWITCHES, Settings
@@ -20,7 +21,6 @@ from lightning_sharded.runtime.options.settings import SWITCHES, Settings
 OPENING = "To see which layouts and options fit, run:"
 UNKNOWN_BATCH, UNKNOWN_MODEL = "BxT", "MODULE.CLASS"
 PRETRAINED_MODEL = "lightning_sharded.demos.pretrained.PretrainedLM"
-MOST_SEARCHED = 16  # of a batch's entries, which may be long lists of numbers or strings
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "16", torch.float64: "64"}
 
 
@@ -33,11 +33,6 @@ class OutOfMemoryHint:
     settings: Settings
     dtypes: Dtypes
     batch: tuple[int, ...] | None = None
-
-    def note_batch(self, batch: Any) -> None:
-        """Remember the samples and tokens of a training batch."""
-        with contextlib.suppress(Exception):  # A nested tensor has no shape, for one.
-            self.batch = _shape_of(batch) or self.batch
 
     @contextlib.contextmanager
     def on_errors(self) -> Iterator[None]:
@@ -52,7 +47,8 @@ class OutOfMemoryHint:
         """Add the command as a note, once, if the error is for lack of memory."""
         with contextlib.suppress(Exception):  # Nothing may hide the real error.
             has_note = any(note.startswith(OPENING) for note in getattr(error, "__notes__", ()))
-            if is_out_of_memory(error) and not has_note:
+            is_for_memory = isinstance(error, torch.OutOfMemoryError) or is_oom_error(error)
+            if is_for_memory and not has_note:
                 error.add_note(self._note())
 
     def _note(self) -> str:
@@ -64,7 +60,7 @@ class OutOfMemoryHint:
         node_size = getattr(_trainer_of(self.model), "num_devices", None)
         if node_size is not None:
             sizes += ["--node_size", str(node_size)]
-        memory = _device_bytes(self.mesh, node_size or self.mesh.layout.world_size)
+        memory = total_memory(self.mesh.device, node_size or self.mesh.layout.world_size)
         sizes += ["--batch", batch, "--memory", f"{memory / 1e9:.4g}GB"]
         lines = [OPENING, f"  {shlex.join(['lightning-sharded', 'plan', *job, *sizes])}"]
         if self.batch is None:
@@ -99,29 +95,6 @@ class OutOfMemoryHint:
         trained = (p.dtype for p in self.model.parameters() if p.requires_grad)
         dtype = self.dtypes.parameters or next(trained, torch.float32)
         return f"{PRECISIONS.get(dtype, '32')}-true"
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocator raised it. The CPU's has no class of its own."""
-    is_the_cpus = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return is_the_cpus or isinstance(error, torch.OutOfMemoryError)
-
-
-def has_tokens(tensor: Tensor) -> bool:
-    """Whether it is taken for token ids of (samples, tokens), or for their features."""
-    return tensor.ndim == (3 if tensor.is_floating_point() else 2)
-
-
-def _shape_of(batch: Any) -> tuple[int, ...] | None:
-    """That of its first tensor."""
-    if isinstance(batch, Tensor):
-        tokens = batch.shape[1] if has_tokens(batch) else 1
-        return (batch.shape[0], tokens) if batch.ndim > 1 else None
-    if isinstance(batch, Mapping):
-        batch = [batch.get("input_ids"), *batch.values()]
-    if isinstance(batch, list | tuple):
-        return next(filter(None, map(_shape_of, batch[:MOST_SEARCHED])), None)
-    return None
 
 
 def _arguments_of_fit() -> list[str] | None:
@@ -171,9 +144,3 @@ def _trainer_of(model: nn.Module) -> Any:
 def _package_for(model: nn.Module) -> str:
     is_twin = any(kind.__module__.startswith("pytorch_lightning.") for kind in type(model).__mro__)
     return "lightning_sharded.pytorch_lightning" if is_twin else "lightning_sharded"
-
-
-def _device_bytes(mesh: Mesh, node_size: int) -> int:
-    if mesh.device.type == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // node_size
-    return int(torch.get_device_module(mesh.device).mem_get_info(mesh.device)[1])

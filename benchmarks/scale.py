@@ -32,7 +32,7 @@ from lightning_sharded.comm.lockstep.side_channel import SideChannel
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.init import deferred
 from lightning_sharded.init.meta import initialize_meta
-from lightning_sharded.parallel.tensor.apply import apply_plan
+from lightning_sharded.parallel.tensor.apply import AppliedPlan, apply_plan
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.parallel.tensor.planning.offline import CPU, resolve_offline
@@ -79,7 +79,10 @@ def set_up(sizes, dp):
     mesh = Mesh(Layout(dp, TP), CPU, None, control_backend="fake")
     model = on_meta(**sizes)
     cuts, layers = apply_plan(
-        model, plan, Peers(mesh.tensor_parallel.group), CheckGroup(mesh.tensor_parallel, CPU)
+        model,
+        AppliedPlan(plan),
+        Peers(mesh.tensor_parallel.group),
+        CheckGroup(mesh.tensor_parallel, CPU),
     )
     engine = FSDP2Engine(mesh, EngineOptions())
     lockstep = Lockstep(mesh.gradient_average, mesh.same_batch, engine.server)

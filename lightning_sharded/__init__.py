@@ -7,6 +7,7 @@ require_private_names("torch")
 require_private_names("lightning")
 
 from lightning_sharded.checkpoint.export.plain import load_full_checkpoint
+from lightning_sharded.comm.messages import SlowPathWarning
 from lightning_sharded.init.pretrained import load_safetensors
 from lightning_sharded.integrations.registration import register_everywhere
 from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
@@ -21,6 +22,7 @@ __all__ = [
     "Sharded2DStrategy",
     "ShardedCheckpointIO",
     "ShardedThroughputMonitor",
+    "SlowPathWarning",
     "global_load_balancing_loss",
     "grad_norm",
     "load_from_checkpoint",

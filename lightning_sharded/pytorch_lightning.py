@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from lightning_sharded import (
+    SlowPathWarning,
     global_load_balancing_loss,
     grad_norm,
     load_from_checkpoint,
@@ -25,6 +26,7 @@ __all__ = [
     "Sharded2DStrategy",
     "ShardedCheckpointIO",
     "ShardedThroughputMonitor",
+    "SlowPathWarning",
     "global_load_balancing_loss",
     "grad_norm",
     "load_from_checkpoint",

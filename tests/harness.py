@@ -4,12 +4,14 @@ import contextlib
 import logging
 import os
 import sys
+import time
 import traceback
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import deepspeed  # noqa: F401  (once here, and not in each rank)
+import psutil
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -147,11 +149,7 @@ def _prepared(scenario, run):
             result = scenario(run)
         # A fallback gives the right numbers too, so a test must say which ones it expects.
         unexpected = [text for text in slow_paths if not any(map(text.count, run.slow_paths))]
-        if unexpected:
-            with open("/tmp/slow.log", "a") as f:
-                f.write(
-                    os.environ["PYTEST_CURRENT_TEST"] + "\t" + repr(sorted(set(unexpected))) + "\n"
-                )
+        assert not unexpected, unexpected
         return result
 
     return work
@@ -297,7 +295,12 @@ def count(calls, name, dimension="data_parallel"):
 def command(*arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", ["lightning-sharded", *arguments])
+        threads = psutil.Process().num_threads()
         main()
+    # A joined thread still runs its native destructors, and a fork would inherit their locks.
+    deadline = time.monotonic() + 0.5
+    while psutil.Process().num_threads() > threads and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def in_tiers(cases, quick, in_ci=None):

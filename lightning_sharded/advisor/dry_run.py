@@ -168,8 +168,11 @@ class _DryRun:
 
     @torch.no_grad()
     def optimizer_step(self, events: Sequence[Event]) -> Outcome:
-        """The first batch teaches the scheduler the order. The second stands for all later ones."""
+        """One batch teaches the scheduler the order. The last stands for a window's later ones."""
         ledger, later_batches = self._ledger, self._conditions.accumulation - 1
+        self._batch(events)
+        self._scheduler.drain()
+        ledger.gathered = ledger.reduced = 0
         self._batch(events)
         gathered, reduced, kept = ledger.gathered, ledger.reduced, self._kept_gradients()
         if not later_batches:

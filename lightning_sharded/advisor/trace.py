@@ -180,6 +180,7 @@ def _with_fused_dropout(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
 class _Recorder:
     def __init__(self, mode: ShapeOnlyMode, mesh: AbsentMesh) -> None:
         self.events: list[Event] = []
+        self._without_graph: list[str] = []
         self._mode, self._tensor_parallel = mode, mesh.tensor_parallel.group
 
     def note(self, kind: Kind, name: str = "") -> None:
@@ -192,7 +193,12 @@ class _Recorder:
 
     def around_call(self, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if current_backward() != -1:  # A recomputation uses the gather of its backward.
+            if path in self._without_graph:  # A reentrant one is all that shows that backward.
+                self._without_graph.remove(path)
+                self.note(Kind.BACKWARD, path)
             return forward(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            self._without_graph.append(path)
         self.note(Kind.FORWARD, path)
         result = forward(*args, **kwargs)
         unreached = [path]

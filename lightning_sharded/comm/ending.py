@@ -18,6 +18,7 @@ import threading
 import time
 from collections.abc import Iterable
 from functools import partial
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -34,13 +35,13 @@ has_ended = threading.Event()
 CHECK_EVERY = 0.5  # seconds
 TIME_FOR_A_THREAD_TO_END = 5.0
 _TAG = 0x2D2B
-_channels: dict[int, dict[Mesh, SideChannel]] = {}  # by process, since a fork inherits this
+_channels: dict[int, dict[Mesh, list[SideChannel]]] = {}  # by process, as a fork inherits this
 
 
 def wait_for_readers_at_exit(mesh: Mesh, channel: SideChannel) -> None:
     """Have `wait_for_readers` cover this mesh, and run when Python exits."""
     channels = _channels.setdefault(os.getpid(), {})
-    channels[mesh] = channel
+    channels.setdefault(mesh, []).append(channel)
     mesh.before_reuse.callback(channels.pop, mesh, None)
     channel.subscribe(Topic.ENDED, partial(_on_end_of_another, mesh, channel))
     channel.subscribe(Topic.ABORT, lambda _: _abort())
@@ -70,14 +71,14 @@ def wait_for_readers() -> None:
         for index, group in enumerate(_left_open(mesh)):
             ranks = dist.get_process_group_ranks(group)
             following = ranks[(group.rank() + 1) % len(ranks)]  # It tells the next if it ends too.
-            channels[mesh].send(Topic.ENDED, index, _count_on(group), to=[following])
+            channels[mesh][-1].send(Topic.ENDED, index, _count_on(group), to=[following])
     with contextlib.suppress(RuntimeError):
         minimum(torch.zeros(1, device="cpu"), meshes[0].world.control, _TAG)
         # No rank reads any more. A sender needs the others' listeners, so those stop after it.
         _join(thread for thread in _helper_threads() if thread.name != LISTENER)
         minimum(torch.zeros(1, device="cpu"), meshes[0].world.control, _TAG)
-        for mesh in meshes:
-            channels[mesh].stop()
+        for channel in chain.from_iterable(channels[mesh] for mesh in meshes):
+            channel.stop()
         _join(_helper_threads())
 
 

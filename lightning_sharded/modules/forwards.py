@@ -70,6 +70,11 @@ def letting_the_compiler_in() -> Iterator[None]:
         _Compiled.is_running = before
 
 
+def is_in_compiled_call() -> bool:
+    """Whether a call under `letting_the_compiler_in` is running."""
+    return _Compiled.is_running
+
+
 @torch.compiler.disable(
     reason="A sharded layer gathers its weights as it is called. Compile the module before it is "
     "sharded, or use the strategy's compile=True, or set fullgraph=False."

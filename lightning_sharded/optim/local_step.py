@@ -108,10 +108,9 @@ def _local_parameter(parameter: Tensor) -> Tensor:
 
 def _local_state(parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
     def localize(value: Tensor) -> Tensor:
-        whole = (
-            type(value) is Tensor and value.shape == parameter.shape != local_of(parameter).shape
-        )
-        local = local_of(take_share(parameter, value) if whole else value)
+        local = local_of(value)
+        if local.shape == parameter.shape != local_of(parameter).shape and type(local) is Tensor:
+            local = local_of(take_share(parameter, local))
         # A load puts counters where the parameter acts, which is not where an offloaded one steps.
         return local.cpu() if local_of(parameter).is_cpu else local
 

@@ -30,12 +30,11 @@ class _MetricSync:
 
 def all_metrics() -> list[Metric]:
     """Return the process's metrics. It looks at every object, since torchmetrics has no list."""
-    was_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()  # `gc.freeze()` hides the objects that exist by then.
+    # `gc.freeze()` hides the objects that exist by then. Freezing again would take in all later
+    # ones too, and no model among those could ever be freed.
+    gc.unfreeze()
     # `isinstance` would wake lazy objects, and `issubclass` is slow for an abstract class.
     metrics = [each for each in gc.get_objects() if type.__subclasscheck__(Metric, type(each))]
-    if was_frozen:
-        gc.freeze()
     return [metric for metric in metrics if "dist_sync_fn" in vars(metric)]
 
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from lightning_sharded.data.peers import arrays_in
 from lightning_sharded.init.hugging_face import is_pretrained_model
 from lightning_sharded.parallel.tensor.linears.layers import is_linear, linear_kind, widths_of
-from lightning_sharded.parallel.tensor.planning.adaptations import HEAD_COUNTS, HEAD_WIDTHS
+from lightning_sharded.tensors.nested import entry_of
 
 
 def _main_tensor(batch: Any) -> Tensor | None:
-    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    return next((each for each in arrays_in([ids, batch]) if isinstance(each, Tensor)), None)
+    arrays = chain(arrays_in(entry_of(batch, "input_ids")), arrays_in(batch))
+    return next((each for each in arrays if isinstance(each, Tensor)), None)
 
 
 def has_tokens(tensor: Tensor) -> bool:
@@ -49,9 +49,9 @@ def count_tokens(batch: Any) -> Tensor | int:
     """Return the number of token ids, less those that an `attention_mask` calls padding."""
     if (ids := token_ids(batch)) is None:
         return 0
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    mask = entry_of(batch, "attention_mask")
     has_mask = isinstance(mask, Tensor) and mask.shape == ids.shape
-    return torch.count_nonzero(mask) if has_mask else ids.numel()  # type: ignore[arg-type]
+    return torch.count_nonzero(mask) if has_mask else ids.numel()
 
 
 class ModelFlops:
@@ -67,8 +67,9 @@ class ModelFlops:
         for module in model.modules():
             children = dict(module.named_children())
             output = next((children[n] for n in _ATTENTION_OUTPUTS if n in children), None)
-            has_heads = not vars(module).keys().isdisjoint((*HEAD_COUNTS, *HEAD_WIDTHS))
-            if has_heads and output is not None and is_linear(output):
+            # State-space layers have heads too, so only the name tells.
+            is_attention = "attention" in type(module).__name__.lower()
+            if is_attention and output is not None and is_linear(output):
                 self._per_pair += 12 * widths_of(output)[0]
 
     def per_token(self, length: int) -> float:

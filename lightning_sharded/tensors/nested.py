@@ -4,6 +4,7 @@ torch's pytrees stop at any class that is not registered with them, and batches 
 often such classes: a `BatchEncoding`, a dataclass, a distribution.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,11 @@ import numpy as np
 from torch import Tensor, nn
 
 _LEAVES = (Tensor, np.ndarray, str, bytes, int, float)
+
+
+def entry_of(batch: Any, name: str) -> Any:
+    """Return a mapping's entry, or None. Some raise no KeyError, and so break `get`."""
+    return batch[name] if isinstance(batch, Mapping) and name in list(batch) else None
 
 
 def leaves_in(value: Any, objects: bool = True, last: int = 0, depth: int = 6) -> Iterator[Any]:
@@ -24,7 +30,7 @@ def leaves_in(value: Any, objects: bool = True, last: int = 0, depth: int = 6) -
     if isinstance(value, _LEAVES):
         yield value
     elif isinstance(value, list | tuple):
-        children = value[-last:]
+        children = deque(value, last) if 0 < last < len(value) else value
     elif isinstance(value, Mapping):
         children = value.values()
     elif objects and not isinstance(value, nn.Module | Iterator):

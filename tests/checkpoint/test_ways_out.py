@@ -66,6 +66,7 @@ def test_usual_ways_of_saving(writers):
 
 
 @pytest.mark.both_engines
+@pytest.mark.slow_path("was replaced or resized")
 def test_merge_and_unload():
     def scenario(run):
         model, folder = with_lora(tiny("llama")), f"merged-{run.layout}"

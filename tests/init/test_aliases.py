@@ -39,6 +39,7 @@ def aliased_net():
 @pytest.mark.both_engines
 @pytest.mark.also_simulated
 @pytest.mark.parametrize("layout", ["2x2", "2x1", "1x2c2", "1x1"])
+@pytest.mark.slow_path("since they share memory")
 def test_ties_of_each_kind_train_and_resume(layout):
     """On another device than the CPU, the move unties them, as it does with one device."""
 
@@ -101,6 +102,7 @@ class BuiltLate(Regression):
 
 @pytest.mark.both_engines
 @pytest.mark.also_simulated
+@pytest.mark.slow_path("since they share memory")
 def test_ties_among_deferred_weights():
     found = assert_matches_reference("2x1", lambda run: run.fit(BuiltLate(None), vectors(24)))
     assert torch.equal(*(found["weights"][f"net.stack.{i}.weight"] for i in (4, 5)))
@@ -109,6 +111,7 @@ def test_ties_among_deferred_weights():
 @pytest.mark.both_engines
 @pytest.mark.one_engine_will_do
 @pytest.mark.parametrize("where", in_tiers(["after init_module", "inside it"], quick=1))
+@pytest.mark.slow_path("since they share memory")
 def test_ties_under_fabric(where):
     def scenario(run):
         fabric = launched(run)
@@ -190,8 +193,9 @@ def test_tie_that_cannot_hold_is_refused(case):
     assert_refused("2x1", *REFUSED[case])
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("start_method", ["spawn", "forkserver", "fork"])
+@pytest.mark.slow_path("since they share memory")
 def test_ties_outlast_the_launch(start_method):
     def parent(_):
         model = Language(net=aliased_net())

@@ -89,6 +89,7 @@ def test_loop_with_accumulation_clipping_and_evaluation(layout):
 
 
 @pytest.mark.both_engines
+@pytest.mark.slow_path("sharded already")
 def test_two_models_with_routes_that_differ_by_rank():
     def scenario(run):
         fabric = launched(run, {"tp_plan": {"up_proj": "replicate"}})

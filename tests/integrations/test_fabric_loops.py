@@ -75,6 +75,7 @@ def test_gradient_penalty():
     assert_matches_reference("2x1", scenario)
 
 
+@pytest.mark.slow_path("sharded already")
 def test_two_models_that_share_a_weight():
     def scenario(run):
         fabric = launched(run)

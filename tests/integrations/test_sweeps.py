@@ -1,6 +1,7 @@
 """Many Trainers in one process hold no more sockets and threads than a few."""
 
 import contextlib
+import threading
 import time
 
 import psutil
@@ -9,6 +10,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_sharded import ShardedCheckpointIO
+from lightning_sharded.comm.ending import wait_for_readers
 from tests.harness import assert_matches_reference, launch, weights_of
 from tests.integrations.test_fabric import launched
 from tests.models import MLP, Regression, vectors
@@ -65,3 +67,15 @@ def test_model_that_is_kept_works_beside_later_ones():
         return [(weights_of(model), model(vectors(2)).detach()) for model in models]
 
     assert_matches_reference("2x1", scenario)
+
+
+def test_no_listener_outlasts_a_trainer_that_has_fit_two_models():
+    def scenario(run):
+        trainer = run.trainer()
+        for epochs in (1, 2):
+            trainer.fit_loop.max_epochs = epochs
+            trainer.fit(Regression(MLP()), run.loader(vectors(24)))
+        wait_for_readers()
+        return [thread.name for thread in threading.enumerate() if "sharded2d" in thread.name]
+
+    assert launch("2x1", scenario) == [[], []]

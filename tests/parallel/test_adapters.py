@@ -163,6 +163,7 @@ class Tuned(CausalLM):
 
 
 @pytest.mark.parametrize("family", in_tiers(["llama", "gpt2"], quick=1))
+@pytest.mark.slow_path("was replaced or resized")
 def test_qlora_comes_out(family):
     save_base(family, hidden_size=64)
 
@@ -223,6 +224,7 @@ FORMATS = {
 @pytest.mark.both_engines
 @pytest.mark.one_engine_will_do
 @pytest.mark.parametrize("kind", in_tiers(FORMATS, quick=1))
+@pytest.mark.slow_path("have their own storage")
 def test_layers_that_the_user_quantizes_train_and_resume(kind):
     def train(run, epochs, **options):
         model = tiny("llama", hidden_size=128, intermediate_size=128, head_dim=64)

@@ -220,6 +220,7 @@ class GathersItsInputLate(Layer):
         return self.mlp(x.flatten(0, 1).tanh()).view_as(x) + x.flip(1)
 
 
+@pytest.mark.slow_path("gathers the tokens for flip")
 def test_recomputation_of_a_block_that_gathers_its_input():
     def scenario(run):
         model = Language()
@@ -244,6 +245,7 @@ class Mixing(Net):
         return self.head(self.layers[1](x))
 
 
+@pytest.mark.slow_path("gathers the tokens")
 def test_code_that_mixes_or_writes_to_tokens_is_right_and_a_gather_is_reported():
     def scenario(run):
         losses = written_after_slicing, slice_gathered_after_its_view, other_spellings
@@ -284,6 +286,7 @@ def test_dropout_between_blocks_is_one_devices_and_in_attention_is_recomputed_al
 
 
 @pytest.mark.parametrize("share", in_tiers(range(11), quick=0, in_ci=1))
+@pytest.mark.slow_path("needs them whole", "gathers the tokens")
 def test_each_idiom(share):
     Program(share, list(IDIOMS)[share::11], layouts=("1x1c2",)).check()
 

@@ -197,6 +197,7 @@ def test_profiler_leaves_blocks_split():
 
 
 @pytest.mark.parametrize("change", ["layer", "forward", "from the start"])
+@pytest.mark.slow_path("was replaced or resized", "softmax needs them whole")
 def test_hugging_face_block_with_the_users_code_inside(change):
     def scenario(run):
         model = tiny("llama")
@@ -264,6 +265,7 @@ def test_compiled_block_stays_split_and_follows_a_flag(monkeypatch):
 
 
 @pytest.mark.one_engine_will_do
+@pytest.mark.slow_path("with hooks inside")
 def test_hook_inside_a_recomputed_block_fires_once():
     def scenario(run):
         model, widths = Language(), []
@@ -275,6 +277,7 @@ def test_hook_inside_a_recomputed_block_fires_once():
 
 
 @pytest.mark.one_engine_will_do
+@pytest.mark.slow_path("its result needs them whole")
 def test_activations_that_a_block_keeps_or_returns():
     """As Grad-CAM looks at them, and as a running statistic reaches a checkpoint."""
 

@@ -217,6 +217,7 @@ class Gain(nn.Module):
         return x * self.gain
 
 
+@pytest.mark.slow_path("softmax needs them whole")
 def test_block_that_no_probe_reaches_is_guarded():
     styles, text = plan_of_matching_run(lambda: Regression(NeedsRealBatch(Gain)), vectors())
     assert len(styles) == 6

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -34,6 +35,7 @@ class UsesBranches(Regression):
         self.log("val_hidden", self.net(batch, with_hidden=True)[1].norm(dim=-1).mean())
 
 
+@pytest.mark.slow_path("sum needs them whole")
 def test_branches_that_no_probe_took_and_dropout():
     def scenario(run):
         model = UsesBranches(Branching())
@@ -51,6 +53,7 @@ def test_branches_that_no_probe_took_and_dropout():
     assert_matches_reference("1x2", scenario)
 
 
+@pytest.mark.slow_path("softmax needs them whole")
 def test_attention_with_a_switch_a_returned_map_and_sizes_that_others_read():
     class Switched(FusedAttention):
         def __init__(self):
@@ -184,6 +187,7 @@ class UsesLogits(Language):
         return loss
 
 
+@pytest.mark.slow_path("saves nothing here")
 def test_split_logits_under_hooks_writes_and_no_grad():
     def scenario(run):
         model = UsesLogits()

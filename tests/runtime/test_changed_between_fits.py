@@ -101,6 +101,7 @@ CHANGES = {
 @pytest.mark.both_engines
 @pytest.mark.one_engine_will_do
 @pytest.mark.parametrize("case", in_tiers(CHANGES, quick=1, in_ci=1))
+@pytest.mark.slow_path("was replaced or resized")
 def test_replaced_parameters_and_layers(case):
     make, change, strategy = CHANGES[case]
 

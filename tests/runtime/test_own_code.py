@@ -63,6 +63,7 @@ EXPECTED |= {one_split_layer: ([7], 3), a_blocks_forward: None}
 @pytest.mark.both_engines
 @pytest.mark.one_engine_will_do
 @pytest.mark.parametrize("compile_it", in_tiers(EXPECTED, quick=1, in_ci=3))
+@pytest.mark.slow_path("then runs eagerly")
 def test_own_compile_is_honoured(compile_it):
     def scenario(run):
         model, backend, trainer = Language(), Backend(), run.trainer()

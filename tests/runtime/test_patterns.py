@@ -185,7 +185,7 @@ def test_average_of_the_weights_stays_sharded(layout):
     assert_matches_reference(layout, scenario)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_lightnings_weight_averaging(layout):
     def scenario(run):
         path, options = f"{run.layout}.ckpt", {"val_check_interval": 2}

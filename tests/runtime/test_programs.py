@@ -14,6 +14,7 @@ SHARES = [list(IDIOMS)[start::11] for start in range(11)]
 
 
 @pytest.mark.parametrize("share", in_tiers(range(len(SHARES)), quick=3))
+@pytest.mark.slow_path("needs them whole")
 def test_each_idiom(engine, share):
     Program(share, SHARES[share], strategy={"engine": engine}).check()
 

@@ -79,7 +79,7 @@ def test_adamw_in_each_form(layout):
     assert_matches_reference(layout, lambda run: [run.fit(Language(f), tokens()) for f in forms])
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.one_engine_will_do
 def test_other_elementwise_optimizers():
     forms = (
@@ -306,7 +306,7 @@ def test_losses_on_what_hooks_and_layers_store():
     assert_matches_reference("2x2", scenario)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.one_engine_will_do
 def test_callbacks_that_hold_prune_and_average_weights():
     class Holds(Callback):

@@ -39,6 +39,7 @@ def test_they_train_and_save_as_one_device_does(layout):
             run.last_trainer.save_checkpoint("mixed.ckpt")
             if run.rank == 1:
                 assert_close(whole(held[1]), record["weights"]["net.layers.0.mlp.up_proj.weight"])
+            run.last_trainer.strategy.barrier()
         return record
 
     def load(run):

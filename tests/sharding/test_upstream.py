@@ -46,10 +46,10 @@ def test_fsdp2_driven_by_hand():
 def test_deepspeed_driven_by_hand():
     def scenario(run):
         dist.init_process_group("gloo")
-        deepspeed = DeepSpeed(dist.group.WORLD, torch.device("cpu"))
+        deepspeed = DeepSpeed(torch.device("cpu"))
         values = torch.tensor([[1.0, 2.0], [3.0, 4.001]])
         holder = PlaceholderModule([values.clone()])
-        (own,) = deepspeed.partition(holder, 0, torch.bfloat16, False)
+        (own,) = deepspeed.partition(holder, 0, dist.group.WORLD, torch.bfloat16, False)
         assert torch.equal(own, values[run.rank])
         own[0] = 9  # It is the partition itself.
         coordinator, registry = deepspeed.new_coordinator()
@@ -59,7 +59,9 @@ def test_deepspeed_driven_by_hand():
         with deepspeed.gathered(coordinator, holder):
             assert next(holder.parameters()).tolist() == [[9, 2], [9, 4]]
         assert (len(registry), next(holder.parameters()).numel()) == (0, 0)
-        (mean,), work = deepspeed.start_reduce_scatter([values.round() * run.rank])
+        (mean,), work = deepspeed.start_reduce_scatter(
+            [values.round() * run.rank], dist.group.WORLD
+        )
         work.wait()
         return mean.tolist()
 

@@ -78,6 +78,7 @@ def test_kernel_in_a_block_gets_real_memory(scales, has_example):
 
 @pytest.mark.one_engine_will_do
 @pytest.mark.parametrize("what", ["weight", "logits"])
+@pytest.mark.slow_path("saves nothing here")
 def test_tensor_with_no_memory_is_refused_and_the_fix_works(what):
     def scenario(run, fix):
         model = Language()

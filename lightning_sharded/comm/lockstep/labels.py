@@ -9,7 +9,8 @@ class Label(StrEnum):
     A barrier whose name holds a module's path or an epoch's number has a plain string instead.
     """
 
-    # In each training step, in this order.
+    # In a training step, in this order. `begin_training_batch` holds one more, with the epoch in
+    # its label. STEP_START needs tensor-parallel peers, and CLIPPING a limit.
     NEXT_BATCH = "the next training batch"
     STEP_START = "the start of a step"
     TRAINING_STEP_END = "the end of training_step"

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.accelerators import CPUAccelerator, CUDAAccelerator
+from lightning.fabric.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
 from lightning.fabric.plugins import (
     DoublePrecision,
     HalfPrecision,
@@ -78,6 +78,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
     Args:
         precision: Fabric's precision plugin, in place of `precision_plugin`. By default, Fabric's
             `precision` sets it.
+        accelerator: As in Fabric's `DDPStrategy`. Fabric's own `accelerator` sets it.
         **arguments: All the others. `resident_bytes="auto"` keeps no weights gathered, since Fabric
             has no evaluation loop, so give a number such as `"2GB"` for faster generation. The
             `gradient_clipping` of a `deepspeed_config` is applied in each `optimizer.step()`.
@@ -89,8 +90,15 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
     _launched: SeveralModels | None = None
     _loader_count = 0
 
-    def __init__(self, *, precision: Precision | None = None, **arguments: Any) -> None:
-        super().__init__(**arguments, precision_plugin=precision)  # type: ignore[arg-type]
+    def __init__(
+        self,
+        *,
+        accelerator: Accelerator | None = None,
+        precision: Precision | None = None,
+        **arguments: Any,
+    ) -> None:
+        plugins: dict[str, Any] = {"accelerator": accelerator, "precision_plugin": precision}
+        super().__init__(**arguments, **plugins)
         upstream.allow_no_backward_sync(self)
 
     @property
@@ -219,7 +227,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
 
     @override
     def module_to_device(self, module: nn.Module) -> None:
-        if not upstream.is_setting_up_a_model():  # The engine moves each parameter as it shards it.
+        if not upstream.is_being_set_up(module):  # The engine moves each parameter as it shards it.
             super().module_to_device(module)
 
     @override

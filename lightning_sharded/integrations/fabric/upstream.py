@@ -55,9 +55,9 @@ def _variable_of_caller(name: str, *methods: Any) -> Any:
     return variables[name]
 
 
-def is_setting_up_a_model() -> bool:
-    """Whether `fabric.setup` is running, and not the user's own `fabric.to_device`."""
-    return _variables_of_caller(Fabric.setup, Fabric.setup_module) is not None
+def is_being_set_up(module: nn.Module) -> bool:
+    """Whether `fabric.setup` is moving this module, and not the user's own `fabric.to_device`."""
+    return _variable_of_caller("module", Fabric.setup, Fabric.setup_module) is module
 
 
 def may_divide_loader() -> bool:

@@ -70,9 +70,6 @@ class Loaders:
         loader.compare_with_other_ranks()
         return loader
 
-    def _in_training(self) -> list[RankLoader]:
-        return rank_loaders(self.trainer.train_dataloader)
-
     def before_fetch(self) -> None:
         """Note the batch that the Trainer holds, if it reads its loaders one batch ahead."""
         self._samples_before_fetch = self._samples_fetched_last()

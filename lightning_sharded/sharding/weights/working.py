@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_sharded.modules.forwards import is_in_compiled_call
 from lightning_sharded.tensors.rules import Rules
 from lightning_sharded.tensors.upstream import (
     as_plain_tensors,
@@ -36,7 +37,9 @@ _VIEW_METHODS = (
 def _noting_views(method: Callable[..., Any]) -> Callable[..., Any]:
     def noted(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        return _as_working_views(result, self) if is_users_call() else result
+        # Compiled code checks its inputs' `.data` as it runs, and takes plain tensors alone.
+        is_noted = is_users_call() and not is_in_compiled_call()
+        return _as_working_views(result, self) if is_noted else result
 
     return noted
 
@@ -83,6 +86,13 @@ class _Working(_ParameterAlias):
             current_parameter(self).grad = value
         else:
             set_own_gradient(self, value)
+
+    @override
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        with as_plain_tensors():
+            copy = nn.Parameter(self.detach().clone(), self.requires_grad)
+        copied: nn.Parameter = memo.setdefault(id(self), copy)
+        return copied
 
     T = property(_noting_views(Tensor.T.__get__))  # type: ignore[attr-defined]
     mT = property(_noting_views(Tensor.mT.__get__))  # type: ignore[attr-defined]
@@ -179,7 +189,8 @@ class WorkingView(Tensor):
         if any(map(_is_released, views)):
             args, kwargs = tree_map_only(WorkingView, _of_the_real_parameter, (args, kwargs))
             return func(*args, **kwargs)
-        if len(types) > 1:  # The other class has its turn.
+        # The other class has its turn. A copy or a pickle is no view any more.
+        if len(types) > 1 or called_name(func) in ("__deepcopy__", "__reduce_ex__"):
             with as_plain_tensors():
                 args, kwargs = tree_map_only(cls, lambda v: v.as_subclass(Tensor), (args, kwargs))
             return func(*args, **kwargs)

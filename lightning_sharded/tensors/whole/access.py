@@ -24,6 +24,7 @@ from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.lockstep.side_channel import SideChannel
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.whole.mirrors import Mirrors
 from lightning_sharded.tensors.whole.parts import Owner, Part, Recipe
@@ -233,7 +234,7 @@ class ShardAccess:
         self.mirrors.absorb()
         new = [values for reference in self._new if (values := reference()) is not None]
         new = [values for values in new if values.key is None and not values.is_whole]
-        histories = [(v.recipe and v.recipe.history, tuple(v.sharding.shape)) for v in new]
+        histories = [(v.recipe and v.recipe.history, v.is_shared, *v.sharding.shape) for v in new]
         dropped = sorted(self.dropped)
         fingerprint = zlib.crc32(repr((histories, dropped)).encode(), value)
         agreed = self.lockstep.barrier(label, fingerprint)
@@ -266,6 +267,12 @@ class ShardAccess:
             if all(theirs.get(history) == count for theirs in everyones_counts)
             for values in by_history.pop(history)
         ]
+        if any(all(history in theirs for theirs in everyones_counts) for history in by_history):
+            warn_on_first_rank(
+                "Some ranks have made more copies of a weight than others, so all those copies are "
+                "kept whole on each rank. To keep them sharded, make the same copies on all ranks.",
+                SlowPathWarning,
+            )
         dropped = sorted(set().union(*everyones_dropped))
         alone = [values for own in by_history.values() for values in own if _has_recipe(values)]
         alone += [self._by_key.pop(key) for key in dropped if key in self._by_key]

@@ -99,6 +99,9 @@ def values_like(model: Values, source: Tensor) -> Values:
         if access.in_spmd_region or not (model.is_shared and is_ranks_own(source)):
             source._sharded_values.is_shared |= model.is_shared
             return source._sharded_values
+    if isinstance(source, LogicalTensor) and is_ranks_own(source):
+        if source._sharded_values.is_at_hand:  # Its memory is then as a plain tensor's.
+            source = source._sharded_values.local.detach()
     is_own = model.key is None and not (model.is_shared or access.in_spmd_region)
     whole = materialized(source.detach()).to_dense()
     if not (is_own or access.in_spmd_region):

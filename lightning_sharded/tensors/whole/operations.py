@@ -117,7 +117,7 @@ def _write(
         return _run(access, operation, args, kwargs)
     if all(values.is_shared for values in common):  # as when gradients are clipped
         args, kwargs, tensors = _with_shared_scalars(access, args, kwargs, tensors)
-    combine = compare_operands(access, tensors, constants_in((args, kwargs)))
+    combine = compare_operands(access, tensors, [str(operation), *constants_in((args, kwargs))])
     if combine is None and torch.Tag.nondeterministic_seeded in operation.tags:
         combine = partial(first_ranks, access)
     elif combine is not None:

@@ -23,9 +23,12 @@ def mesh_for(user: object, layout: Layout, device: torch.device, timeout: timede
     """Return a mesh that nothing else uses, and that is kept while `user` lives. A collective."""
     wanted = dist.group.WORLD, layout, device, timeout
     fitting = [m for m in _meshes if (m.world.group, m.layout, m.device, m.timeout) == wanted]
-    if len(fitting) >= MESHES_BEFORE_COLLECTING and all(mesh.users for mesh in fitting):
+    mesh = _unused_on_all_ranks(fitting)
+    # All ranks collect, since each may have freed another mesh by itself.
+    if mesh is None and len(fitting) >= MESHES_BEFORE_COLLECTING:
         gc.collect()
-    if (mesh := _unused_on_all_ranks(fitting)) is None:
+        mesh = _unused_on_all_ranks(fitting)
+    if mesh is None:
         _wait_for_all_ranks()
         with connecting(layout.world_size):
             _meshes.append(mesh := Mesh(layout, device, timeout))

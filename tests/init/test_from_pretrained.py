@@ -165,7 +165,7 @@ def test_no_rank_holds_half_of_the_model():
     assert peak < 4 * weights / 2
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_no_rank_holds_half_of_the_packed_weights():
     """At this size the fixed costs are larger than the model, so two sizes are compared."""
 

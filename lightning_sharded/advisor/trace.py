@@ -150,7 +150,10 @@ class Tracer:
         kept = tuple(replace(b, checked=True) for b in plan.blocks if b.path in modules)
         applied = AppliedPlan(replace(plan, blocks=kept), checks_calls=False)
         sharder = Sharder(
-            shard, lambda tensor: isinstance(tensor, nn.Parameter), lambda *_, **__: None
+            shard,
+            lambda tensor: isinstance(tensor, nn.Parameter),
+            lambda *_, **__: None,
+            lambda: True,
         )
         recomputed = in_copy(self._recomputed(settings.activation_checkpointing))
         run_stages(copied, mesh, settings, applied, sharder, recomputed, in_copy(self._blocks))

@@ -13,6 +13,7 @@ _TORCH = {
         "_is_torch_function_enabled _parse_dispatch_key _set_conj _set_neg "
         "_set_throw_on_mutable_data_ptr _storage_Use_Count"
     ),
+    "torch._C:_autograd": "_top_saved_tensors_default_hooks",
     "torch._C:TensorBase": (
         "_backward_hooks _base _grad _make_wrapper_subclass _post_accumulate_grad_hooks _version"
     ),

@@ -88,15 +88,19 @@ def _run_eagerly(wrapping: _Wrapping, args: Any, kwargs: Any) -> Any:
     return wrapping.around(wrapping.inner, *args, **kwargs)
 
 
-def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
+def wrap_forward(module: nn.Module, around: Callable[..., Any], is_traceable: bool = False) -> None:
     """Make `module.forward(...)` call `around(old_forward, ...)`.
 
     Unlike a hook, this also holds for code that calls `forward` directly. Printing
     `module.forward` lists the wrappers, in the order in which a call passes through them.
+
+    Args:
+        is_traceable: Whether the user's `torch.compile` may trace `around`. If not, compiled code
+            runs the module eagerly.
     """
 
     def forward(wrapping: _Wrapping, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and not _Compiled.is_running:
+        if torch.compiler.is_compiling() and not (is_traceable or _Compiled.is_running):
             return _run_eagerly(wrapping, args, kwargs)
         return wrapping.around(wrapping.inner, *args, **kwargs)
 
@@ -108,6 +112,31 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     )
     # A method, since torch.compile tells other callables apart and would compile each block anew.
     module.forward = MethodType(forward, _Wrapping(module.forward, around))
+
+
+class StepWrappers:
+    """Wrappers that are in place only in steps, so that a model on one rank stays a plain one."""
+
+    def __init__(self) -> None:
+        self._forwards: dict[nn.Module, Callable[..., Any]] = {}
+
+    def add(self, module: nn.Module, around: Callable[..., Any]) -> None:
+        """As `wrap_forward` with `is_traceable`, for a module that has its class's forward."""
+        wrap_forward(module, around, is_traceable=True)
+        self._forwards[module] = vars(module).pop("forward")
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Surround a step. A module that has since been given another forward keeps that."""
+        modules = [module for module in self._forwards if "forward" not in vars(module)]
+        for module in modules:
+            vars(module)["forward"] = self._forwards[module]
+        try:
+            yield
+        finally:
+            for module in modules:
+                if vars(module).get("forward") is self._forwards[module]:
+                    del vars(module)["forward"]
 
 
 def copy_with(module: nn.Module, attributes: Mapping[str, Any]) -> None:

@@ -16,9 +16,11 @@ from lightning_sharded.init.materialize import (
     materialize_in_place,
     prepare_values,
 )
+from lightning_sharded.modules.forwards import StepWrappers, wrap_forward
 from lightning_sharded.modules.upstream import Compiler
 from lightning_sharded.parallel.context.apply import ContextParallel
 from lightning_sharded.parallel.context.planning import with_exchanges
+from lightning_sharded.parallel.logits.heads import LazyHead, find_heads
 from lightning_sharded.parallel.tensor.activations.compiled import compile_block
 from lightning_sharded.parallel.tensor.apply import AppliedPlan, apply_plan
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
@@ -74,15 +76,16 @@ def parallelize(
     shared = SharedParameters(model, mesh.tensor_parallel.group, mesh.device)
     groups = mesh.gradient_average, mesh.same_batch
     manager: ParameterManager
+    step_wrappers = StepWrappers()
     if needs_sharding(model, settings.engine, mesh, options):
         engine = ENGINES[settings.engine](mesh, options)
         lockstep = Lockstep(*groups, engine.server)
         manager = ShardingManager(model, engine, lockstep, shared.reduce, is_marked)
         plan = split_and_shard(model, manager, settings, compiler)
     else:
-        plan = leave_unsharded(model, mesh, settings)
+        plan = leave_unsharded(model, mesh, settings, step_wrappers)
         manager = PassThroughManager(model, mesh, Lockstep(*groups), shared.reduce)
-    return ShardedModel(manager, plan, settings, shared, options)
+    return ShardedModel(manager, plan, settings, shared, options, step_wrappers)
 
 
 def split_and_shard(
@@ -103,7 +106,8 @@ def split_and_shard(
         manager.shard(model, ShardingInput(values_of, cuts, split_layers, compilers))
         require_known_behaviour()
 
-    sharder = Sharder(shard, is_working, manager.lockstep.wait_for_peers)
+    lockstep = manager.lockstep
+    sharder = Sharder(shard, is_working, lockstep.wait_for_peers, lambda: lockstep.in_step)
     run_stages(model, mesh, settings, applied, sharder, recomputed, stacked_layers(model))
     return applied
 
@@ -114,6 +118,7 @@ class Sharder(NamedTuple):
     shard: Callable[[Mapping[nn.Parameter, Cut], Collection[nn.Module]], None]
     is_averaged: Callable[[Tensor], bool]  # whether it averages this tensor's gradient
     wait_for_peers: Callable[..., None]  # as `Lockstep.wait_for_peers`
+    is_in_step: Callable[[], bool]
 
 
 def run_stages(
@@ -129,12 +134,18 @@ def run_stages(
     splits = settings.sequence_parallel, settings.split_logits
     peers = Peers(mesh.tensor_parallel.group, *splits, sharder.wait_for_peers)
     # 1. Give the layers their split forwards.
+    heads = find_heads(model, applied.plan, blocks, settings.split_logits)
     context = None
     if mesh.layout.cp > 1:
         context = ContextParallel(model, mesh, peers, sharder.is_averaged)
     cuts, layers = apply_plan(model, applied, peers, CheckGroup(mesh.tensor_parallel, mesh.device))
     if context is not None:
         context.split_layers(applied)
+        # Their logits are split by token, unless they are by vocabulary.
+        heads = {head: True for head in heads if heads[head] and settings.split_logits}
+    for head, is_split in heads.items():
+        lazy = LazyHead(head, peers if is_split else None, sharder.is_in_step)
+        wrap_forward(head, lazy, is_traceable=True)
     # 2. Cut and shard the weights, one unit at a time.
     sharder.shard(cuts, layers)
     # 3. Recompute around the gathers, so that a recomputation gathers too.
@@ -183,7 +194,9 @@ def initialize_model(
     keep_aliases(model, device)  # after the cast, which unties them on one device too
 
 
-def leave_unsharded(model: nn.Module, mesh: Mesh, settings: Settings) -> AppliedPlan:
+def leave_unsharded(
+    model: nn.Module, mesh: Mesh, settings: Settings, step_wrappers: StepWrappers
+) -> AppliedPlan:
     """As `split_and_shard`, for one rank or for a model that parallelizes itself."""
     recomputed = modules_to_recompute(model, settings.activation_checkpointing)
     for parameter in model.parameters():
@@ -193,6 +206,8 @@ def leave_unsharded(model: nn.Module, mesh: Mesh, settings: Settings) -> Applied
         note = "The module parallelizes itself in configure_model."
         return AppliedPlan(Plan(mesh.layout.tp, note=note))
     plan = resolve_plan(model, settings.tp_plan, mesh)
+    for head in find_heads(model, plan, stacked_layers(model), splits_logits=False):
+        step_wrappers.add(head, LazyHead(head, None, is_in_step=lambda: True))
     for block in modules_to_compile(model, plan, settings, recomputed, by_user={}):
         block.forward = torch.compile(block.forward)
     for module in recomputed:

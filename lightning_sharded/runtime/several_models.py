@@ -80,7 +80,9 @@ class SeveralModels:
             if isinstance(manager, ShardingManager):
                 sharded.applied_plan = split_and_shard(model, manager, settings, compiler)
             else:
-                sharded.applied_plan = leave_unsharded(model, sharded.mesh, settings)
+                sharded.applied_plan = leave_unsharded(
+                    model, sharded.mesh, settings, sharded.step_wrappers
+                )
         if is_callable(model):
             wrap_forward(model, partial(self._call_model, len(self.models)))
         # Methods such as training_step call these past the model's own forward.

@@ -19,6 +19,7 @@ from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Among
 from lightning_sharded.data.peers import count_samples, share_rng
 from lightning_sharded.data.streams import stream_of_step
+from lightning_sharded.modules.forwards import StepWrappers
 from lightning_sharded.modules.upstream import child_slots
 from lightning_sharded.optim.clipping import clip_by_norm, clip_by_value
 from lightning_sharded.optim.state import parameters_of
@@ -68,7 +69,9 @@ class ShardedModel:
         settings: Settings,
         shared: SharedParameters,
         options: EngineOptions,
+        step_wrappers: StepWrappers,
     ) -> None:
+        self.step_wrappers = step_wrappers
         self.manager, self.applied_plan, self.settings = manager, applied_plan, settings
         self.model, self.mesh, self.lockstep = manager.model, manager.mesh, manager.lockstep
         self._shared = shared
@@ -172,7 +175,7 @@ class ShardedModel:
         self.lockstep.in_step, self._loop = True, loop
         is_watched = self.batch.is_watched and loop != "predict"
         try:
-            with self.recovering(), self.manager.step(loop, route):
+            with self.recovering(), self.manager.step(loop, route), self.step_wrappers.in_place():
                 if is_training:
                     self.batch_shape = samples_and_tokens(batch) or self.batch_shape
                     self.batch.count_items(batch)
@@ -215,7 +218,7 @@ class ShardedModel:
         earlier_loader, self.syncs.loader = self.syncs.loader, 0
         self.lockstep.in_step, self._loop = True, loop
         try:
-            with self.recovering(), self.manager.call(loop, route):
+            with self.recovering(), self.manager.call(loop, route), self.step_wrappers.in_place():
                 yield
         finally:
             self.lockstep.in_step, self._loop = False, None

@@ -119,6 +119,8 @@ class CallSite:
         finally:
             for unit in units:
                 unit.end_call()
+        if isinstance(output, LazyTensor) and output.has_own_weights and len(self._members) == 1:
+            call.needs_weights = False
         self._scheduler.after_use()
         self._backward.end_forward(call)
         if torch.is_grad_enabled():  # Backward may also enter by a stored auxiliary loss.

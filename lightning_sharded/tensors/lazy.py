@@ -32,6 +32,7 @@ class LazyTensor(Tensor):
     |----------------|-----------------------------------|
     | `Proxy`        | in the shards of several ranks    |
     | `SplitTensor`  | in the parts of the peers         |
+    | `Logits`       | a product that is not computed    |
     | `StoredTensor` | on disk                           |
     | `Deferred`     | not made yet                      |
     | `Pending`      | in a file that is being loaded    |
@@ -39,6 +40,8 @@ class LazyTensor(Tensor):
     A subclass implements `materialize`. It may override `compute` to do some operations without
     that, or `__torch_function__` itself where the cost of each call counts.
     """
+
+    has_own_weights = False  # If so, its backward needs none of the layer that returned it.
 
     def materialize(self) -> Tensor:
         """Return the whole tensor as a plain one, through which gradients flow back."""

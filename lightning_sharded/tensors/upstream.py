@@ -135,6 +135,11 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def has_saved_tensors_hooks() -> bool:
+    """Whether something takes the tensors that autograd saves, as a recomputation does."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_users_call() -> bool:
     """Whether the user's code is calling: not under `as_plain_tensors`, nor in the compiler."""
     return not torch.compiler.is_compiling() and torch._C._is_torch_function_enabled()

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lightning_sharded.parallel.tensor.activations.rules.all import register_all_rules
 from lightning_sharded.parallel.tensor.activations.split_tensor import (
     REGISTERED_RULES,
-    made_whole,
     make_split,
 )
 from lightning_sharded.parallel.tensor.collectives import ScatterToTensorParallel
+from lightning_sharded.tensors.activation import made_whole
 from lightning_sharded.tensors.cuts import Cut
 
 # These return memory that nothing has written.

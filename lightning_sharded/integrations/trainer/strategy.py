@@ -57,7 +57,6 @@ from lightning_sharded.integrations.trainer.resume.latest import choose_on_first
 from lightning_sharded.integrations.trainer.resume.progress import Progress
 from lightning_sharded.integrations.trainer.savers import prepare_savers, savers_of_a_run
 from lightning_sharded.integrations.trainer.signals import Signals
-from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime import report
 from lightning_sharded.runtime.checks.optimizers import require_same_settings
@@ -68,6 +67,7 @@ from lightning_sharded.runtime.state import checkpoints
 from lightning_sharded.runtime.state.restore import Restore
 from lightning_sharded.runtime.syncs import Syncs
 from lightning_sharded.sharding.registry import LOOPS, InflightStats
+from lightning_sharded.tensors.activation import made_whole
 from lightning_sharded.tensors.upstream import tree_leaves
 
 _STATE_OF_A_RUN = frozenset(

@@ -12,7 +12,6 @@ from lightning_sharded.modules.hooks import is_any_watched
 from lightning_sharded.parallel.context.exchange import exchanging_pairing
 from lightning_sharded.parallel.context.tokens import Tokens
 from lightning_sharded.parallel.tensor.activations.rules.all import register_all_rules
-from lightning_sharded.parallel.tensor.activations.split_tensor import made_whole
 from lightning_sharded.parallel.tensor.apply import AppliedPlan, install_blocks
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.collectives import Peers
@@ -26,6 +25,7 @@ from lightning_sharded.parallel.tensor.linears.layers import (
     products_of,
 )
 from lightning_sharded.parallel.tensor.plan import Block, Style
+from lightning_sharded.tensors.activation import made_whole
 
 
 class ContextParallel:

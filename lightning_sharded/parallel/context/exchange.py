@@ -43,7 +43,7 @@ def _own_features(weight: SplitWeight) -> Cut:
 def _colwise(tokens: Tokens, weight: SplitWeight, region: Region, _: Any, input: Any) -> Any:
     layer, peers = weight.layer, tokens.peers
     if not region.keeps_split():
-        return tokens.around_linear(layer, partial(split_by_outputs, weight, False, None), input)
+        return tokens.around_linear(layer, partial(split_by_outputs, weight, None), input)
     input = region.true_input(input)
     if tokens.suit(layer, input):
         own_tokens = region.enter(tokens.part_of(input), layer.training, weight.peers)

@@ -1,6 +1,5 @@
 """Splitting a model as its plan says."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,9 +17,8 @@ from lightning_sharded.parallel.tensor.layers.install import install_split_layer
 from lightning_sharded.parallel.tensor.layers.linear import Pairing, usual_pairing
 from lightning_sharded.parallel.tensor.layers.region import Region
 from lightning_sharded.parallel.tensor.linears.layers import base_of, linear_kind
-from lightning_sharded.parallel.tensor.plan import Block, Plan, PlanError, Source, Style
+from lightning_sharded.parallel.tensor.plan import Block, Plan
 from lightning_sharded.parallel.tensor.planning.blocks import kind_of
-from lightning_sharded.parallel.tensor.planning.sources import vocabulary_layers
 from lightning_sharded.parallel.tensor.shared import mark_for_plan
 from lightning_sharded.parallel.tensor.slots import cut_slots, cuts_of, parameter_at, slots_of
 from lightning_sharded.tensors.cuts import Cut
@@ -59,20 +57,6 @@ def planned_cuts(model: nn.Module, plan: Plan) -> Cuts:
     return {parameter_at(slot): cut for slot, cut in slots.items()}, {layer for layer, _ in slots}
 
 
-def _layers_with_split_logits(model: nn.Module, plan: Plan) -> set[str]:
-    lone = {
-        path for path, style in plan.styles.items() if style == Style.COLWISE_GATHER_OUTPUT.value
-    }
-    by_user = {block.path for block in plan.blocks if block.source is Source.USER}
-    found = lone & vocabulary_layers(model)[1].keys() or lone & by_user
-    if not found and plan.tensor_parallel_size > 1:
-        raise PlanError(
-            "split_logits=True found no output layer that is split by vocabulary. Give that layer "
-            f'the style "colwise_gather_output" in tp_plan, or leave the option out.\n{plan}'
-        )
-    return found
-
-
 def apply_plan(
     model: nn.Module, applied: AppliedPlan, peers: Peers, check_group: CheckGroup
 ) -> Cuts:
@@ -81,10 +65,9 @@ def apply_plan(
     The engine then cuts the parameters.
     """
     plan = applied.plan
-    heads = _layers_with_split_logits(model, plan) if peers.splits_logits else set()
     cuts = planned_cuts(model, plan)
     blocks = [block for block in plan.blocks if block.refusal is None and not block.exchanges]
-    install_blocks(model, applied, blocks, peers, usual_pairing(peers), check_group, heads)
+    install_blocks(model, applied, blocks, peers, usual_pairing(peers), check_group)
     planned = {model.get_submodule(path) for path in plan.styles}
     for layer in model.modules():
         if layer not in planned and not linear_kind(base_of(layer)).stores_matrix:
@@ -99,9 +82,8 @@ def install_blocks(
     peers: Peers,
     pairing: Pairing,
     check_group: CheckGroup,
-    heads: Collection[str] = (),
 ) -> None:
-    """Split these blocks' activations among `peers`. Those in `heads` leave their logits split."""
+    """Split these blocks' activations among `peers`."""
     blocks = [(model.get_submodule(block.path), block) for block in planned]
     # Before any block changes, since one may hold another.
     kinds = {
@@ -113,7 +95,7 @@ def install_blocks(
     samples = {kind: model.get_submodule(path) for path, kind in kinds.items()}
     late_checks = {kind: LateCheck(module, check_group) for kind, module in samples.items()}
     for module, block in blocks:
-        region = install_split_layers(module, block, peers, block.path in heads, pairing)
+        region = install_split_layers(module, block, peers, pairing)
         applied.regions[block.path] = region
         if isinstance(region, BareRegion):  # A guard adds up such gradients by itself.
             region.summed = slots_of(module, block.summed)

@@ -11,9 +11,9 @@ from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.comm.agreement import share_errors, value_of_rank
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.mesh import Mesh
-from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.runtime.state.finite import require_finite, saved_weights
 from lightning_sharded.sharding.manager import ParameterManager
+from lightning_sharded.tensors.activation import LazyActivation
 from lightning_sharded.tensors.upstream import tree_leaves
 
 
@@ -39,7 +39,7 @@ def save_checkpoint(
         CheckpointError: If a trained weight is not finite. Nothing is written then.
     """
     for value in tree_leaves(checkpoint):  # A buffer may have been set to a split activation.
-        if isinstance(value, SplitTensor):
+        if isinstance(value, LazyActivation):
             value.expose()
     checkpoint[OWN_KEY] = {"layout": str(mesh.layout), **(notes or {})}
     path = value_of_rank(path, 0, mesh.world.control)

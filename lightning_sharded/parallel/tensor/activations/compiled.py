@@ -14,7 +14,6 @@ from torch import Tensor, fx
 from lightning_sharded.modules.upstream import Compiler
 from lightning_sharded.parallel.tensor.activations.split_tensor import (
     SplitTensor,
-    made_whole,
     make_split,
 )
 from lightning_sharded.parallel.tensor.activations.upstream import default_compiler
@@ -23,15 +22,16 @@ from lightning_sharded.parallel.tensor.collectives import (
     Peers,
     ScatterToTensorParallel,
 )
+from lightning_sharded.tensors.activation import made_whole
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.lazy import materialized
 
 
-def split_activation(part: Tensor, cut: Cut, peers: Peers, is_logits: bool = False) -> Tensor:
+def split_activation(part: Tensor, cut: Cut, peers: Peers) -> Tensor:
     """Return a tensor that acts as the whole activation, of which this rank has `part`."""
     if torch.compiler.is_compiling():
         return _gathered(part, cut.dim, cut.sections, peers.number)
-    return make_split(part, cut, peers, is_logits)
+    return make_split(part, cut, peers)
 
 
 def own_part(whole: Tensor, cut: Cut, peers: Peers) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.rng import default_generator
 from lightning_sharded.modules.forwards import stored_values, tensors_in
-from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, made_whole
+from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.parallel.tensor.checking.conditions import (
     CheckGroup,
     NotingDtypes,
@@ -35,6 +35,7 @@ from lightning_sharded.parallel.tensor.layers.overlap import CopyAndMultiply
 from lightning_sharded.parallel.tensor.linears.layers import linear_kind
 from lightning_sharded.parallel.tensor.plan import Block, Source
 from lightning_sharded.parallel.tensor.slots import cuts_of
+from lightning_sharded.tensors.activation import made_whole
 from lightning_sharded.tensors.upstream import is_refused_pointer, tree_leaves, tree_map_only
 
 # Relative errors. In fp32 a right block is near 1e-6, and a norm across a split width near 1e-2.

@@ -37,7 +37,6 @@ def install_split_layers(
     module: nn.Module,
     block: Block,
     peers: Peers,
-    gives_logits: bool = False,
     pairing: Pairing | None = None,
 ) -> Region:
     """Make the block compute on this rank's part of its weights, which the caller cuts.
@@ -63,7 +62,7 @@ def install_split_layers(
         elif isinstance(layer, nn.Embedding):
             wrap_forward(layer, partial(embedding_rowwise, layer, peers))
         else:
-            install_linear(layer, name, block, region, pairing, gives_logits)
+            install_linear(layer, name, block, region, pairing)
     for layer, own in own_forwards.items():
         watch = ResizeWatch({(layer, name): cut for name, cut in cuts[layer].items()})
         wrap_forward(layer, partial(_split_or_own, layer, cuts[layer], watch, pairing.peers, own))

@@ -39,7 +39,7 @@ def usual_pairing(peers: Peers) -> Pairing:
 
 
 def install_linear(
-    layer: nn.Module, name: str, block: Block, region: Region, pairing: Pairing, gives_logits: bool
+    layer: nn.Module, name: str, block: Block, region: Region, pairing: Pairing
 ) -> None:
     """Give one linear layer of the block the forward that its style asks for."""
     style, cut = block.styles[name], Cut(-1, sections_of(layer, name, block))
@@ -58,7 +58,7 @@ def install_linear(
                 pairing.colwise if dim == OUTPUTS else pairing.rowwise, weight, region
             )
         elif style.splits_outputs:
-            forward = partial(split_by_outputs, weight, gives_logits)
+            forward = partial(split_by_outputs, weight)
         else:
             forward = partial(split_by_inputs, weight)
         wrap_forward(product, forward)
@@ -85,7 +85,7 @@ def own_outputs(weight: SplitWeight, input: Tensor) -> Tensor:
 
 def _colwise(weight: SplitWeight, region: Region, _: Any, input: Tensor) -> Tensor:
     if not region.keeps_split():
-        return split_by_outputs(weight, False, _, input)
+        return split_by_outputs(weight, _, input)
     part = region.enter_with_overlap(input, weight)
     if part is None:
         part = own_outputs(weight, region.enter(input, weight.layer.training, weight.peers))
@@ -111,14 +111,12 @@ def _rowwise(weight: SplitWeight, region: Region, _: Any, input: Tensor) -> Tens
     return split_by_inputs(weight, _, input)
 
 
-def split_by_outputs(weight: SplitWeight, is_logits: bool, _: Any, input: Tensor) -> Any:
-    """Compute this rank's outputs, and gather them. Logits are gathered only when used."""
+def split_by_outputs(weight: SplitWeight, _: Any, input: Tensor) -> Any:
+    """Compute this rank's outputs, and gather them."""
     if can_overlap(weight, input):
         part, _ = copy_and_multiply(weight, input)
     else:
         part = own_outputs(weight, copy_to_peers(input, weight.peers))
-    if is_logits:
-        return split_activation(part, weight.cut, weight.peers, is_logits=True)
     return GatherFromTensorParallel.apply(part, weight.cut, weight.peers)
 
 

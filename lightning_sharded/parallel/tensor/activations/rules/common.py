@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.parallel.tensor.activations.split_tensor import (
-    Origin,
     SplitTensor,
     make_split,
 )
@@ -19,6 +18,7 @@ from lightning_sharded.parallel.tensor.collectives import (
     ScaleGradientOfView,
     ScatterOperand,
 )
+from lightning_sharded.tensors.activation import Origin
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.lazy import materialized
 
@@ -28,7 +28,7 @@ Options = dict[str, Any]
 
 def like(model: SplitTensor, part: Tensor, cut: Cut | None = None) -> Tensor:
     """Return a new SplitTensor around `part`. By default it is cut as `model` is."""
-    return make_split(part, cut or model.cut, model.peers, model.is_logits)
+    return make_split(part, cut or model.cut, model.peers)
 
 
 def view_like(

@@ -58,7 +58,7 @@ def _on_parts(func: Any, args: Arguments, kwargs: Options, model: SplitTensor) -
 @RULES.add(" ".join(f"{name}_" for name in f"{ELEMENTWISE_FUNCTIONS} copy zero fill".split()))
 def _in_place(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     target = args[0]
-    if not (isinstance(target, SplitTensor) and target.may_write_part()):
+    if not (isinstance(target, SplitTensor) and target.is_unbuilt()):
         return None
     if not all_fit((*args, *kwargs.values()), target.cut):
         return None
@@ -160,7 +160,7 @@ def _dropout(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     probability = argument(args, kwargs, 1, "p", 0.5)
     if not (argument(args, kwargs, 2, "training", True) and probability):
         return split
-    if argument(args, kwargs, 3, "inplace") and not split.may_write_part():
+    if argument(args, kwargs, 3, "inplace") and not split.is_unbuilt():
         return None
     # All peers draw the whole mask, so that their generators stay equal.
     order = split.part.dim_order() if not split.part.is_contiguous() else range(split.ndim)

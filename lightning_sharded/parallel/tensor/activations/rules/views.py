@@ -292,7 +292,7 @@ def _get(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
 @RULES.add("__setitem__")
 def _set(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     split, index, value = args
-    if (found := _indexed(split, index)) is None or not split.may_write_part():
+    if (found := _indexed(split, index)) is None or not split.is_unbuilt():
         return None
     target, index, cut = found
     if not (isinstance(value, Tensor | int | float) and fits(value, cut)):

@@ -1,0 +1,248 @@
+"""The tensor that stands for the logits, and its place in autograd's graph."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sharded.comm.messages import SlowPathWarning
+from lightning_sharded.parallel.logits.recipe import Recipe, save_recipe, saved_recipe
+from lightning_sharded.parallel.tensor.collectives import ScatterToTensorParallel
+from lightning_sharded.tensors.activation import (
+    Convert,
+    LazyActivation,
+    Route,
+    of_metadata,
+    on_whole,
+)
+from lightning_sharded.tensors.lazy import METADATA, materialized
+from lightning_sharded.tensors.rules import Rules, is_torchs
+from lightning_sharded.tensors.upstream import (
+    as_plain_tensors,
+    called_name,
+    current_backward,
+    has_saved_tensors_hooks,
+    is_in_function_forward,
+    is_transforming,
+    tensor_without_storage,
+)
+
+REGISTERED_RULES = Rules()
+"""How to do without the values. The logits are a rule's first argument. It may return None."""
+
+
+def may_stay_unbuilt() -> bool:
+    """Whether this is plain eager code. A recomputation must save the same tensors twice."""
+    if torch.compiler.is_compiling() or is_transforming() or is_in_function_forward():
+        return False
+    return current_backward() == -1 and not has_saved_tensors_hooks()
+
+
+class Logits(LazyActivation):
+    """Acts as the logits that its `recipe` describes. The package's docstring says how."""
+
+    recipe: Recipe
+    meta: Tensor  # It lies in memory as the whole tensor would.
+    has_own_weights = True
+
+    @override
+    def make_whole(self, part: Tensor, routes: list[Route], *parts_of_views: Tensor) -> Tensor:
+        self.recipe.columns.announce_use()
+        if self.recipe.columns.are_split and part.requires_grad:
+            warnings.warn(
+                "split_logits=True saves nothing here: a training step uses the logits for "
+                "something other than cross-entropy with class indices, so they are gathered.",
+                SlowPathWarning,
+                stacklevel=2,
+            )
+        return built(part, self.recipe, self.meta, routes, *parts_of_views)
+
+    @override
+    def conversions(self) -> tuple[Convert, Convert]:
+        return materialized, materialized
+
+    @override
+    def layout_on_meta(self) -> Tensor:
+        return self.meta
+
+    @override
+    def before_observing(self) -> None:
+        for call in self.recipe.calls:
+            call.is_observed = True
+
+    def follows_its_recipe(self) -> bool:
+        """Whether rules apply. Once the logits are built, using them costs less."""
+        return self.is_unbuilt() and self.has_current_part()
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, called_name(func)
+        if name in METADATA and func.__name__ != "__set__":
+            with as_plain_tensors():
+                return of_metadata(func, args, kwargs)
+        rule = REGISTERED_RULES.get(name) if is_torchs(func) and "out" not in kwargs else None
+        if rule is not None and args and type(args[0]) is Logits:
+            if args[0].follows_its_recipe() and may_stay_unbuilt():
+                if (result := rule(func, args, kwargs)) is not None:
+                    return result
+        return on_whole(func, name, args, kwargs)
+
+
+def make_logits(part: Tensor, recipe: Recipe, meta: Tensor) -> Logits:
+    """Return the stand-in whose gradient passes through the placeholder `part`."""
+    logits: Logits
+    if part.requires_grad and torch.is_grad_enabled():
+        logits = _Wrap.apply(part)
+    else:
+        logits, part = _without_storage(part), part.detach()
+        recipe = replace(recipe, terms=tuple(term.detached() for term in recipe.terms))
+    logits.part, logits.recipe, logits.meta = part, recipe, meta
+    return logits
+
+
+def _without_storage(part: Tensor) -> Logits:
+    return tensor_without_storage(Logits, part.shape, part.dtype, part.device)
+
+
+def _placeholder(meta: Tensor, device: torch.device) -> Tensor:
+    return torch.empty_strided(meta.shape, [0] * meta.ndim, dtype=meta.dtype, device=device)
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    @override
+    def forward(ctx: Any, part: Tensor) -> Logits:
+        logits = _without_storage(part)
+        logits._node = ctx
+        return logits
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return materialized(grad)
+
+
+def built(
+    part: Tensor, recipe: Recipe, meta: Tensor, routes: list[Route], *parts_of_views: Tensor
+) -> Tensor:
+    """Return the whole logits, whose gradient goes to their placeholder."""
+    whole: Tensor = _Build.apply(part, recipe, meta, routes, *parts_of_views)
+    return whole
+
+
+class _Build(torch.autograd.Function):
+    @staticmethod
+    @override
+    def forward(
+        ctx: Any, part: Tensor, recipe: Recipe, meta: Tensor, routes: list[Route], *_: Tensor
+    ) -> Tensor:
+        ctx.routes, whole = routes, recipe.build()
+        if whole.stride() != meta.stride():
+            whole = whole.new_empty_strided(meta.shape, meta.stride()).copy_(whole)
+        return whole.detach()  # Autograd would forbid a write to a view.
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return grad, None, None, None, *(route.take() for route in ctx.routes)
+
+
+def projected(recipe: Recipe, meta: Tensor) -> Logits:
+    """Return the stand-in for an output layer's own product."""
+    return make_logits(_Project.apply(recipe, meta, *recipe.operands), recipe, meta)
+
+
+class _Project(torch.autograd.Function):
+    """The backward of the output layer, for a whole gradient."""
+
+    @staticmethod
+    @override
+    def forward(ctx: Any, recipe: Recipe, meta: Tensor, *_: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        save_recipe(ctx, recipe)
+        return _placeholder(meta, recipe.rows.device)
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
+        ctx.recipe.calls[0].head.has_early_gradient = False
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        recipe, _ = saved_recipe(ctx)
+        columns, is_needed = recipe.columns, iter(ctx.needs_input_grad[2:])
+        own = grad.reshape(-1, columns.total)
+        if columns.peers is not None:
+            own = ScatterToTensorParallel.apply(own, columns.cut, columns.peers)
+        gradients = []
+        for term in recipe.terms:
+            gradients.append(own @ term.own_weight if next(is_needed) else None)
+            gradients.append(own.T @ term.hidden if next(is_needed) else None)
+        return None, None, *gradients
+
+
+def derived(
+    source: Logits, function: Callable[[Tensor], Tensor], meta: Tensor, is_linear: bool
+) -> Tensor:
+    """Return the placeholder for `function(source)`. A linear one's backward needs no values."""
+    part: Tensor = _Derive.apply(source.part, source.recipe, source.meta, function, meta, is_linear)
+    return part
+
+
+class _Derive(torch.autograd.Function):
+    @staticmethod
+    @override
+    def forward(
+        ctx: Any,
+        part: Tensor,
+        recipe: Recipe,
+        source_meta: Tensor,
+        function: Callable[[Tensor], Tensor],
+        meta: Tensor,
+        is_linear: bool,
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.function, ctx.meta, ctx.is_linear = function, source_meta, is_linear
+        if not is_linear:
+            save_recipe(ctx, recipe, part)
+        return _placeholder(meta, part.device)
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        with torch.enable_grad():
+            if ctx.is_linear:
+                source = _placeholder(ctx.meta, grad.device).requires_grad_()
+            else:
+                recipe, (part,) = saved_recipe(ctx)
+                source = built(part, recipe, ctx.meta, [])
+            result = ctx.function(source).to(grad.dtype)
+        (found,) = torch.autograd.grad(result, source, grad, create_graph=torch.is_grad_enabled())
+        return found, None, None, None, None, None
+
+
+def summed(left: Logits, right: Logits, meta: Tensor) -> Tensor:
+    """Return the placeholder for the sum of two logits of one shape."""
+    part: Tensor = _Sum.apply(left.part, right.part, meta)
+    return part
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    @override
+    def forward(ctx: Any, left: Tensor, right: Tensor, meta: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return _placeholder(meta, left.device)
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
+        return grad, grad, None

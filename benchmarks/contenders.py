@@ -41,7 +41,16 @@ class AsTaught(Model):
         styles = dict.fromkeys(COLWISE, ColwiseParallel) | dict.fromkeys(ROWWISE, RowwiseParallel)
         for name, layer in list(self.net.named_modules()):
             if style := styles.get(name.rpartition(".")[2]):
-                parallelize_module(layer, tp, style())
+                parts = [layer]
+                if hasattr(layer, "base_layer"):
+                    adapter = layer.lora_B if style is ColwiseParallel else layer.lora_A
+                    parts = [layer.base_layer, adapter["default"]]
+                for part in parts:
+                    parallelize_module(part, tp, style())
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        return loss if torch.is_tensor(batch) else loss * batch["share"]
 
     def shard(self, dp):
         blocks = self.parts()[1]
@@ -109,7 +118,8 @@ def build(side, layout, accelerator, sizes, strategy_options=None, **options):
     if side == "plain":
         strategy, options["devices"] = "auto", 1
     else:
-        own = {} if side in ("taught", "expert") else {"engine": side, **(strategy_options or {})}
+        own = {"engine": side, "skip_padding": "chats" in sizes, **(strategy_options or {})}
+        own = {} if side in ("taught", "expert") else own
         kind = Sharded2DStrategy if own else ModelParallelStrategy
         strategy = kind(data_parallel_size=dp, tensor_parallel_size=tp, **own)
         strategy.parallel_devices = devices_for(accelerator, dp * tp)

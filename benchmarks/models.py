@@ -1,6 +1,9 @@
 """The models and data that every side of a comparison runs."""
 
+import math
+
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from lightning_sharded.demos.llama import Llama, NextToken
@@ -11,6 +14,10 @@ MODELS = {
     "large": {"width": 768, "vocabulary": 8192, "heads": 12, "layers": 4, "tokens": 256},
 }
 MODELS["hf"] = MODELS["small"] | {"hugging_face": True}
+# Its head is tied, and has a fifth of the weights. `tokens` is the median length of a chat.
+MODELS["chat"] = MODELS["hf"] | {"vocabulary": 5120, "layers": 6, "tokens": 96, "chats": 8}
+MODELS["chat-lora"] = MODELS["chat"] | {"lora": True}
+SPREAD_OF_LENGTHS, PROMPT_SHARE = 0.6, 0.4  # The first is that of their logarithm.
 COLWISE = ("wq", "wk", "wv", "w1", "w3", "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 ROWWISE = ("wo", "w2", "o_proj", "down_proj")
 
@@ -18,7 +25,9 @@ ROWWISE = ("wo", "w2", "o_proj", "down_proj")
 class Model(NextToken):
     """With no logging, so that a step is the strategy's work alone."""
 
-    def __init__(self, width, vocabulary, heads, layers, tokens, hugging_face=False):
+    def __init__(
+        self, width, vocabulary, heads, layers, tokens, hugging_face=False, chats=0, lora=False
+    ):
         super().__init__(1e-3, 0)
         torch.manual_seed(0)
         if hugging_face:
@@ -29,9 +38,12 @@ class Model(NextToken):
                 num_hidden_layers=layers,
                 num_attention_heads=heads,
                 use_cache=False,
+                tie_word_embeddings=bool(chats),
             )
             self.net = LlamaForCausalLM(config)
             self.names = "model.embed_tokens", "model.layers", "lm_head"
+            if lora:
+                get_peft_model(self.net, LoraConfig(r=16, target_modules="all-linear"))  # in place
         else:
             self.net = Llama(vocabulary, width, layers, heads)
             self.names = "tok_embeddings", "layers", "output"
@@ -44,6 +56,11 @@ class Model(NextToken):
         output = self.net(tokens)
         return getattr(output, "logits", output)
 
+    def loss(self, batch):
+        if torch.is_tensor(batch):
+            return super().loss(batch)
+        return self.net(**{name: batch[name] for name in batch.keys() - {"share"}}).loss
+
     def training_step(self, batch, batch_idx):
         return self.loss(batch)
 
@@ -51,7 +68,7 @@ class Model(NextToken):
         return self.loss(batch)
 
     def predict_step(self, batch, batch_idx, forward=None):
-        tokens = batch[:, :PROMPT]
+        tokens = (batch if torch.is_tensor(batch) else batch["input_ids"])[:, :PROMPT]
         for _ in range(GENERATED):
             logits = (forward or self)(tokens)[:, -1]
             logits = logits.full_tensor() if hasattr(logits, "full_tensor") else logits
@@ -59,11 +76,31 @@ class Model(NextToken):
         return tokens
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 1e-3)
+        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], 1e-3)
 
 
 def batches(sizes, dp, rank, count):
     """This data-parallel rank's."""
+    if sizes.get("chats"):
+        return torch.utils.data.DataLoader([own[rank] for own in chats(sizes, dp, count)], None)
     shape = (count, dp, SEQUENCES_PER_RANK, sizes["tokens"] + 1)
     tokens = torch.randint(sizes["vocabulary"], shape, generator=torch.Generator().manual_seed(0))
     return torch.utils.data.DataLoader(tokens[:, rank].flatten(0, 1), SEQUENCES_PER_RANK)
+
+
+def chats(sizes, dp, count):
+    """Yield the batches of all ranks for each step. Each is padded to its own longest chat."""
+    seeds = torch.Generator().manual_seed(0)
+    for _ in range(count):
+        lengths = torch.empty(dp, sizes["chats"], 1)
+        lengths.log_normal_(math.log(sizes["tokens"]), SPREAD_OF_LENGTHS, generator=seeds)
+        step = []
+        for own in lengths.clamp(PROMPT, 8 * sizes["tokens"]).long():
+            ids = torch.randint(sizes["vocabulary"], (len(own), int(own.max())), generator=seeds)
+            positions = torch.arange(ids.shape[1])
+            is_real, is_answer = positions < own, positions >= PROMPT_SHARE * own
+            labels = ids.masked_fill(~(is_real & is_answer), -100)
+            step.append({"input_ids": ids, "attention_mask": is_real.long(), "labels": labels})
+        counts = torch.stack([(batch["labels"] >= 0).sum() for batch in step])
+        # The peers multiply their loss by it, which gives them one device's gradient too.
+        yield [b | {"share": n * dp / counts.sum()} for b, n in zip(step, counts, strict=True)]

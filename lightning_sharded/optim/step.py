@@ -41,16 +41,21 @@ class Loop(Protocol):
         """Note that an optimizer has stepped."""
 
 
-def wrap_step(optimizer: Optimizer, manager: ParameterManager, loop: Loop) -> None:
+def wrap_step(
+    optimizer: Optimizer, manager: ParameterManager, loop: Loop, check: Callable[[], None]
+) -> None:
     """Make the optimizer's `step` right for the engine's parameters. Call it once.
 
     Step hooks and closures see the real parameters. Outside its step, nothing changes.
+
+    Args:
+        check: Called before each update. It may raise.
     """
     own_step = optimizer.step
 
     @functools.wraps(own_step)  # A scheduler looks for its own mark on it.
     def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        result = _Step(optimizer, manager, loop).run(own_step, args, kwargs)
+        result = _Step(optimizer, manager, loop, check).run(own_step, args, kwargs)
         loop.end_window()
         return result
 
@@ -58,8 +63,10 @@ def wrap_step(optimizer: Optimizer, manager: ParameterManager, loop: Loop) -> No
 
 
 class _Step:
-    def __init__(self, optimizer: Optimizer, manager: ParameterManager, loop: Loop) -> None:
-        self._optimizer, self._manager, self._loop = optimizer, manager, loop
+    def __init__(
+        self, optimizer: Optimizer, manager: ParameterManager, loop: Loop, check: Callable[[], None]
+    ) -> None:
+        self._optimizer, self._manager, self._loop, self._check = optimizer, manager, loop, check
         self._update = contextlib.ExitStack()
         self._depth = 0  # A subclass that calls super().step() runs the hooks again.
 
@@ -97,6 +104,7 @@ class _Step:
         self._update.enter_context(self._loop.updating())
         for group in optimizer.param_groups:  # A callback may add what it took before sharding.
             group["params"][:] = map(current_parameter, group["params"])
+        self._check()
         self._manager.before_update(parameters_of(optimizer))
         swap = _local_step(optimizer, self._manager.mesh) if may_use_shards else None
         self._update.enter_context(_updating(self._manager, optimizer, is_local=swap is not None))

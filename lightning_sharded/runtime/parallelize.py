@@ -21,6 +21,7 @@ from lightning_sharded.modules.upstream import Compiler
 from lightning_sharded.parallel.context.apply import ContextParallel
 from lightning_sharded.parallel.context.planning import with_exchanges
 from lightning_sharded.parallel.logits.heads import LazyHead, find_heads
+from lightning_sharded.parallel.padding.skipping import PaddingSkipper, known_layers
 from lightning_sharded.parallel.tensor.activations.compiled import compile_block
 from lightning_sharded.parallel.tensor.apply import AppliedPlan, apply_plan
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
@@ -76,20 +77,24 @@ def parallelize(
     shared = SharedParameters(model, mesh.tensor_parallel.group, mesh.device)
     groups = mesh.gradient_average, mesh.same_batch
     manager: ParameterManager
-    step_wrappers = StepWrappers()
+    step_wrappers, padding = StepWrappers(), PaddingSkipper(mesh)
     if needs_sharding(model, settings.engine, mesh, options):
         engine = ENGINES[settings.engine](mesh, options)
         lockstep = Lockstep(*groups, engine.server)
         manager = ShardingManager(model, engine, lockstep, shared.reduce, is_marked)
-        plan = split_and_shard(model, manager, settings, compiler)
+        plan = split_and_shard(model, manager, settings, compiler, padding)
     else:
-        plan = leave_unsharded(model, mesh, settings, step_wrappers)
+        plan = leave_unsharded(model, mesh, settings, step_wrappers, padding)
         manager = PassThroughManager(model, mesh, Lockstep(*groups), shared.reduce)
-    return ShardedModel(manager, plan, settings, shared, options, step_wrappers)
+    return ShardedModel(manager, plan, settings, shared, options, step_wrappers, padding)
 
 
 def split_and_shard(
-    model: nn.Module, manager: ShardingManager, settings: Settings, compiler: Compiler | None
+    model: nn.Module,
+    manager: ShardingManager,
+    settings: Settings,
+    compiler: Compiler | None,
+    padding: PaddingSkipper,
 ) -> AppliedPlan:
     """Plan the manager's model or a new part of it, and run the stages on that."""
     mesh = manager.mesh
@@ -97,6 +102,7 @@ def split_and_shard(
     by_user = ({model: compiler} if compiler else {}) | take_over_compilation(model)
     broadcast_from_first(model.buffers(), mesh.world.group, mesh.device)
     applied = AppliedPlan(_checked_plan(model, mesh, settings))
+    blocks, known = stacked_layers(model), known_layers(model)
 
     def shard(cuts: Mapping[nn.Parameter, Cut], split_layers: Collection[nn.Module]) -> None:
         # A block is compiled inside its gathers, so that the compiler sees plain tensors.
@@ -105,10 +111,12 @@ def split_and_shard(
         values_of = partial(first_ranks_values, mesh)
         manager.shard(model, ShardingInput(values_of, cuts, split_layers, compilers))
         require_known_behaviour()
+        if settings.skip_padding:
+            padding.take_up(model, blocks, known)
 
     lockstep = manager.lockstep
     sharder = Sharder(shard, is_working, lockstep.wait_for_peers, lambda: lockstep.in_step)
-    run_stages(model, mesh, settings, applied, sharder, recomputed, stacked_layers(model))
+    run_stages(model, mesh, settings, applied, sharder, recomputed, blocks)
     return applied
 
 
@@ -195,7 +203,11 @@ def initialize_model(
 
 
 def leave_unsharded(
-    model: nn.Module, mesh: Mesh, settings: Settings, step_wrappers: StepWrappers
+    model: nn.Module,
+    mesh: Mesh,
+    settings: Settings,
+    step_wrappers: StepWrappers,
+    padding: PaddingSkipper,
 ) -> AppliedPlan:
     """As `split_and_shard`, for one rank or for a model that parallelizes itself."""
     recomputed = modules_to_recompute(model, settings.activation_checkpointing)
@@ -206,8 +218,11 @@ def leave_unsharded(
         note = "The module parallelizes itself in configure_model."
         return AppliedPlan(Plan(mesh.layout.tp, note=note))
     plan = resolve_plan(model, settings.tp_plan, mesh)
-    for head in find_heads(model, plan, stacked_layers(model), splits_logits=False):
+    blocks = stacked_layers(model)
+    for head in find_heads(model, plan, blocks, splits_logits=False):
         step_wrappers.add(head, LazyHead(head, None, is_in_step=lambda: True))
+    if settings.skip_padding:
+        padding.take_up(model, blocks, known_layers(model))
     for block in modules_to_compile(model, plan, settings, recomputed, by_user={}):
         block.forward = torch.compile(block.forward)
     for module in recomputed:

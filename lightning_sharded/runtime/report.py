@@ -8,10 +8,13 @@ from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
 from lightning_sharded.data.samplers import batch_size_of
+from lightning_sharded.parallel.padding.tokens import mask_in
+from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.tensors.shards import cut_of, has_own_format, shares_memory_with
 
 LITTLE_TO_SPLIT = 0.25
+MUCH_PADDING = 0.2
 
 
 def describe_model(sharded: ShardedModel, model: nn.Module) -> str:
@@ -68,6 +71,20 @@ def describe_global_batch(loaders: list[object], layout: Layout, accumulate: int
     else:
         batch = f"{ranks * accumulate} of the loader's batches ({factors})"
     return f"sharded2d: global batch of {batch}."
+
+
+def advise_on_padding(batch: object, settings: Settings) -> str | None:
+    """Return how much `skip_padding` would save on this batch, if that is much."""
+    mask = mask_in(batch)
+    if mask is None or settings.skip_padding or not settings.could_skip_padding:
+        return None
+    share = 1 - mask.count_nonzero().item() / mask.numel()
+    if share <= MUCH_PADDING:
+        return None
+    return (
+        f"sharded2d: {share:.0%} of the first batch is padding. With skip_padding=True, the blocks "
+        "would do about that much less work."
+    )
 
 
 def describe_loading(path: object, class_name: str) -> str:

@@ -37,7 +37,13 @@ from lightning_sharded.sharding.units.grouping import is_callable, stacked_layer
 from lightning_sharded.tensors.upstream import current_backward
 from lightning_sharded.tensors.whole.proxies import Proxy
 
-_FOR_SOME_MODELS = ("tp_plan", "activation_checkpointing", "compile", "split_logits")
+_FOR_SOME_MODELS = (
+    "tp_plan",
+    "activation_checkpointing",
+    "compile",
+    "split_logits",
+    "skip_padding",
+)
 
 
 class SeveralModels:
@@ -78,10 +84,12 @@ class SeveralModels:
             self._unapplied -= _requested_options(settings)
             prepare_model(model, sharded.mesh, self._dtypes)
             if isinstance(manager, ShardingManager):
-                sharded.applied_plan = split_and_shard(model, manager, settings, compiler)
+                sharded.applied_plan = split_and_shard(
+                    model, manager, settings, compiler, sharded.padding
+                )
             else:
                 sharded.applied_plan = leave_unsharded(
-                    model, sharded.mesh, settings, sharded.step_wrappers
+                    model, sharded.mesh, settings, sharded.step_wrappers, sharded.padding
                 )
         if is_callable(model):
             wrap_forward(model, partial(self._call_model, len(self.models)))
@@ -160,6 +168,7 @@ def _for_model(settings: Settings, model: nn.Module) -> Settings:
         tp_plan=plan,
         activation_checkpointing=recomputed,
         compile=settings.compile and has_blocks,
+        skip_padding=settings.skip_padding and has_blocks,
         split_logits=settings.split_logits and bool(vocabulary_layers(model)[1] or plan),
     )
 

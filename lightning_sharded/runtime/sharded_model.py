@@ -24,6 +24,7 @@ from lightning_sharded.modules.upstream import child_slots
 from lightning_sharded.optim.clipping import clip_by_norm, clip_by_value
 from lightning_sharded.optim.state import parameters_of
 from lightning_sharded.optim.step import wrap_step
+from lightning_sharded.parallel.padding.skipping import PaddingSkipper
 from lightning_sharded.parallel.tensor.apply import AppliedPlan
 from lightning_sharded.parallel.tensor.peer_hooks import PeerHooks
 from lightning_sharded.parallel.tensor.plan import Plan
@@ -70,8 +71,9 @@ class ShardedModel:
         shared: SharedParameters,
         options: EngineOptions,
         step_wrappers: StepWrappers,
+        padding: PaddingSkipper,
     ) -> None:
-        self.step_wrappers = step_wrappers
+        self.step_wrappers, self.padding = step_wrappers, padding
         self.manager, self.applied_plan, self.settings = manager, applied_plan, settings
         self.model, self.mesh, self.lockstep = manager.model, manager.mesh, manager.lockstep
         self._shared = shared
@@ -175,7 +177,7 @@ class ShardedModel:
         self.lockstep.in_step, self._loop = True, loop
         is_watched = self.batch.is_watched and loop != "predict"
         try:
-            with self.recovering(), self.manager.step(loop, route), self.step_wrappers.in_place():
+            with self.recovering(), self.manager.step(loop, route), self._less_work(batch):
                 if is_training:
                     self.batch_shape = samples_and_tokens(batch) or self.batch_shape
                     self.batch.count_items(batch)
@@ -185,6 +187,11 @@ class ShardedModel:
         finally:
             self.lockstep.in_step, self._loop = False, None
             self.syncs.loader = earlier_loader
+
+    @contextlib.contextmanager
+    def _less_work(self, batch: Any) -> Iterator[None]:
+        with self.step_wrappers.in_place(), self.padding.step(batch):
+            yield
 
     def own_stream(
         self, loop: str, route: int, position: Hashable
@@ -218,7 +225,7 @@ class ShardedModel:
         earlier_loader, self.syncs.loader = self.syncs.loader, 0
         self.lockstep.in_step, self._loop = True, loop
         try:
-            with self.recovering(), self.manager.call(loop, route), self.step_wrappers.in_place():
+            with self.recovering(), self.manager.call(loop, route), self._less_work(inputs):
                 yield
         finally:
             self.lockstep.in_step, self._loop = False, None
@@ -331,7 +338,12 @@ class ShardedModel:
             require_same_settings("the optimizer", settings_of(optimizer), self.mesh)
             self.manager.adopt_parameters(parameters)
             self._optimizers.add(optimizer)
-            wrap_step(optimizer, self.manager, self.batch)
+            wrap_step(
+                optimizer,
+                self.manager,
+                self.batch,
+                partial(self.padding.before_update, self.lockstep),
+            )
 
     def clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         """Scale the optimizer's gradients, so that their joint 2-norm is at most `clip_val`."""

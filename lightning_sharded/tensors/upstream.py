@@ -106,10 +106,16 @@ def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
 
 
 def tensor_without_storage(
-    cls: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
+    cls: type[T],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device | str = "cpu",
+    strides: Sequence[int] | None = None,
 ) -> T:
     """Return an instance of a tensor class that has a shape and a dtype, but no memory."""
-    tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
+    tensor = Tensor._make_wrapper_subclass(
+        cls, shape, strides, dtype=dtype, device=torch.device(device)
+    )
     return refusing_pointers(tensor)
 
 

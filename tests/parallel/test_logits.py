@@ -238,7 +238,9 @@ def random_loss(seed, logits, target):
         logits, target = rng.choice(made)
         if rng.random() < 0.1:
             logits.register_hook(lambda grad: None if grad is None else grad * 1.5)
-        use = rng.choice([flat_loss, flat_loss, by_sample, preferences, lambda z, _: z.sin().mean()])
+        use = rng.choice(
+            [flat_loss, flat_loss, by_sample, preferences, lambda z, _: z.sin().mean()]
+        )
         loss = loss + use(*rng.choice(made)).float()
     return loss
 
@@ -373,15 +375,10 @@ def test_a_label_outside_the_vocabulary_is_an_error():
 @pytest.mark.usefixtures("_small_logits_too")
 def test_compiled_losses_and_models():
     def scenario(run):
-        records = []
-        for options in ({"fullgraph": True}, {}):
-            torch.compiler.reset()
-            loss = torch.compile(flat_loss, backend="aot_eager", **options)
-            records.append(run.fit(Uses(loss), tokens(36)))
-            model = Uses(flat_loss)
-            model.net.compile(backend="aot_eager", **options)
-            records.append(run.fit(model, tokens(36)))
-        return records
+        loss = torch.compile(flat_loss, backend="aot_eager", fullgraph=True)
+        models = [Uses(loss), Uses(lambda z, y: loss(z[:, 1:], y[:, 1:])), Uses(flat_loss)]
+        models[-1].net.compile(backend="aot_eager", fullgraph=True)
+        return [run.fit(model, tokens(36), tokens(12)) for model in models]
 
     assert_matches_reference("1x1", scenario)
 

@@ -29,6 +29,7 @@ class Label(StrEnum):
     LOSS_WEIGHTING = "the weighting of a loss"
     GRADIENT_HOOKS_END = "the end of the gradient hooks"
     WINDOW_END = "the end of an accumulation window"
+    PADDING = "the check of skipped padding"
     UNSCALING = "the unscaling of gradients"
     BATCH_END = "the end of a training batch"
     CHOICE_TO_VALIDATE = "the choice to validate"

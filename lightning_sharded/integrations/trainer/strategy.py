@@ -117,9 +117,12 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             and cannot be combined with `sequence_parallel` or `context_parallel_size`.
         cpu_offload: Keep the weight shards, their gradients and the optimizer's state in host
             memory, and step the optimizer on the CPU. Off by default.
-        split_logits: Save the memory of the logits: each tensor-parallel rank keeps its share of
-            the vocabulary, and `F.cross_entropy` runs on those shares. Any other use gathers them.
-            Off by default.
+        split_logits: With tensor parallelism, each rank computes only its share of the vocabulary
+            for a loss, and all ranks must then use the logits alike. Off by default, where each
+            gets the whole output layer. Either way a loss builds no logits.
+        skip_padding: Do no work on the positions that an `attention_mask` hides. The outputs of
+            the blocks are then zero there. Off by default. It cannot be combined with `compile`,
+            `sequence_parallel` or `context_parallel_size`.
         resident_bytes: How much memory a rank may spend to communicate less, such as `2e9`,
             `"2GB"` or `"2GiB"`. Weights that fit stay gathered between their uses; 0 keeps none.
             In training, a number first keeps weights gathered through an accumulation window, and
@@ -510,6 +513,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         require_loader_agrees(self.settings.deepspeed_config, loaders, self._layout, windows)
         rank_zero_info(report.describe_global_batch(loaders, self._layout, windows))
         self._progress.start(loaders)
+        self._is_first_batch = True
         self._sharded.batch.end_window()  # Lightning's sums of lengths are no counts of the user's.
         self._signals.listen()
         self._metrics.begin_loop()
@@ -521,6 +525,9 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         self._progress.on_batch(tree_leaves(trainer.train_dataloader))
         if batch_idx == 0:
             self._metrics.begin_loop()
+        if self._is_first_batch and (advice := report.advise_on_padding(batch, self.settings)):
+            rank_zero_info(advice)
+        self._is_first_batch = False
         which = "the last" if trainer.is_last_batch else "a"
         self._sharded.begin_training_batch(
             f"{which} training batch of epoch {trainer.current_epoch}",

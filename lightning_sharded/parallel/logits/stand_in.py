@@ -1,5 +1,6 @@
 """The tensor that stands for the logits, and its place in autograd's graph."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -78,11 +79,37 @@ class Logits(LazyActivation):
         """Whether rules apply. Once the logits are built, using them costs less."""
         return self.is_unbuilt() and self.has_current_part()
 
+    # To the compiler, this is a wrapper around the built logits.
+
+    @functools.cached_property
+    def values_for_compiler(self) -> Tensor:
+        """The whole logits, outside autograd."""
+        if self._whole is None:
+            self.materialize()
+        return self._values()
+
+    @override
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        # The compiler also prints its own copies, which have no recipe.
+        return repr(self.materialize() if self._whole is None else self._whole)
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["values_for_compiler"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> "Logits":
+        whole = inner["values_for_compiler"]
+        logits = _without_storage(whole, whole)
+        logits._whole = logits.values_for_compiler = whole
+        return logits
+
     @classmethod
-    @torch.compiler.disable
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if torch.compiler.is_compiling():
+            with as_plain_tensors():
+                return func(*args, **(kwargs or {}))
         kwargs, name = kwargs or {}, called_name(func)
         if name in METADATA and func.__name__ != "__set__":
             with as_plain_tensors():
@@ -99,16 +126,16 @@ def make_logits(part: Tensor, recipe: Recipe, meta: Tensor) -> Logits:
     """Return the stand-in whose gradient passes through the placeholder `part`."""
     logits: Logits
     if part.requires_grad and torch.is_grad_enabled():
-        logits = _Wrap.apply(part)
+        logits = _Wrap.apply(part, meta)
     else:
-        logits, part = _without_storage(part), part.detach()
+        logits, part = _without_storage(part, meta), part.detach()
         recipe = replace(recipe, terms=tuple(term.detached() for term in recipe.terms))
     logits.part, logits.recipe, logits.meta = part, recipe, meta
     return logits
 
 
-def _without_storage(part: Tensor) -> Logits:
-    return tensor_without_storage(Logits, part.shape, part.dtype, part.device)
+def _without_storage(part: Tensor, meta: Tensor) -> Logits:
+    return tensor_without_storage(Logits, part.shape, part.dtype, part.device, meta.stride())
 
 
 def _placeholder(meta: Tensor, device: torch.device) -> Tensor:
@@ -118,15 +145,15 @@ def _placeholder(meta: Tensor, device: torch.device) -> Tensor:
 class _Wrap(torch.autograd.Function):
     @staticmethod
     @override
-    def forward(ctx: Any, part: Tensor) -> Logits:
-        logits = _without_storage(part)
+    def forward(ctx: Any, part: Tensor, meta: Tensor) -> Logits:
+        logits = _without_storage(part, meta)
         logits._node = ctx
         return logits
 
     @staticmethod
     @override
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return materialized(grad)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return materialized(grad), None
 
 
 def built(

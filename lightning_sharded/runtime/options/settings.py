@@ -16,7 +16,7 @@ from lightning_sharded.sharding.backends.choice import ENGINES
 from lightning_sharded.sharding.backends.zero3.config import DeepSpeedConfig, parse_config
 from lightning_sharded.sharding.options import EngineOptions
 
-SWITCHES = ("sequence_parallel", "compile", "cpu_offload", "split_logits")
+SWITCHES = ("sequence_parallel", "compile", "cpu_offload", "split_logits", "skip_padding")
 # These change the model for good. A later Trainer may leave them out, but not add or change them.
 LASTING = ("tp_plan", "activation_checkpointing", *SWITCHES)
 
@@ -36,6 +36,7 @@ class Settings:
     compile: bool = False
     cpu_offload: bool = False
     split_logits: bool = False
+    skip_padding: bool = False
     resident_bytes: int | Literal["auto"] = "auto"
     deepspeed_config: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
     timeout: timedelta | None = None
@@ -66,6 +67,12 @@ class Settings:
                 f"sequence_parallel=True and context_parallel_size={given['cp']} both split the "
                 "tokens between blocks, and cannot work together. Leave sequence_parallel out."
             )
+        if given["skip_padding"] and not cls(**given).could_skip_padding:
+            raise ValueError(
+                "skip_padding=True cannot work together with sequence_parallel, "
+                "context_parallel_size or compile, which need the tokens in their padded shape. "
+                "Leave one of them out."
+            )
         obstacle = obstacle_to_compiling(given["sequence_parallel"], given["cp"])
         if given["compile"] and obstacle:
             raise ValueError(obstacle)
@@ -74,6 +81,11 @@ class Settings:
         given["tp_plan"] = parse_user_plan(given["tp_plan"])
         _take_deepspeed_config(given)
         return cls(**given)
+
+    @property
+    def could_skip_padding(self) -> bool:
+        """Whether the other options allow `skip_padding`."""
+        return not (self.sequence_parallel or self.cp > 1 or self.compile)
 
     def layout(self, world_size: int, node_size: int) -> Layout:
         """Return the layout for so many ranks, or raise a ValueError if the sizes do not fit."""

@@ -1,0 +1,230 @@
+"""Putting the sites on a model, finding each call's mask, and joining the ranks' findings."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.lockstep.labels import Label
+from lightning_sharded.comm.lockstep.protocol import Lockstep
+from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
+from lightning_sharded.modules.forwards import wrap_forward
+from lightning_sharded.parallel.padding.sites import (
+    Batch,
+    Calls,
+    Known,
+    Site,
+    Verdict,
+    first_tensor,
+)
+from lightning_sharded.parallel.padding.tokens import Tokens, mask_in
+from lightning_sharded.parallel.tensor.experts import library_experts
+from lightning_sharded.parallel.tensor.linears.layers import (
+    PLAIN,
+    base_of,
+    is_linear,
+    linear_kind,
+    why_not_plain,
+)
+from lightning_sharded.parallel.tensor.plan import join, parent_of, without_numbers
+from lightning_sharded.tensors.upstream import current_backward, is_transforming
+
+MOST_NAMED = 3
+
+
+def known_layers(model: nn.Module) -> dict[nn.Module, Known]:
+    """Return the modules that need no list of their operations. Call it before any is wrapped."""
+    known = {model.get_submodule(path): Known.EXPERTS for path in library_experts(model)}
+    for module in filter(is_linear, model.modules()):
+        base = base_of(module)
+        if linear_kind(base) is not PLAIN or why_not_plain(base, nn.Linear) is None:
+            known[module] = Known.LINEAR
+    return known
+
+
+class PaddingSkipper:
+    """Skips the padding in the blocks of the models that it has taken up."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._calls = mesh, Calls()
+        self._names: list[str] = []  # of the sites, by their number
+        self._verdicts: dict[bool, dict[int, Verdict]] = {False: {}, True: {}}  # by `is_trailing`
+        self._is_in_step = False
+        self._mask: Tensor | None = None  # of the innermost call that takes one, or of the batch
+        self._latest: tuple[Tensor, Batch | None] | None = None
+
+    def take_up(
+        self, model: nn.Module, blocks: list[nn.Module], known: dict[nn.Module, Known]
+    ) -> None:
+        """Wrap a model's blocks, outside their split and gathering forwards.
+
+        Args:
+            known: What `known_layers` has found.
+
+        Raises:
+            ValueError: If there are no blocks.
+        """
+        if not blocks:
+            raise ValueError(
+                "skip_padding=True found no blocks. It works on the members of a ModuleList or a "
+                "Sequential that are made of layers. Leave the option out."
+            )
+        paths = {module: path for path, module in model.named_modules()}
+        last_of_stack = {parent_of(paths[block]): block for block in blocks}.values()
+        wrapped: set[nn.Module] = set()
+        for block in blocks:
+            first = len(self._names)
+            for path, module in _outside_known(block, paths[block], known):
+                if module not in wrapped:
+                    wrapped.add(module)
+                    site = Site(len(self._names), module, block, self._calls, known.get(module))
+                    self._names.append(path)
+                    wrap_forward(module, site, is_traceable=True)
+            sites = range(first, len(self._names)) if block in last_of_stack else range(0)
+            wrap_forward(block, partial(self._around_block, sites), is_traceable=True)
+        for module in model.modules():
+            holds_a_block = module not in wrapped and not set(blocks).isdisjoint(module.modules())
+            signature = inspect.signature(module.forward)
+            if holds_a_block and "attention_mask" in signature.parameters:
+                position = list(signature.parameters).index("attention_mask")
+                wrap_forward(module, partial(self._around_model, position), is_traceable=True)
+
+    @contextlib.contextmanager
+    def step(self, batch: Any) -> Iterator[None]:
+        """Surround the forward calls of one batch."""
+        self._is_in_step, self._mask = True, mask_in(batch)
+        try:
+            yield
+        finally:
+            self._is_in_step, self._mask, self._latest = False, None, None
+
+    def _around_model(
+        self, position: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A decoder has its own mask, or none, whatever the batch has under that name."""
+        if torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        given = args[position] if len(args) > position else kwargs.get("attention_mask")
+        outer, own = self._mask, mask_in({"attention_mask": given})
+        if own is not None or given is None:  # Any other was made from the outer one.
+            self._mask = own
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._mask, self._latest = outer, None
+
+    def _around_block(
+        self, sites: range, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """`sites` are those of a stack's last block, whose output gets zeros where they skip."""
+        calls = self._calls
+        if torch.compiler.is_compiling() or is_transforming() or calls.is_in_block:
+            return forward(*args, **kwargs)
+        hidden = first_tensor(args, kwargs)
+        if current_backward() != -1:
+            batch = calls.by_input.get(hidden.untyped_storage()) if hidden is not None else None
+        else:
+            batch = calls.latest = self._batch_for(hidden)
+        with calls.having(batch=batch, is_in_block=True):
+            output = forward(*args, **kwargs)
+        if batch is None or not sites:
+            return output
+        verdicts = {batch.verdicts.get(site) for site in sites}
+        if Verdict.PACKS not in verdicts or Verdict.IS_NEEDED in verdicts:
+            return output
+        first = output[0] if type(output) is tuple else output
+        if not batch.tokens.fit(first):
+            return output
+        cleared = batch.tokens.padded(batch.tokens.packed(first), partial(calls.report, sites[0]))
+        batch.tokens.forget_input()
+        return (cleared, *output[1:]) if type(output) is tuple else cleared
+
+    def _batch_for(self, hidden: Tensor | None) -> Batch | None:
+        mask = self._mask
+        if (
+            not self._is_in_step
+            or mask is None
+            or hidden is None
+            or hidden.shape[:-1] != mask.shape
+        ):
+            return None
+        if self._latest is None or self._latest[0] is not mask:
+            tokens = Tokens(mask, hidden.device)
+            batch = Batch(tokens, self._verdicts[tokens.is_trailing])
+            self._latest = mask, batch if tokens.has_both else None
+        return self._latest[1]
+
+    def before_update(self, lockstep: Lockstep) -> None:
+        """Join the findings since the last update. All ranks must call it.
+
+        Raises:
+            RuntimeError: On all ranks, if a loss has depended on a position that was skipped.
+        """
+        if not self._names:
+            return
+        findings, wrong = self._findings(), self._wrongly_skipped()
+        if not lockstep.any_rank(Label.PADDING, bool(findings or wrong)):
+            return
+        everyones = gather_objects((findings, wrong), self._mesh.world.control)
+        if wrong := sorted({site for _, sites in everyones for site in sites}):
+            raise RuntimeError(
+                f"skip_padding=True has left out positions that the loss depends on, in "
+                f"{self._named(wrong)}. That was not so in the first batches. No weight has been "
+                "updated with this batch. Give padded positions the label -100 and leave them out "
+                "of any pooling, or set skip_padding=False."
+            )
+        # New dicts, since a graph that is still to be recomputed holds the earlier ones.
+        verdicts = self._verdicts = {kind: dict(own) for kind, own in self._verdicts.items()}
+        needed = set()
+        for (kind, site), verdict in (finding for own, _ in everyones for finding in own):
+            verdicts[kind][site] = max(verdict, verdicts[kind].get(site, verdict))
+            if verdict is Verdict.IS_NEEDED:
+                needed.add(site)
+        if needed:
+            warn_on_first_rank(
+                f"skip_padding=True leaves the padding in for {self._named(sorted(needed))}, since "
+                "the loss depends on their outputs there. Padded positions may have labels, or a "
+                "layer may mix them into real tokens.",
+                SlowPathWarning,
+            )
+
+    def _findings(self) -> list[tuple[tuple[bool, int], Verdict]]:
+        probes, self._calls.probes = self._calls.probes, {}
+        findings = []
+        for probe in probes.values():
+            at_hidden, at_kept = torch.stack(probe.sizes).sum(0).tolist() if probe.sizes else (0, 1)
+            if at_hidden > 0:
+                findings.append((probe.key, Verdict.IS_NEEDED))
+            elif (
+                at_hidden == 0 and at_kept > 0
+            ):  # A gradient of zeros, or an overflow, shows nothing.
+                findings.append((probe.key, probe.verdict))
+        return findings
+
+    def _wrongly_skipped(self) -> list[int]:
+        dependence, self._calls.dependence = self._calls.dependence, {}
+        sizes = torch.stack(list(dependence.values())).tolist() if dependence else []
+        return [site for site, size in zip(dependence, sizes, strict=True) if size > 0]
+
+    def _named(self, sites: list[int]) -> str:
+        names = list(dict.fromkeys(without_numbers(self._names[site]) for site in sites))
+        more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+        return ", ".join(names[:MOST_NAMED]) + more
+
+
+def _outside_known(
+    module: nn.Module, path: str, known: dict[nn.Module, Known]
+) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the module and those inside it that are worth a site, down to the known ones."""
+    has_work = next(module.parameters(), None) is not None
+    if has_work and type(module).forward is not nn.Module.forward:
+        yield path, module
+    if module not in known:
+        for name, child in module.named_children():
+            yield from _outside_known(child, join(path, name), known)

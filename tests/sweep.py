@@ -13,12 +13,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from benchmarks.launch import Failure
+from lightning_sharded.parallel.logits import heads
 from lightning_sharded.parallel.tensor.plan import Style
 from lightning_sharded.tensors.upstream import tree_leaves
 from tests import conftest  # noqa: F401  (sets up this process for forking)
-from tests.families import CausalLM, without_dropout
+from tests.families import CausalLM, Supervised, without_dropout
 from tests.harness import assert_close, outcomes
 from tests.models import tokens
+from tests.parallel.test_padding import Products, inputs, rows
 
 SMALL = {
     32: "hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim lru_width "
@@ -60,14 +62,17 @@ def shrunk(config, changes):
     return without_dropout(type(config)(**{k: v for k, v in given.items() if v is not None}))
 
 
-def train(run, family, changes, precision="32-true"):
+def train(run, family, changes, padding, precision="32-true"):
     transformers.logging.set_verbosity_error()
+    run.slow_paths = [""]  # Any fallback will do here.
     resource.setrlimit(resource.RLIMIT_DATA, (6 * 2**30,) * 2)
     config = shrunk(AutoConfig.for_model(family), changes)
     with torch.device("meta"):
         if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
             raise ValueError("it did not shrink")
     model = CausalLM(net=AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+    if padding:
+        return train_padded(run, model.net, padding, precision)
     record = run.fit(model, tokens(24), precision=precision)
     blocks = run.last_trainer.strategy.plan.blocks if run.layout else []
     # Beyond the vocabulary: a pair of layers, or a layer inside a stack.
@@ -75,6 +80,15 @@ def train(run, family, changes, precision="32-true"):
     if any(Style.EXPERTS in b.styles.values() and not b.refusal for b in blocks):
         return record, "split, with its stacked experts"
     return record, "split" if any(inside) else "replicated"
+
+
+def train_padded(run, net, side, precision):
+    heads.LEAST_LOGITS, products = 0, Products()
+    model = Supervised(net, partial(inputs, side=side))
+    options = {"callbacks": [products], "strategy": {"skip_padding": True}, "precision": precision}
+    record = run.fit(model, rows(36), **options)
+    first, *later = products.by_batch
+    return record, "skips" if sum(later) < 0.8 * first * len(later) else "right, but saves little"
 
 
 def is_rounding(found, expected, scenario):
@@ -87,9 +101,9 @@ def is_rounding(found, expected, scenario):
     return all((a - c).norm() <= 4 * (b - c).norm() + 1e-5 * c.norm() for a, b, c in triples)
 
 
-def verdict(family, layout):
+def verdict(family, layout, padding):
     for changes in VARIANTS:
-        scenario = partial(train, family=family, changes=changes)
+        scenario = partial(train, family=family, changes=changes, padding=padding)
         (expected,) = outcomes(None, scenario)
         if not isinstance(expected, Failure) and any(map(torch.isfinite, expected[0]["losses"])):
             break
@@ -111,9 +125,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*")
     parser.add_argument("--layout", default="1x2", help='"1x1c2" splits the tokens')
+    parser.add_argument("--padding", choices=("left", "right"), help="to skip, with unbuilt logits")
     options, families = parser.parse_args(), defaultdict(list)
     for family in options.families or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        result, detail = verdict(family, options.layout)
+        result, detail = verdict(family, options.layout, options.padding)
         families[result].append(family)
         print(f"{family}: {result} {' '.join(detail.split())[:300]}", flush=True)
     for result, names in families.items():

@@ -1,5 +1,7 @@
 """How much memory a rank has."""
 
+import resource
+
 import psutil
 import torch
 
@@ -18,3 +20,14 @@ def free_memory(device: torch.device, ranks_on_host: int) -> int:
     module = torch.get_device_module(device)
     cached = module.memory_reserved(device) - module.memory_allocated(device)
     return int(module.mem_get_info(device)[0] + cached)
+
+
+def memory_above_peak(device: torch.device, ranks_on_host: int) -> int:
+    """Return the bytes that would have been free when this process held the most."""
+    if device.type == "cpu":
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        held, free = psutil.Process().memory_info().rss, psutil.virtual_memory().available
+        return int(held + free // ranks_on_host - peak)
+    module = torch.get_device_module(device)
+    capacity = module.mem_get_info(device)[0] + module.memory_reserved(device)
+    return int(capacity - module.max_memory_allocated(device))

@@ -132,12 +132,15 @@ class ShardedModel:
 
     # Training and evaluation.
 
-    def begin_training_batch(self, label: str, opens_epoch: bool, opens_window: bool) -> None:
+    def begin_training_batch(
+        self, batch: Any, label: str, opens_epoch: bool, opens_window: bool
+    ) -> None:
         """Hold a barrier before a batch, so that a steady forward pass can replay its gathers.
 
         A loop may leave this out, and is then only slower.
 
         Args:
+            batch: Its size decides whether there is memory to keep weights gathered.
             label: Where this rank is, in words. Ranks that differ in it raise.
             opens_epoch: Whether to check again that peers get the same batch.
             opens_window: Whether it is the first batch of an accumulation window. Later ones may
@@ -146,7 +149,10 @@ class ShardedModel:
         if opens_epoch:
             self._peer_check.check_next_batches()
         barrier = partial(self.lockstep.barrier, label, among=Among.DATA)
+        self.lockstep.offer(self.manager.spare_memory(batch))
         self.lockstep.begin_pass(("forward", opens_window), barrier)
+        assert self.lockstep.peers is not None
+        self.lockstep.peers.offer(self.lockstep.lowest_offer)  # The step starts with their barrier.
 
     @contextlib.contextmanager
     def step(
@@ -172,6 +178,8 @@ class ShardedModel:
         self._world_group.check()
         is_training = loop == "fit"
         self._peer_check.before_step(batch, (loop, route))
+        if is_training and self.lockstep.peers is not None:
+            self.manager.use_spare_memory(self.lockstep.peers.lowest_offer)
         self.batch.begin_batch(count_samples(batch) if samples is None else samples, batch)
         earlier_loader, self.syncs.loader = self.syncs.loader, route
         self.lockstep.in_step, self._loop = True, loop

@@ -71,6 +71,13 @@ class ParameterManager(ABC):
     def begin_evaluation(self) -> None:
         """Get ready for an evaluation loop. Call it after a barrier."""
 
+    def spare_memory(self, batch: Any) -> int:
+        """Return the bytes that this rank could spend on resident weights for a training batch."""
+        return 0
+
+    def use_spare_memory(self, nbytes: int) -> None:
+        """Let the next training step spend so many. All ranks must bring one number."""
+
     def end_training_step(self) -> None:
         """End a step of "fit", which lasts until after its last backward pass."""
 

@@ -22,7 +22,7 @@ class GatherScheduler:
         self.units = engine.units
         self.registries = {loop: Registry[Unit]() for loop in LOOPS}
         self._resident_bytes: int | Literal["auto"] = 0
-        self._evaluation_bytes = 0  # what "auto" stands for
+        self._evaluation_bytes = self._training_bytes = 0  # what "auto" stands for
         self._engine, self._lockstep, self._mesh = engine, lockstep, engine.mesh
         self._loop: str | None = None
         self._registry: Registry[Unit] | None = None  # None outside steps
@@ -41,18 +41,36 @@ class GatherScheduler:
         everyones = gather_objects(sizes, mesh.tensor_parallel.control)
         for unit in self.units:
             unit.gathered_bytes = max(peer[unit.index] for peer in everyones)
+        self._training_bytes = 0
         own = _AUTO if resident_bytes == "auto" else min(resident_bytes, _AUTO - 1)
         lowest, _ = extremes(own, mesh.world.control)
         self._resident_bytes, self._loop = "auto" if lowest == _AUTO else lowest, None
 
     def measure_free_memory(self) -> None:
         """Settle what "auto" means for the evaluation loop that starts now. A collective."""
-        if self._resident_bytes == "auto" and self.units:
+        if self.is_automatic:
             self.drain()
             free = free_memory(self._mesh.device, self._mesh.layout.world_size)
             own = int(AUTO_RESIDENT_SHARE * free)
             self._evaluation_bytes, _ = extremes(own, self._mesh.world.control)
             self._loop = None
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the budget follows the free memory."""
+        return self._resident_bytes == "auto" and bool(self.units)
+
+    @property
+    def resident_units(self) -> int:
+        """How many stay gathered now."""
+        return len(self._resident)
+
+    def set_spare_memory(self, nbytes: int) -> None:
+        """Settle what "auto" means for the next training step. All ranks must bring one number."""
+        # Gradients get none of it: reducing them later would round in another way.
+        nbytes = min(nbytes, sum(unit.gathered_bytes for unit in self.units))
+        if nbytes != self._training_bytes:
+            self._training_bytes, self._loop = nbytes, None
 
     def keeps_all_units(self, loop: str) -> bool:
         """Whether the loop's budget holds the whole model. All ranks get the same answer."""
@@ -170,5 +188,4 @@ class GatherScheduler:
     def _budget(self, loop: str) -> int:
         if self._resident_bytes != "auto":
             return self._resident_bytes
-        # In training, what activations and the optimizer will leave is not known yet.
-        return 0 if loop == "fit" else self._evaluation_bytes
+        return self._training_bytes if loop == "fit" else self._evaluation_bytes

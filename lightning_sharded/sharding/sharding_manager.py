@@ -24,6 +24,7 @@ from lightning_sharded.sharding.calls import CallSite, CompiledCallSite
 from lightning_sharded.sharding.gradients.backward import Backward
 from lightning_sharded.sharding.gradients.hooks import GradientPass, is_in_no_unit, postpone_hooks
 from lightning_sharded.sharding.gradients.postponed import PostponedGradients
+from lightning_sharded.sharding.headroom import Headroom
 from lightning_sharded.sharding.manager import ParameterManager, move_all_but_parameters
 from lightning_sharded.sharding.options import EngineOptions, ShardingInput
 from lightning_sharded.sharding.registry import InflightStats
@@ -250,6 +251,9 @@ class ShardingManager(ParameterManager):
             )
         self.drain()
         self._scheduler.set_budget(options.resident_bytes)
+        self._headroom = Headroom(self.mesh.device, self.mesh.layout.world_size)
+        self._has_updated = False
+        self._shard_bytes = sum(shard.nbytes for unit in self._units for shard in unit.shards)
         self._move_shards_back()
         move_all_but_parameters(self.model, self.mesh.device)
         self.adopt_parameters(self._watch.parameters_if_changed())
@@ -327,6 +331,21 @@ class ShardingManager(ParameterManager):
         self._scheduler.measure_free_memory()
 
     @override
+    def spare_memory(self, batch: Any) -> int:
+        if not self._scheduler.is_automatic:
+            return 0
+        return self._headroom.spare_for(batch, self._has_updated, self._shard_bytes)
+
+    @override
+    def use_spare_memory(self, nbytes: int) -> None:
+        self._scheduler.set_spare_memory(nbytes)
+
+    @override
+    def before_update(self, parameters: Iterable[Tensor]) -> None:
+        super().before_update(parameters)
+        self._has_updated = True
+
+    @override
     def end_training_step(self) -> None:
         self._backward.reset()
         self._scheduler.end_step()
@@ -336,7 +355,7 @@ class ShardingManager(ParameterManager):
     def backward(self) -> contextlib.AbstractContextManager[None]:
         self._backward_passes += 1
         self.adopt_parameters(self._watch.parameters_if_changed())
-        kind = self._backward_passes, self.is_accumulating
+        kind = self._backward_passes, self.is_accumulating, self._scheduler.resident_units
         self.lockstep.begin_pass(kind, self._begin_backward, reduces=True)
         return self._backward.run()
 

@@ -38,6 +38,12 @@ def test_autograd_runs_the_newest_node_first():
     assert order == [2, -2, 1, -1, 0, 0]
 
 
+def test_saved_tensors_hooks():
+    assert not upstream.has_saved_tensors_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert upstream.has_saved_tensors_hooks()
+
+
 def test_tensors():
     class Loud(torch.Tensor):
         @classmethod

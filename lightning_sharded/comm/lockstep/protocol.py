@@ -84,6 +84,8 @@ class Lockstep:
         self.in_step = False
         # Each round compares this checksum, which so takes no round trip of its own.
         self.attachment, self.has_shared_attachment = 0, True
+        # The same goes for this number, of which a barrier finds the lowest.
+        self._offer = self.lowest_offer = 0
         self.barriers = 0
         # Other threads look at these, to tell where the main one is.
         self.rounds = self.collectives_at_last_round = 0
@@ -101,6 +103,10 @@ class Lockstep:
         if self._schedule is None:
             return LockstepState.NEGOTIATING
         return LockstepState.REPLAYING if self._schedule.to_come else LockstepState.RECORDING
+
+    def offer(self, number: int) -> None:
+        """Bring a number to the next barrier, after which `lowest_offer` is that of all ranks."""
+        self._offer = self.lowest_offer = number
 
     def ask(
         self, request: Request, subject: int, detail: int = 0, note: Any = None, label: str = ""
@@ -144,8 +150,9 @@ class Lockstep:
         self.is_waiting = True
         try:
             started = self._axis.count_collectives() - self.collectives_at_last_round
-            values = own, started, self.attachment
-            requests, counts, attached = extremes_of_each(values, self._axis.control)
+            values = own, started, self.attachment, self._offer
+            requests, counts, attached, offers = extremes_of_each(values, self._axis.control)
+            self.lowest_offer = offers[0]
             self.has_shared_attachment = attached[0] == attached[1]
             self._has_equal_counts = counts[0] == counts[1]
             return requests

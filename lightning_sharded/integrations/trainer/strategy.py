@@ -127,9 +127,10 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             `"2GB"` or `"2GiB"`. Weights that fit stay gathered between their uses; 0 keeps none.
             In training, a number first keeps weights gathered through an accumulation window, and
             what is left of it keeps fp32 gradients unreduced until the window's end. The default,
-            `"auto"`, is 0 in training. In evaluation it is a quarter of the GPU's free memory, or
-            on the CPU a quarter of RAM divided by the world size. The lowest budget of any rank
-            counts for all.
+            `"auto"`, keeps weights alone. In training it is a quarter of what the peak so far has
+            left free, and 0 for a batch that is larger than all before. In evaluation it is a
+            quarter of the GPU's free memory, or on the CPU a quarter of RAM divided by the world
+            size. The lowest budget of any rank counts for all.
         deepspeed_config: An existing DeepSpeed config, as a dict or the path of a JSON file. It is
             only for `engine="zero3"`, which also works with the default, `None`.
         loss_weight: How the ranks' losses are weighted. With the default, `None`, each mean counts
@@ -530,6 +531,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         self._is_first_batch = False
         which = "the last" if trainer.is_last_batch else "a"
         self._sharded.begin_training_batch(
+            batch,
             f"{which} training batch of epoch {trainer.current_epoch}",
             opens_epoch=batch_idx == 0,
             opens_window=batch_idx % trainer.accumulate_grad_batches == 0,

@@ -52,7 +52,8 @@ class AttentionByRow(TorchFunctionMode):
         samples, positions = tokens.shape
         inputs = [given.pop(name) for name in _ARGUMENTS[:3]]
         if (mask := given.pop("attn_mask", None)) is not None:
-            if torch.is_grad_enabled():
+            if torch.is_grad_enabled() and mask is not tokens.checked_mask:
+                tokens.checked_mask = None if mask.requires_grad else mask
                 self._report(hidden_keys_seen(tokens, mask))
             mask = mask.expand(samples, -1, positions, -1).split(1)
         # One split for each tensor, since the backward of each slice would be as large as all.

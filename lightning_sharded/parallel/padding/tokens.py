@@ -38,6 +38,7 @@ class Tokens:
         self.spans = list(zip(starts.tolist(), lengths.tolist(), strict=True))
         self.is_kept = is_kept.to(device, non_blocking=True)
         self._kept = is_kept.flatten().nonzero()[:, 0].to(device, non_blocking=True)
+        self.checked_mask: Tensor | None = None  # of attention, which most layers share
         self._latest: tuple[Tensor, tuple[int, bool], Tensor] | None = None
 
     def fit(self, value: Any, is_flat: bool = False) -> bool:

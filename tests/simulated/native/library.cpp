@@ -113,6 +113,7 @@ extern "C" {
 
 void set_memory_limit(size_t bytes) { sim::memory_limit = bytes; }
 size_t memory_limit() { return sim::memory_limit; }
+size_t peak_bytes() { return sim::peak_bytes; }
 size_t allocated_bytes() { return sim::allocated_bytes; }
 void use_generator(c10::GeneratorImpl* generator) {
   using Shared = c10::intrusive_ptr<c10::GeneratorImpl>;

@@ -35,7 +35,7 @@ struct Block {
 inline std::map<const void*, Block> blocks;
 // By the stream that may get the memory again: other streams' uses of the blocks that were freed.
 inline std::map<StreamId, std::vector<Use>> uses_of_freed_blocks;
-inline size_t allocated_bytes = 0, memory_limit = SIZE_MAX;
+inline size_t allocated_bytes = 0, peak_bytes = 0, memory_limit = SIZE_MAX;
 inline std::string races;  // a line for each
 
 // Fill with NaN all that a stream has written from this moment on.
@@ -117,6 +117,7 @@ class DeviceAllocator : public c10::Allocator {
     std::memset(data, NAN_BYTE, size);
     blocks[data] = Block{data, size, current_stream};
     allocated_bytes += size;
+    peak_bytes = std::max(peak_bytes, allocated_bytes);
     return {data, data, &release, DEVICE};
   }
 

@@ -97,6 +97,7 @@ CHUNKED = {
     ),
     "classes second": lambda z, y: F.cross_entropy(z.transpose(1, 2), y, label_smoothing=0.2),
     "a soft cap": lambda z, y: flat_loss(3 * torch.tanh(z / 3), masked(y)),
+    "a scalar tensor": lambda z, y: flat_loss(torch.tensor(0.7) * z.tanh(), y),
     "double": lambda z, y: flat_loss(z.to(torch.float64) * -0.5, y).float(),
     "class weights": lambda z, y: flat_loss(z, masked(y), weight=CLASS_WEIGHTS.to(z.device)),
     "no reduction": lambda z, y: flat_loss(z, masked(y), reduction="none").square().mean(),
@@ -182,7 +183,7 @@ class Uses(Language):
         self.use = use
 
     def loss(self, batch):
-        return self.use(self.net(batch[:, :-1]), batch[:, 1:])
+        return self.use(self(batch[:, :-1]), batch[:, 1:])  # after a learnt temperature
 
 
 def fit_each(run, uses, is_chunked, **strategy):

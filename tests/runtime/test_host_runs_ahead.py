@@ -19,7 +19,8 @@ from tests.harness import assert_matches_reference, assert_refused, launch, weig
 from tests.models import MLP, Language, Regression, adamw, tokens, vectors
 
 pytestmark = pytest.mark.both_engines
-FIRST_STEADY = 5  # Schedules are replayed once two passes in a row were alike.
+# Weights stay gathered from the second window on, and two passes must then be alike for a replay.
+FIRST_STEADY = 7
 
 
 class Counting(Language):
@@ -71,7 +72,7 @@ def steady(layout, model_options=(), **options):
 
     def scenario(run):
         model = Counting(**dict(model_options))
-        data = run.loader(tokens(96), pin_memory=True)
+        data = run.loader(tokens(120), pin_memory=True)
         run.trainer(num_sanity_val_steps=0, **options).fit(model, data, data)
         return {
             loop: ([_place(*wait) for wait in waits if _is_ours(wait[1])], dict(counts))
@@ -115,8 +116,11 @@ def test_steady_step_takes_few_rounds_and_no_wait(options):
     splits = "split_logits" in options.get("strategy", ())
     # The counted step of the accumulating run ends its window.
     clips = "gradient_clip_val" in options
-    assert found["fit"] == ([], {"peers": 5 + clips + 2 * splits, "data": 6 + clips})
-    assert found["validate"] == ([], {"peers": 1 + 2 * splits})
+    assert found["fit"][1] == {"peers": 5 + clips + 2 * splits, "data": 6 + clips}
+    assert found["validate"][1] == {"peers": 1 + 2 * splits}
+    # A loss on unbuilt logits waits once, for the number of rows that have a label.
+    for waits, _ in found.values():
+        assert [cause for cause, _ in waits] == ["aten::nonzero"] * splits, waits
 
 
 @pytest.mark.extended

@@ -160,7 +160,8 @@ def test_split_logits_are_never_gathered_for_cross_entropy():
             options = {"callbacks": [log] if run.layout else [], "strategy": {"split_logits": True}}
             records.append(run.fit(model, tokens(24), **options))
             calls = [call for batch in log.training for call in batch]
-            assert {size for name, _, _, size in calls if name == "all_gather"} <= {1}  # the loss
+            gathered = [size for name, _, _, size in calls if name == "all_gather"]
+            assert max(gathered, default=0) <= 2 * tokens(12).numel()  # two numbers for a token
         return records
 
     assert_matches_reference("1x2", scenario)

@@ -59,7 +59,13 @@ class Step:
     """An elementwise function that was applied to the logits."""
 
     apply: Callable[[Tensor], Tensor]
-    factor: float | None = None  # if all that it does is to multiply by this
+    is_scale: bool = False
+    is_cast: bool = False
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it commutes with a scale, and its gradient needs no values."""
+        return self.is_scale or self.is_cast
 
 
 @dataclass

@@ -18,7 +18,9 @@ from lightning_sharded.parallel.logits.stand_in import (
     summed,
 )
 from lightning_sharded.parallel.tensor.activations.rules.common import Arguments, Options, argument
-from lightning_sharded.tensors.activation import Origin
+from lightning_sharded.parallel.tensor.layers.region import copy_to_peers
+from lightning_sharded.tensors.activation import LazyActivation, Origin
+from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.rules import Rules
 from lightning_sharded.tensors.upstream import tree_leaves
 
@@ -171,12 +173,14 @@ def _same_values(func: Any, args: Arguments, kwargs: Options) -> Tensor:
 # Elementwise steps.
 
 
-def _stepped(logits: Logits, step: Step, dtype: torch.dtype, is_linear: bool) -> Tensor | None:
+def _stepped(logits: Logits, step: Step, dtype: torch.dtype) -> Tensor | None:
     recipe = logits.recipe
     if recipe.normalized_as is not None or not dtype.is_floating_point or dtype.itemsize == 1:
         return None
     meta = torch.empty_like(logits.meta, dtype=dtype)
-    return _copy(logits, step.apply, replace(recipe, steps=(*recipe.steps, step)), meta, is_linear)
+    return _copy(
+        logits, step.apply, replace(recipe, steps=(*recipe.steps, step)), meta, step.is_linear
+    )
 
 
 @RULES.add("to type float double half bfloat16")
@@ -191,20 +195,41 @@ def _cast(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     if not isinstance(result, Tensor) or result.device != sample.device:
         return None
     dtype = result.dtype
-    return _stepped(logits, Step(lambda values: values.to(dtype)), dtype, is_linear=True)
+    return _stepped(logits, Step(lambda values: values.to(dtype), is_cast=True), dtype)
 
 
 @RULES.add("mul __rmul__ div true_divide")
 def _scale(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
-    if len(args) != 2 or kwargs or type(args[1]) not in (int, float) or not args[1]:
+    if len(args) != 2 or kwargs:
         return None
-    factor = 1 / args[1] if "div" in func.__name__ else args[1]
-    return _stepped(args[0], Step(_bound(func, args, kwargs), factor), args[0].dtype, True)
+    logits, factor = args
+    if isinstance(factor, Tensor):
+        if factor.ndim or not factor.is_floating_point() or isinstance(factor, LazyActivation):
+            return None
+        factor = materialized(factor).clone()
+        if factor.requires_grad:
+            return _scale_by_parameter(func, logits, factor)
+    elif type(factor) not in (int, float):
+        return None
+    return _stepped(logits, Step(lambda values: func(values, factor), is_scale=True), logits.dtype)
+
+
+def _scale_by_parameter(func: Any, logits: Logits, factor: Tensor) -> Tensor | None:
+    """A learnt temperature scales the layer's input instead, and so gets its gradient there."""
+    recipe, peers = logits.recipe, logits.recipe.columns.peers
+    is_linear = recipe.normalized_as is None and all(step.is_linear for step in recipe.steps)
+    if not (is_linear and logits.requires_grad):
+        return None
+    shared = factor if peers is None else copy_to_peers(factor, peers)
+    terms = tuple(term._replace(hidden=func(term.hidden, shared)) for term in recipe.terms)
+    meta = torch.empty_like(logits.meta)
+    part = derived(logits, func, meta, False, factor)
+    return make_logits(part, replace(recipe, terms=terms), meta)
 
 
 @RULES.add("tanh")
 def _tanh(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
-    return _stepped(args[0], Step(torch.tanh), args[0].dtype, is_linear=False)
+    return _stepped(args[0], Step(torch.tanh), args[0].dtype)
 
 
 @RULES.add("add")
@@ -217,7 +242,7 @@ def _add(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     are_whole = all(each.rows is each.calls[0].rows for each in (left, right))
     if not are_whole or left.rows.shape != right.rows.shape or left.columns != right.columns:
         return None
-    if any(step.factor is None for step in (*left.steps, *right.steps)):
+    if not all(step.is_scale for step in (*left.steps, *right.steps)):
         return None
     if left.normalized_as is not None or right.normalized_as is not None:
         return None

@@ -114,6 +114,8 @@ class Logits(LazyActivation):
         if name in METADATA and func.__name__ != "__set__":
             with as_plain_tensors():
                 return of_metadata(func, args, kwargs)
+        if name == "mul" and len(args) == 2 and type(args[0]) is Tensor and not args[0].ndim:
+            args = args[::-1]
         rule = REGISTERED_RULES.get(name) if is_torchs(func) and "out" not in kwargs else None
         if rule is not None and args and type(args[0]) is Logits:
             if args[0].follows_its_recipe() and may_stay_unbuilt():
@@ -215,10 +217,15 @@ class _Project(torch.autograd.Function):
 
 
 def derived(
-    source: Logits, function: Callable[[Tensor], Tensor], meta: Tensor, is_linear: bool
+    source: Logits, function: Callable[..., Tensor], meta: Tensor, is_linear: bool, *others: Tensor
 ) -> Tensor:
-    """Return the placeholder for `function(source)`. A linear one's backward needs no values."""
-    part: Tensor = _Derive.apply(source.part, source.recipe, source.meta, function, meta, is_linear)
+    """Return the placeholder for `function(source, *others)`.
+
+    Args:
+        is_linear: Whether its backward needs no values. It then takes no others.
+    """
+    recipe = None if is_linear else source.recipe
+    part: Tensor = _Derive.apply(function, recipe, source.meta, meta, source.part, *others)
     return part
 
 
@@ -227,18 +234,17 @@ class _Derive(torch.autograd.Function):
     @override
     def forward(
         ctx: Any,
-        part: Tensor,
-        recipe: Recipe,
+        function: Callable[..., Tensor],
+        recipe: Recipe | None,
         source_meta: Tensor,
-        function: Callable[[Tensor], Tensor],
         meta: Tensor,
-        is_linear: bool,
+        *inputs: Tensor,
     ) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.function, ctx.meta, ctx.is_linear = function, source_meta, is_linear
-        if not is_linear:
-            save_recipe(ctx, recipe, part)
-        return _placeholder(meta, part.device)
+        ctx.function, ctx.meta, ctx.is_linear = function, source_meta, recipe is None
+        if recipe is not None:
+            save_recipe(ctx, recipe, *inputs)
+        return _placeholder(meta, inputs[0].device)
 
     @staticmethod
     @override
@@ -247,13 +253,14 @@ class _Derive(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         with torch.enable_grad():
             if ctx.is_linear:
-                source = _placeholder(ctx.meta, grad.device).requires_grad_()
+                inputs = [_placeholder(ctx.meta, grad.device).requires_grad_()]
             else:
-                recipe, (part,) = saved_recipe(ctx)
-                source = built(part, recipe, ctx.meta, [])
-            result = ctx.function(source).to(grad.dtype)
-        (found,) = torch.autograd.grad(result, source, grad, create_graph=torch.is_grad_enabled())
-        return found, None, None, None, None, None
+                recipe, (part, *others) = saved_recipe(ctx)
+                # Aliases, so that this pass stops here, and does not run on through the model.
+                inputs = [built(part, recipe, ctx.meta, []), *(each.view(()) for each in others)]
+            result = ctx.function(*inputs).to(grad.dtype)
+        found = torch.autograd.grad(result, inputs, grad, create_graph=torch.is_grad_enabled())
+        return None, None, None, None, *found
 
 
 def summed(left: Logits, right: Logits, meta: Tensor) -> Tensor:

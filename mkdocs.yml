@@ -25,6 +25,7 @@ nav:
       - guide/optimizers.md
       - guide/data.md
       - guide/padded-batches.md
+      - guide/less-work.md
       - guide/precision.md
       - guide/memory-options.md
       - guide/checkpoints.md

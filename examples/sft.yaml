@@ -8,6 +8,7 @@ trainer:
     init_args:
       data_parallel_size: auto
       tensor_parallel_size: auto
+      skip_padding: true
   max_steps: 12
   gradient_clip_val: 1.0
   log_every_n_steps: 1

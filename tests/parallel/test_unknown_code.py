@@ -210,7 +210,7 @@ def test_split_logits_read_on_one_rank_are_an_error():
     def scenario(run):
         run.fit(Logs(), tokens(), strategy={"split_logits": True})
 
-    assert_refused("1x2", scenario, "rank 0: a use of a split activation", "is_global_zero")
+    assert_refused("1x2", scenario, "rank 0: an argmax of split logits", "is_global_zero")
 
 
 def test_recomputation_updates_buffers_once():

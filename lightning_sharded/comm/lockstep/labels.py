@@ -24,6 +24,7 @@ class Label(StrEnum):
     MODEL_CALL = "a call of the model"
     BLOCK_CALL = "a call of a block"
     SPLIT_LOSS = "a cross-entropy of split logits"
+    SPLIT_ARGMAX = "an argmax of split logits"
     SPLIT_ACTIVATION = "a use of a split activation"
     STEP_END = "the end of a step"
     LOSS_WEIGHTING = "the weighting of a loss"

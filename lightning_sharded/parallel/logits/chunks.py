@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharded.comm.collectives import all_gather
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.observe import Observed
 from lightning_sharded.parallel.logits.recipe import Columns, Recipe, save_recipe, saved_recipe
 from lightning_sharded.parallel.logits.stand_in import Logits, built
@@ -40,7 +41,7 @@ class Scores:
 def compute_scores(logits: Logits, scores: Scores) -> Tensor:
     """Return the scores, or their weighted sum, in at least fp32."""
     recipe, part = logits.recipe, logits.part
-    recipe.columns.announce_use()
+    recipe.columns.announce_use(f"{Label.SPLIT_LOSS}, in {len(scores.places)} rows")
     is_tracked = part.requires_grad and torch.is_grad_enabled()
     # A sum's gradient is known but for one factor, so computing it now saves a second product.
     # It is as large as the weight, so only one loss at a time gets to keep one. Without the loss
@@ -59,7 +60,7 @@ def compute_argmax(logits: Logits) -> Tensor:
     """Return the first of the largest columns in each row."""
     recipe, rows = logits.recipe, logits.recipe.rows.flatten()
     columns = recipe.columns
-    columns.announce_use()
+    columns.announce_use(Label.SPLIT_ARGMAX)
     with recipe.without_autocast():
         chunks = (recipe.product(rows[chunk]) for chunk in recipe.chunks(len(rows)))
         found = [recipe.after_steps(product).max(-1) for product in chunks]

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.tensors.cuts import Cut, gather_parts
 
@@ -36,10 +35,10 @@ class Columns(NamedTuple):
         ((start, length),) = self.cut.spans(self.peers.rank, self.peers.size)
         return slice(start, start + length)
 
-    def announce_use(self) -> None:
+    def announce_use(self, label: str) -> None:
         """Make an error of a use of split columns that only some peers come to."""
         if self.are_split and self.peers is not None:
-            self.peers.barrier(Label.SPLIT_ACTIVATION, even_in_step=True)
+            self.peers.barrier(label, even_in_step=True)
 
 
 class Term(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.messages import SlowPathWarning
 from lightning_sharded.parallel.logits.recipe import Recipe, save_recipe, saved_recipe
 from lightning_sharded.parallel.tensor.collectives import ScatterToTensorParallel
@@ -52,7 +53,7 @@ class Logits(LazyActivation):
 
     @override
     def make_whole(self, part: Tensor, routes: list[Route], *parts_of_views: Tensor) -> Tensor:
-        self.recipe.columns.announce_use()
+        self.recipe.columns.announce_use(Label.SPLIT_ACTIVATION)
         if self.recipe.columns.are_split and part.requires_grad:
             warnings.warn(
                 "split_logits=True saves nothing here: a training step uses the logits for "

@@ -22,14 +22,44 @@ COLWISE = ("wq", "wk", "wv", "w1", "w3", "q_proj", "k_proj", "v_proj", "gate_pro
 ROWWISE = ("wo", "w2", "o_proj", "down_proj")
 
 
+class Lion(torch.optim.Optimizer):
+    """An elementwise optimizer as users write their own."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr / 10})
+
+    @torch.no_grad()
+    def step(self, closure):
+        with torch.enable_grad():
+            loss = closure()
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if not (state := self.state[weight]):
+                    state["mean"] = torch.zeros_like(weight)
+                weight.mul_(1 - 0.01 * group["lr"])
+                weight.add_((0.9 * state["mean"] + 0.1 * weight.grad).sign_(), alpha=-group["lr"])
+                state["mean"].mul_(0.99).add_(weight.grad, alpha=0.01)
+        return loss
+
+
 class Model(NextToken):
     """With no logging, so that a step is the strategy's work alone."""
 
     def __init__(
-        self, width, vocabulary, heads, layers, tokens, hugging_face=False, chats=0, lora=False
+        self,
+        width,
+        vocabulary,
+        heads,
+        layers,
+        tokens,
+        hugging_face=False,
+        chats=0,
+        lora=False,
+        lion=False,
     ):
         super().__init__(1e-3, 0)
         torch.manual_seed(0)
+        self.optimizer_class = Lion if lion else torch.optim.AdamW
         if hugging_face:
             config = LlamaConfig(
                 vocab_size=vocabulary,
@@ -76,7 +106,7 @@ class Model(NextToken):
         return tokens
 
     def configure_optimizers(self):
-        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], 1e-3)
+        return self.optimizer_class([p for p in self.parameters() if p.requires_grad], 1e-3)
 
 
 def batches(sizes, dp, rank, count):

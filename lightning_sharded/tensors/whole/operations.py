@@ -55,6 +55,8 @@ def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
     if name in ALIASES and isinstance(args[0], LogicalTensor):
         with torch.inference_mode(args[0].is_inference()):
             return LogicalTensor.over(args[0]._sharded_values)
+    if (result := _elementwise_in_a_step(operation, name, args, kwargs)) is not None:
+        return result
     # Under inference mode, autograd has not taken composite operations apart.
     if torch.is_inference_mode_enabled():
         if (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
@@ -72,6 +74,37 @@ def dispatch(operation: Any, args: Arguments, kwargs: Options) -> Any:
     if targets and not access.in_spmd_region:
         return _write(access, operation, targets, args, kwargs)
     return _run(access, operation, args, kwargs)
+
+
+def _elementwise_in_a_step(operation: Any, name: str, args: Arguments, kwargs: Options) -> Any:
+    """A short cut for nearly all that an optimizer does. It returns None for any other call."""
+    first = args[0] if args else None
+    if not isinstance(first, LogicalTensor):
+        return None
+    values = first._sharded_values
+    access = values.access
+    if not access.in_spmd_region or access.mirrors.active or values.is_whole:
+        return None
+    if upstream.base_name(operation) not in ELEMENTWISE_OPERATIONS:
+        return None
+    if any(isinstance(option, Tensor) for option in kwargs.values()):
+        return None
+    parts: list[Any] = []
+    for arg in args:
+        if isinstance(arg, LogicalTensor):
+            own = arg._sharded_values
+            if own.sharding != values.sharding or own.local.device != values.local.device:
+                return None
+            parts.append(own.local)
+        elif isinstance(arg, int | float):
+            parts.append(arg)
+        else:
+            return None
+    if not name.endswith("_"):
+        return first.with_shard(operation(*parts, **kwargs).contiguous())
+    with access.writing([values]):
+        operation(*parts, **kwargs)
+    return first
 
 
 def _run(

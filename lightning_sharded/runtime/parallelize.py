@@ -143,16 +143,15 @@ def run_stages(
     peers = Peers(mesh.tensor_parallel.group, *splits, sharder.wait_for_peers)
     # 1. Give the layers their split forwards.
     heads = find_heads(model, applied.plan, blocks, settings.split_logits)
-    context = None
+    context = tokens = None
     if mesh.layout.cp > 1:
         context = ContextParallel(model, mesh, peers, sharder.is_averaged)
     cuts, layers = apply_plan(model, applied, peers, CheckGroup(mesh.tensor_parallel, mesh.device))
     if context is not None:
         context.split_layers(applied)
-        # Their logits are split by token, unless they are by vocabulary.
-        heads = {head: True for head in heads if heads[head] and settings.split_logits}
+        tokens = context.tokens
     for head, is_split in heads.items():
-        lazy = LazyHead(head, peers if is_split else None, sharder.is_in_step)
+        lazy = LazyHead(head, peers if is_split else None, sharder.is_in_step, tokens)
         wrap_forward(head, lazy, is_traceable=True)
     # 2. Cut and shard the weights, one unit at a time.
     sharder.shard(cuts, layers)

@@ -106,7 +106,8 @@ class LazyActivation(LazyTensor):
 
     @override
     def local_activation(self) -> Tensor:
-        return self.part
+        part = self.part
+        return part.local_activation() if isinstance(part, LazyActivation) else part
 
     @override
     def materialize(self) -> Tensor:

@@ -27,6 +27,7 @@ from tests.harness import (
     whole,
 )
 from tests.models import tokens
+from tests.parallel import test_padding
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
 
@@ -112,6 +113,25 @@ def test_qlora_matches_one_device(case, layout):
         return record, weights | packed
 
     assert_matches_reference(layout, scenario)
+
+
+@pytest.mark.extended
+def test_qlora_skips_padding():
+    save_base(**WIDE)
+
+    class Padded(BuiltLate):
+        def loss(self, batch):
+            return self.net(**test_padding.inputs(batch)).loss
+
+    def scenario(run):
+        torch.compiler.set_stance("force_eager")
+        products = test_padding.Products()
+        options = {"strategy": test_padding.SKIP, "callbacks": [products]}
+        record = run.fit(Padded(qlora), test_padding.rows(36), **options)
+        assert not run.layout or products.by_batch[-1] < 0.75 * products.by_batch[0]
+        return record["losses"], record["grads"]
+
+    assert_matches_reference("1x2", scenario)
 
 
 DORA = {

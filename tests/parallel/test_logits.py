@@ -22,6 +22,7 @@ from tests.harness import (
     assert_close,
     assert_matches_reference,
     count,
+    in_tiers,
     launch,
     reference,
     whole,
@@ -209,6 +210,22 @@ def test_losses_that_need_no_logits(layout, splits):
 @pytest.mark.parametrize(("layout", "splits"), [("1x1", False), ("1x2", False), ("1x2", True)])
 def test_any_other_use_is_right(layout, splits):
     assert_matches_reference(layout, lambda run: fit_each(run, BUILT, False, split_logits=splits))
+
+
+@pytest.mark.usefixtures("_small_logits_too")
+@pytest.mark.slow_path("gathers the tokens")
+@pytest.mark.parametrize("layout", in_tiers(["1x1c2", "1x2c2"], quick=1))
+def test_logits_that_are_split_by_token(layout):
+    names = "ignored labels", "classes second", "a soft cap", "no reduction"
+
+    def scenario(run):
+        chunked = fit_each(run, {name: CHUNKED[name] for name in names}, True)
+        largest, model = Largest(), Tuning()
+        record = run.fit(model, tokens(24), callbacks=[Watching(largest)] if run.layout else [])
+        assert largest.rows <= 8
+        return chunked, record, fit_each(run, CHUNKED | BUILT, False)
+
+    assert_matches_reference(layout, scenario)
 
 
 def random_step(rng, logits, target):

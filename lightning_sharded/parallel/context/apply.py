@@ -48,7 +48,7 @@ class ContextParallel:
         self._experts = [model.get_submodule(path) for path in library_experts(model)]
         register_all_rules()
         group, barrier = mesh.context_parallel.group, tensor_parallel.barrier
-        self._tokens = Tokens(Peers(group, barrier=barrier, is_averaged=is_averaged))
+        self.tokens = Tokens(Peers(group, barrier=barrier, is_averaged=is_averaged))
 
     def split_layers(self, applied: AppliedPlan) -> None:
         """Give the layers their forwards, after `apply_plan` and before the weights are sharded."""
@@ -63,17 +63,17 @@ class ContextParallel:
         for layer in self._model.modules():
             # nn.Linear needs nothing: F.linear has a rule.
             if linear_kind(layer) is not PLAIN and layer not in planned:
-                wrap_forward(layer, partial(self._tokens.around_linear, layer))
+                wrap_forward(layer, partial(self.tokens.around_linear, layer))
         for experts in self._experts:
             wrap_forward(experts, partial(self._around_experts, list(experts.modules())[1:]))
 
     def split_entries(self, blocks: list[nn.Module]) -> None:
         """Split the tokens as they enter any of these blocks, before a recomputation saves them."""
         for block in blocks:
-            wrap_forward(block, self._tokens.around_block)
+            wrap_forward(block, self.tokens.around_block)
 
     def _install_exchanges(self, applied: AppliedPlan, blocks: list[Block]) -> None:
-        mesh, tokens = self._mesh, self._tokens
+        mesh, tokens = self._mesh, self.tokens
         cp, tp = mesh.layout.cp, mesh.layout.tp
         # A rank's heads lie within its tensor-parallel part of the weights.
         order = [context * tp + tensor for tensor in range(tp) for context in range(cp)]
@@ -101,14 +101,14 @@ class ContextParallel:
                 wrap_forward(layer, _on_all_tokens)
                 continue
             for product in products_of(layer, style.splits_outputs):
-                wrap_forward(product, partial(self._tokens.around_linear, product))
+                wrap_forward(product, partial(self.tokens.around_linear, product))
 
     def _around_experts(
         self, inner: list[nn.Module], forward: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         if is_any_watched(inner):
             return _on_all_tokens(forward, *args, **kwargs)
-        return self._tokens.around_experts(forward, *args, **kwargs)
+        return self.tokens.around_experts(forward, *args, **kwargs)
 
 
 def _on_all_tokens(forward: Any, /, *args: Any, **kwargs: Any) -> Any:

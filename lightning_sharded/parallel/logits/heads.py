@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from lightning_sharded.comm.messages import SlowPathWarning
 from lightning_sharded.comm.observe import Observed
+from lightning_sharded.parallel.context.tokens import Tokens
 from lightning_sharded.parallel.logits.recipe import Call, Columns, HeadState, Recipe, Term
 from lightning_sharded.parallel.logits.rules import register_rules
 from lightning_sharded.parallel.logits.stand_in import may_stay_unbuilt, projected
-from lightning_sharded.parallel.tensor.collectives import Peers
+from lightning_sharded.parallel.tensor.activations.split_tensor import make_split
+from lightning_sharded.parallel.tensor.collectives import Peers, ScaleGradientOfView
 from lightning_sharded.parallel.tensor.layers.region import copy_to_peers
 from lightning_sharded.parallel.tensor.linears.layers import (
     PLAIN,
@@ -94,10 +96,18 @@ class LazyHead:
 
     Args:
         peers: Those that split it by vocabulary. They decide alike whether to build the logits.
+        tokens: Under context parallelism, each rank's part of the logits is a stand-in.
     """
 
-    def __init__(self, layer: Any, peers: Peers | None, is_in_step: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        layer: Any,
+        peers: Peers | None,
+        is_in_step: Callable[[], bool],
+        tokens: Tokens | None = None,
+    ) -> None:
         register_rules()
+        self._tokens = tokens
         self._layer, self._is_in_step, self._state = layer, is_in_step, HeadState()
         are_split = peers is not None and peers.splits_logits
         self._split = None if peers is None else Columns(layer.out_features, peers, are_split)
@@ -110,10 +120,13 @@ class LazyHead:
         if not _has_rows(input) or weight.ndim != 2 or weight.shape[1] != input.shape[-1]:
             return forward(input)
         columns = self._split or Columns(len(weight))
-        if not _is_worth_it(math.prod(input.shape[:-1]), weight.shape[1], columns):
+        by_token = not columns.are_split and self._tokens and self._tokens.are_split(input)
+        sharers = input.peers.size if by_token else 1
+        if not _is_worth_it(math.prod(input.shape[:-1]) // sharers, weight.shape[1], columns):
             return forward(input)
         if may_stay_unbuilt() and (dtype := self._dtype(input, columns)) is not None:
-            return self._stand_in(input, columns, dtype)
+            logits = self._stand_in(input.part if by_token else input, columns, dtype, sharers)
+            return make_split(logits, input.cut, input.peers) if by_token else logits
         if columns.are_split and torch.is_grad_enabled():
             warnings.warn(
                 "split_logits=True saves nothing here: the output layer is recomputed, or its "
@@ -137,13 +150,17 @@ class LazyHead:
             return torch.get_autocast_dtype(device)
         return input.dtype if len(dtypes) == 1 else None
 
-    def _stand_in(self, input: Tensor, columns: Columns, dtype: torch.dtype) -> Tensor:
-        peers, bias = columns.peers, self._layer.bias
+    def _stand_in(
+        self, input: Tensor, columns: Columns, dtype: torch.dtype, sharers: int
+    ) -> Tensor:
+        """So many `sharers` each have other tokens, and the engine takes their mean gradient."""
+        peers, weight, bias = columns.peers, self._layer.weight, self._layer.bias
         whole = materialized(input) if peers is None else copy_to_peers(input, peers)
         hidden = whole.flatten(0, -2).to(dtype, copy=True)
-        terms = [_term(hidden, self._layer.weight, columns)]
+        terms = [_term(hidden, weight, columns, sharers)]
         if bias is not None:
-            terms.append(_term(hidden.new_ones(len(hidden), 1), bias.clone()[:, None], columns))
+            ones = hidden.new_ones(len(hidden), 1)
+            terms.append(_term(ones, bias.clone()[:, None], columns, sharers))
         rows = torch.arange(len(hidden), device=hidden.device).view(whole.shape[:-1])
         recipe = Recipe(tuple(terms), columns, (Call(self._state, rows),), rows, rows.ndim)
         return projected(
@@ -164,10 +181,12 @@ def _is_worth_it(rows: int, width: int, columns: Columns) -> bool:
     return rows * copies >= width and (columns.are_split or rows * columns.total >= LEAST_LOGITS)
 
 
-def _term(hidden: Tensor, weight: Tensor, columns: Columns) -> Term:
+def _term(hidden: Tensor, weight: Tensor, columns: Columns, sharers: int) -> Term:
     peers, cut = columns.peers, Cut(0, (columns.total,))
     own_weight = weight if peers is None else own(weight, 0, cut, peers)
     own_weight = own_weight.to(hidden.dtype, copy=True)
+    if sharers > 1:
+        own_weight = ScaleGradientOfView.apply(own_weight, sharers)
     if peers is None or columns.are_split:
         return Term(hidden, own_weight, own_weight.detach())
     with Observed("gather", "the output layer's weight", peers.group):

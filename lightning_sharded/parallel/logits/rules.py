@@ -83,7 +83,7 @@ def _origin(func: Any, args: Arguments, kwargs: Options, position: int | None = 
     return Origin(args[0], func, args[1:], kwargs, position, torch.is_grad_enabled())
 
 
-@RULES.add("stride is_contiguous")
+@RULES.add("stride is_contiguous dim_order")
 def _layout(func: Any, args: Arguments, kwargs: Options) -> Any:
     return func(args[0].meta, *args[1:], **kwargs)
 

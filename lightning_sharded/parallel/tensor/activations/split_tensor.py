@@ -89,14 +89,20 @@ class SplitTensor(LazyActivation):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, rule = kwargs or {}, _rule_for(func)
+        kwargs, rule, has_lazy_part = kwargs or {}, _rule_for(func), False
         with as_plain_tensors():
             if rule is of_metadata:
                 return of_metadata(func, args, kwargs)
             is_usual = args and kwargs.get("out") is None
             if rule is not None and is_usual and _suit_a_rule((*args, *kwargs.values())):
-                if (result := rule(func, args, kwargs)) is not None:
+                has_lazy_part = type(args[0]) is SplitTensor and isinstance(
+                    args[0].part, LazyActivation
+                )
+                if not has_lazy_part and (result := rule(func, args, kwargs)) is not None:
                     return result
+        # Such a part, as unbuilt logits are, has rules of its own, which must see the call.
+        if rule is not None and has_lazy_part and (result := rule(func, args, kwargs)) is not None:
+            return result
         return on_whole(func, called_name(func), args, kwargs)
 
 

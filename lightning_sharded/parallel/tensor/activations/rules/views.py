@@ -23,6 +23,7 @@ from lightning_sharded.parallel.tensor.activations.rules.common import (
     view_like,
 )
 from lightning_sharded.parallel.tensor.activations.split_tensor import SEQUENCE, SplitTensor
+from lightning_sharded.tensors.activation import LazyActivation
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.rules import Rules
 from lightning_sharded.tensors.upstream import is_view
@@ -82,9 +83,17 @@ def _reshaped(func: Any, args: Arguments, kwargs: Options, shape: list[int]) -> 
     if must_copy:  # On all ranks, though only the last one's part needs it.
         return like(split, split.part.clone(memory_format=torch.contiguous_format).view(shape), cut)
     part = split.part.reshape(shape)
-    # Under inference mode, torch keeps no record of views.
-    is_alias = part.data_ptr() == split.part.data_ptr() if part.is_inference() else is_view(part)
+    is_alias = _is_alias(part, split.part)
     return view_like(func, args, kwargs, part, cut) if is_alias else like(split, part, cut)
+
+
+def _is_alias(reshaped: Tensor, source: Tensor) -> bool:
+    if isinstance(reshaped, LazyActivation):
+        return reshaped is source or reshaped.origin is not None
+    # Under inference mode, torch keeps no record of views.
+    return (
+        reshaped.data_ptr() == source.data_ptr() if reshaped.is_inference() else is_view(reshaped)
+    )
 
 
 def _can_view(whole: Tensor, shape: list[int]) -> bool:

@@ -1,0 +1,52 @@
+"""By default, training keeps weights gathered in the memory that it leaves free."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from tests.harness import CollectiveLog, assert_identical, count, launch, weights_of
+from tests.models import VOCABULARY, Language
+
+LENGTHS = [8, 8, 8, 6, 40, 40, 8, 64, 64]
+
+
+def fit(run, lengths, **strategy):
+    """Returns the weights, and the gathers of each step."""
+    torch.manual_seed(0)
+    model, log = Language(layers=4), CollectiveLog()
+    batches = [torch.randint(VOCABULARY, (2, 6, length))[run.dp_rank] for length in lengths]
+    trainer = run.trainer(strategy, callbacks=[log], use_distributed_sampler=False)
+    trainer.fit(model, DataLoader(batches, None))
+    return weights_of(model), [count(calls, "all_gather") for calls in log.training]
+
+
+@pytest.mark.both_engines
+@pytest.mark.parametrize("layout", ["2x2"])
+def test_a_batch_that_is_larger_than_all_before_it_gets_no_budget(layout):
+    def scenario(run):
+        # Only one data-parallel rank has the longest batches.
+        lengths = [min(length, 40 + 24 * run.dp_rank) for length in LENGTHS]
+        return [fit(run, lengths, resident_bytes=budget) for budget in ("auto", 0, "1GB")]
+
+    for (weights, gathers), (expected, most), (_, least) in launch(layout, scenario):
+        assert_identical(weights, expected)
+        keeps = [False, False, True, True, False, True, True, False, True]
+        assert [own < full for own, full in zip(gathers, most, strict=True)] == keeps
+        assert gathers[-1] == least[-1]
+
+
+@pytest.mark.simulated
+def test_a_run_that_just_fits_with_no_budget_fits_by_default():
+    def peak(run):
+        fit(run, LENGTHS, resident_bytes=0)
+        return torch.sim.max_memory_allocated()
+
+    def limited(run):
+        from tests.simulated.device import set_memory_limit
+
+        set_memory_limit(limit)
+        return fit(run, LENGTHS)[1]
+
+    limit = max(launch("2x1", peak))
+    for gathers in launch("2x1", limited):
+        assert gathers[3] < gathers[-1]  # Short batches had room, and the longest has none.

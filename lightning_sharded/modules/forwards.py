@@ -119,11 +119,18 @@ class StepWrappers:
 
     def __init__(self) -> None:
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}
+        self.is_in_step = False
 
     def add(self, module: nn.Module, around: Callable[..., Any]) -> None:
         """As `wrap_forward` with `is_traceable`, for a module that has its class's forward."""
         wrap_forward(module, around, is_traceable=True)
         self._forwards[module] = vars(module).pop("forward")
+
+    def make_permanent(self) -> None:
+        """Put them in place for good, as before other wrappers go around them."""
+        for module, forward in self._forwards.items():
+            vars(module)["forward"] = forward
+        self._forwards = {}
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -131,9 +138,11 @@ class StepWrappers:
         modules = [module for module in self._forwards if "forward" not in vars(module)]
         for module in modules:
             vars(module)["forward"] = self._forwards[module]
+        self.is_in_step = True
         try:
             yield
         finally:
+            self.is_in_step = False
             for module in modules:
                 if vars(module).get("forward") is self._forwards[module]:
                     del vars(module)["forward"]

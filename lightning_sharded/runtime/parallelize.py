@@ -219,7 +219,7 @@ def leave_unsharded(
     plan = resolve_plan(model, settings.tp_plan, mesh)
     blocks = stacked_layers(model)
     for head in find_heads(model, plan, blocks, splits_logits=False):
-        step_wrappers.add(head, LazyHead(head, None, is_in_step=lambda: True))
+        step_wrappers.add(head, LazyHead(head, None, lambda: step_wrappers.is_in_step))
     if settings.skip_padding:
         padding.take_up(model, blocks, known_layers(model))
     for block in modules_to_compile(model, plan, settings, recomputed, by_user={}):

@@ -91,6 +91,7 @@ class SeveralModels:
                 sharded.applied_plan = leave_unsharded(
                     model, sharded.mesh, settings, sharded.step_wrappers, sharded.padding
                 )
+        sharded.step_wrappers.make_permanent()
         if is_callable(model):
             wrap_forward(model, partial(self._call_model, len(self.models)))
         # Methods such as training_step call these past the model's own forward.

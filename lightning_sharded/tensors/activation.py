@@ -11,8 +11,9 @@ rest, so that any other code gets exactly what one device gives it:
   as they come. After a write, that place is linked to the new values.
 """
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -25,6 +26,8 @@ from lightning_sharded.tensors.lazy import LazyTensor, materialized
 from lightning_sharded.tensors.upstream import (
     as_plain_tensors,
     is_in_function_forward,
+    is_transforming,
+    outside_transforms,
     tree_leaves,
     tree_map_only,
     version_of,
@@ -32,6 +35,7 @@ from lightning_sharded.tensors.upstream import (
 
 _GIVE_OUT_MEMORY = ("data", "numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__")
 _CHANGE_FLAGS = ("requires_grad", "requires_grad_", "detach_")
+_FABRICS_WRAPPERS = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 
 V = TypeVar("V")
 Convert = Callable[[Tensor], Tensor]
@@ -114,7 +118,8 @@ class LazyActivation(LazyTensor):
         if self._was_rerouted():
             self._start_anew()
         elif self._whole is None:
-            with torch.enable_grad():  # A later use may need the gradient.
+            # A later use may need the gradient, whatever mode this one is in.
+            with _in_the_mode_of(self.part), torch.enable_grad():
                 self._whole = self._with_routes() if self.origin is None else self._take_view()
             self._whole_version = self._linked_version = writes_to(self._whole)
         assert self._whole is not None
@@ -161,10 +166,11 @@ class LazyActivation(LazyTensor):
 
     def _values(self) -> Tensor:
         if self._whole is not None:
-            return self._whole.detach()
+            return self._whole if is_traced(self._whole) else self._whole.detach()
         if self.origin is not None:
             return self.origin.take(self.origin.base._values()).detach()
-        return self.make_whole(self.part.detach(), [])
+        with _in_the_mode_of(self.part):
+            return self.make_whole(self.part.detach(), [])
 
     # Views and writes.
 
@@ -261,6 +267,8 @@ class LazyActivation(LazyTensor):
                 return super().register_hook(hook)
         if not self._graph_has_part():
             return self.expose().register_hook(hook)
+        if getattr(getattr(hook, "func", None), "__module__", None) in _FABRICS_WRAPPERS:
+            return self.part.register_hook(hook)  # It only checks who has called backward.
         self.before_observing()
         to_whole, to_part = self.conversions()
 
@@ -288,6 +296,17 @@ def writes_to(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else version_of(tensor)
 
 
+@contextlib.contextmanager
+def _in_the_mode_of(part: Tensor) -> Iterator[None]:
+    """Leave inference mode and torch.func's transforms, where the part was made outside them."""
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled() and not part.is_inference():
+            stack.enter_context(torch.inference_mode(False))
+        if is_transforming():
+            stack.enter_context(outside_transforms())
+        yield
+
+
 def _divert(to: list[Tensor], position: int, grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """Put a view's gradient in the list, and pass zeros to its base."""
     if grads[position] is None:
@@ -308,6 +327,8 @@ def on_whole(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     """Run a function that has no rule, on the whole tensors."""
     if func is torch.autograd.grad:
         return _gradients(*args, **kwargs)
+    if func is torch.autograd.backward and kwargs.get("inputs"):
+        kwargs = kwargs | {"inputs": tuple(map(_retaining, kwargs["inputs"]))}
     if name == "grad" and func.__name__ == "__get__":
         whole = args[0]._whole
         return whole.grad if whole is not None and whole.is_leaf else args[0]._retained
@@ -339,6 +360,14 @@ def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
         x.conversions()[0](grad) if own and grad is not None else grad
         for x, own, grad in zip(inputs, by_part, grads, strict=True)
     )
+
+
+def _retaining(value: Any) -> Any:
+    """What stands for one of the `inputs` of `backward`, each of which gets a `.grad`."""
+    if not (isinstance(value, LazyActivation) and value._graph_has_part()):
+        return value
+    value.retain_grad()
+    return value.part
 
 
 def _in_graph(value: Any) -> Any:

@@ -110,11 +110,11 @@ def tensor_without_storage(
     shape: Sequence[int],
     dtype: torch.dtype,
     device: torch.device | str = "cpu",
-    strides: Sequence[int] | None = None,
+    keys: Any = None,
 ) -> T:
     """Return an instance of a tensor class that has a shape and a dtype, but no memory."""
     tensor = Tensor._make_wrapper_subclass(
-        cls, shape, strides, dtype=dtype, device=torch.device(device)
+        cls, shape, dtype=dtype, device=torch.device(device), _extra_dispatch_keys=keys
     )
     return refusing_pointers(tensor)
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+import weakref
 
 import pytest
 import torch
@@ -25,8 +26,10 @@ from tests.harness import (
     in_tiers,
     launch,
     reference,
+    weights_of,
     whole,
 )
+from tests.integrations.test_fabric import launched
 from tests.models import VOCABULARY, Language, Net, sgd, tokens
 
 aten = torch.ops.aten
@@ -159,7 +162,38 @@ def saved(logits, target):
     return flat_loss(logits + loaded * copy.deepcopy(logits.detach()), target)
 
 
+def first_built_in_inference_mode(logits, target):
+    with torch.inference_mode():
+        logits.detach().topk(3), logits.amax()
+    return flat_loss(logits, target)
+
+
+def written_through_an_alias(logits, target):
+    kept = logits[:, 1:].detach()
+    logits.detach()[:, 2] = 0.5
+    loss = flat_loss(logits, target)
+    logits.mul_(2)
+    return loss + (kept * logits[:, 1:]).mean()
+
+
+def scripted(logits, target):
+    if "scripted" not in vars(scripted):
+        source = "def f(z):\n    z[:, :, 0] = -3.0\n    return z.mean()\n"
+        scripted.scripted = torch.jit.CompilationUnit(source).f
+    return scripted.scripted(logits) + flat_loss(logits, target)
+
+
+def assigned(logits, target):
+    (other := torch.empty(0)).data = logits.detach()
+    return flat_loss(logits * other * nn.Parameter(logits.detach().clone()), target)
+
+
 BUILT = {
+    "inference mode": first_built_in_inference_mode,
+    "an alias": written_through_an_alias,
+    "TorchScript": scripted,
+    "assigned": assigned,
+    "vmap": lambda z, y: torch.vmap(lambda k: (z * k).sin().mean())(torch.tensor([1.0, 2])).sum(),
     "soft labels": lambda z, y: F.cross_entropy(z[:, 0], F.one_hot(y[:, 0], VOCABULARY).float()),
     "distillation": lambda z, y: flat_loss(z, y) + ((z / 2).log_softmax(-1) * z.cos()).mean(),
     "some classes": lambda z, y: flat_loss(z[..., :20], y % 20),
@@ -360,6 +394,40 @@ def test_one_rank_alone_may_use_them_even_after_the_update():
     assert_close(launch("1x2", scenario)[0], reference(scenario))
 
 
+@pytest.mark.usefixtures("_small_logits_too")
+def test_what_is_kept_holds_neither_the_graph_nor_more_than_the_logits():
+    class Keeps(Uses):
+        def training_step(self, batch, batch_idx):
+            hidden = self.net.embed(batch).exp()
+            self.storage = weakref.ref(hidden.untyped_storage())
+            self.unused = self.net.head(hidden + 1).detach()
+            logits = self(batch)
+            self.few = logits[:, -1].clone().detach()
+            return flat_loss(logits, batch)
+
+    def scenario(run):
+        run.fit(model := Keeps(None), tokens(12))
+        return model.storage() is None, type(model.few), type(model.unused).__name__
+
+    assert launch("1x1", scenario) == [(True, torch.Tensor, "Logits")]
+
+
+@pytest.mark.usefixtures("_small_logits_too")
+@pytest.mark.parametrize("layout", ["1x1", "1x2"])
+def test_fabric(layout):
+    def scenario(run):
+        fabric, net, batch = launched(run), Tuning().net, tokens(12)
+        model, optimizer = fabric.setup(net, sgd(net))
+        with Largest() as largest:
+            logits = model(batch).logits
+            fabric.backward(flat_loss(logits, batch))
+        optimizer.step()
+        assert not run.layout or largest.rows <= 8
+        return weights_of(net), whole(logits)
+
+    assert_matches_reference(layout, scenario)
+
+
 def test_at_real_sizes_ignored_rows_cost_nothing_and_the_head_is_gathered_once():
     vocabulary, rows = 8192, 12 * 64
     data = torch.randint(vocabulary, (12, 64), generator=torch.Generator().manual_seed(0))
@@ -396,6 +464,7 @@ def test_compiled_losses_and_models():
         loss = torch.compile(flat_loss, backend="aot_eager", fullgraph=True)
         models = [Uses(loss), Uses(lambda z, y: loss(z[:, 1:], y[:, 1:])), Uses(flat_loss)]
         models[-1].net.compile(backend="aot_eager", fullgraph=True)
+        models.append(Uses(torch.compile(BUILT["a scale in place"], backend="aot_eager")))
         return [run.fit(model, tokens(36), tokens(12)) for model in models]
 
     assert_matches_reference("1x1", scenario)

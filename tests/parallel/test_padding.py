@@ -22,7 +22,7 @@ from tests.harness import (
     weights_of,
 )
 from tests.integrations.test_fabric import launched
-from tests.models import Language, Layer, sgd
+from tests.models import MLP, Language, Layer, sgd
 
 aten = torch.ops.aten
 SKIP = {"skip_padding": True}
@@ -182,6 +182,37 @@ class ShiftingMLP(nn.Module):
 def test_the_users_own_blocks(layout):
     makers = {"split": Own, "fused": partial(Own, attn=FusedAttention, mlp=ShiftingMLP)}
     assert_matches_reference(layout, lambda run: fit_each(run, makers))
+
+
+class KeepingMLP(MLP):
+    def forward(self, x):
+        self.kept = self.up_proj(x)
+        return self.down_proj(self.kept)
+
+
+class ReadsMore(Own):
+    """It reads an inner activation, and passes other text to the model with no gradient."""
+
+    def loss(self, batch):
+        with torch.no_grad():
+            target = self(batch["input_ids"].flip(1)).square().mean()
+        loss = super().loss(batch) * target
+        return loss + self.net.layers[0].mlp.kept[batch["attention_mask"] > 0].square().mean()
+
+
+def test_stored_activations_and_other_text():
+    makers = {"": partial(ReadsMore, mlp=KeepingMLP)}
+    assert_matches_reference("1x1", lambda run: fit_each(run, makers, most=0.9))
+
+
+def test_a_division_by_the_zeros_is_refused():
+    def scenario(run):
+        model = Own()
+        model.net.norm = nn.Identity()
+        model.net.norm.forward = lambda x: x / x.norm(dim=-1, keepdim=True)
+        run.fit(model, rows(), strategy=SKIP)
+
+    assert_refused("1x1", scenario, "do not divide by their outputs")
 
 
 class PoolingLayer(Layer):

@@ -209,7 +209,7 @@ def _whole_gradient(
     if recipe.normalized_as is not None:  # These logits have had their logsumexp taken off.
         formula = formula._replace(logsumexp=0.0)
     with torch.enable_grad():
-        whole = built(part, recipe, meta, [])
+        whole = built(part, recipe, meta)
         values = whole.movedim(recipe.class_dim, -1).reshape(-1, recipe.columns.total)
         results, _ = _score(values[scores.places], scores.labels, formula)
     return torch.autograd.grad(results, whole, factors, create_graph=torch.is_grad_enabled())[0]

@@ -138,8 +138,8 @@ class Recipe:
         return functools.reduce(lambda values, step: step.apply(values), self.steps, product)
 
     @torch.no_grad()
-    def build(self) -> Tensor:
-        """Return the whole logits. With split columns it is a collective."""
+    def build(self, meta: Tensor) -> Tensor:
+        """Return the whole logits, laid out as `meta` is. With split columns it is a collective."""
         columns = self.columns
         with self.without_autocast():
             values = self.after_steps(self.product(self.rows.flatten()))
@@ -147,7 +147,10 @@ class Recipe:
                 values = gather_parts(values, columns.cut, columns.peers.group)
             if self.normalized_as is not None:
                 values = values.log_softmax(-1, dtype=self.normalized_as)
-        return values.view(*self.rows.shape, columns.total).movedim(-1, self.class_dim)
+        whole = values.view(*self.rows.shape, columns.total).movedim(-1, self.class_dim)
+        if whole.stride() != meta.stride():
+            whole = whole.new_empty_strided(meta.shape, meta.stride()).copy_(whole)
+        return whole.detach()  # Autograd would forbid a write to a view.
 
 
 def save_recipe(ctx: Any, recipe: Recipe, *others: Tensor | None) -> None:

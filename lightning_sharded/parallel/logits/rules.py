@@ -23,6 +23,7 @@ from lightning_sharded.tensors.activation import LazyActivation, Origin
 from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.rules import Rules
 from lightning_sharded.tensors.upstream import tree_leaves
+from lightning_sharded.tensors.whole.proxies import watch_assignments
 
 RULES = Rules()
 
@@ -31,6 +32,7 @@ RULES = Rules()
 def register_rules() -> None:
     """Call it before the first `Logits` is made."""
     REGISTERED_RULES.update(RULES)
+    watch_assignments()
 
 
 def _bound(func: Any, args: Arguments, kwargs: Options) -> Callable[[Tensor], Any]:
@@ -63,9 +65,12 @@ def _copy(
 ) -> Tensor:
     """Return the stand-in for a result that is no view of `source`."""
     logits = make_logits(derived(source, function, meta, is_linear), recipe, meta)
-    # A few rows, which the user may keep, take less memory than the weight in their recipe.
-    is_small = recipe.rows.numel() < recipe.width and not recipe.columns.are_split
-    return logits.materialize() if is_small and not logits.requires_grad else logits
+    return logits.materialize() if _is_small(recipe) and not logits.requires_grad else logits
+
+
+def _is_small(recipe: Recipe) -> bool:
+    """A few rows, which the user may keep, take less memory than the weight in their recipe."""
+    return recipe.rows.numel() < recipe.width and not recipe.columns.are_split
 
 
 # Other rows, or the same in another shape.
@@ -89,11 +94,16 @@ def _layout(func: Any, args: Arguments, kwargs: Options) -> Any:
 
 
 @RULES.add("detach")
-def _detach(func: Any, args: Arguments, kwargs: Options) -> Tensor:
+def _detach(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
     logits = args[0]
-    view = make_logits(logits.part.detach(), logits.recipe, logits.meta)
-    logits.adopt_view(view, _origin(func, args, kwargs))
-    return view
+    if _is_small(logits.root.recipe):
+        return None
+    if logits.origin is not None:
+        view: Tensor = logits.origin.take(logits.origin.base.detach())
+        return view
+    alias = make_logits(logits.part.detach(), logits.recipe, logits.meta)
+    alias.memory = logits.memory
+    return alias
 
 
 @RULES.add("transpose permute movedim swapaxes t T mT narrow select unsqueeze squeeze")
@@ -244,6 +254,9 @@ def _add(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
         return None
     if not all(step.is_scale for step in (*left.steps, *right.steps)):
         return None
+    if args[0].part.is_inference() or args[1].part.is_inference():  # Autograd cannot save it.
+        if torch.is_grad_enabled():
+            return None
     if left.normalized_as is not None or right.normalized_as is not None:
         return None
     terms = [

@@ -30,8 +30,8 @@ from lightning_sharded.tensors.upstream import (
     has_saved_tensors_hooks,
     is_in_function_forward,
     is_transforming,
-    tensor_without_storage,
 )
+from lightning_sharded.tensors.whole.upstream import ASSIGNMENT_KEYS, new_proxy
 
 REGISTERED_RULES = Rules()
 """How to do without the values. The logits are a rule's first argument. It may return None."""
@@ -49,19 +49,28 @@ class Logits(LazyActivation):
 
     recipe: Recipe
     meta: Tensor  # It lies in memory as the whole tensor would.
+    # The built values, if any. Detached aliases share this list, and so keep no graph alive.
+    memory: list[Tensor]
     has_own_weights = True
 
     @override
     def make_whole(self, part: Tensor, routes: list[Route], *parts_of_views: Tensor) -> Tensor:
-        self.recipe.columns.announce_use(Label.SPLIT_ACTIVATION)
-        if self.recipe.columns.are_split and part.requires_grad:
-            warnings.warn(
-                "split_logits=True saves nothing here: a training step uses the logits for "
-                "something other than cross-entropy with class indices, so they are gathered.",
-                SlowPathWarning,
-                stacklevel=2,
-            )
-        return built(part, self.recipe, self.meta, routes, *parts_of_views)
+        if not self.memory:
+            if self.recipe.columns.are_split and part.requires_grad:
+                warnings.warn(
+                    "split_logits=True saves nothing here: a training step uses the logits for "
+                    "something other than cross-entropy with class indices, so they are gathered.",
+                    SlowPathWarning,
+                    stacklevel=2,
+                )
+            self.recipe.columns.announce_use(Label.SPLIT_ACTIVATION)
+            self.memory.append(self.recipe.build(self.meta))
+        whole: Tensor = _Attach.apply(part, self.memory, routes, *parts_of_views)
+        return whole
+
+    @override
+    def is_unbuilt(self) -> bool:
+        return not self.root.memory
 
     @override
     def conversions(self) -> tuple[Convert, Convert]:
@@ -122,7 +131,8 @@ class Logits(LazyActivation):
             if args[0].follows_its_recipe() and may_stay_unbuilt():
                 if (result := rule(func, args, kwargs)) is not None:
                     return result
-        return on_whole(func, name, args, kwargs)
+        result = on_whole(func, name, args, kwargs)
+        return args[0] if name == "requires_grad_" else result  # `nn.Parameter` checks the class.
 
 
 def make_logits(part: Tensor, recipe: Recipe, meta: Tensor) -> Logits:
@@ -133,12 +143,12 @@ def make_logits(part: Tensor, recipe: Recipe, meta: Tensor) -> Logits:
     else:
         logits, part = _without_storage(part, meta), part.detach()
         recipe = replace(recipe, terms=tuple(term.detached() for term in recipe.terms))
-    logits.part, logits.recipe, logits.meta = part, recipe, meta
+    logits.part, logits.recipe, logits.meta, logits.memory = part, recipe, meta, []
     return logits
 
 
 def _without_storage(part: Tensor, meta: Tensor) -> Logits:
-    return tensor_without_storage(Logits, part.shape, part.dtype, part.device, meta.stride())
+    return new_proxy(Logits, meta, part.device, ASSIGNMENT_KEYS)
 
 
 def _placeholder(meta: Tensor, device: torch.device) -> Tensor:
@@ -159,29 +169,25 @@ class _Wrap(torch.autograd.Function):
         return materialized(grad), None
 
 
-def built(
-    part: Tensor, recipe: Recipe, meta: Tensor, routes: list[Route], *parts_of_views: Tensor
-) -> Tensor:
-    """Return the whole logits, whose gradient goes to their placeholder."""
-    whole: Tensor = _Build.apply(part, recipe, meta, routes, *parts_of_views)
+def built(part: Tensor, recipe: Recipe, meta: Tensor) -> Tensor:
+    """Return the logits as their recipe has them, whose gradient goes to their placeholder."""
+    whole: Tensor = _Attach.apply(part, [recipe.build(meta)], [])
     return whole
 
 
-class _Build(torch.autograd.Function):
+class _Attach(torch.autograd.Function):
     @staticmethod
     @override
     def forward(
-        ctx: Any, part: Tensor, recipe: Recipe, meta: Tensor, routes: list[Route], *_: Tensor
+        ctx: Any, part: Tensor, memory: list[Tensor], routes: list[Route], *_: Tensor
     ) -> Tensor:
-        ctx.routes, whole = routes, recipe.build()
-        if whole.stride() != meta.stride():
-            whole = whole.new_empty_strided(meta.shape, meta.stride()).copy_(whole)
-        return whole.detach()  # Autograd would forbid a write to a view.
+        ctx.routes = routes
+        return memory[0].detach()
 
     @staticmethod
     @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return grad, None, None, None, *(route.take() for route in ctx.routes)
+        return grad, None, None, *(route.take() for route in ctx.routes)
 
 
 def projected(recipe: Recipe, meta: Tensor) -> Logits:
@@ -258,7 +264,7 @@ class _Derive(torch.autograd.Function):
             else:
                 recipe, (part, *others) = saved_recipe(ctx)
                 # Aliases, so that this pass stops here, and does not run on through the model.
-                inputs = [built(part, recipe, ctx.meta, []), *(each.view(()) for each in others)]
+                inputs = [built(part, recipe, ctx.meta), *(each.view(()) for each in others)]
             result = ctx.function(*inputs).to(grad.dtype)
         found = torch.autograd.grad(result, inputs, grad, create_graph=torch.is_grad_enabled())
         return None, None, None, None, *found

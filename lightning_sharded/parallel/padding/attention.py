@@ -33,6 +33,8 @@ def attention_arguments(tokens: Tokens, func: Any, args: Any, kwargs: Any) -> di
 def hidden_keys_seen(tokens: Tokens, mask: Tensor) -> Tensor:
     """Return how many keys at hidden positions the mask shows to a real token's query."""
     is_shown = mask.detach() if mask.dtype == torch.bool else mask.detach() > _LARGEST_HIDING
+    if mask.dtype != torch.bool:  # A query that is shown nothing attends to all keys alike.
+        is_shown = is_shown | ~is_shown.any(3, keepdim=True)
     by_key = (is_shown & tokens.is_kept[:, None, :, None]).any(2)
     return (by_key & ~tokens.is_kept[:, None]).count_nonzero().float()
 

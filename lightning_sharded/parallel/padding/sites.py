@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
+from lightning_sharded.modules.forwards import stored_values, tensors_in
 from lightning_sharded.modules.hooks import is_watched_by_user
 from lightning_sharded.parallel.padding.attention import (
     AttentionByRow,
@@ -67,6 +68,7 @@ class Calls(TorchFunctionMode):
         # A recomputation comes with no mask, but with the input that it had.
         self.by_input: weakref.WeakKeyDictionary[Any, Batch] = weakref.WeakKeyDictionary()
         self.is_in_block = self.is_packed = self.is_paused = False
+        self.may_overflow = False  # as in fp16, where NaN only tells the loss scaler to back off
         self.open_probes: list[Probe] = []
         self.probes: dict[int, Probe] = {}  # by their id: those that backward has reached
         self.dependence: dict[int, Tensor] = {}  # on hidden positions, by the site that skipped
@@ -83,6 +85,7 @@ class Calls(TorchFunctionMode):
 
     def report(self, site: int, size: Tensor) -> None:
         """Note how much has depended on what a site has skipped."""
+        size = size.nan_to_num() if self.may_overflow else size
         self.dependence[site] = size + self.dependence.get(site, 0)
 
     def observe(self, probe: Probe, output: Tensor, to_rows: Callable[[Tensor], Tensor]) -> None:
@@ -133,6 +136,7 @@ class Site:
         self._number, self._calls, self._block = number, calls, block
         self._is_known, self._is_flat = kind is not None, kind is Known.EXPERTS
         self._inner = [inner for inner in module.modules() if inner is not module]
+        self._members = list(module.modules())
         self._report = partial(calls.report, number)
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -167,7 +171,9 @@ class Site:
         if verdict is Verdict.PACKS and takes_tokens and not is_watched_by_user(self._inner):
             packed = [tokens.packed(arg) for arg in args]
             with self._calls.having(is_packed=True):
-                return tokens.padded(run(*packed), self._report)
+                output = run(*packed)
+            self._calls.may_overflow |= output.dtype == torch.float16
+            return tokens.padded(output, self._report)
         if verdict is Verdict.ATTENDS:
             with AttentionByRow(tokens, self._report):
                 return run(*args)
@@ -181,7 +187,9 @@ class Site:
         mode = contextlib.nullcontext() if calls.open_probes else calls
         with calls.having(open_probes=[*calls.open_probes, probe]), mode:
             output = run(*args)
-        if probe.verdict is Verdict.PACKS and takes_tokens and tokens.fit(output, self._is_flat):
+        stored = tensors_in([stored_values(member) for member in self._members])
+        is_alone = takes_tokens and not any(each.shape[:2] == tokens.shape for each in stored)
+        if probe.verdict is Verdict.PACKS and is_alone and tokens.fit(output, self._is_flat):
             is_split = isinstance(output, SplitTensor)
             trains = any(parameter.requires_grad for parameter in self._block.parameters())
             if trains and not (is_split or output.requires_grad):  # a frozen layer at the start

@@ -33,6 +33,7 @@ from lightning_sharded.parallel.tensor.linears.layers import (
     why_not_plain,
 )
 from lightning_sharded.parallel.tensor.plan import join, parent_of, without_numbers
+from lightning_sharded.tensors.nested import entry_of
 from lightning_sharded.tensors.upstream import current_backward, is_transforming
 
 MOST_NAMED = 3
@@ -56,7 +57,8 @@ class PaddingSkipper:
         self._names: list[str] = []  # of the sites, by their number
         self._verdicts: dict[bool, dict[int, Verdict]] = {False: {}, True: {}}  # by `is_trailing`
         self._is_in_step = False
-        self._mask: Tensor | None = None  # of the innermost call that takes one, or of the batch
+        self._batch: Any = None
+        self._mask: Tensor | None = None  # of the innermost call that has one
         self._latest: tuple[Tensor, Batch | None] | None = None
 
     def take_up(
@@ -90,34 +92,46 @@ class PaddingSkipper:
             wrap_forward(block, partial(self._around_block, sites), is_traceable=True)
         for module in model.modules():
             holds_a_block = module not in wrapped and not set(blocks).isdisjoint(module.modules())
-            signature = inspect.signature(module.forward)
-            if holds_a_block and "attention_mask" in signature.parameters:
-                position = list(signature.parameters).index("attention_mask")
-                wrap_forward(module, partial(self._around_model, position), is_traceable=True)
+            if holds_a_block and _is_callable(module):
+                names = list(inspect.signature(module.forward).parameters)
+                wrap_forward(module, partial(self._around_model, names), is_traceable=True)
 
     @contextlib.contextmanager
     def step(self, batch: Any) -> Iterator[None]:
         """Surround the forward calls of one batch."""
-        self._is_in_step, self._mask = True, mask_in(batch)
+        # A NaN of an earlier batch whose update was skipped must not count.
+        self._calls.dependence = {
+            k: size.nan_to_num() for k, size in self._calls.dependence.items()
+        }
+        self._is_in_step, self._batch = True, batch
         try:
             yield
         finally:
-            self._is_in_step, self._mask, self._latest = False, None, None
+            self._is_in_step, self._batch, self._latest = False, None, None
 
     def _around_model(
-        self, position: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, names: list[str], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """A decoder has its own mask, or none, whatever the batch has under that name."""
         if torch.compiler.is_compiling():
             return forward(*args, **kwargs)
-        given = args[position] if len(args) > position else kwargs.get("attention_mask")
-        outer, own = self._mask, mask_in({"attention_mask": given})
-        if own is not None or given is None:  # Any other was made from the outer one.
-            self._mask = own
+        outer = self._mask
+        self._mask = self._mask_of_call(names, args, kwargs)
         try:
             return forward(*args, **kwargs)
         finally:
             self._mask, self._latest = outer, None
+
+    def _mask_of_call(self, names: list[str], args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if (own := mask_in(given)) is not None:
+            return own
+        if "attention_mask" in names:  # A decoder may have none. Any other is made from the outer.
+            return None if given.get("attention_mask") is None else self._mask
+        # The batch's mask says nothing of other text, which a step may also pass to the model.
+        ids, mask = entry_of(self._batch, "input_ids"), mask_in(self._batch)
+        values = (value for value in (*args, *kwargs.values()) if value is not None)
+        is_of_batch = any(value is ids or value is mask or value is self._batch for value in values)
+        return mask if is_of_batch else self._mask
 
     def _around_block(
         self, sites: range, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -174,10 +188,10 @@ class PaddingSkipper:
         everyones = gather_objects((findings, wrong), self._mesh.world.control)
         if wrong := sorted({site for _, sites in everyones for site in sites}):
             raise RuntimeError(
-                f"skip_padding=True has left out positions that the loss depends on, in "
-                f"{self._named(wrong)}. That was not so in the first batches. No weight has been "
-                "updated with this batch. Give padded positions the label -100 and leave them out "
-                "of any pooling, or set skip_padding=False."
+                "skip_padding=True has left out positions that the loss depends on, in "
+                f"{self._named(wrong)}, or their gradient is NaN. No weight has been updated with "
+                "this batch. Give padded positions the label -100, leave them out of any pooling, "
+                "and do not divide by their outputs, which are zero. Or set skip_padding=False."
             )
         # New dicts, since a graph that is still to be recomputed holds the earlier ones.
         verdicts = self._verdicts = {kind: dict(own) for kind, own in self._verdicts.items()}
@@ -210,7 +224,7 @@ class PaddingSkipper:
     def _wrongly_skipped(self) -> list[int]:
         dependence, self._calls.dependence = self._calls.dependence, {}
         sizes = torch.stack(list(dependence.values())).tolist() if dependence else []
-        return [site for site, size in zip(dependence, sizes, strict=True) if size > 0]
+        return [site for site, size in zip(dependence, sizes, strict=True) if size != 0]
 
     def _named(self, sites: list[int]) -> str:
         names = list(dict.fromkeys(without_numbers(self._names[site]) for site in sites))
@@ -218,12 +232,16 @@ class PaddingSkipper:
         return ", ".join(names[:MOST_NAMED]) + more
 
 
+def _is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
 def _outside_known(
     module: nn.Module, path: str, known: dict[nn.Module, Known]
 ) -> Iterator[tuple[str, nn.Module]]:
     """Yield the module and those inside it that are worth a site, down to the known ones."""
     has_work = next(module.parameters(), None) is not None
-    if has_work and type(module).forward is not nn.Module.forward:
+    if has_work and _is_callable(module):
         yield path, module
     if module not in known:
         for name, child in module.named_children():

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from typing_extensions import override
 
+from lightning_sharded.tensors.activation import LazyActivation
 from lightning_sharded.tensors.lazy import LazyTensor
 from lightning_sharded.tensors.rules import Rule, Rules
 from lightning_sharded.tensors.sharding import Sharding
@@ -316,7 +317,7 @@ def register_rules(run_operation: Rule, *function_rules: Rules) -> None:
     Proxy.run_operation = run_operation
     for rules in function_rules:
         _FUNCTION_RULES.update(rules)
-    upstream.before_data_is_assigned(_give_real_storage)
+    watch_assignments()
     upstream.dispatch_proxies_with(Proxy.__torch_dispatch__)
 
 
@@ -325,7 +326,16 @@ def values_of(tensor: object) -> Values | None:
     return tensor._sharded_values if isinstance(tensor, Proxy) else None
 
 
+def watch_assignments() -> None:
+    """Make `x.data = y` work for a `y` with no storage that has `upstream.ASSIGNMENT_KEYS`."""
+    upstream.before_data_is_assigned(_give_real_storage)
+
+
 def _give_real_storage(target: Tensor, source: Tensor) -> None:
+    if isinstance(source, LazyActivation):
+        whole = source.expose().detach()
+        with as_plain_tensors():
+            upstream.plain_data.__set__(source, whole)
     if isinstance(source, Proxy) and not isinstance(target, Proxy):
         with as_plain_tensors():
             upstream.plain_data.__set__(source, source.in_memory())

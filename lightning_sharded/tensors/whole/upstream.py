@@ -14,9 +14,9 @@ from lightning_sharded.tensors.upstream import refusing_pointers
 
 T = TypeVar("T", bound=Tensor)
 
-# torch uses this dispatch key in its C++ tests alone. Only our proxies carry it.
+# torch uses this dispatch key in its C++ tests alone. Only our proxies and activations carry it.
 _PROXY_KEY = "TESTING_ONLY_GenericWrapper"
-_PROXY_KEYS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_PROXY_KEY))  # type: ignore[arg-type]
+ASSIGNMENT_KEYS = _PROXY_KEYS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_PROXY_KEY))  # type: ignore[arg-type]
 
 # torch 2.11 runs DTensor's own dispatch for any subclass of it. There, proxies carry a second key,
 # which is just above Python's and which that release does not use.
@@ -31,7 +31,7 @@ plain_data: Any = torch._C.TensorBase.data
 """The property itself, past any override."""
 
 
-def new_proxy(cls: type[T], like: Tensor, device: torch.device) -> T:
+def new_proxy(cls: type[T], like: Tensor, device: torch.device, keys: Any = _PROXY_KEYS) -> T:
     """Return a tensor with no storage, and the shape, strides, dtype and lazy flags of `like`."""
     proxy = Tensor._make_wrapper_subclass(
         cls,
@@ -40,7 +40,7 @@ def new_proxy(cls: type[T], like: Tensor, device: torch.device) -> T:
         like.storage_offset(),
         dtype=like.dtype,
         device=device,
-        _extra_dispatch_keys=_PROXY_KEYS,
+        _extra_dispatch_keys=keys,
     )
     copy_lazy_flags(like, proxy)
     return refusing_pointers(proxy)

@@ -29,7 +29,14 @@ from lightning_sharded.tensors.activation import (
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.lazy import METADATA, materialized
 from lightning_sharded.tensors.rules import Rule, Rules, is_torchs
-from lightning_sharded.tensors.upstream import as_plain_tensors, called_name, tensor_without_storage
+from lightning_sharded.tensors.upstream import (
+    as_plain_tensors,
+    called_name,
+    is_transforming,
+    tensor_without_storage,
+)
+from lightning_sharded.tensors.whole.proxies import watch_assignments
+from lightning_sharded.tensors.whole.upstream import ASSIGNMENT_KEYS
 
 SEQUENCE = (list, tuple)
 REGISTERED_RULES = Rules()
@@ -93,7 +100,7 @@ class SplitTensor(LazyActivation):
         with as_plain_tensors():
             if rule is of_metadata:
                 return of_metadata(func, args, kwargs)
-            is_usual = args and kwargs.get("out") is None
+            is_usual = args and kwargs.get("out") is None and not is_transforming()
             if rule is not None and is_usual and _suit_a_rule((*args, *kwargs.values())):
                 has_lazy_part = type(args[0]) is SplitTensor and isinstance(
                     args[0].part, LazyActivation
@@ -142,6 +149,7 @@ def register_rules(rules: Rules) -> None:
     """Have every SplitTensor follow these rules too."""
     REGISTERED_RULES.update(rules)
     _rule_for.cache_clear()
+    watch_assignments()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -173,7 +181,8 @@ def _suit_a_rule(values: Iterable[Any], found: list[Peers] | None = None) -> boo
 def _without_storage(part: Tensor, cut: Cut, peers: Peers) -> SplitTensor:
     shape = [*part.shape]
     shape[cut.dim] = sum(cut.sections)
-    split = tensor_without_storage(SplitTensor, shape, part.dtype, part.device)
+    keys = None if is_traced(part) else ASSIGNMENT_KEYS
+    split = tensor_without_storage(SplitTensor, shape, part.dtype, part.device, keys)
     split.part, split.cut, split.peers = part, cut, peers
     return split
 

@@ -115,6 +115,9 @@ class ShapeOnlyMode(TorchDispatchMode):
         if _touches_no_values(func):
             return func(*args, **kwargs)
         inputs = list(_tensors_among((*args, *kwargs.values())))
+        is_on_meta = kwargs.get("device") == torch.device("meta") or any(t.is_meta for t in inputs)
+        if is_on_meta and not types:  # It takes no memory in a real run either.
+            return func(*args, **kwargs)
         if any(_has_no_storage(tensor) for tensor in inputs):
             return NotImplemented if types else func(*args, **kwargs)
         result = self._run(func, args, kwargs, inputs)

@@ -13,7 +13,7 @@ rest, so that any other code gets exactly what one device gives it:
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -75,6 +75,7 @@ class LazyActivation(LazyTensor):
 
     part: Tensor
     origin: Origin | None = None
+    memory: Sequence[Tensor] = ()  # the values that `make_whole` must use, once there are any
     _base: Any = None  # for a view, the first tensor along its origins
     _views: list[weakref.ref[Any]] | None = None
     _node: Any = None
@@ -161,8 +162,17 @@ class LazyActivation(LazyTensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Reached past `__torch_function__`. Autograd has then recorded this tensor itself."""
+        name = func.__name__.partition(".")[0]
+        may_write = name.endswith("_") or (func.is_view and name not in ("detach", "alias"))
+        if may_write and isinstance(args[0], LazyActivation):  # as TorchScript may
+            args[0].root._keep_values()
         args, kwargs = tree_map_only(LazyActivation, LazyActivation._values, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    def _keep_values(self) -> None:
+        if self._whole is None and not is_traced(self.part):
+            values = self._values()
+            self.memory, self._is_exposed = self.memory or [values], True
 
     def _values(self) -> Tensor:
         if self._whole is not None:

@@ -45,7 +45,9 @@ def test_figures_and_written_plan_hold_in_a_real_run(capsys):
                 parts = parameters, [p.grad for p in parameters], moments
                 held[:] = [sum(t.to_local().nbytes for t in part) for part in parts]
 
-        trainer = run.trainer({"tp_plan": strategy["tp_plan"]}, callbacks=[log, Measure()])
+        trainer = run.trainer(
+            {"tp_plan": strategy["tp_plan"], "resident_bytes": 0}, callbacks=[log, Measure()]
+        )
         trainer.fit(model, run.loader(tokens(36)))
         calls = [call for call in log.training[-1] if call[1] == "data_parallel"]
         return (

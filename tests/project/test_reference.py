@@ -34,6 +34,8 @@ def documented_arguments(public):
 
 
 def arguments(public):
+    if isinstance(public, type) and issubclass(public, Warning):
+        return set()
     return set(inspect.signature(public).parameters) - {"self"}
 
 

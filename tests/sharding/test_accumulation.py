@@ -49,7 +49,7 @@ def sent_in_windows(run, axis, strategy, **options):
 @pytest.mark.both_engines
 def test_a_budget_sends_a_quarter_and_a_smaller_one_sends_more():
     def scenario(run):
-        budgets = ("auto", 110_000, "1GB")  # The model has 90 kB.
+        budgets = (0, 110_000, "1GB")  # The model has 90 kB.
         runs = []
         for budget in budgets:
             torch.manual_seed(0)

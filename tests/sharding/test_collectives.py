@@ -36,7 +36,8 @@ def last_step(layout, **options):
     def scenario(run):
         log = CollectiveLog()
         model = Quiet(vocabulary=37, width=32, layers=LAYERS)
-        run.trainer(callbacks=[log], **options).fit(model, DataLoader(tokens(12), 2))
+        trainer = run.trainer({"resident_bytes": 0}, callbacks=[log], **options)
+        trainer.fit(model, DataLoader(tokens(12), 2))
         return log.training[-1]
 
     return launch(layout, scenario, accelerator="cpu")[0]

@@ -112,7 +112,7 @@ def test_evaluation_keeps_weights_gathered_within_its_budget(budget):
 def test_a_budget_keeps_weights_gathered_through_an_accumulation_window():
     def scenario(run):
         model, logs = Language(layers=LAYERS, tied=False), []
-        for budget in (10**9, 40_000, "auto"):  # Each call has its own.
+        for budget in (10**9, 40_000, 0):  # Each call has its own.
             logs.append(CollectiveLog())
             trainer = run.trainer(
                 {"resident_bytes": budget},
@@ -180,7 +180,7 @@ def test_at_most_three_layers_are_gathered_at_any_time_in_training():
 
         for layer in model.net.layers:
             layer.attn.register_forward_hook(note)
-        run.fit(model, tokens(), strategy={"tp_plan": {}})
+        run.fit(model, tokens(), strategy={"tp_plan": {}, "resident_bytes": 0})
         return live, sum(storage.nbytes() for storage in storages.values())
 
     live, after = on_cpu(scenario)
@@ -206,7 +206,8 @@ def test_recomputation_and_no_grad_passes_gather_no_unit_twice():
     def scenario(run):
         log = CollectiveLog()
         model = Twice(net=Recomputing(LAYERS, tied=False))
-        record = run.fit(model, tokens(), callbacks=[log] if run.layout else [])
+        options = {"callbacks": [log] if run.layout else [], "strategy": {"resident_bytes": 0}}
+        record = run.fit(model, tokens(), **options)
         if run.layout:
             assert run.last_trainer.strategy.inflight_stats()["fit"].wasted == 0
             assert count(log.training[-1], "all_gather") == 3 * UNITS - 3 + 1  # and the loss

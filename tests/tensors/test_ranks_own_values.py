@@ -151,6 +151,7 @@ def test_noise_on_weights_keeps_its_size_and_stays_equal_on_all_ranks():
     assert_close([float(each.std()) for each in first.values()], [1.0] * 4, 0.06)
 
 
+@pytest.mark.slow_path("more copies of a weight")
 def test_equal_copies_of_which_one_rank_has_more():
     """Nothing says which of rank 0's two copies is the one that the other ranks have made."""
 

@@ -138,6 +138,11 @@ class _Gradients:
             elif of_weight is not None:
                 of_weight.add_(grad.T @ term.hidden[rows])
 
+    def results(self) -> list[Tensor | None]:
+        """Return the sums, in the dtypes of their operands."""
+        pairs = zip(self.sums, self._recipe.operands, strict=True)
+        return [None if total is None else total.to(operand.dtype) for total, operand in pairs]
+
     def _of_product(
         self, product: Tensor, labels: Tensor, normalizer: Tensor, factors: Tensor
     ) -> Tensor:
@@ -179,7 +184,7 @@ class _Score(torch.autograd.Function):
                     own = product if split else product[:, columns.own]
                     early.add(rows[chunk], own, labels, found[1].to(wide), weights[chunk])
         ctx.meta, ctx.scores, ctx.is_early = meta, scores, is_early
-        save_recipe(ctx, recipe, part, rows, normalizers, *(early.sums if early else ()))
+        save_recipe(ctx, recipe, part, rows, normalizers, *(early.results() if early else ()))
         return results if weights is None else (results * weights).sum()
 
     @staticmethod
@@ -198,7 +203,7 @@ class _Score(torch.autograd.Function):
             for chunk in recipe.chunks(len(rows)):
                 product, labels = recipe.product(rows[chunk], own_only=True), scores.labels[chunk]
                 gradients.add(rows[chunk], product, labels, normalizers[chunk], factors[chunk])
-        return *unused, None, *gradients.sums
+        return *unused, None, *gradients.results()
 
 
 def _whole_gradient(

@@ -176,9 +176,8 @@ def _has_rows(input: Any) -> bool:
 
 
 def _is_worth_it(rows: int, width: int, columns: Columns) -> bool:
-    """The copy of the weight must not outweigh the logits, of which training keeps a second set."""
-    copies = 2 if torch.is_grad_enabled() else 1
-    return rows * copies >= width and (columns.are_split or rows * columns.total >= LEAST_LOGITS)
+    """With fewer rows, the copy of the weight and its gradient would outweigh the logits."""
+    return rows >= width and (columns.are_split or rows * columns.total >= LEAST_LOGITS)
 
 
 def _term(hidden: Tensor, weight: Tensor, columns: Columns, sharers: int) -> Term:

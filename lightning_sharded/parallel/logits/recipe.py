@@ -12,7 +12,7 @@ from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.tensors.cuts import Cut, gather_parts
 
 # Each chunk adds to the whole gradient of the weight, so a chunk with fewer rows is slow.
-LEAST_CHUNK_ROWS, WIDTH_PER_CHUNK_ROW = 128, 4
+LEAST_CHUNK_ROWS, WIDTH_PER_CHUNK_ROW = 128, 8
 
 
 class Columns(NamedTuple):

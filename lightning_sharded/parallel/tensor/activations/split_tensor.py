@@ -52,13 +52,18 @@ class SplitTensor(LazyActivation):
 
     @override
     def make_whole(self, part: Tensor, routes: list[Route], *parts_of_views: Tensor) -> Tensor:
+        arguments = part, self.cut, self.peers, (self.memory, routes), *parts_of_views
+        if not self.memory:
+            self._announce_gather(part)
+        whole: Tensor = _GatherInOrder.apply(*arguments)
+        return whole
+
+    def _announce_gather(self, part: Tensor) -> None:
         self.peers.lazy_gathers += 1
         if not is_traced(part):
             self.peers.barrier(Label.SPLIT_ACTIVATION, even_in_step=True)
         if part is self.part:
             self.peers.on_gather(self)
-        whole: Tensor = _GatherInOrder.apply(part, self.cut, self.peers, routes, *parts_of_views)
-        return whole
 
     @override
     def conversions(self) -> tuple[Convert, Convert]:
@@ -129,8 +134,12 @@ class _GatherInOrder(GatherFromTensorParallel):
 
     @staticmethod
     @override
-    def forward(ctx: Any, part: Tensor, cut: Cut, peers: Peers, routes: Any, *_: Tensor) -> Tensor:  # type: ignore[override]
-        ctx.routes = routes
+    def forward(ctx: Any, part: Tensor, cut: Cut, peers: Peers, given: Any, *_: Tensor) -> Tensor:  # type: ignore[override]
+        memory, ctx.routes = given
+        if memory:
+            ctx.cut, ctx.peers = cut, peers
+            kept: Tensor = memory[0].detach()
+            return kept
         whole = GatherFromTensorParallel.forward(ctx, part, cut, peers)
         if part.is_contiguous():
             return whole

@@ -18,6 +18,7 @@ from benchmarks.models import MODELS, SEQUENCES_PER_RANK
 SIZES, WINDOWS = MODELS["small"], 4
 AMPLE = {"resident_bytes": "1GB"}
 CASES = [
+    ("2x1", {"resident_bytes": 0}),
     ("2x1", {}),
     ("2x1", AMPLE),
     ("2x2", {}),

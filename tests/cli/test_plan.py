@@ -58,7 +58,7 @@ def test_figures_and_written_plan_hold_in_a_real_run(capsys):
 
     held, sent, plan = launch("2x2", scenario, accelerator="cpu")[0]
     assert sizes["2x2"][:3] == pytest.approx(held, rel=1e-3)
-    assert sent <= sizes["2x2"][4] <= 1.1 * sent
+    assert sizes["2x2"][4] == pytest.approx(sent, rel=1e-3)
     for line in plan.splitlines():
         assert line.partition(" [")[0] in text
 

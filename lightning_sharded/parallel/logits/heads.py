@@ -122,7 +122,7 @@ class LazyHead:
         columns = self._split or Columns(len(weight))
         by_token = not columns.are_split and self._tokens and self._tokens.are_split(input)
         sharers = input.peers.size if by_token else 1
-        if not _is_worth_it(math.prod(input.shape[:-1]) // sharers, weight.shape[1], columns):
+        if not _is_worth_it(math.prod(input.shape[:-1]), sharers, weight.shape[1], columns):
             return forward(input)
         if may_stay_unbuilt() and (dtype := self._dtype(input, columns)) is not None:
             logits = self._stand_in(input.part if by_token else input, columns, dtype, sharers)
@@ -175,9 +175,11 @@ def _has_rows(input: Any) -> bool:
     return is_dense and input.ndim > 1 and input.is_floating_point()
 
 
-def _is_worth_it(rows: int, width: int, columns: Columns) -> bool:
+def _is_worth_it(rows: int, sharers: int, width: int, columns: Columns) -> bool:
     """With fewer rows, the copy of the weight and its gradient would outweigh the logits."""
-    return rows >= width and (columns.are_split or rows * columns.total >= LEAST_LOGITS)
+    if columns.are_split and columns.peers is not None:  # The copy is then only of a part.
+        return rows * columns.peers.size >= width
+    return rows // sharers >= width and rows * columns.total >= LEAST_LOGITS
 
 
 def _term(hidden: Tensor, weight: Tensor, columns: Columns, sharers: int) -> Term:

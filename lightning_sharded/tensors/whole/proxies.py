@@ -1,6 +1,7 @@
 """The tensors that the user holds. They have no storage, and act as the whole tensor."""
 
 import copy
+import threading
 from typing import Any, ClassVar
 
 import torch
@@ -33,6 +34,7 @@ _FUNCTION_RULES = Rules()
 """Above autograd. A rule returns NotImplemented where it does not apply."""
 
 _with_real_storage: list["Proxy"] = []
+_registering = threading.Lock()
 
 # No process has memory here, so a kernel that is given such an address fails at once.
 _UNMAPPED, _ADDRESS_BITS = 2**62, 2**40
@@ -328,7 +330,8 @@ def values_of(tensor: object) -> Values | None:
 
 def watch_assignments() -> None:
     """Make `x.data = y` work for a `y` with no storage that has `upstream.ASSIGNMENT_KEYS`."""
-    upstream.before_data_is_assigned(_give_real_storage)
+    with _registering:  # `plan` runs its ranks as threads, and a kernel is registered only once.
+        upstream.before_data_is_assigned(_give_real_storage)
 
 
 def _give_real_storage(target: Tensor, source: Tensor) -> None:

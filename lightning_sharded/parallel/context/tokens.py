@@ -70,12 +70,12 @@ class Tokens:
         is_tracked = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(is_tracked):
             part = ScatterToTensorParallel.apply(hidden, cut, self.peers)
-        split = make_split(part, cut, self.peers)
+        split, version = make_split(part, cut, self.peers), version_of(part)
         result = forward(
             *[split if value is hidden else value for value in args],
             **{key: split if value is hidden else value for key, value in kwargs.items()},
         )
-        if split.differs_from(hidden):  # The caller must see what the block wrote to its input.
+        if split.differs_from(hidden, version):  # The caller must see what the block wrote.
             hidden.copy_(split)
         return result
 

@@ -31,7 +31,7 @@ plain_data: Any = torch._C.TensorBase.data
 """The property itself, past any override."""
 
 
-def new_proxy(cls: type[T], like: Tensor, device: torch.device, keys: Any = _PROXY_KEYS) -> T:
+def new_proxy(cls: type[T], like: Tensor, device: torch.device, keys: Any = None) -> T:
     """Return a tensor with no storage, and the shape, strides, dtype and lazy flags of `like`."""
     proxy = Tensor._make_wrapper_subclass(
         cls,
@@ -40,7 +40,7 @@ def new_proxy(cls: type[T], like: Tensor, device: torch.device, keys: Any = _PRO
         like.storage_offset(),
         dtype=like.dtype,
         device=device,
-        _extra_dispatch_keys=keys,
+        _extra_dispatch_keys=_PROXY_KEYS if keys is None else keys,
     )
     copy_lazy_flags(like, proxy)
     return refusing_pointers(proxy)

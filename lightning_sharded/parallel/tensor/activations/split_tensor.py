@@ -82,11 +82,11 @@ class SplitTensor(LazyActivation):
         """Whether these ranks have its parts, and those are current."""
         return self.peers.group is peers.group and self.has_current_part()
 
-    def differs_from(self, source: Tensor) -> bool:
-        """Whether anything has written to this tensor, since it was split from `source`."""
+    def differs_from(self, source: Tensor, first_version: int) -> bool:
+        """Whether anything has written to this tensor, since its part had this version."""
         if self._whole is not None and self._whole.is_inference():  # Its writes are not counted.
             return not torch.equal(self._whole, source)
-        return self._was_written() or writes_to(self.part) > 0
+        return self._was_written() or writes_to(self.part) > first_version
 
     def view_from(self, origin: Origin, part: Tensor, cut: Cut) -> Tensor:
         """Return the view that `origin` takes of this tensor, of which `part` is this rank's."""

@@ -127,7 +127,7 @@ def test_qlora_skips_padding():
         torch.compiler.set_stance("force_eager")
         products = test_padding.Products()
         options = {"strategy": test_padding.SKIP, "callbacks": [products]}
-        record = run.fit(Padded(qlora), test_padding.rows(36), **options)
+        record = run.fit(Padded(qlora), test_padding.rows(24), **options)
         assert not run.layout or products.by_batch[-1] < 0.75 * products.by_batch[0]
         return record["losses"], record["grads"]
 

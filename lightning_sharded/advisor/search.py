@@ -68,8 +68,7 @@ class Search:
             for cp in divisors(world // tp):
                 dp = world // (tp * cp)
                 is_refused = self.estimator.settings.compile and obstacle_to_compiling(False, cp)
-                needs_all_tokens = self.estimator.settings.skip_padding and cp > 1
-                if self._batch_sizes(dp) and not (is_refused or needs_all_tokens):
+                if self._batch_sizes(dp) and not is_refused:
                     yield Layout(dp, tp, cp=cp)
 
     def _batch_sizes(self, dp: int) -> list[int]:
@@ -110,7 +109,7 @@ class Search:
         splits_logits = self._can_split_logits(layout)
         if splits_logits:
             yield replace(plain, split_logits=True)
-        if layout.cp == 1 and not (own.compile or own.skip_padding):
+        if layout.cp == 1 and not own.compile:
             yield replace(plain, split_logits=splits_logits, sequence_parallel=True)
 
     def _can_split_logits(self, layout: Layout) -> bool:

@@ -108,11 +108,13 @@ def split_and_shard(
         # A block is compiled inside its gathers, so that the compiler sees plain tensors.
         compiled = modules_to_compile(model, applied.plan, settings, recomputed, by_user)
         compilers = {block: partial(compile_block, compiler=own) for block, own in compiled.items()}
+        if settings.skip_padding:
+            compilers = {block: partial(padding.compiled, own) for block, own in compilers.items()}
         values_of = partial(first_ranks_values, mesh)
         manager.shard(model, ShardingInput(values_of, cuts, split_layers, compilers))
         require_known_behaviour()
         if settings.skip_padding:
-            padding.take_up(model, blocks, known)
+            padding.take_up(model, blocks, known, applied.plan)
 
     lockstep = manager.lockstep
     sharder = Sharder(shard, is_working, lockstep.wait_for_peers, lambda: lockstep.in_step)
@@ -220,10 +222,11 @@ def leave_unsharded(
     blocks = stacked_layers(model)
     for head in find_heads(model, plan, blocks, splits_logits=False):
         step_wrappers.add(head, LazyHead(head, None, lambda: step_wrappers.is_in_step))
-    if settings.skip_padding:
-        padding.take_up(model, blocks, known_layers(model))
+    compile = partial(padding.compiled, torch.compile) if settings.skip_padding else torch.compile
     for block in modules_to_compile(model, plan, settings, recomputed, by_user={}):
-        block.forward = torch.compile(block.forward)
+        block.forward = compile(block.forward)
+    if settings.skip_padding:
+        padding.take_up(model, blocks, known_layers(model), plan)
     for module in recomputed:
         recompute_in_backward(module, mesh.device)
     return AppliedPlan(plan)

@@ -76,7 +76,7 @@ def describe_global_batch(loaders: list[object], layout: Layout, accumulate: int
 def advise_on_padding(batch: object, settings: Settings) -> str | None:
     """Return how much `skip_padding` would save on this batch, if that is much."""
     mask = mask_in(batch)
-    if mask is None or settings.skip_padding or not settings.could_skip_padding:
+    if mask is None or settings.skip_padding:
         return None
     share = 1 - mask.count_nonzero().item() / mask.numel()
     if share <= MUCH_PADDING:

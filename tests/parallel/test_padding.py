@@ -10,7 +10,6 @@ from lightning.pytorch import Callback
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_sharded import Sharded2DStrategy
 from tests.families import FusedAttention, Supervised, t5, tiny_config, with_lora
 from tests.harness import (
     LAYOUTS,
@@ -139,7 +138,8 @@ def test_the_routers_loss_and_our_recomputation(layout):
     assert_matches_reference(layout, scenario)
 
 
-def test_products_are_within_a_tenth_of_what_the_real_tokens_need():
+@pytest.mark.parametrize("layout", ["1x1", "1x1c2"])
+def test_products_are_within_a_tenth_of_what_the_real_tokens_need(layout):
     def scenario(run):
         products, data = Products(), rows(12).repeat(2, 1)
         model = causal("llama", hidden_size=128, intermediate_size=384, head_dim=32)
@@ -147,7 +147,8 @@ def test_products_are_within_a_tenth_of_what_the_real_tokens_need():
         return sum(products.by_batch[2:]) / (2 * products.by_batch[0])
 
     real = inputs(rows(12))["attention_mask"].float().mean()
-    assert real < launch("1x1", scenario)[0] < 1.1 * real
+    shares = torch.tensor(launch(layout, scenario))
+    assert real < shares.mean() and shares.max() < 1.1 * real
 
 
 class Own(Language):
@@ -182,6 +183,23 @@ class ShiftingMLP(nn.Module):
 def test_the_users_own_blocks(layout):
     makers = {"split": Own, "fused": partial(Own, attn=FusedAttention, mlp=ShiftingMLP)}
     assert_matches_reference(layout, lambda run: fit_each(run, makers))
+
+
+def test_attention_of_split_heads_runs_on_each_rows_own_tokens():
+    class Lengths(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "scaled_dot_product" in func.name() and "backward" not in func.name():
+                lengths.append(args[0].shape[2])
+            return func(*args, **(kwargs or {}))
+
+    def scenario(run):
+        with Lengths():
+            run.fit(Own(), rows(24), strategy=SKIP)
+        return lengths[-12:]
+
+    lengths = []
+    last_layer = launch("1x2", scenario)[0]
+    assert len(set(last_layer)) > 1 and set(last_layer) <= set(rows(24)[:, 0].tolist())
 
 
 class KeepingMLP(MLP):
@@ -287,7 +305,50 @@ def test_without_the_option_the_saving_is_named_once(monkeypatch):
     assert "% of the first batch is padding" in advice
 
 
-@pytest.mark.parametrize("other", [{"compile": True}, {"context_parallel_size": 2}])
-def test_options_that_need_the_padded_shape_are_refused(other):
-    with pytest.raises(ValueError, match="skip_padding=True cannot work together"):
-        Sharded2DStrategy(**SKIP, **other)
+@pytest.mark.parametrize("layout", in_tiers(["1x1c2", "1x2"], quick=1))
+@pytest.mark.slow_path("gathers the tokens")  # for a router, or for a shift along them
+def test_models_with_the_tokens_split(layout):
+    makers = MODELS | {"own": Own, "shifting": partial(Own, attn=FusedAttention, mlp=ShiftingMLP)}
+    options = {"sequence_parallel": layout == "1x2"}
+    assert_matches_reference(layout, lambda run: fit_each(run, makers, **options))
+
+
+@pytest.mark.also_simulated
+@pytest.mark.parametrize("layout", in_tiers(["1x2", "1x2c2", "1x1c4"], quick=1))
+def test_split_tokens_with_our_recomputation(layout):
+    options = {"sequence_parallel": layout == "1x2", "activation_checkpointing": True}
+    assert_matches_reference(layout, lambda run: fit_each(run, {"": MODELS["left"]}, **options))
+
+
+@pytest.mark.parametrize("layout", in_tiers(["1x2", "1x1", "2x1"], quick=1))
+def test_compiled_graphs_serve_every_length(layout):
+    def of_own_length(batch):
+        given = inputs(batch)
+        length = int(batch[:, 0].max()) + int(batch[0, 1]) % 4
+        return {name: value[:, :length] for name, value in given.items()}
+
+    class Graphs(Callback):
+        def on_train_batch_end(self, *_):
+            graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+    def scenario(run):
+        model, options = causal("llama", of_own_length), SKIP | {"compile": True}
+        record = run.fit(model, rows(96), callbacks=[Graphs()], strategy=options)
+        assert not run.layout or 0 == graphs[0] < graphs[2] == graphs[-1] <= 4, graphs
+        return record
+
+    graphs = []
+    assert_matches_reference(layout, scenario)
+
+
+@pytest.mark.extended
+@pytest.mark.both_engines
+def test_compiled_with_adapters_own_blocks_and_recomputation():
+    def scenario(run):
+        options, records = SKIP | {"compile": True, "activation_checkpointing": True}, []
+        for make in (MODELS["lora"], Own, partial(causal, "mixtral", num_local_experts=4)):
+            torch.manual_seed(0)
+            records.append(run.fit(make(), rows(), strategy=options))
+        return records
+
+    assert_matches_reference("1x2", scenario)

@@ -121,8 +121,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             for a loss, and all ranks must then use the logits alike. Off by default, where each
             gets the whole output layer. Either way a loss builds no logits.
         skip_padding: Do no work on the positions that an `attention_mask` hides. The outputs of
-            the blocks are then zero there. Off by default. It cannot be combined with `compile`,
-            `sequence_parallel` or `context_parallel_size`.
+            the blocks are then zero there. Off by default.
         resident_bytes: How much memory a rank may spend to communicate less, such as `2e9`,
             `"2GB"` or `"2GiB"`. Weights that fit stay gathered between their uses; 0 keeps none.
             In training, a number first keeps weights gathered through an accumulation window, and

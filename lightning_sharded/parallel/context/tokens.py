@@ -1,6 +1,7 @@
 """Splitting a batch's tokens among the context-parallel ranks, and computing on a rank's own."""
 
 import math
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -71,6 +72,7 @@ class Tokens:
         with torch.inference_mode(False), torch.set_grad_enabled(is_tracked):
             part = ScatterToTensorParallel.apply(hidden, cut, self.peers)
         split, version = make_split(part, cut, self.peers), version_of(part)
+        split.scattered_from = weakref.ref(hidden.untyped_storage())
         result = forward(
             *[split if value is hidden else value for value in args],
             **{key: split if value is hidden else value for key, value in kwargs.items()},

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 from lightning_sharded.parallel.padding.tokens import Report, Tokens, sizes_of_gradient
+from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _LARGEST_HIDING = -1e4  # of the numbers that a mask adds to a score, to hide it
@@ -30,6 +31,15 @@ def attention_arguments(tokens: Tokens, func: Any, args: Any, kwargs: Any) -> di
     return given if is_usual else None
 
 
+def on_own_heads(mode: TorchFunctionMode, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """Return the attention of split heads, with `mode` seeing the call on this rank's. Or None."""
+    if func is not F.scaled_dot_product_attention or not args or type(args[0]) is not SplitTensor:
+        return None
+    with mode:
+        result: Tensor = SplitTensor.__torch_function__(func, (SplitTensor,), args, kwargs)
+    return result
+
+
 def hidden_keys_seen(tokens: Tokens, mask: Tensor) -> Tensor:
     """Return how many keys at hidden positions the mask shows to a real token's query."""
     is_shown = mask.detach() if mask.dtype == torch.bool else mask.detach() > _LARGEST_HIDING
@@ -49,6 +59,8 @@ class AttentionByRow(TorchFunctionMode):
     @override
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tokens, kwargs = self._tokens, kwargs or {}
+        if (result := on_own_heads(self, func, args, kwargs)) is not None:
+            return result
         if (given := attention_arguments(tokens, func, args, kwargs)) is None:
             return func(*args, **kwargs)
         samples, positions = tokens.shape

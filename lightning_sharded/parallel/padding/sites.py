@@ -13,17 +13,22 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
-from lightning_sharded.modules.forwards import stored_values, tensors_in
+from lightning_sharded.modules.forwards import stored_values
 from lightning_sharded.modules.hooks import is_watched_by_user
 from lightning_sharded.parallel.padding.attention import (
     AttentionByRow,
     attention_arguments,
     hidden_keys_seen,
+    on_own_heads,
 )
-from lightning_sharded.parallel.padding.tokens import Tokens, sizes_of_gradient
+from lightning_sharded.parallel.padding.tokens import Tokens, is_split_by_token, sizes_of_gradient
 from lightning_sharded.parallel.padding.tokenwise import is_tokenwise
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
+from lightning_sharded.tensors.nested import leaves_in
 from lightning_sharded.tensors.upstream import current_backward, is_transforming
+
+_MOST_STORED = 256  # Of a longer list, only the last entries are searched.
+Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Verdict(IntEnum):
@@ -69,6 +74,7 @@ class Calls(TorchFunctionMode):
         self.by_input: weakref.WeakKeyDictionary[Any, Batch] = weakref.WeakKeyDictionary()
         self.is_in_block = self.is_packed = self.is_paused = False
         self.may_overflow = False  # as in fp16, where NaN only tells the loss scaler to back off
+        self.compile: Compile | None = None  # where a compiled block may compile its parts
         self.open_probes: list[Probe] = []
         self.probes: dict[int, Probe] = {}  # by their id: those that backward has reached
         self.dependence: dict[int, Tensor] = {}  # on hidden positions, by the site that skipped
@@ -91,7 +97,8 @@ class Calls(TorchFunctionMode):
     def observe(self, probe: Probe, output: Tensor, to_rows: Callable[[Tensor], Tensor]) -> None:
         """Have backward show the probe the gradient of an output."""
         assert self.batch is not None
-        is_kept = self.batch.tokens.is_kept
+        is_kept = self.batch.tokens.flags_for(output)
+        output = output.part if isinstance(output, SplitTensor) else output
 
         def on_gradient(grad: Tensor | None) -> None:
             if grad is not None:
@@ -104,6 +111,8 @@ class Calls(TorchFunctionMode):
     @override
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if (result := on_own_heads(self, func, args, kwargs)) is not None:
+            return result
         result = func(*args, **kwargs)
         if self.is_paused or self.batch is None:
             return result
@@ -127,14 +136,24 @@ class Site:
 
     Args:
         block: The block that it is in.
-        kind: What it is, if it is known. No site lies inside such a one.
+        known: The modules that are known. No site lies inside such a one.
+        can_compile: Whether a graph may start and end with it.
     """
 
     def __init__(
-        self, number: int, module: nn.Module, block: nn.Module, calls: Calls, kind: Known | None
+        self,
+        number: int,
+        module: nn.Module,
+        block: nn.Module,
+        calls: Calls,
+        known: Mapping[nn.Module, Known],
+        can_compile: bool,
     ) -> None:
         self._number, self._calls, self._block = number, calls, block
-        self._is_known, self._is_flat = kind is not None, kind is Known.EXPERTS
+        self._is_known, self._is_flat = module in known, known.get(module) is Known.EXPERTS
+        self._has_products = any(member in known for member in module.modules())
+        self._can_compile = can_compile and not self._is_known
+        self._compiled: Callable[..., Any] | None = None
         self._inner = [inner for inner in module.modules() if inner is not module]
         self._members = list(module.modules())
         self._report = partial(calls.report, number)
@@ -152,7 +171,7 @@ class Site:
 
             def run(*given: Any) -> Any:
                 with calls.having(is_paused=was_paused or self._is_known):
-                    return forward(*given, **kwargs)
+                    return self._fastest(forward)(*given, **kwargs)
 
             with calls.having(batch=batch, is_in_block=True):
                 try:
@@ -160,6 +179,14 @@ class Site:
                 finally:
                     if not self._is_known:
                         batch.tokens.forget_input()
+
+    def _fastest(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """On the kept tokens, a graph has only their number to vary, so one serves all batches."""
+        calls = self._calls
+        if not (calls.compile and calls.is_packed and self._can_compile) or calls.open_probes:
+            return forward
+        self._compiled = self._compiled or calls.compile(forward)
+        return self._compiled
 
     def _takes(self, batch: Batch, args: Any, kwargs: Any) -> bool:
         """Whether the call has nothing but a tensor of tokens, or those that experts take."""
@@ -169,13 +196,15 @@ class Site:
     def _run(self, batch: Batch, run: Callable[..., Any], args: Any, takes_tokens: bool) -> Any:
         tokens, verdict = batch.tokens, batch.verdicts.get(self._number)
         if verdict is Verdict.PACKS and takes_tokens and not is_watched_by_user(self._inner):
+            if is_split_by_token(args[0]) and not self._has_products:
+                return run(*args)  # A norm costs less than sending its tokens.
             packed = [tokens.packed(arg) for arg in args]
             with self._calls.having(is_packed=True):
                 output = run(*packed)
             self._calls.may_overflow |= output.dtype == torch.float16
-            return tokens.padded(output, self._report)
+            return tokens.padded(output, self._report, args[0])
         if verdict is Verdict.ATTENDS:
-            with AttentionByRow(tokens, self._report):
+            with self._calls.having(compile=None), AttentionByRow(tokens, self._report):
                 return run(*args)
         if verdict is None and torch.is_grad_enabled() and (takes_tokens or not self._is_known):
             return self._probe(tokens, run, args, takes_tokens)
@@ -187,34 +216,41 @@ class Site:
         mode = contextlib.nullcontext() if calls.open_probes else calls
         with calls.having(open_probes=[*calls.open_probes, probe]), mode:
             output = run(*args)
-        stored = tensors_in([stored_values(member) for member in self._members])
-        is_alone = takes_tokens and not any(each.shape[:2] == tokens.shape for each in stored)
+        stored = leaves_in([stored_values(member) for member in self._members], True, _MOST_STORED)
+        shapes = (each.shape for each in stored if isinstance(each, Tensor))
+        is_alone = takes_tokens and not any(shape[:2] == tokens.shape for shape in shapes)
         if probe.verdict is Verdict.PACKS and is_alone and tokens.fit(output, self._is_flat):
             is_split = isinstance(output, SplitTensor)
             trains = any(parameter.requires_grad for parameter in self._block.parameters())
             if trains and not (is_split or output.requires_grad):  # a frozen layer at the start
                 output = output + output.new_zeros((), requires_grad=True)
-            calls.observe(probe, output.part if is_split else output, lambda grad: grad)
+            calls.observe(probe, output, lambda grad: grad)
         elif probe.verdict is not Verdict.ATTENDS:
             probe.verdict, calls.probes[id(probe)] = Verdict.MIXES, probe
         return output
 
 
 def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """Return the call's first tensor, if that is a plain dense one."""
+    """Return the call's first tensor, if that is a plain dense one or has its tokens split."""
     first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
     is_plain = type(first) is Tensor and first.layout == torch.strided and not first.is_nested
-    return first if is_plain else None
+    return first if is_plain or is_split_by_token(first) else None
+
+
+def memory_of(input: Tensor) -> Any:
+    """Return what a call's input has in common with that of its recomputation."""
+    if isinstance(input, SplitTensor):
+        source = input.scattered_from and input.scattered_from()
+        return input.part.untyped_storage() if source is None else source
+    return input.untyped_storage()
 
 
 def find_batch(calls: Calls, input: Tensor | None) -> Batch | None:
     """Return the batch of the block that is running, or of the call that is being recomputed."""
     if calls.is_in_block:
         if calls.batch is not None and input is not None:
-            calls.by_input[input.untyped_storage()] = calls.batch
+            calls.by_input[memory_of(input)] = calls.batch
         return calls.batch
     if current_backward() == -1:
         return None
-    return (
-        calls.latest if input is None else calls.by_input.get(input.untyped_storage(), calls.latest)
-    )
+    return calls.latest if input is None else calls.by_input.get(memory_of(input), calls.latest)

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -18,10 +18,12 @@ from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.parallel.padding.sites import (
     Batch,
     Calls,
+    Compile,
     Known,
     Site,
     Verdict,
     first_tensor,
+    memory_of,
 )
 from lightning_sharded.parallel.padding.tokens import Tokens, mask_in
 from lightning_sharded.parallel.tensor.experts import library_experts
@@ -32,7 +34,7 @@ from lightning_sharded.parallel.tensor.linears.layers import (
     linear_kind,
     why_not_plain,
 )
-from lightning_sharded.parallel.tensor.plan import join, parent_of, without_numbers
+from lightning_sharded.parallel.tensor.plan import Plan, join, parent_of, without_numbers
 from lightning_sharded.tensors.nested import entry_of
 from lightning_sharded.tensors.upstream import current_backward, is_transforming
 
@@ -62,7 +64,7 @@ class PaddingSkipper:
         self._latest: tuple[Tensor, Batch | None] | None = None
 
     def take_up(
-        self, model: nn.Module, blocks: list[nn.Module], known: dict[nn.Module, Known]
+        self, model: nn.Module, blocks: list[nn.Module], known: dict[nn.Module, Known], plan: Plan
     ) -> None:
         """Wrap a model's blocks, outside their split and gathering forwards.
 
@@ -79,13 +81,18 @@ class PaddingSkipper:
             )
         paths = {module: path for path, module in model.named_modules()}
         last_of_stack = {parent_of(paths[block]): block for block in blocks}.values()
+        # A graph gives whole results, so it cannot end between a block's split layers.
+        split = [model.get_submodule(block.path) for block in plan.blocks if block.refusal is None]
+        in_split = {inner for each in split for inner in each.modules() if inner is not each}
         wrapped: set[nn.Module] = set()
         for block in blocks:
             first = len(self._names)
             for path, module in _outside_known(block, paths[block], known):
                 if module not in wrapped:
                     wrapped.add(module)
-                    site = Site(len(self._names), module, block, self._calls, known.get(module))
+                    site = Site(
+                        len(self._names), module, block, self._calls, known, module not in in_split
+                    )
                     self._names.append(path)
                     wrap_forward(module, site, is_traceable=True)
             sites = range(first, len(self._names)) if block in last_of_stack else range(0)
@@ -95,6 +102,19 @@ class PaddingSkipper:
             if holds_a_block and _is_callable(module):
                 names = list(inspect.signature(module.forward).parameters)
                 wrap_forward(module, partial(self._around_model, names), is_traceable=True)
+
+    def compiled(self, compile: Compile, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a block's compiled forward. On a padded batch, only the parts that skip are."""
+        calls, whole = self._calls, compile(forward)
+
+        @wraps(forward)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if calls.batch is None or calls.is_packed:
+                return whole(*args, **kwargs)
+            with calls.having(compile=compile):
+                return forward(*args, **kwargs)
+
+        return run
 
     @contextlib.contextmanager
     def step(self, batch: Any) -> Iterator[None]:
@@ -142,7 +162,7 @@ class PaddingSkipper:
             return forward(*args, **kwargs)
         hidden = first_tensor(args, kwargs)
         if current_backward() != -1:
-            batch = calls.by_input.get(hidden.untyped_storage()) if hidden is not None else None
+            batch = calls.by_input.get(memory_of(hidden)) if hidden is not None else None
         else:
             batch = calls.latest = self._batch_for(hidden)
         with calls.having(batch=batch, is_in_block=True):
@@ -155,7 +175,9 @@ class PaddingSkipper:
         first = output[0] if type(output) is tuple else output
         if not batch.tokens.fit(first):
             return output
-        cleared = batch.tokens.padded(batch.tokens.packed(first), partial(calls.report, sites[0]))
+        cleared = batch.tokens.padded(
+            batch.tokens.packed(first), partial(calls.report, sites[0]), first
+        )
         batch.tokens.forget_input()
         return (cleared, *output[1:]) if type(output) is tuple else cleared
 

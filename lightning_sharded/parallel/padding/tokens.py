@@ -1,14 +1,18 @@
 """Which positions of one batch are kept, and moving them out of a padded tensor and back."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_sharded.parallel.padding.shares import Share
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, make_split
+from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.tensors.activation import writes_to
+from lightning_sharded.tensors.cuts import Cut, chunk_span
+from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.nested import entry_of
 
 Report = Callable[[Tensor], None]
@@ -19,6 +23,15 @@ def mask_in(batch: Any) -> Tensor | None:
     """Return the `attention_mask` of a dict, if it has a flag for each sample and token."""
     mask = entry_of(batch, "attention_mask")
     return mask if type(mask) is Tensor and mask.ndim == 2 and mask.numel() else None
+
+
+def is_split_by_token(value: Any) -> TypeGuard[SplitTensor]:
+    """Whether ranks divide its positions, as under sequence or context parallelism."""
+    return type(value) is SplitTensor and value.cut.dim != -1
+
+
+def _local(value: Tensor) -> Tensor:
+    return value.part if isinstance(value, SplitTensor) else value
 
 
 class Tokens:
@@ -38,17 +51,25 @@ class Tokens:
         self.spans = list(zip(starts.tolist(), lengths.tolist(), strict=True))
         self.is_kept = is_kept.to(device, non_blocking=True)
         self._kept = is_kept.flatten().nonzero()[:, 0].to(device, non_blocking=True)
+        self._on_host = is_kept
+        self._shares: dict[tuple[Any, ...], Share] = {}
         self.checked_mask: Tensor | None = None  # of attention, which most layers share
         self._latest: tuple[Tensor, tuple[int, bool], Tensor] | None = None
 
     def fit(self, value: Any, is_flat: bool = False) -> bool:
         """Whether it has features for each position: as (samples, tokens, width), or flattened."""
+        positions = (self.shape.numel(),) if is_flat else self.shape
         if type(value) is SplitTensor:
-            return value.cut.dim == -1 and value.has_current_part() and self.fit(value.part)
+            if not value.has_current_part():
+                return False
+            if value.cut.dim == -1:
+                return self.fit(value.part)
+            is_usual = type(value.part) is Tensor and not value.has_gaps
+            can_share = _can_split(len(self._kept), value.peers)
+            return is_usual and can_share and value.shape[:-1] == positions
         if type(value) is not Tensor or value.layout != torch.strided or value.is_nested:
             return False
         # A stride of zero marks the dummy input of a split block, which is known by its identity.
-        positions = (self.shape.numel(),) if is_flat else self.shape
         return value.shape[:-1] == positions and bool(value.stride(-1))
 
     def packed(self, padded: Tensor) -> Tensor:
@@ -56,26 +77,61 @@ class Tokens:
 
         Layers with one input get one tensor, so that they can share an all-reduce.
         """
-        if isinstance(padded, SplitTensor):
+        if isinstance(padded, SplitTensor) and padded.cut.dim == -1:
             return make_split(self.packed(padded.part), padded.cut, padded.peers)
-        state = writes_to(padded), torch.is_grad_enabled()
+        local = _local(padded)
+        state = writes_to(local), torch.is_grad_enabled()
         if self._latest and self._latest[0] is padded and self._latest[1] == state:
             return self._latest[2]
-        rows = padded.flatten(0, -2).index_select(0, self._kept)
-        packed = rows if padded.ndim == 2 else rows[None]
-        self._latest = None if padded.is_inference() else (padded, state, packed)
+        if isinstance(padded, SplitTensor):
+            share = self._share(padded.ndim, padded.cut, padded.peers)
+            rows = share.dealt(local.flatten(0, -2).index_select(0, share.kept))
+            part = rows if padded.ndim == 2 else rows[None]
+            packed: Tensor = make_split(part, share.packed_cut, padded.peers)
+        else:
+            rows = padded.flatten(0, -2).index_select(0, self._kept)
+            packed = rows if padded.ndim == 2 else rows[None]
+        self._latest = None if local.is_inference() else (padded, state, packed)
         return packed
+
+    def _share(self, ndim: int, cut: Cut, peers: Peers) -> Share:
+        if (key := (ndim, cut, peers.group)) not in self._shares:
+            is_kept = self._on_host.flatten() if ndim == 2 else self._on_host
+            self._shares[key] = Share(is_kept, cut, peers, self.is_kept.device)
+        return self._shares[key]
+
+    def flags_for(self, padded: Tensor) -> Tensor:
+        """Return which positions are kept, of those that this rank has of a tensor that fits."""
+        if is_split_by_token(padded):
+            return self._share(padded.ndim, padded.cut, padded.peers).is_kept
+        return self.is_kept
 
     def forget_input(self) -> None:
         """Let go of the latest input."""
         self._latest = None
 
-    def padded(self, packed: Tensor, report: Report) -> Tensor:
-        """Return the reverse of `packed`, with zeros at the hidden positions."""
-        if isinstance(packed, SplitTensor) and packed.cut.dim == -1 and packed.has_current_part():
-            return make_split(self.padded(packed.part, report), packed.cut, packed.peers)
-        result: Tensor = _Pad.apply(packed, self._kept, self.is_kept, report)
+    def padded(self, packed: Tensor, report: Report, input: Tensor) -> Tensor:
+        """Return the reverse of `packed`, with zeros at the hidden positions.
+
+        Tokens that are split become split as those of the module's padded `input` are.
+        """
+        if isinstance(packed, SplitTensor) and packed.has_current_part():
+            peers = packed.peers
+            if packed.cut.dim == -1:
+                return make_split(self.padded(packed.part, report, input), packed.cut, peers)
+            cut = input.cut if is_split_by_token(input) else Cut(-2, (input.shape[-2],))
+            share = self._share(packed.ndim, cut, peers)
+            if packed.cut == share.packed_cut and _can_split(cut.sections[0], peers):
+                rows = share.returned(packed.part.flatten(0, -2))
+                return make_split(_Pad.apply(rows, share.kept, share.is_kept, report), cut, peers)
+        is_kept = self.is_kept if packed.ndim == 3 else self.is_kept.flatten()
+        result: Tensor = _Pad.apply(materialized(packed), self._kept, is_kept, report)
         return result
+
+
+def _can_split(tokens: int, peers: Peers) -> bool:
+    """A part with one token is contiguous in any order, and so acts unlike the whole tensor."""
+    return chunk_span(tokens, peers.size - 1, peers.size)[1] > 1
 
 
 def sizes_of_gradient(grad: Tensor, is_kept: Tensor) -> Tensor:
@@ -90,8 +146,7 @@ class _Pad(torch.autograd.Function):
     @override
     def forward(ctx: Any, packed: Tensor, kept: Tensor, is_kept: Tensor, report: Report) -> Tensor:
         ctx.kept, ctx.is_kept, ctx.report, ctx.shape = kept, is_kept, report, packed.shape
-        positions = is_kept.shape if packed.ndim == 3 else (is_kept.numel(),)
-        padded = packed.new_zeros(*positions, packed.shape[-1])
+        padded = packed.new_zeros(*is_kept.shape, packed.shape[-1])
         padded.flatten(0, -2).index_copy_(0, kept, packed.flatten(0, -2))
         return padded
 

@@ -67,12 +67,6 @@ class Settings:
                 f"sequence_parallel=True and context_parallel_size={given['cp']} both split the "
                 "tokens between blocks, and cannot work together. Leave sequence_parallel out."
             )
-        if given["skip_padding"] and not cls(**given).could_skip_padding:
-            raise ValueError(
-                "skip_padding=True cannot work together with sequence_parallel, "
-                "context_parallel_size or compile, which need the tokens in their padded shape. "
-                "Leave one of them out."
-            )
         obstacle = obstacle_to_compiling(given["sequence_parallel"], given["cp"])
         if given["compile"] and obstacle:
             raise ValueError(obstacle)
@@ -81,11 +75,6 @@ class Settings:
         given["tp_plan"] = parse_user_plan(given["tp_plan"])
         _take_deepspeed_config(given)
         return cls(**given)
-
-    @property
-    def could_skip_padding(self) -> bool:
-        """Whether the other options allow `skip_padding`."""
-        return not (self.sequence_parallel or self.cp > 1 or self.compile)
 
     def layout(self, world_size: int, node_size: int) -> Layout:
         """Return the layout for so many ranks, or raise a ValueError if the sizes do not fit."""

@@ -1,6 +1,7 @@
 """An activation that stays split among the peers, and that any code can take for the whole."""
 
 import functools
+import weakref
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -49,6 +50,7 @@ class SplitTensor(LazyActivation):
     cut: Cut
     peers: Peers
     has_gaps = False  # For a view that lacks the end of the last rank's part, and no other's.
+    scattered_from: weakref.ref[torch.UntypedStorage] | None = None  # at the entry of the blocks
 
     @override
     def make_whole(self, part: Tensor, routes: list[Route], *parts_of_views: Tensor) -> Tensor:

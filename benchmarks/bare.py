@@ -9,8 +9,9 @@ from torch import nn
 
 from benchmarks.contenders import sizes_of
 from benchmarks.launch import devices_for
-from benchmarks.models import COLWISE, ROWWISE, Model
+from benchmarks.models import Model
 from benchmarks.stock_deepspeed import initialize
+from benchmarks.taught import COLWISE, ROWWISE
 
 
 class Bare:

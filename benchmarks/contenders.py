@@ -8,7 +8,6 @@ import warnings
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -18,45 +17,15 @@ from torch.distributed.tensor.parallel import (
 )
 
 from benchmarks.launch import devices_for
-from benchmarks.models import COLWISE, ROWWISE, Model, batches
+from benchmarks.models import Model, batches
+from benchmarks.taught import Taught
 from lightning_sharded import Sharded2DStrategy
 
 
-class AsTaught(Model):
-    """As Lightning's guide to 2D parallelism teaches: stock styles, then fully_shard."""
-
-    mesh = None
-
-    def configure_model(self):
-        if self.mesh is not None:  # Each Trainer call comes here.
-            return
-        self.mesh = self.device_mesh
-        tp, dp = self.device_mesh["tensor_parallel"], self.device_mesh["data_parallel"]
-        if tp.size() > 1:
-            self.split(tp)
-        if dp.size() > 1:
-            self.shard(dp)
-
-    def split(self, tp):
-        styles = dict.fromkeys(COLWISE, ColwiseParallel) | dict.fromkeys(ROWWISE, RowwiseParallel)
-        for name, layer in list(self.net.named_modules()):
-            if style := styles.get(name.rpartition(".")[2]):
-                parts = [layer]
-                if hasattr(layer, "base_layer"):
-                    adapter = layer.lora_B if style is ColwiseParallel else layer.lora_A
-                    parts = [layer.base_layer, adapter["default"]]
-                for part in parts:
-                    parallelize_module(part, tp, style())
-
+class AsTaught(Taught, Model):
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
         return loss if torch.is_tensor(batch) else loss * batch["share"]
-
-    def shard(self, dp):
-        blocks = self.parts()[1]
-        for block in blocks:
-            fully_shard(block, mesh=dp, reshard_after_forward=block is not blocks[-1])
-        fully_shard(self.net, mesh=dp)
 
 
 class ByAnExpert(AsTaught):
@@ -70,7 +39,7 @@ class ByAnExpert(AsTaught):
 
     def shard(self, dp):
         super().shard(dp)
-        blocks = list(self.parts()[1])
+        blocks = list(self.blocks())
         for earlier, later in zip([self.net, *blocks], blocks, strict=False):
             earlier.set_modules_to_forward_prefetch([later])
         for later, earlier in zip(blocks[1:], blocks, strict=False):
@@ -109,10 +78,14 @@ def world_size(layout):
     return dp * tp
 
 
-def build(side, layout, accelerator, sizes, strategy_options=None, **options):
-    """`side` is an engine of ours, "taught", "expert", or "plain" for stock Lightning alone."""
+def silence():
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
+
+
+def build(side, layout, accelerator, sizes, strategy_options=None, **options):
+    """`side` is an engine of ours, "taught", "expert", or "plain" for stock Lightning alone."""
+    silence()
     dp, tp = sizes_of(layout)
     model = {"taught": AsTaught, "expert": ByAnExpert}.get(side, Model)(**sizes)
     if side == "plain":
@@ -123,16 +96,19 @@ def build(side, layout, accelerator, sizes, strategy_options=None, **options):
         kind = Sharded2DStrategy if own else ModelParallelStrategy
         strategy = kind(data_parallel_size=dp, tensor_parallel_size=tp, **own)
         strategy.parallel_devices = devices_for(accelerator, dp * tp)
+    return quiet_trainer(strategy, accelerator, **options), model
+
+
+def quiet_trainer(strategy, accelerator, **options):
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     options = {"enable_checkpointing": False, "num_sanity_val_steps": 0, **quiet, **options}
-    trainer = Trainer(
+    return Trainer(
         strategy=strategy,
         accelerator=accelerator,
         use_distributed_sampler=False,
         inference_mode=False,
         **options,
     )
-    return trainer, model
 
 
 def own_batches(sizes, layout, count):

@@ -78,6 +78,14 @@ class Stopwatch(Callback):
     on_predict_batch_end = on_validation_batch_end
 
 
+def check_losses(jobs, tolerance=1e-3):
+    """Raise unless all jobs have the same losses. A job is the results of its ranks."""
+    # The peers report each rank's own loss, and we the global batch's.
+    expected, *others = (torch.tensor([run["losses"] for run in job]).mean(0) for job in jobs)
+    for losses in others:
+        torch.testing.assert_close(losses, expected, rtol=0, atol=tolerance)
+
+
 def measure(side, layout, sizes, options, turns, memory=None):
     """With `memory`, only the training steps run, and the result is their peak."""
     options.enter_node()
@@ -97,6 +105,10 @@ def measure(side, layout, sizes, options, turns, memory=None):
 
         train = lambda loader: run(loop.train, loader, training=True)  # noqa: E731
         tasks = [train, *(lambda x, step=s: run(step, x) for s in (loop.validate, loop.generate))]
+    elif side == "trl":
+        from benchmarks.stock_trl import train_with_trl
+
+        tasks = [lambda loader: train_with_trl(layout, sizes, options, len(loader), watch.tick)]
     else:
         trainer, model = build(
             side,

@@ -18,8 +18,6 @@ MODELS["hf"] = MODELS["small"] | {"hugging_face": True}
 MODELS["chat"] = MODELS["hf"] | {"vocabulary": 5120, "layers": 6, "tokens": 96, "chats": 8}
 MODELS["chat-lora"] = MODELS["chat"] | {"lora": True}
 SPREAD_OF_LENGTHS, PROMPT_SHARE = 0.6, 0.4  # The first is that of their logarithm.
-COLWISE = ("wq", "wk", "wv", "w1", "w3", "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
-ROWWISE = ("wo", "w2", "o_proj", "down_proj")
 
 
 class Lion(torch.optim.Optimizer):
@@ -29,9 +27,9 @@ class Lion(torch.optim.Optimizer):
         super().__init__(parameters, {"lr": lr / 10})
 
     @torch.no_grad()
-    def step(self, closure):
+    def step(self, closure=None):
         with torch.enable_grad():
-            loss = closure()
+            loss = closure() if closure else None
         for group in self.param_groups:
             for weight in group["params"]:
                 if not (state := self.state[weight]):
@@ -81,6 +79,9 @@ class Model(NextToken):
     def parts(self):
         """The embedding, the blocks and the output layer."""
         return [self.net.get_submodule(name) for name in self.names]
+
+    def blocks(self):
+        return self.parts()[1]
 
     def forward(self, tokens):
         output = self.net(tokens)

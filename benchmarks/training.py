@@ -6,11 +6,9 @@ import json
 import statistics
 from functools import partial
 
-import torch
-
-from benchmarks.contenders import world_size
+from benchmarks.contenders import sizes_of, world_size
 from benchmarks.launch import results_of, use_equal_conditions
-from benchmarks.measure import measure
+from benchmarks.measure import check_losses, measure
 from benchmarks.memory import PeakMemory
 from benchmarks.models import MODELS
 from benchmarks.network import two_nodes
@@ -26,11 +24,7 @@ def compare(model, layout, options):
     works = [partial(measure, side, layout, sizes, options) for side in options.sides]
     jobs = dict(zip(options.sides, in_turns(ranks, works), strict=True))
     runs = {side: job[0] for side, job in jobs.items()}
-    # The peers report each rank's own loss, and we the global batch's.
-    by_rank = ([run["losses"] for run in job] for side, job in jobs.items() if side != "floor")
-    expected, *others = (torch.tensor(losses).mean(0) for losses in by_rank)
-    for losses in others:
-        torch.testing.assert_close(losses, expected, rtol=0, atol=1e-3)
+    check_losses(job for side, job in jobs.items() if side != "floor")
     ratios = {}
     for side, run in runs.items():
         cells = []
@@ -77,11 +71,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["small"])
     parser.add_argument("--layouts", nargs="+", default=["2x1", "1x2", "2x2"])
-    parser.add_argument("--sides", nargs="+", choices=(*SIDES, "plain"), default=SIDES)
+    parser.add_argument("--sides", nargs="+", choices=(*SIDES, "plain", "trl"), default=SIDES)
     parser.add_argument("--accelerator", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--turns", type=int, default=10, help="of three batches, at least 2")
     parser.add_argument("--sizes", type=json.loads, default={}, help='such as {"layers": 40}')
     parser.add_argument("--strategy", type=json.loads, default={}, help="more options for ours")
+    parser.add_argument("--trl", type=json.loads, default={}, help="more options for SFTConfig")
     parser.add_argument("--training-only", action="store_true")
     parser.add_argument("--memory", action="store_true", help="also a run for the peak in training")
     parser.add_argument(
@@ -90,6 +85,12 @@ def main():
     parser.add_argument("--delay", type=float, help="in ms, between two halves of the ranks")
     parser.add_argument("--plot", help="the path of a picture to write")
     options = parser.parse_args()
+    if "trl" in options.sides:
+        on_chats = all("chats" in MODELS[model] for model in options.models)
+        is_split = any(sizes_of(layout)[1] > 1 for layout in options.layouts)
+        if is_split or not on_chats or not options.training_only:
+            parser.error("trl needs --training-only, a chat model, and layouts such as 1x1 or 2x1.")
+        import benchmarks.stock_trl  # noqa: F401  (here, so that its start-up pays no import)
     if options.equal:
         use_equal_conditions()
     columns = [

@@ -27,7 +27,13 @@ SAME_WORK = {
     "dataset_kwargs": {"skip_prepare_dataset": True},
 }
 QUIET = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
-FASTEST = {"per_device_train_batch_size": 1, "ddp_find_unused_parameters": False}
+# Without FlashAttention, chats that are joined in one row attend under one large mask. So pairs
+# of chats are faster on a CPU than a whole batch in one row, and also than single or padded chats.
+FASTEST = {
+    "padding_free": True,
+    "per_device_train_batch_size": 2,
+    "ddp_find_unused_parameters": False,
+}
 
 
 class ReportingTrainer(SFTTrainer):

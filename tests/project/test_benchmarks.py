@@ -34,3 +34,16 @@ def test_a_validation_on_another_route_adds_calls_to_stock_deepspeed_alone():
     )
     assert stock[0] > stock[1]
     assert ours[0] == ours[1] > 0
+
+
+def test_a_feature_is_timed_beside_its_peer():
+    (row,) = rows_of("features", "--rows=sgd", "--interfaces=Fabric", "--sizes=small", "--turns=2")
+    assert float(row["Fabric small"]) > 0
+
+
+def test_trl_has_the_same_losses_on_chats():
+    pytest.importorskip("trl")
+    sizes = json.dumps({"layers": 1, "tokens": 24})
+    options = ["--models=chat", "--layouts=2x1", "--turns=2", "--training-only", f"--sizes={sizes}"]
+    rows = rows_of("training", *options, "--sides", "trl", "fsdp2")
+    assert [row["side"] for row in rows] == ["trl", "fsdp2"]

@@ -28,7 +28,7 @@ SIZES = {
     "small": {"width": 96, "vocabulary": 1024, "heads": 4, "layers": 3, "tokens": 48},
     "large": {"width": 512, "vocabulary": 4096, "heads": 8, "layers": 5, "tokens": 160},
 }
-TURNS = {"small": 7, "large": 2}
+TURNS = {"small": 7, "large": 3}
 INTERFACES = ("Trainer", "Fabric", "command")
 
 
@@ -97,8 +97,9 @@ ROWS = {
 
 
 def peer_of(row, options):
-    is_split = sizes_of(options.layout)[1] > 1  # DDP has no such layout.
-    return "taught" if is_split else options.peer or row.peer
+    if sizes_of(options.layout)[1] > 1 or "command" in row.interfaces:
+        return "taught"  # DDP splits nothing, and has no shards to export.
+    return options.peer or row.peer
 
 
 def cell(name, interface, size, options):
@@ -132,7 +133,7 @@ def main():
     parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=INTERFACES)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--layout", default="2x1", help="data-parallel x tensor-parallel ranks")
-    parser.add_argument("--peer", choices=("taught", "ddp"), help="in place of each row's own")
+    parser.add_argument("--peer", choices=("taught", "ddp"), help="for the rows with no command")
     parser.add_argument("--turns", type=int, help=f"of three batches, in place of {TURNS}")
     parser.add_argument("--runs", type=int, default=2, help="of a start-up, resume or export")
     options = parser.parse_args()

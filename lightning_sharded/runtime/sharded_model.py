@@ -39,11 +39,13 @@ from lightning_sharded.runtime.state.finite import note_infinite_weights
 from lightning_sharded.runtime.state.restore import Restore
 from lightning_sharded.runtime.syncs import Syncs
 from lightning_sharded.runtime.work import samples_and_tokens
+from lightning_sharded.sharding.headroom import Size, size_of
 from lightning_sharded.sharding.manager import ParameterManager
 from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.tensors.upstream import current_backward, reaches_any
 
 _ATTRIBUTE = "_sharded2d"
+MOST_LENGTHS = 4096  # of the inputs of calls that no backward pass has followed
 MOST_ROUTES = 16  # Later calls of a step share one order of prefetches.
 
 
@@ -79,6 +81,7 @@ class ShardedModel:
         self._shared = shared
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._calls_since_backward = self._runs = 0
+        self._size_since_backward: Size = ()
         self.batch = GlobalBatch(manager, self._run_direct_backward, self._optimizers)
         self._batch_norm = GlobalBatchNorm(self._gather_statistics, self._is_in_global_batch)
         self.direct_backward = self.run_backward  # A loop may have more to do around it.
@@ -149,7 +152,7 @@ class ShardedModel:
         if opens_epoch:
             self._peer_check.check_next_batches()
         barrier = partial(self.lockstep.barrier, label, among=Among.DATA)
-        self.lockstep.offer(self.manager.spare_memory(batch))
+        self.lockstep.offer(self.manager.spare_memory(size_of(batch)))
         self.lockstep.begin_pass(("forward", opens_window), barrier)
         assert self.lockstep.peers is not None
         self.lockstep.peers.offer(self.lockstep.lowest_offer)  # The step starts with their barrier.
@@ -229,7 +232,14 @@ class ShardedModel:
             self.batch_shape = samples_and_tokens(inputs) or self.batch_shape
         loop, route = "fit" if is_training else "validate", (model, self._calls_since_backward)
         self._world_group.check()
+        # The activations of all calls before a backward pass are held together.
+        size = self._size_since_backward + size_of(inputs)
+        if torch.is_grad_enabled():
+            self._size_since_backward = size[-MOST_LENGTHS:]
+        assert self.lockstep.peers is not None
+        self.lockstep.peers.offer(self.manager.spare_memory(size, loop))
         self._peer_check.before_step(inputs, (loop, route))
+        self.lockstep.offer(self.lockstep.peers.lowest_offer)  # The call starts with a barrier.
         earlier_loader, self.syncs.loader = self.syncs.loader, 0
         self.lockstep.in_step, self._loop = True, loop
         try:
@@ -298,7 +308,7 @@ class ShardedModel:
 
     def end_training_step(self) -> None:
         """Release what the step still holds, after its last backward pass."""
-        self._calls_since_backward = 0
+        self._calls_since_backward, self._size_since_backward = 0, ()
         self.manager.end_training_step()
 
     def begin_evaluation(self, has_all_data: bool = False) -> None:

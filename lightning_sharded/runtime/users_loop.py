@@ -33,7 +33,7 @@ class UsersLoop:
         self._finalizers = weakref.WeakKeyDictionary[Any, Any]()
         self._awaits_backward = self._has_begun = False
         self._called_with: int | None = None  # the samples of the batch that a model has got
-        self._inputs: list[Any] = []  # of the latest calls with gradients since a backward pass
+        self.inputs: list[Any] = []  # of the latest calls with gradients since a backward pass
         self._repeat: contextlib.ExitStack | None = None
         sharded.direct_backward = self.backward
 
@@ -109,7 +109,7 @@ class UsersLoop:
         self.calls_without_gradients += not torch.is_grad_enabled()
         if torch.is_grad_enabled():
             self._awaits_backward = True
-            self._inputs = [*self._inputs[-1:], inputs] if may_be_the_batch else [None, None]
+            self.inputs = [*self.inputs[-1:], inputs] if may_be_the_batch else [None, None]
 
     def backward(self, backward: Callable[[Tensor], Any], loss: Tensor, batch: Any = None) -> None:
         """Weight the loss and call `backward` on it. All ranks must call this.
@@ -117,7 +117,7 @@ class UsersLoop:
         Args:
             batch: What the user's `loss_weight` counts. By default, it is what the model was given.
         """
-        sharded, inputs, self._inputs = self.sharded, self._inputs, []
+        sharded, inputs, self.inputs = self.sharded, self.inputs, []
         sharded.batch.watch.switch(False)
         if batch is None and len(inputs) > 1 and sharded.settings.loss_weight:
             raise ValueError(

@@ -71,8 +71,8 @@ class ParameterManager(ABC):
     def begin_evaluation(self) -> None:
         """Get ready for an evaluation loop. Call it after a barrier."""
 
-    def spare_memory(self, batch: Any) -> int:
-        """Return the bytes that this rank could spend on resident weights for a training batch."""
+    def spare_memory(self, size: tuple[int, ...], loop: str = "fit") -> int:
+        """Return the bytes that this rank could spend on resident weights for such a batch."""
         return 0
 
     def use_spare_memory(self, nbytes: int) -> None:

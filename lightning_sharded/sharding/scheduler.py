@@ -65,12 +65,17 @@ class GatherScheduler:
         """How many stay gathered now."""
         return len(self._resident)
 
-    def set_spare_memory(self, nbytes: int) -> None:
-        """Settle what "auto" means for the next training step. All ranks must bring one number."""
+    def set_spare_memory(self, nbytes: int, loop: str) -> None:
+        """Settle what "auto" means for the loop's next step. All peers must bring one number."""
         # Gradients get none of it: reducing them later would round in another way.
         nbytes = min(nbytes, sum(unit.gathered_bytes for unit in self.units))
-        if nbytes != self._training_bytes:
-            self._training_bytes, self._loop = nbytes, None
+        if not self.is_automatic or nbytes == self._budget(loop):
+            return
+        self._loop = None
+        if loop == "fit":
+            self._training_bytes = nbytes
+        else:
+            self._evaluation_bytes = nbytes
 
     def keeps_all_units(self, loop: str) -> bool:
         """Whether the loop's budget holds the whole model. All ranks get the same answer."""

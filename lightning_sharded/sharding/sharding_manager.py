@@ -24,7 +24,7 @@ from lightning_sharded.sharding.calls import CallSite, CompiledCallSite
 from lightning_sharded.sharding.gradients.backward import Backward
 from lightning_sharded.sharding.gradients.hooks import GradientPass, is_in_no_unit, postpone_hooks
 from lightning_sharded.sharding.gradients.postponed import PostponedGradients
-from lightning_sharded.sharding.headroom import Headroom
+from lightning_sharded.sharding.headroom import GROWTH_IN_GENERATION, Headroom, Size
 from lightning_sharded.sharding.manager import ParameterManager, move_all_but_parameters
 from lightning_sharded.sharding.options import EngineOptions, ShardingInput
 from lightning_sharded.sharding.registry import InflightStats
@@ -251,7 +251,9 @@ class ShardingManager(ParameterManager):
             )
         self.drain()
         self._scheduler.set_budget(options.resident_bytes)
-        self._headroom = Headroom(self.mesh.device, self.mesh.layout.world_size)
+        host = self.mesh.device, self.mesh.layout.world_size
+        self._headroom = Headroom(*host)
+        self._evaluation_headroom = Headroom(*host, GROWTH_IN_GENERATION)
         self._has_updated = False
         self._shard_bytes = sum(shard.nbytes for unit in self._units for shard in unit.shards)
         self._move_shards_back()
@@ -318,8 +320,9 @@ class ShardingManager(ParameterManager):
     @contextlib.contextmanager
     def call(self, loop: str, route: Hashable) -> Iterator[None]:
         barrier = partial(self.lockstep.ask, Request.BEGIN_STEP, 0, label=Label.MODEL_CALL)
+        self.lockstep.begin_pass((loop, route, self._scheduler.resident_units), barrier)
+        self._scheduler.set_spare_memory(self.lockstep.lowest_offer, loop)
         self._scheduler.begin_step(loop, route)
-        self.lockstep.begin_pass((loop, route), barrier)
         yield
         self.lockstep.end_pass()
         self._access.forget_latest()
@@ -331,14 +334,16 @@ class ShardingManager(ParameterManager):
         self._scheduler.measure_free_memory()
 
     @override
-    def spare_memory(self, batch: Any) -> int:
+    def spare_memory(self, size: Size, loop: str = "fit") -> int:
         if not self._scheduler.is_automatic:
             return 0
-        return self._headroom.spare_for(batch, self._has_updated, self._shard_bytes)
+        if loop != "fit":
+            return self._evaluation_headroom.spare_for(size)
+        return self._headroom.spare_for(size, self._shard_bytes) if self._has_updated else 0
 
     @override
     def use_spare_memory(self, nbytes: int) -> None:
-        self._scheduler.set_spare_memory(nbytes)
+        self._scheduler.set_spare_memory(nbytes, "fit")
 
     @override
     def before_update(self, parameters: Iterable[Tensor]) -> None:

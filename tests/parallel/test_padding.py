@@ -291,14 +291,21 @@ def test_fabric_with_two_calls_before_a_backward_pass():
     assert_matches_reference("1x2", scenario)
 
 
-def test_without_the_option_the_saving_is_named_once(monkeypatch):
+@pytest.mark.parametrize("front", ["trainer", "fabric"])
+def test_without_the_option_the_saving_is_named_once(monkeypatch, front):
     said = []
     monkeypatch.setattr(
-        "lightning_sharded.integrations.trainer.strategy.rank_zero_info", said.append
+        f"lightning_sharded.integrations.{front}.strategy.rank_zero_info", said.append
     )
 
     def scenario(run):
-        run.fit(Own(), rows(), max_epochs=2)
+        if front == "trainer":
+            run.fit(Own(), rows(), max_epochs=2)
+        else:
+            fabric = launched(run)
+            model = fabric.setup(causal("llama").net)
+            for batch in rows(24).chunk(2):
+                fabric.backward(model(**inputs(batch)).loss)
         return [line for line in said if "skip_padding=True" in line]
 
     ((advice,),) = launch("1x1", scenario)

@@ -1,11 +1,14 @@
 """By default, training keeps weights gathered in the memory that it leaves free."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.harness import CollectiveLog, assert_identical, count, launch, weights_of
-from tests.models import VOCABULARY, Language
+from tests.harness import CollectiveLog, assert_identical, collectives, count, launch, weights_of
+from tests.integrations.test_fabric import launched
+from tests.models import VOCABULARY, Language, sgd
 
 LENGTHS = [8, 8, 8, 6, 40, 40, 8, 64, 64]
 
@@ -50,3 +53,40 @@ def test_a_run_that_just_fits_with_no_budget_fits_by_default():
     limit = max(launch("2x1", peak))
     for gathers in launch("2x1", limited):
         assert gathers[3] < gathers[-1]  # Short batches had room, and the longest has none.
+
+
+def train_and_generate(run, **strategy):
+    """Returns the weights, and the gathers of each step and of each generated token."""
+    torch.manual_seed(0)
+    fabric, net, gathers = launched(run, strategy), Language(layers=4).net, []
+    model, optimizer = fabric.setup(net, sgd(net))
+
+    @contextlib.contextmanager
+    def counted():
+        with collectives(fabric.strategy.device_mesh) as calls:
+            yield
+        gathers.append(count(calls, "all_gather"))
+
+    def tokens(length):
+        return torch.randint(VOCABULARY, (2, 6, length))[run.dp_rank]
+
+    for lengths in [[8], [8], [8], [8 + 8 * run.dp_rank], [8], [8, 8], [8, 8]]:
+        with counted():
+            fabric.backward(sum(model(tokens(length)).square().mean() for length in lengths))
+        optimizer.step()
+        optimizer.zero_grad()
+    for length in [16, 17, 18, 40]:
+        with counted(), torch.no_grad():
+            model(tokens(length))
+    return weights_of(net), gathers
+
+
+@pytest.mark.both_engines
+def test_under_fabric_the_calls_before_a_backward_pass_count_together():
+    def scenario(run):
+        return [train_and_generate(run, resident_bytes=budget) for budget in ("auto", 0)]
+
+    for (weights, gathers), (expected, most) in launch("2x2", scenario):
+        assert_identical(weights, expected)
+        keeps = [False, False, True, False, True, False, True, False, True, True, False]
+        assert [own < full for own, full in zip(gathers, most, strict=True)] == keeps

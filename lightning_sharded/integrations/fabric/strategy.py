@@ -79,9 +79,8 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         precision: Fabric's precision plugin, in place of `precision_plugin`. By default, Fabric's
             `precision` sets it.
         accelerator: As in Fabric's `DDPStrategy`. Fabric's own `accelerator` sets it.
-        **arguments: All the others. `resident_bytes="auto"` keeps no weights gathered, since Fabric
-            has no evaluation loop, so give a number such as `"2GB"` for faster generation. The
-            `gradient_clipping` of a `deepspeed_config` is applied in each `optimizer.step()`.
+        **arguments: All the others. The `gradient_clipping` of a `deepspeed_config` is applied in
+            each `optimizer.step()`.
     """
 
     _precision_argument = "precision"
@@ -297,9 +296,11 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         """Run the backward pass. `batch=` names the batch that `loss_weight` counts."""
         batch, backward = kwargs.pop("batch", None), super().backward
-        self._models.loop.backward(
-            lambda loss: backward(loss, module, *args, **kwargs), tensor, batch
-        )
+        loop = self._models.loop
+        if not loop.backward_passes and loop.inputs:
+            if advice := report.advise_on_padding(loop.inputs[-1], self.settings):
+                rank_zero_info(advice)
+        loop.backward(lambda loss: backward(loss, module, *args, **kwargs), tensor, batch)
         self._sharded.end_training_step()
 
     @override

@@ -22,6 +22,7 @@ from lightning_sharded.optim.state import parameters_of, shard_whole_state, stat
 from lightning_sharded.optim.upstream import around_update
 from lightning_sharded.sharding.manager import ParameterManager
 from lightning_sharded.sharding.weights.working import current_parameter
+from lightning_sharded.tensors.upstream import as_plain_tensors
 from lightning_sharded.tensors.whole.proxies import values_of
 
 Closure = Callable[[], Any]
@@ -158,7 +159,9 @@ def _updating(manager: ParameterManager, optimizer: Optimizer, is_local: bool) -
     with manager.updating(Label.OPTIMIZER_STEP, written), observed:
         yield
         if is_local:
-            _note_writes(parameters_of(optimizer))
+            with as_plain_tensors():  # The known optimizers leave the others alone.
+                stepped = [p for p in parameters_of(optimizer) if p.grad is not None]
+            _note_writes(stepped)
         else:
             shard_whole_state(optimizer)
 

@@ -123,8 +123,8 @@ class ParameterManager(ABC):
         """Give each of those the values of the first data-parallel rank that has named it."""
 
     @abstractmethod
-    def drain(self) -> None:
-        """Leave nothing in flight or gathered. It starts no collective."""
+    def drain(self, keeps_frozen: bool = False) -> None:
+        """Leave nothing in flight or gathered, or only what is frozen. It starts no collective."""
 
     def recover(self, error: BaseException) -> None:
         """Drop what an exception left half done, and add any known cause. Starts no collective."""
@@ -171,7 +171,7 @@ class ParameterManager(ABC):
 
     def before_update(self, parameters: Iterable[Tensor]) -> None:
         """Complete the gradients of the parameters that an optimizer is about to update."""
-        self.drain()
+        self.drain(keeps_frozen=True)
         self.complete_gradients()
         # Callbacks may add parameters at any time.
         if late := self.adopt_parameters(parameters):

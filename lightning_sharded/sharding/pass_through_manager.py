@@ -82,7 +82,7 @@ class PassThroughManager(ParameterManager):
         self._backward_is_ours = False
 
     @override
-    def drain(self) -> None:
+    def drain(self, keeps_frozen: bool = False) -> None:
         for module in self._fsdp_modules:
             module.reshard()
 

@@ -150,11 +150,16 @@ class GatherScheduler:
             self._registry.note_drain()
         self._release_idle(but=[])
 
-    def drain(self) -> None:
-        """Release all units that are not in use, also the resident ones."""
-        self._gathered += self._resident
-        self._room += sum(unit.gathered_bytes for unit in self._resident)
-        self._resident.clear()
+    def drain(self, keeps_frozen: bool = False) -> None:
+        """Release all units that are not in use, also the resident ones.
+
+        Args:
+            keeps_frozen: Whether those stay resident that an optimizer's step leaves alone.
+        """
+        leaving = [unit for unit in self._resident if not (keeps_frozen and unit.is_frozen())]
+        self._gathered += leaving
+        self._room += sum(unit.gathered_bytes for unit in leaving)
+        self._resident.difference_update(leaving)
         self.release_unneeded()
 
     def _start(self, unit: Unit, request: Request) -> None:

@@ -365,9 +365,9 @@ class ShardingManager(ParameterManager):
         return self._backward.run()
 
     @override
-    def drain(self) -> None:
+    def drain(self, keeps_frozen: bool = False) -> None:
         self._backward.reset()
-        self._scheduler.drain()
+        self._scheduler.drain(keeps_frozen)
         self._access.forget_latest()
         self._access.mirrors.unpin()
         self._access.mirrors.drop_unused()

@@ -6,9 +6,17 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.harness import CollectiveLog, assert_identical, collectives, count, launch, weights_of
+from tests.harness import (
+    CollectiveLog,
+    assert_identical,
+    assert_matches_reference,
+    collectives,
+    count,
+    launch,
+    weights_of,
+)
 from tests.integrations.test_fabric import launched
-from tests.models import VOCABULARY, Language, sgd
+from tests.models import VOCABULARY, Language, sgd, tokens
 
 LENGTHS = [8, 8, 8, 6, 40, 40, 8, 64, 64]
 
@@ -67,17 +75,17 @@ def train_and_generate(run, **strategy):
             yield
         gathers.append(count(calls, "all_gather"))
 
-    def tokens(length):
+    def rows(length):
         return torch.randint(VOCABULARY, (2, 6, length))[run.dp_rank]
 
     for lengths in [[8], [8], [8], [8 + 8 * run.dp_rank], [8], [8, 8], [8, 8]]:
         with counted():
-            fabric.backward(sum(model(tokens(length)).square().mean() for length in lengths))
+            fabric.backward(sum(model(rows(length)).square().mean() for length in lengths))
         optimizer.step()
         optimizer.zero_grad()
     for length in [16, 17, 18, 40]:
         with counted(), torch.no_grad():
-            model(tokens(length))
+            model(rows(length))
     return weights_of(net), gathers
 
 
@@ -90,3 +98,24 @@ def test_under_fabric_the_calls_before_a_backward_pass_count_together():
         assert_identical(weights, expected)
         keeps = [False, False, True, False, True, False, True, False, True, True, False]
         assert [own < full for own, full in zip(gathers, most, strict=True)] == keeps
+
+
+@pytest.mark.both_engines
+def test_frozen_weights_stay_gathered_until_they_change():
+    class Tuning(Language):
+        def on_train_batch_start(self, batch, index):
+            frozen = self.net.layers[1].mlp.up_proj.weight
+            if index == 4:
+                frozen.data.mul_(2)
+            if index == 6:
+                frozen.requires_grad_()
+
+    def scenario(run):
+        model, log = Tuning(layers=4), CollectiveLog()
+        model.net.layers[:3].requires_grad_(False)
+        record = run.fit(model, tokens(108), callbacks=[log] if run.layout else [])
+        gathers = [count(calls, "all_gather") for calls in log.training]
+        assert not run.layout or gathers[3] == gathers[4] - 3 == gathers[5], gathers
+        return record
+
+    assert_matches_reference("2x2", scenario)

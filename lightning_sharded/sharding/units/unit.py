@@ -140,6 +140,13 @@ class Unit(ABC):
         """Whether a shard may have changed since the gather, by a write that we did not make."""
         return self._gathered_at != self._write_counts()
 
+    def is_frozen(self) -> bool:
+        """Whether no weight trains, and any write to a shard would be noticed."""
+        with as_plain_tensors():
+            if any(p.requires_grad or own_gradient(p) is not None for p in self.sharded_params):
+                return False
+        return all(v is not None and not v.is_exposed for v in map(values_of, self.sharded_params))
+
     def mark_outdated(self, on_all_ranks: bool = False) -> None:
         """Note that a shard may have changed since the gather."""
         self._gathered_at = None

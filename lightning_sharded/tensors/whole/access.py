@@ -10,13 +10,11 @@ Three rules make a read right on any subset of the ranks:
 """
 
 import contextlib
-import math
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lightning_sharded.comm.agreement import gather_objects
@@ -27,11 +25,9 @@ from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
 from lightning_sharded.tensors.sharding import Sharding
 from lightning_sharded.tensors.whole.mirrors import Mirrors
+from lightning_sharded.tensors.whole.norms import Norms, combined, norm_of, terms_of
 from lightning_sharded.tensors.whole.parts import Owner, Part, Recipe
-from lightning_sharded.tensors.whole.reads import Published, Reads
-
-_POSITION_BITS = 20
-
+from lightning_sharded.tensors.whole.reads import POSITION_BITS, Published, Reads
 
 DIVIDED_BY_RANK = (
     "The ranks work on different weights in the optimizer's step, as an optimizer does that "
@@ -91,6 +87,7 @@ class ShardAccess:
         self.may_have_sampled = True  # random numbers in this step, other than for dropout
         self._rounds = Reads(mesh, lockstep, channel)
         self.deferred = self._rounds.deferred
+        self._norms = Norms(mesh, self._rounds)
         self._by_key: weakref.WeakValueDictionary[int, Values] = weakref.WeakValueDictionary()
         self._new: list[weakref.ref[Values]] = []
         self._written = 0  # a checksum of the keys that were written since `spmd_region` began
@@ -147,33 +144,21 @@ class ShardAccess:
         self._latest = None if values.is_exposed or self.in_spmd_region else (values.number, whole)
 
     def forget_latest(self) -> None:
-        """Drop what `remember` has kept."""
+        """Drop what `remember` has kept, and the norms."""
         self._latest = None
+        self._norms.forget()
 
     def norm(self, values: Values, order: float) -> Tensor:
         """Return the norm in float64. If all ranks ask, as in `clip_grad_norm_`, none gathers."""
-        whole = None
         if self.in_spmd_region and not values.is_whole:
             self.lockstep.barrier(Label.NORM)
-        elif values.key is None or values.is_whole or self.mirrors.applies_to(values):
-            whole = self.whole(values)
-        else:
-            self.reads += 1
-            whole = self._rounds.read(values.key, values.is_exposed, for_norm=True)
-        own = values.local if whole is None else whole
-        own = own if own.numel() else own.new_zeros(1)
-        norm: Tensor = torch.linalg.vector_norm(own, order, dtype=torch.float64)
-        if whole is not None:
-            return norm
-        is_maximum = math.isinf(order)
-        total = (norm if is_maximum else norm**order).to(self.mesh.device)
-        for group in values.sharding.groups(self.mesh):
-            # A maximum over ranks may drop a NaN, so each rank's term gets a place of its own.
-            terms = total.new_zeros(group.size())
-            terms[group.rank()] = total
-            dist.all_reduce(terms, group=group)
-            total = terms.max() if is_maximum else terms.sum()
-        return total if is_maximum else total ** (1 / order)
+            return combined(
+                terms_of([values.local], order, self.mesh)[:, 0], values.sharding, order
+            )
+        if values.key is None or values.is_whole or self.mirrors.applies_to(values):
+            return norm_of(self.whole(values), order)
+        self.reads += 1
+        return self._norms.of(values.key, order, values.is_exposed)
 
     def recipe_of(self, values: Values) -> Recipe | None:
         """Return how to get the present values again before the next barrier, or None."""
@@ -200,7 +185,7 @@ class ShardAccess:
 
         Unless they are copies, they stay equal on all ranks from then on.
         """
-        prefix = self._rounds.progress << _POSITION_BITS
+        prefix = self._rounds.progress << POSITION_BITS
         for position, values in enumerate(tensors):
             if values is not None and not are_copies:
                 values.is_shared = True
@@ -307,7 +292,7 @@ class ShardAccess:
         try:
             yield
         finally:
-            self._latest = None
+            self.forget_latest()
             for owner in owners:
                 owner.after_write()
         if needs_barrier:

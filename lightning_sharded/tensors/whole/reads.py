@@ -55,6 +55,7 @@ PATIENCE_IF_EXPOSED = 10.0
 _POLL = 0.001
 # torch deals streams from a pool of 32 for each priority. NCCL has 0 or -3, and FSDP2 has -1.
 _OWN_PRIORITY = -2
+POSITION_BITS = 20  # of a key. The others are alike for tensors that were published together.
 _WRITES_PER_BARRIER = 8  # at most
 _UNKNOWN = torch.iinfo(torch.long).max
 
@@ -82,7 +83,8 @@ class _State(IntEnum):
     PAUSED = 1  # It waits at a barrier, and starts no collective until the round is over.
     READING = 2
     NORM = 3  # as READING, but a norm of each part will do
-    WITHOUT_MODEL = 4
+    ALL_NORMS = 4  # as NORM, in a loop that will ask for those of other tensors too
+    WITHOUT_MODEL = 5
 
 
 class _Request(NamedTuple):
@@ -122,15 +124,15 @@ class Reads:
         written.record()
         self._written = written
 
-    def read(self, key: int, is_exposed: bool, for_norm: bool = False) -> Tensor | None:
-        """Return the whole tensor. With `for_norm`, None if all ranks are here for a norm of it."""
+    def read(self, key: int, is_exposed: bool, norms: int = 0) -> Tensor | None:
+        """Return the whole tensor, or None if all ranks are here for as many `norms`: 1 or more."""
         self._own_reads += 1
-        state = _State.NORM if for_norm else _State.READING
+        state = _State.ALL_NORMS if norms > 1 else _State.NORM if norms else _State.READING
         while True:
             with self._lock, _explaining_a_lost_rank():
                 with self._calling_if_late(key, is_exposed):
                     requests = self._exchange(state, key)
-                if all(r.state == _State.NORM and r.key == key for r in requests):
+                if norms and all(r.state == state and r.key == key for r in requests):
                     if self._can_use_device(requests):
                         return None
                 if (whole := self._serve(requests)) is not None:

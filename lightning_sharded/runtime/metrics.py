@@ -4,7 +4,6 @@ import contextlib
 import gc
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import compress
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,12 +33,8 @@ def all_metrics() -> list[Metric]:
     # `gc.freeze()` hides the objects that exist by then. Freezing again would take in all later
     # ones too, and no model among those could ever be freed.
     gc.unfreeze()
-    # `isinstance` would wake lazy objects, and a loop in Python takes a tenth of a second.
-    classes = [Metric]
-    for known in classes:
-        classes += known.__subclasses__()
-    objects, ids = gc.get_objects(), set(map(id, classes))
-    metrics = compress(objects, map(ids.__contains__, map(id, map(type, objects))))
+    # `isinstance` would wake lazy objects, and `issubclass` is slow for an abstract class.
+    metrics = [each for each in gc.get_objects() if type.__subclasscheck__(Metric, type(each))]
     return [metric for metric in metrics if "dist_sync_fn" in vars(metric)]
 
 

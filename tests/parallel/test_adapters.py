@@ -18,6 +18,7 @@ from lightning_sharded import load_from_checkpoint
 from lightning_sharded.fabric import Sharded2DStrategy
 from tests.families import BuiltLate, CausalLM, tiny, with_lora
 from tests.harness import (
+    CollectiveLog,
     assert_close,
     assert_matches_reference,
     command,
@@ -351,3 +352,16 @@ def test_qlora_under_fabric():
         return losses
 
     assert_matches_reference("2x2", scenario)
+
+
+def test_adapted_layers_with_one_input_share_a_sum():
+    def scenario(run):
+        log, sums = CollectiveLog(), []
+        for model in (tiny("llama"), with_lora(tiny("llama"), target_modules="all-linear")):
+            run.fit(model, tokens(24), callbacks=[log])
+            hidden = 12 * (tokens(1).shape[1] - 1) * model.net.config.hidden_size
+            sums.append(sum(c[0] == "all_reduce" and c[3] == hidden for c in log.training[-1]))
+        return sums
+
+    for plain, adapted in launch("1x2", scenario):
+        assert 0 < adapted <= plain

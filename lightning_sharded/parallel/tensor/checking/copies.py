@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_sharded.modules.hooks import computes_weight
-from lightning_sharded.modules.upstream import skip_global_hooks, state_without_hooks
+from lightning_sharded.modules.upstream import BOOKKEEPING, skip_global_hooks, state_without_hooks
 from lightning_sharded.parallel.tensor.linears.layers import linear_kind
 
 M = TypeVar("M", bound=nn.Module)
@@ -33,7 +33,11 @@ def copy_module(module: M, weights: Callable[[Tensor], Tensor]) -> M:
         memo[id(parameter)] = nn.Parameter(values, requires_grad=values.is_floating_point())
     for original in module.modules():
         state = state_without_hooks(original, keeps=computes_weight)
-        vars(memo[id(original)]).update({k: copy_or_share(v, memo) for k, v in state.items()})
+        for name, value in state.items():
+            # Most attributes are empty tables of hooks, for which deepcopy is slow.
+            is_empty = name in BOOKKEEPING and isinstance(value, dict | set) and not value
+            state[name] = type(value)() if is_empty else copy_or_share(value, memo)
+        vars(memo[id(original)]).update(state)
         skip_global_hooks(memo[id(original)])
     copied: M = memo[id(module)]
     return copied
@@ -50,7 +54,7 @@ class _CopiesActivations(TorchFunctionMode):
 
 def copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
     """Return a deep copy of the value, which shares only what cannot be copied."""
-    if isinstance(value, Dataset | DataLoader):
+    if isinstance(value, Dataset | DataLoader | int | float | str | None):
         return value
     known = len(memo)
     try:

@@ -4,7 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -75,6 +75,13 @@ def _with_whole_activations(result: Any, peers: Peers) -> Any:
     return result
 
 
+class _Copy(NamedTuple):
+    source: Tensor
+    is_tracked: bool  # by autograd
+    peers: Peers
+    tensor: Tensor
+
+
 class Region(ABC):
     """Where someone could see a split activation, the layers gather it and the block runs whole.
 
@@ -88,7 +95,8 @@ class Region(ABC):
         self._inner = [inner for inner in module.modules() if inner is not module]
         self._shows_heads = [module] if block.returns_heads else []
         self._in_block, self._is_split = False, True
-        self._copied_input: tuple[Tensor, tuple[bool, Peers], Tensor] | None = None
+        # Several, since an adapter's own input comes between the layers that share one.
+        self._copies: list[_Copy] = []
 
     def _switch(self, split: bool) -> None:
         """It lasts past the call, for a recomputation of a part of the block."""
@@ -121,7 +129,7 @@ class Region(ABC):
         """Run the block's forward, with split activations wherever that is safe."""
         self._switch(split=not self._must_gather(kwargs))
         # A partial recomputation may have entered and never left; it restored the RNG itself.
-        self._copied_input = None
+        self._copies = []
         self.randomness.forget()
         outer, self._in_block = self._in_block, True
         try:
@@ -161,14 +169,10 @@ class Region(ABC):
         Layers with one input share one all-reduce.
         """
         whole = self._begin_layer(given, training)
-        if not self._has_copy(whole, peers):
-            self._copied_input = (
-                whole,
-                (torch.is_grad_enabled(), peers),
-                copy_to_peers(whole, peers),
-            )
-        assert self._copied_input is not None
-        return self._copied_input[2]
+        if (copy := self._copy_of(whole, peers)) is None:
+            copy = copy_to_peers(whole, peers)
+            self._copies.append(_Copy(whole, torch.is_grad_enabled(), peers, copy))
+        return copy
 
     def enter_with_overlap(self, given: Tensor, weight: SplitWeight) -> Tensor | None:
         """Return the layer's own outputs, if it is the one whose backward hides the all-reduce."""
@@ -177,24 +181,26 @@ class Region(ABC):
             return None
         # Once for all calls: a recomputation of only this layer must save the same tensors.
         if weight.is_first is None:
-            weight.is_first = not self._has_copy(whole, weight.peers)
+            weight.is_first = self._copy_of(whole, weight.peers) is None
         if not weight.is_first:
             return None
         part, copy = copy_and_multiply(weight, self._begin_layer(given, weight.layer.training))
-        self._copied_input = whole, (True, weight.peers), copy
+        self._copies.append(_Copy(whole, True, weight.peers, copy))
         return part
 
     def _begin_layer(self, given: Tensor, training: bool) -> Tensor:
         return self.true_input(given)
 
-    def _has_copy(self, whole: Tensor, peers: Peers) -> bool:
-        if self._copied_input is None or self._copied_input[0] is not whole:
-            return False
-        return self._copied_input[1] == (torch.is_grad_enabled(), peers)
+    def _copy_of(self, whole: Tensor, peers: Peers) -> Tensor | None:
+        is_tracked = torch.is_grad_enabled()
+        for copy in self._copies:
+            if copy.source is whole and copy.is_tracked == is_tracked and copy.peers is peers:
+                return copy.tensor
+        return None
 
     def leave(self) -> None:
         """End the stretch of split activations, at a rowwise layer."""
-        self._copied_input = None
+        self._copies = []
         self.randomness.share()
 
 

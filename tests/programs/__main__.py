@@ -7,6 +7,7 @@ import sys
 import tempfile
 
 from tests import conftest  # noqa: F401  (sets up this process for forking)
+from tests.harness import Run
 from tests.programs.program import InvalidProgram, Program
 
 
@@ -16,6 +17,7 @@ def main():
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--context", action="store_true", help="start with tokens split")
     options = parser.parse_args()
+    Run.slow_paths = [""]  # Any fallback will do here.
     seeds, compared, failed = itertools.count(options.first), 0, []
     while compared < options.count:
         program = Program.drawn(next(seeds))

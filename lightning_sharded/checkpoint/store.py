@@ -74,12 +74,14 @@ class CheckpointStore:
         *,
         async_save: bool = False,
         single_file: bool = False,
+        save_frozen: bool = True,
         weights_only: bool = True,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.async_save = async_save
         self.single_file = single_file
+        self.save_frozen = save_frozen
         self.weights_only = weights_only
         self.storage_options = storage_options
         self._start_unconnected()

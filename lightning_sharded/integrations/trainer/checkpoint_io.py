@@ -18,6 +18,8 @@ class ShardedCheckpointIO(CheckpointStore, CheckpointIO):
             Trainer's call. Off by default.
         single_file: Write one plain Lightning file in place of a folder. Rank 0 then holds the
             whole state as it saves. Off by default.
+        save_frozen: With `False`, frozen weights are left out, and a resume checks that the model
+            has the same ones. The default is `True`.
         weights_only: With the default, `True`, loading runs no code from the checkpoint. Pass
             `False` for one that you trust and that holds objects of your own classes.
             `weights_only` in a call such as `trainer.fit` overrides it.

@@ -20,21 +20,17 @@ STATES = {
     "100 MB": ("2x1", {"width": 384, "vocabulary": 1024, "heads": 6, "layers": 4, "tokens": 8}),
     "1 GB": ("2x1", {"width": 768, "vocabulary": 4096, "heads": 12, "layers": 10, "tokens": 8}),
 }
-# Whether it is our strategy, and whether it saves in the background.
-SIDES = {"theirs": (False, False), "ours": (True, False), "async": (True, True)}
-# A load is what a start-up with a checkpoint takes beyond one without.
-COLUMNS = {
-    "their first save": ("theirs", "first"),
-    "their later saves": ("theirs", "later"),
-    "our first save": ("ours", "first"),
-    "our later saves": ("ours", "later"),
-    "first async stall": ("async", "first"),
-    "later async stalls": ("async", "later"),
-    "their load": ("theirs", "load"),
-    "our load": ("ours", "load"),
-    "their whole resume": ("theirs", "resume"),
-    "our whole resume": ("ours", "resume"),
+# The options of their strategy, or of our plugin.
+SIDES = {
+    "their folder": {"save_distributed_checkpoint": True},
+    "their file": {"save_distributed_checkpoint": False},
+    "our folder": {"single_file": False},
+    "our file": {},
+    "async folder": {"single_file": False, "async_save": True},
+    "async file": {"async_save": True},
 }
+# A load is what a start-up with a checkpoint takes beyond one without.
+COLUMNS = {"first save": "first", "later saves": "later", "load": "load", "whole resume": "resume"}
 
 
 class Marks(Callback):
@@ -47,13 +43,14 @@ class Marks(Callback):
 
 def fit(side, layout, sizes, options, ckpt_path=None):
     """Return the Trainer after one step, or after its resume from that step."""
-    ours, background = SIDES[side]
-    plugins = [ShardedCheckpointIO(async_save=background)] if ours else []
+    ours = not side.startswith("their")
+    plugins = [ShardedCheckpointIO(**SIDES[side])] if ours else []
     trainer, model = build(
         "fsdp2" if ours else "taught",
         layout,
         options.accelerator,
         sizes,
+        {} if ours else SIDES[side],
         max_steps=2 if ckpt_path else 1,
         callbacks=Marks(),
         plugins=plugins,
@@ -75,14 +72,16 @@ def measure_saves(side, layout, sizes, options, folder, measure_memory=False):
         before = memory.read()
     saves = [timed_save(trainer, path)]
     for number in range(options.later_saves):
-        if side == "async":
+        if side.startswith("async"):
             trainer.strategy.load_checkpoint(path)  # waits for the save
         with torch.no_grad():  # An async save would not copy the same values again.
             parameters[0].add_(1)
         saves.append(timed_save(trainer, f"{folder}/again{number}.ckpt"))
     trainer.strategy.checkpoint_io.teardown()
     if memory:
-        return (memory.read() - before) / (3 * sum(p.to_local().nbytes for p in parameters))
+        return (memory.read() - before) / (
+            3 * sum(getattr(p, "to_local", p.detach)().nbytes for p in parameters)
+        )
     later = statistics.median(saves[1:])
     return {"first": saves[0], "later": later, "start-up": start_up_time(trainer)}
 
@@ -101,6 +100,7 @@ def timed_save(trainer, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--layout", help="in place of each state's own")
     parser.add_argument("--accelerator", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--runs", type=int, default=3)
@@ -115,27 +115,30 @@ def main():
     def run(side, layout, sizes, **how):
         with tempfile.TemporaryDirectory(dir=".") as folder:
             found = in_new_ranks(measure_saves, side, layout, sizes, folder, **how)
-            if side != "async" and not how:
+            if not side.startswith("async") and not how:
                 # In the same ranks, a side would gain by the memory that its earlier fit left.
                 found["resume"] = in_new_ranks(measure_resume, side, layout, sizes, folder)
                 found["load"] = found["resume"] - found["start-up"]
             return found
 
-    columns = ["state", "layout", *COLUMNS]
-    if options.memory:
-        columns += ["extra memory, blocking", "extra memory, async"]
+    columns = ["state", "layout", "side", *COLUMNS, *["extra memory"] * options.memory]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for name in options.states:
         layout, sizes = STATES[name]
         layout = options.layout or layout
-        runs = [{side: run(side, layout, sizes) for side in SIDES} for _ in range(options.runs)]
-        cells = [name, layout]
-        for side, part in COLUMNS.values():
-            times = [each[side][part] for each in runs]
-            cells.append(f"{statistics.median(times):.3f} s ({min(times):.3f} to {max(times):.3f})")
-        for side in ("ours", "async") if options.memory else ():
-            cells.append(f"{run(side, layout, sizes, measure_memory=True):.2f} shares")
-        print(f"| {' | '.join(cells)} |", flush=True)
+        runs = [{s: run(s, layout, sizes) for s in options.sides} for _ in range(options.runs)]
+        for side in options.sides:
+            cells = [name, layout, side]
+            for part in COLUMNS.values():
+                times = [each[side][part] for each in runs if part in each[side]]
+                spread = (
+                    times
+                    and f"{statistics.median(times):.3f} s ({min(times):.3f} to {max(times):.3f})"
+                )
+                cells.append(spread or "")
+            if options.memory:
+                cells.append(f"{run(side, layout, sizes, measure_memory=True):.2f} shares")
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

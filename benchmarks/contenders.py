@@ -91,10 +91,12 @@ def build(side, layout, accelerator, sizes, strategy_options=None, **options):
     if side == "plain":
         strategy, options["devices"] = "auto", 1
     else:
-        own = {"engine": side, "skip_padding": "chats" in sizes, **(strategy_options or {})}
-        own = {} if side in ("taught", "expert") else own
-        kind = Sharded2DStrategy if own else ModelParallelStrategy
-        strategy = kind(data_parallel_size=dp, tensor_parallel_size=tp, **own)
+        is_ours = side not in ("taught", "expert")
+        own = {"engine": side, "skip_padding": "chats" in sizes} if is_ours else {}
+        kind = Sharded2DStrategy if is_ours else ModelParallelStrategy
+        strategy = kind(
+            data_parallel_size=dp, tensor_parallel_size=tp, **own | (strategy_options or {})
+        )
         strategy.parallel_devices = devices_for(accelerator, dp * tp)
     return quiet_trainer(strategy, accelerator, **options), model
 

@@ -115,7 +115,7 @@ def measure(side, layout, sizes, options, turns, memory=None):
             layout,
             options.accelerator,
             sizes,
-            options.strategy,
+            options.strategy if side in ("fsdp2", "zero3") else None,
             max_epochs=1,
             callbacks=watch,
         )

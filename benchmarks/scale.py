@@ -19,6 +19,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.launch import results_of
 from benchmarks.memory import status_bytes
+from lightning_sharded.checkpoint.file.index import BlockedEntry
+from lightning_sharded.checkpoint.file.plan import plan_file
 from lightning_sharded.checkpoint.format.chunks import Extent
 from lightning_sharded.checkpoint.format.grid import cells_in, shape_of
 from lightning_sharded.checkpoint.format.index import ROW_BYTES
@@ -153,6 +155,27 @@ def plan_checkpoint(weights):
     return figures | {"load's plan": time.perf_counter() - started, "files read": len(writers)}
 
 
+def plan_single_file(weights):
+    """Rank 0's plan for one file, what the ranks write and hold, and what one reads in a load."""
+    world_size = next(iter(weights.values())).layout.world_size
+    snapshot = snapshot_at(0, weights)
+    started = time.perf_counter()
+    plan = plan_file(snapshot, snapshot.tensors.keys(), [], world_size)
+    figures = {"file's plan": time.perf_counter() - started}
+    sizes = [[record.member.size for record in own] for own in plan]
+    figures["mean written"] = sum(map(sum, sizes)) // world_size
+    figures["most written"] = max(map(sum, sizes))
+    figures["most held"] = max(max(own, default=0) for own in sizes)
+    read = 0
+    for held in snapshot_at(world_size // 2 + 1, weights).tensors.values():
+        entry = BlockedEntry(held.dtype, tuple(held.shape), checksums=Counter())
+        ranges = ((piece.offsets, [side.stop for side in piece.box]) for piece in held.pieces)
+        read += sum(
+            e.length for e in {c.place for each in ranges for c in entry.chunks_near(*each)}
+        )
+    return figures | {"read from the file": read}
+
+
 def as_cell(column, value):
     if column == "files read":
         return str(value)
@@ -167,6 +190,7 @@ def main():
     for row, dp in enumerate(options.dp):
         figures, weights = results_of(1, partial(set_up, MODELS[options.model], dp), 1800)[0]
         figures |= results_of(1, partial(plan_checkpoint, weights), 1800)[0]
+        figures |= results_of(1, partial(plan_single_file, weights), 1800)[0]
         if row == 0:
             print(f"| model | layout | {' | '.join(figures)} |\n{'|---' * (2 + len(figures))}|")
         cells = [as_cell(*figure) for figure in figures.items()]

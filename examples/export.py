@@ -2,7 +2,6 @@
 
 from lightning.pytorch import Trainer
 
-from lightning_sharded import load_from_checkpoint
 from lightning_sharded.demos.llama import SmallLlama
 from lightning_sharded.demos.text import TextData
 
@@ -11,6 +10,6 @@ trainer.fit(SmallLlama(width=32), TextData())
 trainer.save_checkpoint("trained.ckpt")  # on all ranks
 
 if trainer.is_global_zero:
-    model = load_from_checkpoint(SmallLlama, "trained.ckpt")
+    model = SmallLlama.load_from_checkpoint("trained.ckpt")
     weight = model.net.output.weight
     print(type(weight).__name__, tuple(weight.shape))

@@ -2,7 +2,7 @@
 
 from lightning.pytorch import Trainer, seed_everything
 
-from lightning_sharded import Sharded2DStrategy, ShardedCheckpointIO
+from lightning_sharded import Sharded2DStrategy
 from lightning_sharded.demos.llama import SmallLlama
 from lightning_sharded.demos.text import TextData
 
@@ -17,7 +17,6 @@ strategy = Sharded2DStrategy(
     tensor_parallel_size=1,
     replicate_size=2,
     activation_checkpointing=True,
-    checkpoint_io=ShardedCheckpointIO(single_file=True),
 )
 
 seed_everything(0)

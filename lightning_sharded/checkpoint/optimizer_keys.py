@@ -55,6 +55,16 @@ def names_to_ids(state: OptimizerState) -> OptimizerState:
     return rekey(state, dict(zip(_listed(state), count())))
 
 
+def with_ids(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Key the checkpoint's optimizer state by id, as stock Lightning does, and return it."""
+    if isinstance(states := checkpoint.get("optimizer_states"), list):
+        checkpoint["optimizer_states"] = [  # A hook may have put anything there.
+            names_to_ids(own) if isinstance(own, dict) and "param_groups" in own else own
+            for own in states
+        ]
+    return checkpoint
+
+
 def numbering_of(weights: Mapping[str, Any]) -> Numbering:
     """Return how the strategy that saved these weights in a single file numbers optimizer state."""
     modules = saved_module_names(weights)
@@ -98,7 +108,7 @@ def ids_to_names(
         raise CheckpointError(
             f"Optimizer state {clash} belongs to {by_groups[clash]} if one device or DDP saved it, "
             f"or to {by_model[clash]} if a sharded strategy did, and the file does not say which. "
-            "Save it again as a folder, or load the weights alone."
+            "Have that strategy save it as a folder, or load the weights alone."
         )
     return rekey(state, fitting[0])
 

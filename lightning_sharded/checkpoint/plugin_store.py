@@ -5,7 +5,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_sharded.checkpoint.export.plain import with_ids
+from lightning_sharded.checkpoint.optimizer_keys import with_ids
 from lightning_sharded.checkpoint.store import CheckpointStore, PathLike, with_whole_tensors
 from lightning_sharded.comm.agreement import share_errors
 

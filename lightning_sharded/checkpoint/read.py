@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_sharded.checkpoint.file.index import read_index
 from lightning_sharded.checkpoint.format.chunks import Extent, Lookup
 from lightning_sharded.checkpoint.format.manifest import (
     LARGEST_MANIFEST,
@@ -115,18 +116,22 @@ def _revision(location: Location) -> object:
 
 def _open(location: Location, weights_only: bool, group: dist.ProcessGroup | None) -> Opened:
     if location.is_file():
-        return _read_file(location, weights_only)
+        return _read_file(location, weights_only, group)
     if (importer := importer_for(location)) is not None:
         return Opened(importer.name, importer.read(location, weights_only))
-    return _read_folder(location, weights_only, group)
+    manifest = read_manifest(location)
+    return Opened(manifest.rest.file, _read_ours(location, manifest, weights_only, group))
 
 
-def _read_file(file: Location, weights_only: bool) -> Opened:
+def _read_file(file: Location, weights_only: bool, group: dist.ProcessGroup | None) -> Opened:
     before = file.revision()
-    checkpoint = load_mapped(file, weights_only)
-    # torch.save ends a file with a digest of all its records' checksums.
+    if (manifest := read_index(file)) is not None:
+        checkpoint = _read_ours(file.parent, manifest, weights_only, group)
+    else:
+        checkpoint = load_mapped(file, weights_only)
+    # A zip ends with the checksums of its records, and torch.save adds a digest of them all.
     tail = file.read_bytes(max(file.size() - FINGERPRINT_BYTES, 0))
-    if file.revision() != before:  # torch.load opens the path twice, and may have got two files.
+    if file.revision() != before:  # The path was opened twice, and may have led to two files.
         raise replaced(file)
     return Opened(f"file {zlib.crc32(tail)}", checkpoint)
 
@@ -170,8 +175,10 @@ def has_nan(values: Tensor) -> bool:
     return is_wide_float and values.numel() > 0 and bool(values.amax().isnan())
 
 
-def _read_folder(folder: Location, weights_only: bool, group: dist.ProcessGroup | None) -> Opened:
-    manifest = read_manifest(folder)
+def _read_ours(
+    folder: Location, manifest: Manifest, weights_only: bool, group: dist.ProcessGroup | None
+) -> Any:
+    """`folder` holds the manifest's files."""
     rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
     files = SaveFiles(folder, manifest, rank, ranks)
     tensors = {key: StoredTensor.of_entry(files, entry) for key, entry in manifest.tensors.items()}
@@ -190,4 +197,4 @@ def _read_folder(folder: Location, weights_only: bool, group: dist.ProcessGroup 
         # Hooks and callbacks keep what they are given, past the life of the files.
         others = {key: value for key, value in checkpoint.items() if key not in STATE_KEYS}
         checkpoint.update(with_all_loaded(others))
-    return Opened(manifest.rest.file, checkpoint)
+    return checkpoint

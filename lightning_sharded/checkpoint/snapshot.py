@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_sharded.checkpoint.file.stock import stock_archive
 from lightning_sharded.checkpoint.tree import OWN_KEY, PLACEHOLDER, STATE_KEYS, Path, map_leaves
 from lightning_sharded.tensors.sharding import Piece, Sharding
 from lightning_sharded.tensors.shards import is_sharded, pieces_of, sharding_of
 from lightning_sharded.tensors.upstream import as_plain_tensors
+
+LEAST_BULK = 2**16  # bytes, of a tensor that is no weight and no optimizer state
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Snapshot:
     tensors: dict[str, Held]
     rest: bytes  # on the first rank alone
     summary: dict[str, Any]
+    stock: bytes = b""  # for a single file, the `stock_archive` of the same, on that rank too
 
     def has_values_of(self, other: "Snapshot") -> bool:
         """Whether both hold the same tensors, with equal values."""
@@ -47,7 +51,9 @@ def _same(a: Held, b: Held) -> bool:
     )
 
 
-def take_snapshot(checkpoint: dict[str, Any], is_first_rank: bool) -> Snapshot:
+def take_snapshot(
+    checkpoint: dict[str, Any], is_first_rank: bool, for_file: bool = False
+) -> Snapshot:
     """Take a checkpoint dict apart, without copying its tensors.
 
     Where ranks each hold a whole value, such as a buffer, the first rank's is saved.
@@ -76,9 +82,16 @@ def take_snapshot(checkpoint: dict[str, Any], is_first_rank: bool) -> Snapshot:
     # Under Fabric these keys are the user's, and may hold what JSON cannot.
     summary: dict[str, Any] = {k: v if isinstance(v, int) else None for k, v in counters.items()}
     summary["layout"] = checkpoint.get(OWN_KEY, {}).get("layout")
-    return Snapshot(tensors, buffer.getvalue(), summary)
+    likes = {key: (held.dtype, held.shape) for key, held in tensors.items()}
+    stock = stock_archive(rest, likes) if for_file and is_first_rank else b""
+    return Snapshot(tensors, buffer.getvalue(), summary, stock)
 
 
 def _is_bulk(path: Path, tensor: Tensor) -> bool:
     dense = tensor.layout == torch.strided and not tensor.is_quantized
-    return path[0] in STATE_KEYS and type(tensor) is Tensor and dense and tensor.ndim > 0
+    if type(tensor) is not Tensor or not dense or tensor.is_nested or tensor.is_meta:
+        return False
+    if path[0] in STATE_KEYS:
+        return tensor.ndim > 0
+    # A single file has the rest twice, so that should not hold a callback's copy of the weights.
+    return tensor.nbytes >= LEAST_BULK and not (tensor.requires_grad or vars(tensor))

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_sharded.checkpoint.background import Background
-from lightning_sharded.checkpoint.export.plain import load_full_checkpoint, with_ids, write_plain
+from lightning_sharded.checkpoint.export.plain import load_full_checkpoint
+from lightning_sharded.checkpoint.file.write import write_to_file
 from lightning_sharded.checkpoint.read import open_checkpoint
 from lightning_sharded.checkpoint.snapshot import Snapshot, take_snapshot
 from lightning_sharded.checkpoint.storage.cleanup import is_linked_to, remove_checkpoint
@@ -22,7 +23,7 @@ from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.storage.retries import with_retries
 from lightning_sharded.checkpoint.storage.staging import Staging
 from lightning_sharded.checkpoint.tree import Path, map_leaves
-from lightning_sharded.checkpoint.write import write_checkpoint
+from lightning_sharded.checkpoint.write import write_to_folder
 from lightning_sharded.comm.agreement import (
     first_rank_where,
     share_errors,
@@ -73,12 +74,14 @@ class CheckpointStore:
         self,
         *,
         async_save: bool = False,
-        single_file: bool = False,
+        single_file: bool | Literal["auto"] = "auto",
         save_frozen: bool = True,
         weights_only: bool = True,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        if not (isinstance(single_file, bool) or single_file == "auto"):
+            raise ValueError(f'single_file={single_file!r} is unknown. Use "auto", True or False.')
         self.async_save = async_save
         self.single_file = single_file
         self.save_frozen = save_frozen
@@ -150,6 +153,13 @@ class CheckpointStore:
         """Return the path on its file system, with this store's options. Any rank may call it."""
         return Location.of(path, {**(self.storage_options or {}), **(options or {})})
 
+    def writes_folder(self, path: PathLike) -> bool:
+        """Whether a save to this path makes a folder, and not a file. Any rank may call it."""
+        return self.single_file is not True and self._is_for_folder(self.location_of(path))
+
+    def _is_for_folder(self, target: Location) -> bool:
+        return not (target.is_local if self.single_file == "auto" else self.single_file)
+
     def decide_on_first_rank(self, decide: Callable[[], T]) -> T:
         """Return what `decide` returns on the first rank, or raise its error, on all ranks."""
         own = share_errors(lambda: decide() if self._is_first_rank else None, self._group)
@@ -170,7 +180,7 @@ class CheckpointStore:
 
         def check() -> None:
             if (location := self.location_of(folder)).is_local:
-                require_renames(location, self.single_file)
+                require_renames(location, single_file=not self._is_for_folder(location))
 
         self.decide_on_first_rank(check)
 
@@ -190,17 +200,17 @@ class CheckpointStore:
         """Write the checkpoint to `path`, which keeps its old one until the new one is whole."""
         target = share_errors(lambda: self.location_of(path, storage_options), self._group)
         self._unwanted = [location for location in self._unwanted if location != target]
-        if self.single_file:
-            self._save_single_file(checkpoint, target)
-        else:
-            self._save_folder(checkpoint, target)
+        self._save(checkpoint, target)
         self._remove_unwanted()
 
-    def _save_folder(self, checkpoint: dict[str, Any], target: Location) -> None:
-        snapshot = share_errors(lambda: take_snapshot(checkpoint, self._is_first_rank), self._group)
+    def _save(self, checkpoint: dict[str, Any], target: Location) -> None:
+        is_file = not self._is_for_folder(target)
+        write = write_to_file if is_file else write_to_folder
+        take = partial(take_snapshot, checkpoint, self._is_first_rank, is_file)
+        snapshot = share_errors(take, self._group)
         if not self._in_background:
             self.wait_on_all_ranks()
-            write_checkpoint(snapshot, target, self._group)
+            write(snapshot, target, self._group)
             return
         # With save_last=True one step is saved twice, and one copy serves both.
         staged = self._staged
@@ -212,7 +222,7 @@ class CheckpointStore:
         else:
             self.wait_on_all_ranks()
             self._staged = share_errors(partial(self._staging.copy, snapshot), self._group)
-        self._save_in_background(partial(write_checkpoint, self._staged, target), target)
+        self._save_in_background(partial(write, self._staged, target), target)
 
     def _save_in_background(
         self, save: Callable[[dist.ProcessGroup | None], None], target: Location
@@ -221,15 +231,6 @@ class CheckpointStore:
             save(self._background_group)
 
         self._submit(job, target, is_save=True)
-
-    def _save_single_file(self, checkpoint: dict[str, Any], target: Location) -> None:
-        self.wait_on_all_ranks()
-        plain = with_ids(with_whole_tensors(checkpoint, keeps=self._is_first_rank))
-        write = partial(write_plain, plain, target) if self._is_first_rank else lambda: None
-        if self._in_background:
-            self._save_in_background(partial(share_errors, write), target)
-        else:
-            share_errors(write, self._group)
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any | None = None, weights_only: bool | None = None

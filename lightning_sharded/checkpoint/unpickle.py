@@ -49,7 +49,7 @@ def load_pickled(
     try:
         with torch.serialization.safe_globals([(cls, key) for key, cls in substitutes.items()]):
             return torch.load(file, "cpu", reader, weights_only=weights_only, mmap=mapped)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError) as error:
         if weights_only and (found := re.search(r"GLOBAL (\S+)", str(error))):
             raise needs_trust(name, found[1]) from None
         if isinstance(error, PermissionError):

@@ -1,31 +1,29 @@
-"""Saving: each rank writes its pieces to one file, and the first commits."""
+"""Saving to a folder: each rank writes its pieces to one file, and the first commits."""
 
 import time
 import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import IO, NamedTuple, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import IO, NamedTuple
 
-import torch
 import torch.distributed as dist
 
 from lightning_sharded.checkpoint.format.chunks import Chunk, Extent, Lookup, covers_once
 from lightning_sharded.checkpoint.format.index import index_bytes
 from lightning_sharded.checkpoint.format.manifest import Manifest, TensorEntry
+from lightning_sharded.checkpoint.progress import with_progress
+from lightning_sharded.checkpoint.saving import Save, host_bytes, is_visible, not_whole
 from lightning_sharded.checkpoint.snapshot import Snapshot
 from lightning_sharded.checkpoint.storage.commit import Transaction, write_file
 from lightning_sharded.checkpoint.storage.location import Location
-from lightning_sharded.checkpoint.storage.retries import becomes_true
 from lightning_sharded.checkpoint.writers import (
     Offer,
     choose_writers,
     entries_on_grids,
     keys_sharded_alike,
 )
-from lightning_sharded.comm.agreement import gather_to_first, scatter_from_first, share_errors
+from lightning_sharded.comm.agreement import gather_to_first, scatter_from_first
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.tensors.sharding import Piece
-
-T = TypeVar("T")
 
 
 class Task(NamedTuple):
@@ -45,23 +43,13 @@ class Written(NamedTuple):
     listed: list[tuple[str, Chunk]]
 
 
-def write_checkpoint(snapshot: Snapshot, target: Location, group: dist.ProcessGroup | None) -> None:
+def write_to_folder(snapshot: Snapshot, target: Location, group: dist.ProcessGroup | None) -> None:
     """Write each rank's snapshot to `target`, and commit. An error is raised on all ranks.
 
     A collective over `group`, or the work of this process alone if that is None.
     """
-    rank = 0 if group is None else group.rank()
-
-    def on_all(work: Callable[[], T]) -> T:
-        def noting_the_rank() -> T:
-            try:
-                return work()
-            except Exception as error:
-                error.add_note(f"Rank {rank} could not save {target}.")
-                raise
-
-        return share_errors(noting_the_rank, group)
-
+    save = Save(target, group)
+    rank, on_all = save.rank, save.on_all
     on_grids = entries_on_grids(snapshot, keys_sharded_alike(snapshot, group))
     own_offers = offers_of(snapshot, on_grids)
     transaction = on_all(lambda: Transaction(target) if rank == 0 else None)
@@ -71,7 +59,7 @@ def write_checkpoint(snapshot: Snapshot, target: Location, group: dist.ProcessGr
         folder, save_id, chosen = scatter_from_first(orders, group)
         file = Location(target.fs, folder) / f"{save_id}.rank{rank}.bin"
         dealt = {own_offers[position] for position in chosen}
-        own = on_all(lambda: write_pieces(file, tasks_of(rank, snapshot, on_grids, dealt)))
+        own = on_all(lambda: write_pieces(file, tasks_of(rank, snapshot, on_grids, dealt), save))
         written = gather_to_first(own, group)
         on_all(lambda: _commit(snapshot, on_grids, transaction, written) if transaction else None)
     finally:
@@ -119,12 +107,12 @@ def tasks_of(
 def _lookup_of(key: str, piece: Piece, entry: TensorEntry) -> Lookup:
     cell, *_ = entry.chunks_near(piece.offsets, [side.stop for side in piece.box])
     if (cell.offsets, cell.sizes) != (piece.offsets, piece.values.shape):
-        raise _not_whole(key)
+        raise not_whole(key)
     assert isinstance(cell.place, Lookup)
     return cell.place
 
 
-def write_pieces(location: Location, tasks: Sequence[Task]) -> Written:
+def write_pieces(location: Location, tasks: Sequence[Task], save: Save) -> Written:
     """Write the pieces as raw little-endian values, and then their index."""
     listed: list[tuple[str, Chunk]] = []
     indexed: dict[Lookup, Extent] = {}
@@ -138,9 +126,11 @@ def write_pieces(location: Location, tasks: Sequence[Task]) -> Written:
 
     def write(file: IO[bytes]) -> None:
         nonlocal index
-        for key, (offsets, values), lookup in tasks:
-            raw = values.cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data
-            extent = append(file, raw)
+        bar = save.bar(sum(task.piece.values.nbytes for task in tasks))
+        for key, (offsets, values), lookup in with_progress(
+            tasks, bar, lambda t: t.piece.values.nbytes
+        ):
+            extent = append(file, host_bytes(values).numpy().data)
             if lookup is None:
                 listed.append((key, Chunk(offsets, tuple(values.shape), extent)))
             else:
@@ -148,7 +138,7 @@ def write_pieces(location: Location, tasks: Sequence[Task]) -> Written:
         if indexed:
             index = append(file, index_bytes(indexed))
 
-    if location.is_local and not _is_visible(location.parent, location.parent.is_dir):
+    if location.is_local and not is_visible(location.parent, location.parent.is_dir):
         raise _not_shared(location.parent)
     if tasks:
         write_file(location, write)
@@ -164,7 +154,7 @@ def _commit(
     folder, rest = transaction.folder, f"{transaction.save_id}.rest.pt"
     manifest = manifest_of(snapshot, on_grids, rest, written)
     write_file(folder / rest, lambda file: file.write(snapshot.rest))
-    if not _is_visible(folder, lambda: manifest.files.keys() <= set(folder.names())):
+    if not is_visible(folder, lambda: manifest.files.keys() <= set(folder.names())):
         unseen = manifest.files.keys() - set(folder.names())
         raise _not_shared(folder / min(unseen, default=""))
     transaction.commit(manifest.to_bytes(), manifest.files)
@@ -187,7 +177,7 @@ def manifest_of(
             bytes_on_grids += own.index_extent.start - listed_bytes
     # A cell has one writer, so the right total means that none is missing.
     if bytes_on_grids != sum(entry.nbytes for entry in on_grids.values()):
-        raise _not_whole("a sharded tensor")
+        raise not_whole("a sharded tensor")
     tensors = {}
     for key, held in snapshot.tensors.items():
         if key in on_grids:
@@ -195,27 +185,10 @@ def manifest_of(
             continue
         tensors[key] = TensorEntry(held.dtype, tuple(held.shape), tuple(chunks.get(key, ())))
         if not covers_once(tensors[key].listed, tensors[key].shape):
-            raise _not_whole(key)
+            raise not_whole(key)
     extent = Extent(rest, 0, len(snapshot.rest), zlib.crc32(snapshot.rest))
     indexes = [own.index_extent for own in written]
     return Manifest(extent, tensors, files, indexes, snapshot.summary | {"saved_at": time.time()})
-
-
-def _is_visible(folder: Location, look: Callable[[], bool]) -> bool:
-    """What another host has made may take a moment to show."""
-
-    def look_afresh() -> bool:
-        folder.refresh()
-        return look()
-
-    return look() or becomes_true(look_afresh)
-
-
-def _not_whole(key: str) -> CheckpointError:
-    return CheckpointError(
-        f"The ranks' pieces of {key} do not make one whole tensor. Every rank must put the "
-        "same sharded tensors in a checkpoint, also in on_save_checkpoint."
-    )
 
 
 def _not_shared(location: Location) -> CheckpointError:

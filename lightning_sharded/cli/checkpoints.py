@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_sharded.checkpoint.export.hugging_face import SHARD_BYTES, write_hugging_face
 from lightning_sharded.checkpoint.export.plain import load_full_checkpoint, write_plain
 from lightning_sharded.checkpoint.export.safetensors import write_safetensors
+from lightning_sharded.checkpoint.file.index import read_index
 from lightning_sharded.checkpoint.format.manifest import DTYPES, MANIFEST
 from lightning_sharded.checkpoint.read import (
     has_nan,
@@ -86,9 +87,12 @@ def _export(options: argparse.Namespace) -> None:
 
 def _inspect(options: argparse.Namespace) -> None:
     location = locate(Location.of(options.checkpoint))
-    ours = (location / MANIFEST).is_file()
-    if ours:  # The manifest says it all, so nothing is unpickled.
-        manifest = read_manifest(location)
+    if location.is_file():
+        folder, manifest = location.parent, read_index(location)
+    else:
+        folder = location
+        manifest = read_manifest(location) if (location / MANIFEST).is_file() else None
+    if manifest is not None:  # It says it all, so nothing is unpickled.
         facts = manifest.summary
         sizes = [(key.partition("/")[0], entry.nbytes) for key, entry in manifest.tensors.items()]
     else:
@@ -101,13 +105,13 @@ def _inspect(options: argparse.Namespace) -> None:
     for label, part in (("weights", "state_dict"), ("optimizer state", "optimizer_states")):
         own = [size for key, size in sizes if key == part]
         print(f"{label}: {sum(own) / 1e6:,.1f} MB in {len(own)} tensors")
-    if ours:
+    if manifest is not None:
         try:
-            with_nan = verify(location, manifest)
+            with_nan = verify(folder, manifest)
         except CheckpointError:
             print("whole: no")
             raise
-    print("whole: yes" if ours else "whole: it opens, and has no checksums to say more")
+    print("whole: yes" if manifest else "whole: it opens, and has no checksums to say more")
     if weights := sorted(key for key in with_nan if key.startswith("state_dict/")):
         print(f"NaN: in {len(weights)} of the weights and buffers, such as {weights[0]}")
 

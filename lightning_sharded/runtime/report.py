@@ -92,6 +92,5 @@ def describe_loading(path: object, class_name: str) -> str:
     return (
         f"sharded2d: {path} is a folder. Pass it as ckpt_path, or to lightning_sharded."
         f"load_from_checkpoint({class_name}, path), in place of {class_name}.load_from_checkpoint. "
-        "For plain files, use `lightning-sharded export`, or "
-        "plugins=[ShardedCheckpointIO(single_file=True)]."
+        "For a plain file, use `lightning-sharded export`."
     )

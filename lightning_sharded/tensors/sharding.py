@@ -1,7 +1,7 @@
 """Where a rank's shard lies in its whole tensor."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -28,6 +28,13 @@ class Piece(NamedTuple):
         """The index of this piece in the whole tensor."""
         sizes = self.values.shape
         return tuple(slice(o, o + n) for o, n in zip(self.offsets, sizes, strict=True))
+
+
+@lru_cache(maxsize=2**16)
+def _first_holder(layout: Layout, roles: tuple[Role, ...], rank: int) -> int:
+    for role in roles:
+        rank = layout.members(role, rank)[0]
+    return rank
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,12 @@ class Sharding:
         for role in self.roles:
             ranks = [member for rank in ranks for member in self.layout.members(role, rank)]
         return ranks
+
+    def is_same_copy(self, rank: int) -> bool:
+        """Whether that rank is among the `holders`."""
+        return _first_holder(self.layout, tuple(self.roles), rank) == _first_holder(
+            self.layout, tuple(self.roles), self.rank
+        )
 
     def _position(self, role: Role | None) -> tuple[int, int]:
         """This rank's index among those that divide the tensor in this role, and their number."""

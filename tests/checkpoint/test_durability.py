@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+import zipfile
 import zlib
 from functools import partial
 from itertools import count
@@ -37,6 +38,8 @@ from tests.models import Language, adamw, tokens, vectors
 from tests.saving import Sharded, Stamped, save_after, save_with, train_stamped, whole_step
 
 FILE_EVENTS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir"}
+FOLDER = {"single_file": False}
+both_kinds = pytest.mark.parametrize("kind", [{}, FOLDER], ids=["file", "folder"])
 
 
 def step_that_last_finds():
@@ -54,23 +57,25 @@ def step_that_last_finds():
     return path and whole_step(path)
 
 
+@both_kinds
 @pytest.mark.parametrize(
     ("before", "victim"),
     [
-        ("ours", 0),
-        ("ours", 1),
+        ("its kind", 0),
+        ("its kind", 1),
+        pytest.param("the other kind", 0, marks=pytest.mark.extended),
         pytest.param("nothing", 0, marks=pytest.mark.slow),
-        pytest.param("a file", 0, marks=pytest.mark.slow),
     ],
 )
-def test_kill_at_each_point_of_a_save(before, victim):
+def test_kill_at_each_point_of_a_save(before, victim, kind):
     if before != "nothing":
-        launch("2x1" if before == "ours" else None, partial(train_stamped, steps=1))
+        earlier = kind if before == "its kind" else {} if kind else FOLDER
+        launch("2x1", partial(train_stamped, steps=1, **earlier))
     os.makedirs("saves", exist_ok=True)
     shutil.copytree("saves", "pristine")
 
     def scenario(run, point):
-        trainer = run.trainer(max_steps=2)
+        trainer = run.trainer(max_steps=2, plugins=[ShardedCheckpointIO(**kind)])
         trainer.fit(Stamped(), run.loader(vectors()))
         events = count()
 
@@ -96,15 +101,16 @@ def test_kill_at_each_point_of_a_save(before, victim):
             break
         assert ends[victim].kind == "killed" and ends[1 - victim].kind != "hang"
         if point % 4 == 3:
-            launch("1x1", partial(train_stamped, steps=1))
+            launch("1x1", partial(train_stamped, steps=1, **kind))
             assert os.listdir("saves") == ["last.ckpt"]
-            assert len(os.listdir("saves/last.ckpt")) == 3
+            assert not kind or len(os.listdir("saves/last.ckpt")) == 3
     old = None if before == "nothing" else 1
     assert found == [old] * found.count(old) + [2] * found.count(2)
     assert found[0] == old and found[-1] == 2
 
 
-def test_rank_lost_during_a_background_save_leaves_none_waiting():
+@both_kinds
+def test_rank_lost_during_a_background_save_leaves_none_waiting(kind):
     def scenario(run):
         def die_in_the_save(frame, event, _):
             if frame.f_code.co_name == "gather_to_first":
@@ -113,7 +119,7 @@ def test_rank_lost_during_a_background_save_leaves_none_waiting():
 
         if run.rank == 3:
             threading.setprofile(die_in_the_save)
-        trainer = run.trainer(max_steps=1, plugins=[ShardedCheckpointIO(async_save=True)])
+        trainer = run.trainer(max_steps=1, plugins=[ShardedCheckpointIO(async_save=True, **kind)])
         trainer.fit(Stamped(), run.loader(vectors()))
         trainer.save_checkpoint("a.ckpt")
         if run.rank == 0:  # It trains on, while rank 1 waits for the save before it leaves.
@@ -125,7 +131,8 @@ def test_rank_lost_during_a_background_save_leaves_none_waiting():
 
 
 @pytest.mark.slow
-def test_a_hundred_random_kills():
+@both_kinds
+def test_a_hundred_random_kills(kind):
     seeds, step = random.Random(0), 0
     for _ in range(100):
         victim, delay, background = seeds.randrange(4), seeds.uniform(0, 0.6), seeds.random() < 0.5
@@ -136,7 +143,9 @@ def test_a_hundred_random_kills():
                     if run.rank == victim:
                         threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
-            train_stamped(run, 10**6, [Kills()], "last", width=20_000, async_save=background)
+            train_stamped(
+                run, 10**6, [Kills()], "last", width=20_000, async_save=background, **kind
+            )
 
         assert "hang" not in [end.kind for end in outcomes("2x2", scenario)]
         if step or os.path.exists("saves/last.ckpt"):
@@ -149,6 +158,11 @@ def flip(file, position=None):
     data = bytearray(file.read_bytes())
     data[len(data) // 2 if position is None else position] ^= 1
     file.write_bytes(data)
+
+
+def flip_in(file, name):
+    record = zipfile.ZipFile(file).getinfo(f"archive/{name}")
+    flip(file, record.header_offset + record.file_size)
 
 
 @pytest.mark.parametrize(
@@ -165,16 +179,32 @@ def flip(file, position=None):
         ("*.rest.pt", flip),
         ("manifest.json", flip),
         ("manifest.json", Path.unlink),
+        ("", partial(flip, position=100)),
+        ("", partial(flip_in, name="sharded2d/checksums")),
+        ("", partial(flip_in, name="sharded2d/index.json")),
+        ("", partial(flip_in, name="sharded2d/rest.pt")),
+        ("", lambda file: os.truncate(file, file.stat().st_size - 50)),
     ],
-    ids=["flipped", "index", "truncated", "missing", "foreign", "rest", "manifest", "no manifest"],
+    ids=[
+        "flipped",
+        "index",
+        "truncated",
+        "missing",
+        "foreign",
+        "rest",
+        "manifest",
+        "no manifest",
+        *(f"{part} of a file" for part in ("tensor", "checksums", "index", "rest", "end")),
+    ],
 )
 def test_damage_is_named_on_all_ranks_before_any_weight_changes(pattern, damage):
     def save(run):
-        save_after(run, Language(adamw), 1)
-        save_after(run, Language(adamw), 2, "other.ckpt")
+        for steps, path in ((1, "saved.ckpt"), (2, "other.ckpt")):
+            io = ShardedCheckpointIO(single_file=not pattern)
+            save_after(run, Language(adamw), steps, path, plugins=[io])
 
     launch("2x1", save)
-    file = next(Path("saved.ckpt").glob(pattern))
+    file = next(Path("saved.ckpt").glob(pattern)) if pattern else Path("saved.ckpt")
     damage(file)
 
     def scenario(run):
@@ -190,7 +220,7 @@ def test_damage_is_named_on_all_ranks_before_any_weight_changes(pattern, damage)
 
 
 def test_newer_format_is_refused_and_a_resaved_manifest_is_not():
-    launch("1x1", partial(train_stamped, steps=1))
+    launch("1x1", partial(train_stamped, steps=1, **FOLDER))
     file = Path("saves/last.ckpt/manifest.json")
     manifest = json.loads(file.read_text())
     file.write_text(json.dumps(manifest, indent=2), encoding="utf-8-sig", newline="\r\n")
@@ -201,7 +231,9 @@ def test_newer_format_is_refused_and_a_resaved_manifest_is_not():
 
 
 def test_shape_that_no_tensor_can_have_is_damage():
-    ShardedCheckpointIO().save_checkpoint({"state_dict": {"empty": torch.zeros(0, 1, 1)}}, "a.ckpt")
+    ShardedCheckpointIO(**FOLDER).save_checkpoint(
+        {"state_dict": {"empty": torch.zeros(0, 1, 1)}}, "a.ckpt"
+    )
     file = Path("a.ckpt/manifest.json")
     manifest = json.loads(file.read_text())
     manifest["tensors"]["state_dict/empty"]["shape"] = [0, 2**61, 2**61]
@@ -212,18 +244,19 @@ def test_shape_that_no_tensor_can_have_is_damage():
         load_full_checkpoint("a.ckpt")
 
 
-@pytest.mark.parametrize("io", [{}, {"async_save": True}, {"single_file": True}], ids=str)
-def test_full_disk_raises_on_all_ranks_and_keeps_the_previous_checkpoints(io):
+@both_kinds
+@pytest.mark.parametrize(("rank", "async_save"), [(0, False), (1, False), (1, True)])
+def test_full_disk_raises_on_all_ranks_and_keeps_the_previous_checkpoints(rank, async_save, kind):
     def scenario(run):
         class FillsDisk(Callback):
             def on_train_batch_start(self, trainer, *_):
-                if trainer.global_step == 2 and run.rank == (0 if "single_file" in io else 1):
+                if trainer.global_step == 2 and run.rank == rank:
                     trainer.strategy.checkpoint_io.teardown()
                     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
                     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
         top = ModelCheckpoint("saves", "{step}", save_last=True, every_n_train_steps=1)
-        train_stamped(run, 5, [FillsDisk(), top], width=1000, **io)
+        train_stamped(run, 5, [FillsDisk(), top], width=1000, async_save=async_save, **kind)
 
     assert_refused("2x1", scenario, "File too large", "saves/")
     assert sorted(os.listdir("saves")) == ["last.ckpt", "step=2.ckpt"]
@@ -242,7 +275,7 @@ def test_unwritable_path_and_foreign_folder_are_left_alone():
 
 def test_folder_that_ranks_do_not_share_is_found_at_the_save():
     def scenario(run):
-        trainer = run.trainer(max_steps=1)
+        trainer = run.trainer(max_steps=1, plugins=[ShardedCheckpointIO(**FOLDER)])
         trainer.fit(Stamped(), run.loader(vectors()))
         os.mkdir(f"node{run.rank}")
         os.chdir(f"node{run.rank}")
@@ -252,17 +285,18 @@ def test_folder_that_ranks_do_not_share_is_found_at_the_save():
 
 
 @pytest.mark.parametrize("save_last", [True, "link"])
-def test_async_save_with_top_k_and_last(save_last):
+@both_kinds
+def test_async_save_with_top_k_and_last(save_last, kind):
     def scenario(run):
         problems, busy = [], []
 
         def slow_disk_and_audit(event, arguments):
             in_background = threading.current_thread() is not threading.main_thread()
-            if event == "open" and str(arguments[0]).endswith(".bin") and in_background:
+            if event == "open" and str(arguments[0]).endswith((".bin", "/file")) and in_background:
                 time.sleep(0.3)
             if event == "os.rename" and os.path.basename(arguments[0]).startswith("step="):
                 # The one that goes is the third of three: its successor is there already.
-                if len(list(Path("saves").glob("step=*/manifest.json"))) != 3:
+                if len(list(Path("saves").glob("step=*/manifest.json" if kind else "step=*"))) != 3:
                     problems.append(f"{arguments[0]} went early")
                 if os.path.realpath("saves/last.ckpt") == arguments[0]:
                     problems.append("the link dangles")
@@ -283,7 +317,7 @@ def test_async_save_with_top_k_and_last(save_last):
             save_last=save_last,
             every_n_train_steps=1,
         )
-        steps = train_stamped(run, 5, [SeesWriter(), top], async_save=True)
+        steps = train_stamped(run, 5, [SeesWriter(), top], async_save=True, **kind)
         return problems, all(busy), Path(top.best_model_path).name, steps
 
     assert launch("2x1", scenario) == [([], save_last is True, "step=5.ckpt", 5)] * 2
@@ -338,33 +372,42 @@ def test_loading_runs_no_code_unless_trusted():
 
 
 @pytest.mark.parametrize("folder", ["my runs/été [1]*", "runs/gpt::v2"])
-def test_odd_characters_in_paths(folder):
+@both_kinds
+def test_odd_characters_in_paths(folder, kind):
     def scenario(run):
         top = ModelCheckpoint(folder, "{step} $x", every_n_train_steps=1)
-        train_stamped(run, 2, [top])
+        train_stamped(run, 2, [top], **kind)
         saved = os.listdir(folder)
-        return saved, train_stamped(run, 3, [top], ckpt_path=top.best_model_path)
+        return saved, train_stamped(run, 3, [top], ckpt_path=top.best_model_path, **kind)
 
     assert launch("2x1", scenario)[0] == (["step=2 $x.ckpt"], 3)
     assert whole_step(f"{folder}/step=3 $x.ckpt") == 3
 
 
-def test_sharded_tensor_that_only_one_rank_saves_is_whole_in_the_checkpoint():
+@both_kinds
+def test_sharded_tensor_that_only_one_rank_saves_is_whole_in_the_checkpoint(kind):
     class Lopsided(Language):
         def on_save_checkpoint(self, checkpoint):
             if self.trainer.is_global_zero:
                 checkpoint["copy"] = self.net.embed.weight.detach().clone()
 
-    weights = launch("2x1", lambda run: save_after(run, Lopsided(), 1))[0]["weights"]
+    weights = launch(
+        "2x1", lambda run: save_after(run, Lopsided(), 1, plugins=[ShardedCheckpointIO(**kind)])
+    )[0]["weights"]
     assert torch.equal(load_full_checkpoint("saved.ckpt")["copy"], weights["net.embed.weight"])
 
 
-def test_dtensor_of_the_users_own_that_only_one_rank_saves_is_refused():
+@both_kinds
+def test_dtensor_of_the_users_own_that_only_one_rank_saves_is_refused(kind):
     class Lopsided(Language):
         def on_save_checkpoint(self, checkpoint):
             if self.trainer.is_global_zero:
                 mesh = self.device_mesh["data_parallel"]
                 checkpoint["copy"] = DTensor.from_local(torch.ones(2), mesh, [Shard(0)])
 
-    assert_refused("2x1", lambda run: save_after(run, Lopsided(), 1), "pieces of copy")
+    assert_refused(
+        "2x1",
+        lambda run: save_after(run, Lopsided(), 1, plugins=[ShardedCheckpointIO(**kind)]),
+        "pieces of copy",
+    )
     assert os.listdir() == []

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -49,7 +48,7 @@ def with_notes_of_0_4_0():
         del description["fp32_modules"], description["buffers"]
         if description["adapters"]:
             del description["adapters"]["layers"], description["adapters"]["trainable"]
-    shutil.rmtree("last.ckpt")
+    Path("last.ckpt").unlink()
     torch.save(checkpoint, "last.ckpt")
 
 

@@ -76,7 +76,7 @@ def test_nan_counts_only_in_trained_weights_that_are_saved():
         fabric.save("a.ckpt", {"good": good, "bad": bad})
 
     assert_refused("2x1", scenario, "bad.down_proj.bias has NaN")
-    assert Path("a.ckpt/manifest.json").exists()
+    assert Path("a.ckpt").is_file()
 
 
 def test_saves_on_a_slow_disk_get_names_of_their_own():
@@ -133,7 +133,8 @@ def test_background_save_that_fails_as_python_exits_sets_the_status():
     assert end.returncode == 1 and b"could not save" in end.stderr
 
 
-def test_first_save_on_nfs_whose_clients_remember_missing_names():
+@pytest.mark.parametrize("single_file", [False, True])
+def test_first_save_on_nfs_whose_clients_remember_missing_names(single_file):
     """As there, a missing name stays missing on a host until its folder is opened."""
 
     def scenario(run):
@@ -150,13 +151,13 @@ def test_first_save_on_nfs_whose_clients_remember_missing_names():
 
         os.stat = cached_stat
         sys.addaudithook(revalidate)
-        train_stamped(run, 1)
+        train_stamped(run, 1, single_file=single_file)
 
     launch("2x1", scenario)
     assert whole_step("saves/last.ckpt") == 1
 
 
-def test_mounted_bucket_is_refused_before_the_first_step():
+def test_folder_on_a_mounted_bucket_is_refused_before_the_first_step():
     class Fails(Callback):
         def on_train_start(self, *_):
             raise AssertionError("Training has begun.")
@@ -169,7 +170,9 @@ def test_mounted_bucket_is_refused_before_the_first_step():
         sys.addaudithook(refuse_folders)
         train_stamped(run, 2, callbacks, **io)
 
-    assert_refused("2x1", partial(scenario, callbacks=[Fails()]), "mounted bucket", "gs://")
+    assert_refused(
+        "2x1", partial(scenario, callbacks=[Fails()], single_file=False), "mounted bucket", "gs://"
+    )
     assert os.listdir() == []
-    launch("2x1", partial(scenario, single_file=True))
+    launch("2x1", scenario)
     assert whole_step("saves/last.ckpt") == 2

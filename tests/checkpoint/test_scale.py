@@ -14,8 +14,9 @@ from lightning.pytorch import seed_everything
 
 from benchmarks import scale
 from benchmarks.launch import results_of
-from lightning_sharded import load_full_checkpoint
+from lightning_sharded import ShardedCheckpointIO, load_full_checkpoint
 from lightning_sharded.checkpoint.format.grid import cells_in, grid_of, shape_of
+from lightning_sharded.checkpoint.saving import Save
 from lightning_sharded.checkpoint.snapshot import Held, Snapshot, take_snapshot
 from lightning_sharded.checkpoint.storage.files import MOST_OPEN_ON_A_RANK
 from lightning_sharded.checkpoint.storage.location import Location
@@ -53,7 +54,7 @@ def test_cells_of_a_grid_are_the_pieces_of_the_ranks(layout):
 def test_save_lists_no_sharded_chunk_and_a_rank_resumes_from_its_own_file():
     def save(run):
         seed_everything(0)
-        save_after(run, Language(adamw), 1)
+        save_after(run, Language(adamw), 1, plugins=[ShardedCheckpointIO(single_file=False)])
 
     launch("2x2", save)
     tensors = json.loads(Path("saved.ckpt/manifest.json").read_text())["tensors"]
@@ -98,7 +99,9 @@ def save_as_many_ranks(weights, layout, folder):
         snapshot = Snapshot(tensors, first.rest, {})
         entries = entries or entries_on_grids(snapshot, tensors)
         file = Location.of(f"{folder}/{save}.rank{rank}.bin")
-        written.append(write_pieces(file, tasks_of(rank, snapshot, entries, dealt=())))
+        written.append(
+            write_pieces(file, tasks_of(rank, snapshot, entries, dealt=()), Save(file, None))
+        )
     Path(folder, f"{save}.rest.pt").write_bytes(first.rest)
     manifest = manifest_of(first, entries, f"{save}.rest.pt", written)
     Path(folder, "manifest.json").write_bytes(manifest.to_bytes())

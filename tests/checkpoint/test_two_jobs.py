@@ -47,6 +47,8 @@ CASES = [
     ("folder", "folder", "nothing"),
     ("folder", "nothing", "folder"),
     ("folder", "nothing", "nothing"),
+    ("file", "file", "file"),
+    ("file", "file", "nothing"),
 ]
 
 
@@ -70,7 +72,7 @@ def test_save_at_each_point_of_a_load(before, after):
 
 
 def test_three_trainers_race_for_last_and_top_k():
-    jobs = [("2x1", {}), ("1x1", {"async_save": True}), ("1x1", {"single_file": True})]
+    jobs = [("2x1", {}), ("1x1", {"async_save": True}), ("1x1", {"single_file": False})]
     everyone_is_ready = multiprocessing.Barrier(4)
 
     class StartsTogether(Callback):
@@ -128,8 +130,9 @@ def open_checkpoint_files():
     return [link for link in links if "last.ckpt" in link]
 
 
-def test_resume_outlives_the_files_and_then_closes_them():
-    train_another_job("saves", OLD)
+@pytest.mark.parametrize("single_file", [False, True])
+def test_resume_outlives_the_files_and_then_closes_them(single_file):
+    train_another_job("saves", OLD, single_file=single_file)
 
     def scenario(run):
         step = resumed_step(run, PATH, ReplacedAfterOpening(other, "saves"))
@@ -141,7 +144,7 @@ def test_resume_outlives_the_files_and_then_closes_them():
 
 
 def test_with_few_descriptors_a_load_works_or_says_that_it_was_replaced():
-    train_another_job("saves", OLD)
+    train_another_job("saves", OLD, single_file=False)
 
     class FewDescriptors(ReplacedAfterOpening):
         def setup(self, stage):

@@ -81,7 +81,7 @@ def test_users_own_class_and_own_lightning_cli():
     options += ["--trainer.plugins.async_save=true"]
     saved = "lightning_logs/version_0/checkpoints/epoch=0-step=2.ckpt"
     assert "layout 1x2" in run(sys.executable, "mine.py", "fit", *options, f"--ckpt_path={saved}")
-    assert Path("lightning_logs/version_1/checkpoints/epoch=1-step=6.ckpt").is_dir()
+    assert Path("lightning_logs/version_1/checkpoints/epoch=1-step=6.ckpt").is_file()
     assert load_full_checkpoint("at exit.ckpt")["global_step"] == 6
 
 

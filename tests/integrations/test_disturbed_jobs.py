@@ -32,7 +32,7 @@ def _scontrol(_work_in_a_scratch_folder):
 
 
 def draw_saves(draw):
-    io = {"async_save": draw.random() < 0.5, "single_file": draw.random() < 0.2}
+    io = {"async_save": draw.random() < 0.5, "single_file": draw.random() < 0.6}
     return {"io": io, "every": draw.randint(1, 3)}
 
 

@@ -215,7 +215,7 @@ def test_last_is_what_the_requeue_signal_saved_unless_another_run_did():
 @pytest.mark.one_engine_will_do
 def test_slurm_requeue_saves_between_windows_and_the_next_job_goes_on():
     # It stands in for SLURM's command, and notes whether the checkpoint was whole by then.
-    Path("scontrol").write_text('#!/bin/sh\nls hpc_ckpt_1.ckpt/manifest.json > "$1 $2"\n')
+    Path("scontrol").write_text('#!/bin/sh\nls hpc_ckpt_1.ckpt > "$1 $2"\n')
     Path("scontrol").chmod(0o755)
 
     def scenario(run, callbacks=()):
@@ -230,7 +230,7 @@ def test_slurm_requeue_saves_between_windows_and_the_next_job_goes_on():
 
     expected = reference(scenario)
     launch("2x1", lambda run: scenario(run, [Signalled(signal.SIGUSR1)]))
-    assert "manifest.json" in Path("requeue 77").read_text()
+    assert "hpc_ckpt_1.ckpt" in Path("requeue 77").read_text()
     resumed = launch("3x1", scenario)[0]
     assert_close(resumed["losses"], expected["losses"][4:])
     assert_close(resumed["weights"], expected["weights"])

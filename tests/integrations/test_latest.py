@@ -100,7 +100,7 @@ def test_copy_of_a_run_resumes_from_its_newest_checkpoint():
     folder = Path("saves::v2").absolute()
     first_step(steps=4, requeue_at=1, every=4, folder=folder, name="{epoch}-last")
     shutil.move("hpc_ckpt_1.ckpt", "elsewhere")
-    shutil.copytree("elsewhere", "hpc_ckpt_1.ckpt", copy_function=shutil.copyfile)
+    shutil.copyfile("elsewhere", "hpc_ckpt_1.ckpt")
     Path("hpc_ckpt_9.ckpt").write_text("another run's, which does not open")
     assert first_step(folder=folder, name="{epoch}-last") == 4
 

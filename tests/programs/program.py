@@ -1,10 +1,10 @@
 """One program: a model, an optimizer, some idioms and a layout, all drawn from a seed."""
 
 import random
-import shutil
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -243,7 +243,7 @@ class Program:
                 layout, partial(self.fit, epochs=epochs, name="sharded", ranks=ranks), seconds=90
             )
             assert_same_results(found, expected)
-        shutil.rmtree("sharded.ckpt", ignore_errors=True)
+        Path("sharded.ckpt").unlink(missing_ok=True)
 
 
 def assert_same_results(by_rank, expected):

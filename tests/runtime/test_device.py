@@ -109,7 +109,7 @@ def test_resume_is_bit_exact_with_dropout_and_moves_to_the_cpu():
     assert_close(launch("3x1", resume, accelerator="cpu")[0]["weights"], expected, 0)
 
 
-@pytest.mark.parametrize("io", [{"async_save": True}, {"single_file": True}], ids=str)
+@pytest.mark.parametrize("io", [{"async_save": True}, {"single_file": False}], ids=str)
 def test_save_holds_the_weights_of_its_own_step(io):
     def scenario(run):
         train_stamped(run, 3, **io)

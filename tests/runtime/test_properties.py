@@ -75,7 +75,7 @@ def test_any_run_that_is_cut_in_two_is_the_reference(seed):
         )
         assert_identical(others, [first] * len(others))
         legs.append(first)
-    shutil.rmtree("5.ckpt")
+    Path("5.ckpt").unlink()
     expected = reference(partial(leg, steps=5))
     for key in ("losses", "grads"):
         assert_close(legs[0][key] + legs[1][key], expected[key])

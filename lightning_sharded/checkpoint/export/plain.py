@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from lightning_sharded.checkpoint.names import canonical
-from lightning_sharded.checkpoint.optimizer_keys import names_to_ids
+from lightning_sharded.checkpoint.optimizer_keys import with_ids
 from lightning_sharded.checkpoint.read import LOAD_ATTEMPTS, open_checkpoint
-from lightning_sharded.checkpoint.storage.commit import Transaction
+from lightning_sharded.checkpoint.storage.commit import Transaction, naming_the_file
 from lightning_sharded.checkpoint.storage.files import CheckpointReplacedError, replaced
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.stored import with_all_loaded
@@ -55,13 +55,6 @@ def load_full_checkpoint(
     raise replaced(location)
 
 
-def with_ids(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Key the checkpoint's optimizer state by id, as stock Lightning does, and return it."""
-    if "optimizer_states" in checkpoint:
-        checkpoint["optimizer_states"] = [names_to_ids(s) for s in checkpoint["optimizer_states"]]
-    return checkpoint
-
-
 def weights_under(path: str, state: dict[str, Any]) -> dict[str, Unread]:
     """Return a submodule's tensors, named without its path. Tied ones share their `read`."""
     prefix = f"{path}." if path else ""
@@ -90,6 +83,8 @@ def write_single_file(target: Location, write: Callable[[IO[bytes]], object]) ->
     """Have `write` fill a new file, which then replaces `target` atomically."""
     transaction = Transaction(target, single_file=True)
     try:
-        transaction.commit_file(write)
+        with naming_the_file(transaction.draft), transaction.new_file() as file:
+            write(file)
+        transaction.commit_draft()
     finally:
         transaction.close()

@@ -16,6 +16,7 @@ class Extent(NamedTuple):
     start: int
     length: int
     crc32: int
+    seed: int = 0  # the checksum that this one goes on from
 
 
 class Lookup(NamedTuple):
@@ -25,6 +26,18 @@ class Lookup(NamedTuple):
     tensor: int  # its number among the tensors that have a grid
     first_element: int  # of the chunk, in the flattened tensor
     length: int
+
+
+class Box(NamedTuple):
+    """A part of a whole tensor."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """What takes it from the whole tensor."""
+        return tuple(slice(o, o + n) for o, n in zip(self.offsets, self.sizes, strict=True))
 
 
 class Chunk(NamedTuple):
@@ -43,7 +56,7 @@ def flat_position(offsets: Sequence[int], shape: Sequence[int]) -> int:
     return position
 
 
-def covers_once(chunks: Sequence[Chunk], shape: tuple[int, ...]) -> bool:
+def covers_once(chunks: Sequence[Chunk | Box], shape: tuple[int, ...]) -> bool:
     """Whether the chunks cover a tensor of this shape, with no overlap.
 
     Boxes tile a box if their corners, with alternating signs, cancel but for its own.

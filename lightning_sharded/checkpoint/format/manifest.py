@@ -81,7 +81,7 @@ class Manifest:
             fields: dict[str, Any] = {"dtype": str(entry.dtype).removeprefix("torch.")}
             fields["shape"] = entry.shape
             if entry.on_grid is None:
-                fields["chunks"] = [[c.offsets, c.sizes, *c.place] for c in entry.listed]
+                fields["chunks"] = [[c.offsets, c.sizes, *c.place[:4]] for c in entry.listed]
             else:
                 fields["grid"] = grids.setdefault(entry.on_grid.grid, len(grids))
                 fields["first_rank"] = entry.on_grid.first_rank
@@ -89,8 +89,8 @@ class Manifest:
         body = {
             "summary": self.summary,
             "files": self.files,
-            "rest": dict(zip(Extent._fields, self.rest, strict=True)),
-            "indexes": self.indexes,
+            "rest": dict(zip(Extent._fields, self.rest[:4], strict=False)),
+            "indexes": [index and index[:4] for index in self.indexes],
             "grids": list(grids),
             "tensors": tensors,
         }
@@ -108,10 +108,7 @@ def parse_manifest(data: bytes, location: str) -> Manifest:
         if body.pop("format") != FORMAT:
             raise ValueError("it is some other program's")
         if (version := body.pop("version")) > VERSION:
-            raise CheckpointError(
-                f"{location} has format version {version}, and this release reads up to version "
-                f"{VERSION}. Upgrade lightning_sharded."
-            )
+            raise too_new(location, version, VERSION)
         if body.pop("crc32") != _checksum(body) or version not in range(1, VERSION + 1):
             raise ValueError("its checksum is wrong")
         if version == 1:  # It lists every chunk.
@@ -122,8 +119,16 @@ def parse_manifest(data: bytes, location: str) -> Manifest:
         raise CheckpointError(f"{location} is damaged: {reason}.") from None
 
 
+def too_new(location: object, version: int, known: int) -> CheckpointError:
+    """Return the error for a checkpoint of a later format version."""
+    return CheckpointError(
+        f"{location} has format version {version}, and this release reads up to version "
+        f"{known}. Upgrade lightning_sharded."
+    )
+
+
 def _manifest(body: dict[str, Any]) -> Manifest:
-    files = {name: _count(size) for name, size in body["files"].items()}
+    files = {name: checked_count(size) for name, size in body["files"].items()}
     if strays := [name for name in files if not OWN_FILE.fullmatch(name)]:
         raise ValueError(f"it names the file {strays[0]!r}")
     indexes = [None if index is None else _extent(files, *index) for index in body["indexes"]]
@@ -133,8 +138,8 @@ def _manifest(body: dict[str, Any]) -> Manifest:
     entries = body["tensors"]
     on_grids = {}
     for number, key in enumerate(sorted(key for key in entries if "grid" in entries[key])):
-        grid = grids[_count(entries[key]["grid"])]
-        on_grids[key] = OnGrid(grid, _count(entries[key]["first_rank"]), number)
+        grid = grids[checked_count(entries[key]["grid"])]
+        on_grids[key] = OnGrid(grid, checked_count(entries[key]["first_rank"]), number)
     tensors = {key: _entry(key, entry, files, on_grids.get(key)) for key, entry in entries.items()}
     # A load allocates a tensor before it reads the indexes, which would show a wrong shape.
     if sum(entry.nbytes for entry in tensors.values()) > sum(files.values()):
@@ -147,37 +152,48 @@ def _checksum(body: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(body, sort_keys=True).encode())
 
 
-def _count(value: object) -> int:
+def checked_count(value: object) -> int:
+    """Return the value, or raise a ValueError if it is no size."""
     if type(value) is not int or not 0 <= value < 2**62:
         raise ValueError(f"{value!r} is not a size")
     return value
 
 
 def _run(numbers: list[int]) -> Run:
-    run = Run(*map(_count, numbers))
+    run = Run(*map(checked_count, numbers))
     if not (run.intervals and run.size):
         raise ValueError("a grid has an empty run")
     return run
 
 
 def _extent(files: dict[str, int], file: str, start: int, length: int, crc32: int) -> Extent:
-    if _count(start) + _count(length) > files[file]:
+    if checked_count(start) + checked_count(length) > files[file]:
         raise ValueError(f"a range lies beyond the end of {file}")
-    return Extent(file, start, length, _count(crc32))
+    return Extent(file, start, length, checked_count(crc32))
+
+
+def dtype_and_shape(key: str, entry: dict[str, Any]) -> tuple[torch.dtype, tuple[int, ...]]:
+    """Return those of a tensor's entry, or raise a ValueError if no tensor can have them."""
+    dtype, shape = DTYPES[entry["dtype"]], tuple(map(checked_count, entry["shape"]))
+    if math.prod(max(size, 1) for size in shape) * dtype.itemsize >= 2**63:
+        raise ValueError(f"no tensor can have the shape of {key}")
+    return dtype, shape
 
 
 def _entry(
     key: str, entry: dict[str, Any], files: dict[str, int], on_grid: OnGrid | None
 ) -> TensorEntry:
-    dtype, shape = DTYPES[entry["dtype"]], tuple(map(_count, entry["shape"]))
-    if math.prod(max(size, 1) for size in shape) * dtype.itemsize >= 2**63:
-        raise ValueError(f"no tensor can have the shape of {key}")
+    dtype, shape = dtype_and_shape(key, entry)
     if on_grid is not None:
         if not shape or shape_of(on_grid.grid) != shape:
             raise ValueError(f"the grid of {key} does not fit")
         return TensorEntry(dtype, shape, on_grid=on_grid)
     chunks = tuple(
-        Chunk(tuple(map(_count, offsets)), tuple(map(_count, sizes)), _extent(files, *extent))
+        Chunk(
+            tuple(map(checked_count, offsets)),
+            tuple(map(checked_count, sizes)),
+            _extent(files, *extent),
+        )
         for offsets, sizes, *extent in entry["chunks"]
     )
     for chunk in chunks:

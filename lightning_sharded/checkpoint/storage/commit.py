@@ -10,7 +10,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import IO
 
 from lightning_sharded.checkpoint.format.manifest import MANIFEST
@@ -76,15 +76,23 @@ class Transaction:
         self.target.fs.pipe_file((self.target / MANIFEST).path, manifest)
         self._may_yet_commit = False
 
-    def commit_file(self, write: Callable[[IO[bytes]], object]) -> None:
-        """Have `write` fill a single file, and put that at the target in one atomic step."""
+    @property
+    def draft(self) -> Location:
+        """Where a single file is written."""
+        return self.folder / "file" if self.target.is_local else self.target
+
+    @contextlib.contextmanager
+    def new_file(self) -> Iterator[IO[bytes]]:
+        """Open the `draft`. An object appears as this context ends, unless an error ends it."""
+        upload = contextlib.nullcontext() if self.target.is_local else self.target.fs.transaction
+        with upload, closing(self.draft.open("wb")) as file:
+            yield file
+        self.draft.flush_to_disk()
+
+    def commit_draft(self) -> None:
+        """Put the single file at the target, in one atomic step."""
         if self.target.is_local:
-            draft = self.folder / "file"
-            write_file(draft, write)
-            self._publish(lambda: self._place_file(draft))
-            return
-        with self.target.fs.transaction:  # An object appears whole or not at all.
-            write_file(self.target, write)
+            self._publish(lambda: self._place_file(self.draft))
 
     def _publish(self, place: Callable[[], None]) -> None:
         for attempt in range(1, COMMIT_ATTEMPTS + 1):
@@ -202,10 +210,29 @@ def _is_at(descriptor: int, location: Location) -> bool:
 
 def write_file(location: Location, write: Callable[[IO[bytes]], object]) -> None:
     """Have `write` fill the file, and flush it to disk. An OSError names the file."""
-    try:
+    with naming_the_file(location):
         with location.open("wb") as file:
             write(file)
         location.flush_to_disk()
+
+
+@contextlib.contextmanager
+def closing(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    """Close the file. After an error, a second one from its last bytes must not hide the first."""
+    try:
+        yield file
+    except BaseException:
+        with contextlib.suppress(OSError):
+            file.close()
+        raise
+    file.close()
+
+
+@contextlib.contextmanager
+def naming_the_file(location: Location) -> Iterator[None]:
+    """Return a context in which an error of the file system says which file it is about."""
+    try:
+        yield
     except (OSError, RuntimeError) as error:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, OSError):

@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_sharded.checkpoint.format.chunks import Extent, Lookup
 from lightning_sharded.checkpoint.format.index import Index
 from lightning_sharded.checkpoint.format.manifest import MANIFEST, Manifest
+from lightning_sharded.checkpoint.progress import Bar, with_progress
 from lightning_sharded.checkpoint.storage.folders import peek_at_manifest
 from lightning_sharded.checkpoint.storage.location import Location, is_gone
 from lightning_sharded.checkpoint.storage.ranges import Range, fetch_in_parallel
@@ -45,7 +46,7 @@ class SaveFiles:
     """
 
     def __init__(self, folder: Location, manifest: Manifest, rank: int = 0, ranks: int = 1) -> None:
-        self._folder = folder
+        self._folder, self._is_first_rank = folder, rank == 0
         self._index_extents = dict(enumerate(manifest.indexes))
         self._indexes: dict[int, Index] = {}
         self._descriptors: dict[str, int] = {}
@@ -107,6 +108,13 @@ class SaveFiles:
         The bytes go to the extent's own buffer if it has one. Otherwise they last only until the
         next extent, since fresh memory costs more than the read.
         """
+        wanted = list(extents)
+        bar = Bar("Loading", sum(each.length for each in wanted)) if self._is_first_rank else None
+        return with_progress(self._read_each(wanted, buffers), bar, lambda each: each[0].length)
+
+    def _read_each(
+        self, extents: list[Extent], buffers: Mapping[Extent, Tensor]
+    ) -> Iterator[tuple[Extent, Tensor]]:
         scratch = _new_bytes(0)
 
         def buffer_for(extent: Extent) -> Tensor:
@@ -146,7 +154,7 @@ class SaveFiles:
             raise self._explain(error, wanted.file) from None
 
     def _verify(self, data: memoryview, extent: Extent) -> None:
-        if len(data) != extent.length or zlib.crc32(data) != extent.crc32:
+        if len(data) != extent.length or zlib.crc32(data, extent.seed) != extent.crc32:
             raise CheckpointError(
                 f"{self._folder / extent.file} is damaged, or belongs to another save: the "
                 f"checksum of the {extent.length} bytes from {extent.start} is wrong."

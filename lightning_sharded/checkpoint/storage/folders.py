@@ -1,11 +1,13 @@
 """What a path holds, and so whether a save may replace it."""
 
+import contextlib
 import json
 import os
 import re
 import time
 from typing import Any
 
+from lightning_sharded.checkpoint.file.index import read_index
 from lightning_sharded.checkpoint.format.manifest import (
     FORMAT,
     LARGEST_MANIFEST,
@@ -47,13 +49,20 @@ def peek_at_manifest(folder: Location) -> dict[str, Any]:
 def committed_at(checkpoint: Location) -> float | None:
     """Return when a checkpoint was committed, or None if its save never was."""
     if checkpoint.is_file():
+        with contextlib.suppress(CheckpointError):  # A load says what is wrong with it.
+            if (manifest := read_index(checkpoint)) is not None:
+                return _saved_at(manifest.summary, checkpoint)
         return checkpoint.modified()
-    if (checkpoint / MANIFEST).is_file():  # A copy of the folder has new file times.
-        summary = peek_at_manifest(checkpoint).get("summary")
-        noted = summary.get("saved_at") if isinstance(summary, dict) else None
-        return noted if isinstance(noted, float) else (checkpoint / MANIFEST).modified()
+    if (checkpoint / MANIFEST).is_file():
+        return _saved_at(peek_at_manifest(checkpoint).get("summary"), checkpoint / MANIFEST)
     # An unfinished local save has another name. So this is another strategy's folder, or damage.
     return checkpoint.modified() if checkpoint.is_local and checkpoint.is_dir() else None
+
+
+def _saved_at(summary: object, file: Location) -> float:
+    """A copy of a checkpoint has new file times, so those come second."""
+    noted = summary.get("saved_at") if isinstance(summary, dict) else None
+    return noted if isinstance(noted, float) else file.modified()
 
 
 def require_replaceable(target: Location) -> None:

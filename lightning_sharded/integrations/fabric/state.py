@@ -100,7 +100,8 @@ class Saved:
         self._has_keys = len(keys["modules"]) > 1
         if keys["modules"] or not self.entries.get("state_dict", True):
             weights = self.entries.pop("state_dict")
-            self.entries |= {key: self._weights_of(key, weights) for key in keys["modules"]}
+            for key in keys["modules"]:  # What `torch.load` gave has these, and may be edited.
+                self.entries.setdefault(key, self._weights_of(key, weights))
         if keys["optimizers"]:
             states = self.entries.pop("optimizer_states")
             self.entries.update(zip(keys["optimizers"], states, strict=False))

@@ -6,7 +6,7 @@ from lightning_sharded.checkpoint.store import CheckpointStore
 
 
 class ShardedCheckpointIO(CheckpointStore, CheckpointIO):
-    """Saves each rank's shards atomically, in a folder that resumes on any layout and engine.
+    """Saves all ranks' shards atomically, in a checkpoint that resumes on any layout and engine.
 
     The strategy uses it by default. To set its options, pass it on every rank, as in
     `Trainer(plugins=[ShardedCheckpointIO(async_save=True)])`. All arguments are keyword-only. It
@@ -16,8 +16,9 @@ class ShardedCheckpointIO(CheckpointStore, CheckpointIO):
         async_save: Block only to copy the rank's state to host memory, and write it in the
             background. A failed write is raised by the next save or load, or at the end of the
             Trainer's call. Off by default.
-        single_file: Write one plain Lightning file in place of a folder. Rank 0 then holds the
-            whole state as it saves. Off by default.
+        single_file: `True` writes one plain Lightning file, and `False` a folder with a file for
+            each rank. The default, `"auto"`, is a file on a file system, where all ranks write it
+            together, and a folder on an object store.
         save_frozen: With `False`, frozen weights are left out, and a resume checks that the model
             has the same ones. The default is `True`.
         weights_only: With the default, `True`, loading runs no code from the checkpoint. Pass

@@ -729,7 +729,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             notes,
             storage_options,
         )
-        if not (self.store.single_file or self._has_said_how_to_load):
+        if not self._has_said_how_to_load and self.store.writes_folder(filepath):
             self._has_said_how_to_load = True
             rank_zero_info(report.describe_loading(filepath, type(self._module).__name__))
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import os
+import sys
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +16,7 @@ from torch import Tensor
 from lightning_sharded.checkpoint.file.archive import Member, write_directory
 from lightning_sharded.checkpoint.file.collect import Collector
 from lightning_sharded.checkpoint.file.index import REST, block_bytes, index_records
-from lightning_sharded.checkpoint.file.plan import Record, offers_of, plan_file, start_of_first_rank
+from lightning_sharded.checkpoint.file.plan import PAGE, Record, offers_of, plan_file, start_of_first_rank
 from lightning_sharded.checkpoint.file.stock import records_of
 from lightning_sharded.checkpoint.progress import with_progress
 from lightning_sharded.checkpoint.saving import Save, is_visible
@@ -89,6 +91,8 @@ def _write(snapshot: Snapshot, save: Save, writers: int) -> None:
             try:
                 if failure is None:
                     checksums[record.key] = _write_tensor(file, record, raw)
+                    if draft.is_local:
+                        _start_writeback(file, record.member)
             except Exception as error:
                 failure = error
 
@@ -135,6 +139,12 @@ def _write_tensor(file: IO[bytes], record: Record, raw: Tensor) -> list[int]:
     file.write(record.member._replace(crc32=crc32).header())
     file.write(content)
     return checksums
+
+
+def _start_writeback(file: IO[bytes], member: Member) -> None:
+    """Let the disk work while the next tensor is collected. Linux takes this advice for that."""
+    if sys.platform == "linux" and member.size >= PAGE:
+        os.posix_fadvise(file.fileno(), member.position, member.size, os.POSIX_FADV_DONTNEED)
 
 
 def _with_sum(record: Record, checksums: Checksums) -> Member:

@@ -88,7 +88,7 @@ class GatherScheduler:
 
     def begin_step(self, loop: str, route: Hashable) -> None:
         """Start to prefetch by the order of this loop and route."""
-        self.steps += 1
+        self.steps += self._registry is None  # Under Fabric, a step may have several calls.
         if loop != self._loop:
             self.drain()
             self._loop = loop

@@ -83,7 +83,11 @@ def is_view(tensor: Tensor) -> bool:
 def local_of(tensor: Tensor) -> Tensor:
     """Return this rank's values, outside autograd."""
     # DTensor.to_local costs several times more, and this runs for each parameter in each step.
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    ours: Any = getattr(tensor, "_sharded_values", None)  # It notes who else takes its shard.
+    local: Tensor = tensor._local_tensor if ours is None else ours.local
+    return local
 
 
 def with_local(reference: DTensor, local: Tensor) -> DTensor:
@@ -143,7 +147,12 @@ def is_transforming() -> bool:
 
 def has_saved_tensors_hooks() -> bool:
     """Whether something takes the tensors that autograd saves, as a recomputation does."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return saved_tensor_hooks() is not None
+
+
+def saved_tensor_hooks() -> Any:
+    """Return the innermost hooks for what autograd saves, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def is_users_call() -> bool:

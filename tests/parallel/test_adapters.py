@@ -27,7 +27,7 @@ from tests.harness import (
     reference,
     whole,
 )
-from tests.models import tokens
+from tests.models import WIDTH, Regression, tokens, vectors
 from tests.parallel import test_padding
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
@@ -365,3 +365,26 @@ def test_adapted_layers_with_one_input_share_a_sum():
 
     for plain, adapted in launch("1x2", scenario):
         assert 0 < adapted <= plain
+
+
+def test_a_shared_input_may_be_written_to_between_its_layers():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.c = (nn.Linear(WIDTH, 16) for _ in range(3))
+            self.out = nn.Linear(16, WIDTH)
+            self.a.requires_grad_(False)
+
+        def forward(self, x):
+            hidden = 2 * x
+            first = self.a(hidden) * self.b(x)
+            hidden += 1
+            return self.out(first + self.c(hidden))
+
+    plan = {f"net.1.{name}": "colwise" for name in "abc"} | {"net.1.out": "rowwise"}
+
+    def scenario(run):
+        model = Regression(nn.Sequential(nn.Linear(WIDTH, WIDTH), Block()))
+        return run.fit(model, vectors(), strategy={"tp_plan": plan})
+
+    assert_matches_reference("1x2", scenario)

@@ -359,3 +359,34 @@ def test_compiled_with_adapters_own_blocks_and_recomputation():
         return records
 
     assert_matches_reference("1x2", scenario)
+
+
+@pytest.mark.slow_path("recomputes itself runs eagerly", "gathers the tokens")
+@pytest.mark.parametrize(
+    ("layout", "options", "is_reentrant"),
+    [
+        ("1x2", SKIP, False),
+        ("1x1c2", SKIP, True),
+        pytest.param("1x2", SKIP | {"compile": True}, False, marks=pytest.mark.extended),
+        pytest.param(
+            "1x2",
+            {"compile": True, "activation_checkpointing": True},
+            None,
+            marks=pytest.mark.extended,
+        ),
+    ],
+)
+def test_each_of_several_calls_is_recomputed_as_it_ran(layout, options, is_reentrant):
+    def scenario(run):
+        fabric, model = launched(run, options), causal("llama")
+        net = (model if is_reentrant is None else recomputed(model, use_reentrant=is_reentrant)).net
+        model, optimizer = fabric.setup(net, sgd(net))
+        for batch in rows(18).chunk(3):
+            unpadded = batch[:2].index_fill(1, torch.tensor([0]), LENGTH)
+            parts = unpadded, *batch.chunk(2)
+            fabric.backward(sum(model(**inputs(part)).loss for part in parts))
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights_of(net)
+
+    assert_matches_reference(layout, scenario)

@@ -109,6 +109,9 @@ def test_frozen_weights_stay_gathered_until_they_change():
                 frozen.data.mul_(2)
             if index == 6:
                 frozen.requires_grad_()
+            if index > 6:
+                other = self.net.layers[0].mlp.up_proj.weight
+                getattr(other, "_local_tensor", other).data.mul_(2)
 
     def scenario(run):
         model, log = Tuning(layers=4), CollectiveLog()

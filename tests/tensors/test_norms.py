@@ -35,9 +35,15 @@ class Watching(Language):
         torch.nn.utils.clip_grad_norm_(self.parameters(), 0.01)
         if self.global_rank == 0:
             norms(self.parameters(), 1)
+        self.seen.append(norms(self.parameters()))
         self.look()
 
     def on_train_batch_end(self, *_):
+        self.look()
+        weight = self.net.layers[0].mlp.up_proj.weight
+        self.trainer.strategy.barrier()
+        getattr(weight, "_local_tensor", weight).data.mul_(1.1)
+        self.trainer.strategy.barrier()
         self.look()
 
 

@@ -16,7 +16,13 @@ from torch import Tensor
 from lightning_sharded.checkpoint.file.archive import Member, write_directory
 from lightning_sharded.checkpoint.file.collect import Collector
 from lightning_sharded.checkpoint.file.index import REST, block_bytes, index_records
-from lightning_sharded.checkpoint.file.plan import PAGE, Record, offers_of, plan_file, start_of_first_rank
+from lightning_sharded.checkpoint.file.plan import (
+    PAGE,
+    Record,
+    offers_of,
+    plan_file,
+    start_of_first_rank,
+)
 from lightning_sharded.checkpoint.file.stock import records_of
 from lightning_sharded.checkpoint.progress import with_progress
 from lightning_sharded.checkpoint.saving import Save, is_visible

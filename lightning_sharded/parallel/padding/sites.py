@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
+from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
 from lightning_sharded.modules.forwards import stored_values
 from lightning_sharded.modules.hooks import is_watched_by_user
 from lightning_sharded.parallel.padding.attention import (
@@ -25,7 +26,7 @@ from lightning_sharded.parallel.padding.tokens import Tokens, is_split_by_token,
 from lightning_sharded.parallel.padding.tokenwise import is_tokenwise
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.tensors.nested import leaves_in
-from lightning_sharded.tensors.upstream import current_backward, is_transforming
+from lightning_sharded.tensors.upstream import current_backward, is_transforming, saved_tensor_hooks
 
 _MOST_STORED = 256  # Of a longer list, only the last entries are searched.
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -71,10 +72,12 @@ class Calls(TorchFunctionMode):
         self.batch: Batch | None = None  # of the block that is running
         self.latest: Batch | None = None
         # A recomputation comes with no mask, but with the input that it had.
-        self.by_input: weakref.WeakKeyDictionary[Any, Batch] = weakref.WeakKeyDictionary()
+        self.by_input: weakref.WeakKeyDictionary[Any, Batch | None] = weakref.WeakKeyDictionary()
         self.is_in_block = self.is_packed = self.is_paused = False
         self.may_overflow = False  # as in fp16, where NaN only tells the loss scaler to back off
         self.compile: Compile | None = None  # where a compiled block may compile its parts
+        # Its saved-tensor hooks and grad mode. Others mean a recomputation that will bypass it.
+        self.state_of_block: Any = None
         self.open_probes: list[Probe] = []
         self.probes: dict[int, Probe] = {}  # by their id: those that backward has reached
         self.dependence: dict[int, Tensor] = {}  # on hidden positions, by the site that skipped
@@ -185,6 +188,13 @@ class Site:
         calls = self._calls
         if not (calls.compile and calls.is_packed and self._can_compile) or calls.open_probes:
             return forward
+        if (saved_tensor_hooks(), torch.is_grad_enabled()) != calls.state_of_block:
+            warn_on_first_rank(
+                "With skip_padding, a block that recomputes itself runs eagerly. Use the "
+                "strategy's activation_checkpointing=True in place of the model's own.",
+                SlowPathWarning,
+            )
+            return forward
         self._compiled = self._compiled or calls.compile(forward)
         return self._compiled
 
@@ -237,20 +247,22 @@ def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None
     return first if is_plain or is_split_by_token(first) else None
 
 
-def memory_of(input: Tensor) -> Any:
-    """Return what a call's input has in common with that of its recomputation."""
-    if isinstance(input, SplitTensor):
-        source = input.scattered_from and input.scattered_from()
-        return input.part.untyped_storage() if source is None else source
-    return input.untyped_storage()
+def _memories_of(input: Tensor | None) -> list[Any]:
+    """What a call's input may have in common with that of its recomputation."""
+    if not isinstance(input, SplitTensor):
+        return [] if input is None else [input.untyped_storage()]
+    source = input.scattered_from and input.scattered_from()
+    return [input.part.untyped_storage(), *([] if source is None else [source])]
 
 
 def find_batch(calls: Calls, input: Tensor | None) -> Batch | None:
     """Return the batch of the block that is running, or of the call that is being recomputed."""
     if calls.is_in_block:
-        if calls.batch is not None and input is not None:
-            calls.by_input[memory_of(input)] = calls.batch
+        calls.by_input.update(dict.fromkeys(_memories_of(input), calls.batch))
         return calls.batch
     if current_backward() == -1:
         return None
-    return calls.latest if input is None else calls.by_input.get(memory_of(input), calls.latest)
+    for memory in _memories_of(input):
+        # The modules that follow in the recomputation get new inputs, and go by the latest.
+        calls.latest = calls.by_input.get(memory, calls.latest)
+    return calls.latest

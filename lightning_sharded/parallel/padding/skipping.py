@@ -22,8 +22,8 @@ from lightning_sharded.parallel.padding.sites import (
     Known,
     Site,
     Verdict,
+    find_batch,
     first_tensor,
-    memory_of,
 )
 from lightning_sharded.parallel.padding.tokens import Tokens, mask_in
 from lightning_sharded.parallel.tensor.experts import library_experts
@@ -36,7 +36,7 @@ from lightning_sharded.parallel.tensor.linears.layers import (
 )
 from lightning_sharded.parallel.tensor.plan import Plan, join, parent_of, without_numbers
 from lightning_sharded.tensors.nested import entry_of
-from lightning_sharded.tensors.upstream import current_backward, is_transforming
+from lightning_sharded.tensors.upstream import current_backward, is_transforming, saved_tensor_hooks
 
 MOST_NAMED = 3
 
@@ -111,7 +111,8 @@ class PaddingSkipper:
         def run(*args: Any, **kwargs: Any) -> Any:
             if calls.batch is None or calls.is_packed:
                 return whole(*args, **kwargs)
-            with calls.having(compile=compile):
+            state = saved_tensor_hooks(), torch.is_grad_enabled()
+            with calls.having(compile=compile, state_of_block=state):
                 return forward(*args, **kwargs)
 
         return run
@@ -162,7 +163,7 @@ class PaddingSkipper:
             return forward(*args, **kwargs)
         hidden = first_tensor(args, kwargs)
         if current_backward() != -1:
-            batch = calls.by_input.get(memory_of(hidden)) if hidden is not None else None
+            batch = find_batch(calls, hidden)
         else:
             batch = calls.latest = self._batch_for(hidden)
         with calls.having(batch=batch, is_in_block=True):

@@ -145,7 +145,8 @@ class Unit(ABC):
         with as_plain_tensors():
             if any(p.requires_grad or own_gradient(p) is not None for p in self.sharded_params):
                 return False
-        return all(v is not None and not v.is_exposed for v in map(values_of, self.sharded_params))
+        shards = map(values_of, self.sharded_params)
+        return all(own is not None and not (own.is_exposed or own.is_lent) for own in shards)
 
     def mark_outdated(self, on_all_ranks: bool = False) -> None:
         """Note that a shard may have changed since the gather."""

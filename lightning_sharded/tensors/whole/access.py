@@ -42,6 +42,9 @@ class Values(Part):
     key: int | None = None  # by which all ranks know it
     recipe: Recipe | None = None  # for as long as it has no key
     owner: Owner | None = None
+    is_lent = (
+        False  # Other code has taken the shard by DTensor's private name, and may write to it.
+    )
     is_shared = False  # as a weight is. A copy of one may become each rank's own instead.
 
     def __init__(
@@ -158,6 +161,8 @@ class ShardAccess:
         if values.key is None or values.is_whole or self.mirrors.applies_to(values):
             return norm_of(self.whole(values), order)
         self.reads += 1
+        if values.is_lent:
+            self._norms.forget()
         return self._norms.of(values.key, order, values.is_exposed)
 
     def recipe_of(self, values: Values) -> Recipe | None:

@@ -58,7 +58,7 @@ class Norms:
             self._progress, self._terms = -1 if reads.deferred else reads.progress, {}
         if (key, order) not in self._terms:
             keys = self._published_with(key) if self._terms else [key]
-            if (whole := reads.read(key, is_exposed, norms=len(keys))) is not None:
+            if (whole := reads.read(key, is_exposed, norms=(order, keys))) is not None:
                 return norm_of(whole, order)
             terms = terms_of([reads.published[each].local for each in keys], order, self._mesh)
             self._terms |= {(each, order): own for each, own in zip(keys, terms.T, strict=True)}
@@ -68,6 +68,9 @@ class Norms:
         return [
             other
             for other, (local, _) in sorted(self._reads.published.items())
-            if other == key
-            or (other >> POSITION_BITS == key >> POSITION_BITS and local.is_floating_point())
+            if other == key or (other >> POSITION_BITS == key >> POSITION_BITS and _has_norm(local))
         ]
+
+
+def _has_norm(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() > 1

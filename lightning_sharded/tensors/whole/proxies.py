@@ -234,7 +234,12 @@ class LogicalTensor(Proxy, DTensor):
 
     @property
     def _shard(self) -> Tensor:
-        return self._sharded_values.local
+        values = self._sharded_values
+        values.is_lent = True
+        values.access.forget_latest()
+        if values.owner is not None:
+            values.owner.expose()
+        return values.local
 
     @property
     def _dtensor_spec(self) -> DTensorSpec:

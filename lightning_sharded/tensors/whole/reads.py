@@ -29,6 +29,7 @@ import contextlib
 import threading
 import time
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -83,13 +84,13 @@ class _State(IntEnum):
     PAUSED = 1  # It waits at a barrier, and starts no collective until the round is over.
     READING = 2
     NORM = 3  # as READING, but a norm of each part will do
-    ALL_NORMS = 4  # as NORM, in a loop that will ask for those of other tensors too
-    WITHOUT_MODEL = 5
+    WITHOUT_MODEL = 4
 
 
 class _Request(NamedTuple):
     state: int
     key: int
+    norms: int  # a checksum of which are wanted
     started: list[int]  # collectives, on each group of `_groups_to_count`
 
 
@@ -124,15 +125,16 @@ class Reads:
         written.record()
         self._written = written
 
-    def read(self, key: int, is_exposed: bool, norms: int = 0) -> Tensor | None:
-        """Return the whole tensor, or None if all ranks are here for as many `norms`: 1 or more."""
+    def read(self, key: int, is_exposed: bool, norms: object = None) -> Tensor | None:
+        """Return the whole tensor, or None if all ranks are here for the same `norms`."""
         self._own_reads += 1
-        state = _State.ALL_NORMS if norms > 1 else _State.NORM if norms else _State.READING
+        state = _State.READING if norms is None else _State.NORM
+        wanted = zlib.crc32(repr(norms).encode())
         while True:
             with self._lock, _explaining_a_lost_rank():
                 with self._calling_if_late(key, is_exposed):
-                    requests = self._exchange(state, key)
-                if norms and all(r.state == state and r.key == key for r in requests):
+                    requests = self._exchange(state, key, wanted)
+                if all(r[:3] == (_State.NORM, key, wanted) for r in requests):
                     if self._can_use_device(requests):
                         return None
                 if (whole := self._serve(requests)) is not None:
@@ -177,14 +179,14 @@ class Reads:
         finally:
             call.cancel()
 
-    def _exchange(self, state: _State, key: int) -> list[_Request]:
+    def _exchange(self, state: _State, key: int, norms: int = 0) -> list[_Request]:
         mesh = self._mesh
-        own = [state, key, *map(collectives_started, self._counted)]
+        own = [state, key, norms, *map(collectives_started, self._counted)]
         table = torch.full((mesh.world.size, len(own)), _UNKNOWN, device="cpu")
         table[mesh.world.rank] = torch.tensor(own, device="cpu")
         self._rounds += 1
         rows = minimum(table, mesh.world.control, self._tag).tolist()
-        return [_Request(row[0], row[1], row[2:]) for row in rows]
+        return [_Request(row[0], row[1], row[2], row[3:]) for row in rows]
 
     def _serve(self, requests: list[_Request]) -> Tensor | None:
         """The lowest key goes first, so that a rank that lags in a loop catches up."""

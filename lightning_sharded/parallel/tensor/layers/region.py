@@ -26,6 +26,7 @@ from lightning_sharded.parallel.tensor.layers.overlap import can_overlap, copy_a
 from lightning_sharded.parallel.tensor.layers.weights import SplitWeight
 from lightning_sharded.parallel.tensor.library import is_library_code
 from lightning_sharded.parallel.tensor.plan import Block, without_numbers
+from lightning_sharded.tensors.activation import writes_to
 from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.upstream import current_backward, is_transforming, tree_leaves
 from lightning_sharded.tensors.whole.proxies import Proxy
@@ -77,9 +78,15 @@ def _with_whole_activations(result: Any, peers: Peers) -> Any:
 
 class _Copy(NamedTuple):
     source: Tensor
-    is_tracked: bool  # by autograd
+    state: tuple[bool, int]  # as `_state_of` gives it
     peers: Peers
     tensor: Tensor
+
+
+def _state_of(input: Tensor) -> tuple[bool, int]:
+    """Whether autograd tracks its use, and how often it was written to."""
+    is_counted = type(input) is Tensor and not torch.compiler.is_compiling()
+    return torch.is_grad_enabled(), writes_to(input) if is_counted else 0
 
 
 class Region(ABC):
@@ -171,7 +178,7 @@ class Region(ABC):
         whole = self._begin_layer(given, training)
         if (copy := self._copy_of(whole, peers)) is None:
             copy = copy_to_peers(whole, peers)
-            self._copies.append(_Copy(whole, torch.is_grad_enabled(), peers, copy))
+            self._copies.append(_Copy(whole, _state_of(whole), peers, copy))
         return copy
 
     def enter_with_overlap(self, given: Tensor, weight: SplitWeight) -> Tensor | None:
@@ -185,16 +192,15 @@ class Region(ABC):
         if not weight.is_first:
             return None
         part, copy = copy_and_multiply(weight, self._begin_layer(given, weight.layer.training))
-        self._copies.append(_Copy(whole, True, weight.peers, copy))
+        self._copies.append(_Copy(whole, _state_of(whole), weight.peers, copy))
         return part
 
     def _begin_layer(self, given: Tensor, training: bool) -> Tensor:
         return self.true_input(given)
 
     def _copy_of(self, whole: Tensor, peers: Peers) -> Tensor | None:
-        is_tracked = torch.is_grad_enabled()
         for copy in self._copies:
-            if copy.source is whole and copy.is_tracked == is_tracked and copy.peers is peers:
+            if copy.source is whole and copy.peers is peers and copy.state == _state_of(whole):
                 return copy.tensor
         return None
 

@@ -361,12 +361,12 @@ def test_compiled_with_adapters_own_blocks_and_recomputation():
     assert_matches_reference("1x2", scenario)
 
 
-@pytest.mark.slow_path("recomputes itself runs eagerly", "gathers the tokens")
+@pytest.mark.slow_path("recomputes itself runs eagerly")
 @pytest.mark.parametrize(
     ("layout", "options", "is_reentrant"),
     [
-        ("1x2", SKIP, False),
-        ("1x1c2", SKIP, True),
+        ("1x2", SKIP, True),
+        ("1x1c2", SKIP, False),
         pytest.param("1x2", SKIP | {"compile": True}, False, marks=pytest.mark.extended),
         pytest.param(
             "1x2",

@@ -104,6 +104,15 @@ def extremes_of_each(values: Sequence[int], group: dist.ProcessGroup) -> list[tu
     return [(lowest, -negated_highest) for lowest, negated_highest in minimum(own, group).tolist()]
 
 
+def sums_of_each(values: Sequence[int], group: dist.ProcessGroup) -> list[int]:
+    """Return the sums over a gloo group, which wrap around as int64 does. A collective."""
+    sums = torch.tensor(values, dtype=torch.int64, device="cpu")
+    if values and group.size() > 1:
+        exchanges_started[group] += 1
+        dist.all_reduce(sums, group=group)
+    return sums.tolist()
+
+
 def minimum(own: torch.Tensor, group: dist.ProcessGroup, tag: int = 0) -> torch.Tensor:
     """The elementwise minimum over a gloo group, in log2(size) rounds of direct sends.
 

@@ -9,6 +9,10 @@ trainer:
       data_parallel_size: auto
       tensor_parallel_size: auto
       skip_padding: true
+      checkpoint_io:
+        class_path: lightning_sharded.ShardedCheckpointIO
+        init_args:
+          save_frozen: false # With LoRA, a save leaves out the pretrained weights.
   max_steps: 12
   gradient_clip_val: 1.0
   log_every_n_steps: 1

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_sharded.checkpoint.export.architecture import is_of_diffusers
+from lightning_sharded.checkpoint.export.base_model import with_base_weights
 from lightning_sharded.checkpoint.export.hugging_face import SHARD_BYTES, write_hugging_face
 from lightning_sharded.checkpoint.export.plain import load_full_checkpoint, write_plain
 from lightning_sharded.checkpoint.export.safetensors import write_safetensors
@@ -21,7 +23,7 @@ from lightning_sharded.checkpoint.read import (
     verify,
 )
 from lightning_sharded.checkpoint.storage.location import Location
-from lightning_sharded.checkpoint.stored import StoredTensor
+from lightning_sharded.checkpoint.stored import StoredTensor, with_all_loaded
 from lightning_sharded.checkpoint.tree import map_leaves
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.runtime.options.quantities import parse_bytes
@@ -38,6 +40,9 @@ def run(command: str, arguments: list[str]) -> None:
             "--format", type=str.lower, choices=("hf",), help="a folder for from_pretrained"
         )
         parser.add_argument("--merge", action="store_true", help="merge PEFT's adapters in")
+        parser.add_argument(
+            "--base", help="the folder or hub model with the weights that the save has left out"
+        )
         parser.add_argument(
             "--shard-size", "--shard_size", help="the size of the folder's files (default: 5GB)"
         )
@@ -65,8 +70,11 @@ def _export(options: argparse.Namespace) -> None:
         size = parse_bytes("--shard-size", options.shard_size or SHARD_BYTES)
         checkpoint = open_checkpoint(source, weights_only=not options.trust)
         dtype = DTYPES.get(options.dtype)
-        write_hugging_face(checkpoint, target, options.prefix, dtype, options.merge, size)
-        if not any("tokenizer" in name or "processor" in name for name in target.names()):
+        description = write_hugging_face(
+            checkpoint, target, options.prefix, dtype, options.merge, size, options.base
+        )
+        has_tokenizer = any("tokenizer" in name or "processor" in name for name in target.names())
+        if not (has_tokenizer or is_of_diffusers(description)):
             print(
                 "The folder has no tokenizer, since none was an attribute of the module or the "
                 "datamodule. If the model needs one, add it with its own save_pretrained."
@@ -75,13 +83,13 @@ def _export(options: argparse.Namespace) -> None:
         raise CheckpointError("--merge and --shard-size are for --format hf.")
     elif target.name.lower().endswith(".safetensors"):
         checkpoint = open_checkpoint(source, weights_only=not options.trust)
+        checkpoint = with_base_weights(checkpoint, options.base)
         write_safetensors(checkpoint, target, options.prefix, DTYPES.get(options.dtype))
     elif options.prefix or options.dtype:
         raise CheckpointError("--prefix and --dtype are for OUT.safetensors, or --format hf.")
     else:
-        write_plain(
-            load_full_checkpoint(options.checkpoint, weights_only=not options.trust), target
-        )
+        checkpoint = load_full_checkpoint(options.checkpoint, weights_only=not options.trust)
+        write_plain(with_all_loaded(with_base_weights(checkpoint, options.base)), target)
     print(f"Wrote {target}")
 
 

@@ -12,3 +12,8 @@ def inherits_from(value: object, package: str, *class_names: str) -> bool:
 def is_pretrained_model(value: object) -> bool:
     """Whether it is a model of the transformers package, or of a subclass."""
     return inherits_from(value, "transformers", "PreTrainedModel")
+
+
+def is_diffusers_model(value: object) -> bool:
+    """Whether it is a model of the diffusers package that has a config, or of a subclass."""
+    return all(inherits_from(value, "diffusers", name) for name in ("ModelMixin", "ConfigMixin"))

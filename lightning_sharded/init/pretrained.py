@@ -44,11 +44,11 @@ def load_safetensors(
     state = {k: v for k, v in module.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
     if any(map(is_sharded, state.values())):
         raise RuntimeError("The model is already sharded. Load it in __init__ or configure_model.")
-    stored = _list_tensors(Path(path).expanduser().absolute())
+    stored = list_tensors(Path(path).expanduser().absolute())
     prefix = getattr(module, "base_model_prefix", "")
     keys = {name: stored[key] for name in state if (key := _key_of(name, prefix, stored))}
     if is_pretrained_model(module) and len(keys) < len(state):
-        keys |= _under_names_in_memory(module, stored)
+        keys |= under_names_in_memory(module, stored)
     for name, source in keys.items():
         if (shape := tuple(state[name].shape)) != source.like.shape:
             raise CheckpointError(
@@ -73,7 +73,7 @@ def load_safetensors(
             target.detach().copy_(read())
 
 
-def _under_names_in_memory(model: nn.Module, stored: dict[str, Unread]) -> dict[str, Unread]:
+def under_names_in_memory(model: nn.Module, stored: dict[str, Unread]) -> dict[str, Unread]:
     """As `from_pretrained` renames, stacks and joins the weights of a file."""
     found: dict[str, Unread] = {}
     for keys, convert in groups_for_loading(model, stored):
@@ -81,7 +81,8 @@ def _under_names_in_memory(model: nn.Module, stored: dict[str, Unread]) -> dict[
     return {name: found[name] for name in model.state_dict() if name in found}
 
 
-def _list_tensors(path: Path) -> dict[str, Unread]:
+def list_tensors(path: Path) -> dict[str, Unread]:
+    """Return the tensors of a safetensors file or a folder of them. The `like`s are all fp32."""
     files = [path]
     if path.is_dir():
         files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".safetensors")

@@ -1,4 +1,4 @@
-"""What we use of transformers' inner workings: how it loads weights. Each name has a test.
+"""What we use of the inner workings of transformers and diffusers. Each name has a test.
 
 Some models have other names and shapes on disk than in memory. Mixtral's experts are one tensor in
 memory, and one for each expert in a file.
@@ -133,6 +133,18 @@ def names_left_out(model: Any) -> list[str]:
 def fp32_modules(model: Any, dtype: torch.dtype) -> list[str]:
     """Return patterns for the tensors that `from_pretrained(dtype=dtype)` loads in fp32."""
     return sorted(model._get_dtype_plan(dtype))
+
+
+def diffusers_fp32_modules(model: Any) -> list[str]:
+    """As `fp32_modules`, for a model of diffusers. It matches whole parts of a name."""
+    kept = model._keep_in_fp32_modules or []
+    parts = [kept] if isinstance(kept, str) else kept
+    return [rf"(^|\.){re.escape(part)}(\.|$)" for part in parts]
+
+
+def diffusers_source(model: Any) -> str:
+    """Return what was passed to diffusers' `from_pretrained`, or "" if it was not called."""
+    return str(model.config.get("_name_or_path") or "")
 
 
 def matches_fp32_module(name: str, patterns: Iterable[str]) -> bool:

@@ -18,8 +18,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharded.checkpoint.names import canonical
-from lightning_sharded.init.hugging_face import inherits_from, is_pretrained_model
+from lightning_sharded.init.hugging_face import (
+    inherits_from,
+    is_diffusers_model,
+    is_pretrained_model,
+)
 from lightning_sharded.init.upstream import (
+    diffusers_fp32_modules,
+    diffusers_source,
     fp32_modules,
     names_left_out,
     save_custom_code,
@@ -51,17 +57,44 @@ def describe_hugging_face_models(root: nn.Module, others: Sequence[object] = ())
 
     A tokenizer is looked for among the attributes of the modules, and then of the `others`.
     """
-    if "transformers" not in sys.modules or not (models := dict(_outermost_models(root, ""))):
+    if not (models := hugging_face_models(root)):
         return {}
     try:
         return {
             NOTE: {
-                "models": {canonical(path): _describe(model) for path, model in models.items()},
+                "models": {path: describe_model(model) for path, model in models.items()},
                 "files": _preprocessor_files([*root.modules(), *others]),
             }
         }
     except Exception as error:  # A training run must not lose its checkpoint over this.
         return {NOTE: {"error": f"{type(error).__name__}: {error}"}}
+
+
+def hugging_face_models(root: nn.Module) -> dict[str, nn.Module]:
+    """Return the outermost models of transformers, diffusers or PEFT in `root`, by their paths."""
+    if not sys.modules.keys() & {"transformers", "diffusers"}:
+        return {}
+    return {canonical(path): model for path, model in _outermost_models(root, "")}
+
+
+def source_of(model: Any) -> str:
+    """Return the folder or the hub's name from which one of those models was loaded, or ""."""
+    base = _base_of(model)
+    if is_diffusers_model(base):
+        return diffusers_source(base)
+    return str(base.name_or_path) if is_pretrained_model(base) else ""
+
+
+def weights_of_adapters(model: Any) -> list[Tensor]:
+    """Return the parameters that the folders of the model's adapters have, even if frozen."""
+    if not (adapters := getattr(model, "peft_config", None)):
+        return []
+    base = _base_of(model)
+    weights = [p for name, p in model.named_parameters() if adapters.keys() & name.split(".")]
+    if is_pretrained_model(base) and _adapter_needs_embeddings(base):
+        layers = base.get_input_embeddings(), base.get_output_embeddings()
+        weights += [p for layer in layers if layer is not None for p in layer.parameters()]
+    return weights
 
 
 def base_name(name: str) -> str:
@@ -108,17 +141,45 @@ def _is_peft_model(module: Any) -> bool:
 
 
 def _outermost_models(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-    if _is_peft_model(module) or is_pretrained_model(module):
+    if _is_peft_model(module) or is_pretrained_model(module) or is_diffusers_model(module):
         yield path, module
         return
     for name, child in module.named_children():
         yield from _outermost_models(child, f"{path}.{name}".lstrip("."))
 
 
-def _describe(model: Any) -> dict[str, Any]:
-    base = model.get_base_model() if _is_peft_model(model) else model
-    if not is_pretrained_model(base):
+def _base_of(model: Any) -> Any:
+    return model.get_base_model() if _is_peft_model(model) else model
+
+
+def describe_model(model: Any) -> dict[str, Any]:
+    """Return the notes for one of the `hugging_face_models`."""
+    base = _base_of(model)
+    if not (is_pretrained_model(base) or is_diffusers_model(base)):
         raise TypeError(f"{type(base).__name__} has adapters, but is not a transformers model")
+    own = _describe_diffusers(base) if is_diffusers_model(base) else _describe_transformers(base)
+    has_adapters = getattr(model, "peft_config", None)
+    return own | {
+        "buffers": [base_name(canonical(name)) for name, _ in base.named_buffers()],
+        "adapters": _describe_adapters(model, base) if has_adapters else None,
+    }
+
+
+def _describe_diffusers(base: Any) -> dict[str, Any]:
+    ancestors = (k for k in type(base).__mro__ if k.__module__.startswith("diffusers."))
+    adapters = set(getattr(base, "peft_config", ()))
+    names = (canonical(name) for name, _ in base.named_parameters(remove_duplicate=False))
+    return {
+        "library": "diffusers",
+        "parameters": [base_name(name) for name in names if adapters.isdisjoint(name.split("."))],
+        "library_class": next((k.__name__ for k in ancestors if "Mixin" not in k.__name__), None),
+        "config": base.to_json_string(),
+        "fp32_modules": dict.fromkeys(("float16", "bfloat16"), diffusers_fp32_modules(base)),
+        "tied": {},  # Its from_pretrained ties nothing, so a tied weight stands under each name.
+    }
+
+
+def _describe_transformers(base: Any) -> dict[str, Any]:
     ancestors = (k for k in type(base).__mro__ if k.__module__.startswith("transformers.models."))
     library_class = next((k.__name__ for k in ancestors if "PreTrained" not in k.__name__), None)
     config = copy.deepcopy(base.config)
@@ -137,10 +198,6 @@ def _describe(model: Any) -> dict[str, Any]:
         "fp32_modules": {
             name: fp32_modules(base, getattr(torch, name)) for name in ("float16", "bfloat16")
         },
-        "buffers": [base_name(canonical(name)) for name, _ in base.named_buffers()],
-        "adapters": _describe_adapters(model, base)
-        if getattr(model, "peft_config", None)
-        else None,
     }
 
 
@@ -169,7 +226,7 @@ def _describe_adapters(model: Any, base: Any) -> dict[str, Any]:
     for name, config in model.peft_config.items():
         config = copy.copy(config)
         config.inference_mode = True
-        config.base_model_name_or_path = config.base_model_name_or_path or base.name_or_path or None
+        config.base_model_name_or_path = config.base_model_name_or_path or source_of(base) or None
         # With no task, PEFT's Auto classes find the base model by this.
         names = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
         with tempfile.TemporaryDirectory() as folder:
@@ -184,7 +241,7 @@ def _describe_adapters(model: Any, base: Any) -> dict[str, Any]:
         "layers": {path: _describe_layer(layer) for path, layer in layers.items()},
         "trainable": [canonical(name) for name, p in base.named_parameters() if p.requires_grad],
         "is_wrapped": model is not base,  # False after transformers' own add_adapter
-        "with_embeddings": _adapter_needs_embeddings(base),
+        "with_embeddings": is_pretrained_model(base) and _adapter_needs_embeddings(base),
     }
 
 

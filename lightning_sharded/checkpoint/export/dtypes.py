@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_sharded.checkpoint.export.architecture import build_model
+from lightning_sharded.checkpoint.export.architecture import build_model, is_of_diffusers
 from lightning_sharded.checkpoint.export.description import base_name
 from lightning_sharded.init import upstream
 from lightning_sharded.init.errors import CheckpointError
@@ -21,7 +21,7 @@ def with_dtype(
 
     Args:
         weights: Under their names in the model, with or without PEFT's wrappers.
-        description: That of the model, if it is one of transformers.
+        description: That of the model, if it is one of transformers or diffusers.
     """
     result = dict(weights)
     if dtype is None:
@@ -49,6 +49,8 @@ def _kept_in_fp32(
 ) -> set[str]:
     noted = description.get("fp32_modules", {})  # A subclass may add to those of the library.
     patterns = set(noted.get(str(dtype).removeprefix("torch."), ()))
+    if is_of_diffusers(description):
+        return {name for name in weights if upstream.matches_fp32_module(name, patterns)}
     built: dict[str, Any] = {}
     # One file of weights can be written with no transformers, and for custom code.
     with contextlib.suppress(ModuleNotFoundError, CheckpointError), torch.device("meta"):

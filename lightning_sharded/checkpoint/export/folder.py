@@ -67,7 +67,9 @@ def write_weights(file: Path, weights: Mapping[str, Unread]) -> None:
     file.chmod(usual_mode)  # safetensors leaves a file that only its owner can read.
 
 
-def write_shards(folder: Path, weights: Mapping[str, Unread], shard_bytes: int) -> None:
+def write_shards(
+    folder: Path, weights: Mapping[str, Unread], shard_bytes: int, stem: str = "model"
+) -> None:
     """Write shards of at most `shard_bytes`, or of one tensor, and their index."""
     sizes = {name: weight.like.nbytes for name, weight in weights.items()}
     shards: list[list[str]] = []
@@ -80,10 +82,10 @@ def write_shards(folder: Path, weights: Mapping[str, Unread], shard_bytes: int) 
         room -= size
     files: dict[str, str] = {}
     for number, names in enumerate(shards, start=1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        file = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
         write_weights(folder / file, {name: weights[name] for name in names})
         files |= dict.fromkeys(names, file)
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
-    (folder / "model.safetensors.index.json").write_text(
+    (folder / f"{stem}.safetensors.index.json").write_text(
         json.dumps(index, indent=2, sort_keys=True)
     )

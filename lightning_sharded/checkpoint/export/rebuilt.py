@@ -22,7 +22,7 @@ from peft.utils.integrations import init_empty_weights
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_sharded.checkpoint.export.architecture import build_model
+from lightning_sharded.checkpoint.export.architecture import build_model, is_of_diffusers
 from lightning_sharded.checkpoint.export.description import (
     base_name,
     fixed_tensors,
@@ -113,7 +113,8 @@ class RebuiltModel:
         self._layer_notes = notes.get("layers", {})
         with init_empty_weights():  # Buffers keep their values, such as an embedding's scale.
             self.base = build_model(description)
-        self.base.tie_weights()
+        if not is_of_diffusers(description):
+            self.base.tie_weights()
         self.base_names = set(self.base.state_dict())
         weights = unpacked(weights, self.base) if unpack else without_packed(weights)
         self._put_on_disk(weights)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from lightning_sharded.checkpoint.frozen import without_left_out
 from lightning_sharded.checkpoint.optimizer_keys import names_to_ids
 from lightning_sharded.checkpoint.stored import with_all_loaded
 from lightning_sharded.checkpoint.tree import OWN_KEY, STATE_KEYS
@@ -180,7 +181,7 @@ class Saved:
     def remainder(self) -> dict[str, Any]:
         """Return what nothing has taken. Its tensors are read when they are first used."""
         return {
-            key: names_to_ids(value) if key in self._optimizers else value
+            key: names_to_ids(value) if key in self._optimizers else without_left_out(value)
             for key, value in self.entries.items()
         }
 

@@ -63,6 +63,7 @@ from lightning_sharded.runtime.options.precision import Dtypes
 from lightning_sharded.runtime.several_models import SeveralModels
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.runtime.state import checkpoints
+from lightning_sharded.runtime.state.frozen import note_frozen_weights
 from lightning_sharded.runtime.state.per_rank import gather_for_save, rng_for_save, saved_rng
 from lightning_sharded.sharding.registry import InflightStats
 from lightning_sharded.sharding.sharding_manager import ShardingManager
@@ -236,6 +237,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         dtypes = precisions.dtypes_of(self.precision)
         with OutOfMemoryHint(module, self._sharded.mesh, self.settings, dtypes).on_errors():
             self._models.add(module, None if compiled is None else compiler_of(compiled))
+        note_frozen_weights(self._sharded.manager, module, self._store.save_frozen)
         if arguments is not None and isinstance(self._sharded.manager, ShardingManager):
             arguments["disable"] = True  # Its blocks are compiled, so Fabric must not compile it.
         rank_zero_info(report.describe_model(self._sharded, module))

@@ -7,11 +7,14 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
+from torch import nn
 
+from lightning_sharded.checkpoint.frozen import frozen_weights
 from lightning_sharded.checkpoint.read import open_checkpoint
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.stored import with_all_loaded
 from lightning_sharded.modules.four_bit import new_layers_load_scales
+from lightning_sharded.runtime.state.frozen_from_model import FrozenFromModel
 
 M = TypeVar("M", bound=LightningModule | LightningDataModule)
 LIGHTNINGS = ("lightning.pytorch.", "pytorch_lightning.")
@@ -23,6 +26,9 @@ def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], **kwargs: A
     Lightning's method cannot open a checkpoint folder. This function reads any checkpoint that the
     strategy resumes from, and then calls that method, so an override of it runs. It needs no
     process group, and one process may call it alone.
+
+    Weights that `save_frozen=False` has left out are those that the class builds, and are checked
+    by checksum.
 
     Args:
         cls: A LightningModule or LightningDataModule class, of `lightning.pytorch` or of
@@ -36,22 +42,27 @@ def load_from_checkpoint(cls: type[M], path: str | os.PathLike[str], **kwargs: A
 
     Raises:
         FileNotFoundError: If nothing is at `path`.
-        CheckpointError: If the checkpoint is damaged or of an unknown kind, or needs
-            `weights_only=False`. It is a `RuntimeError`.
+        CheckpointError: If the checkpoint is damaged or of an unknown kind, needs
+            `weights_only=False`, or has left out other frozen weights than the class builds. It
+            is a `RuntimeError`.
     """
     weights_only = kwargs.pop("weights_only", None) is not False
     checkpoint = open_checkpoint(Location.of(path), weights_only)
     checkpoint.pop("optimizer_states", None)
+    frozen = FrozenFromModel(cls, frozen_weights(checkpoint))
     is_overridden = not cls.load_from_checkpoint.__module__.startswith(LIGHTNINGS)
-    with tempfile.TemporaryDirectory() as folder, new_layers_load_scales():
+    with tempfile.TemporaryDirectory() as folder, new_layers_load_scales(), frozen.filling():
         # An override may open its argument twice, or take it for a path.
         file: Any = os.path.join(folder, "plain.ckpt") if is_overridden else io.BytesIO()
         torch.save(with_all_loaded(checkpoint), file)
         del checkpoint
         if is_overridden:
-            return _call_override(cls, file, weights_only, kwargs)
-        file.seek(0)
-        module: Any = cls.load_from_checkpoint(file, weights_only=weights_only, **kwargs)
+            module: Any = _call_override(cls, file, weights_only, kwargs)
+        else:
+            file.seek(0)
+            module = cls.load_from_checkpoint(file, weights_only=weights_only, **kwargs)
+    if isinstance(module, nn.Module):
+        frozen.finish(module)
     return module
 
 

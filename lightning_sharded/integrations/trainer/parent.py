@@ -13,6 +13,7 @@ from lightning_sharded.comm.agreement import share_errors
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.init.meta import initialize_meta
 from lightning_sharded.runtime.sharded_model import ShardedModel
+from lightning_sharded.runtime.state.frozen import always_save
 
 
 def prepare_rank(start_method: str) -> None:
@@ -49,6 +50,7 @@ def load_from_ranks(module: LightningModule, path: str) -> None:
     weights = from_file(path)
     initialize_meta(module, loaded=weights)
     keys = module.load_state_dict(weights, strict=False)
+    always_save(module)
     if keys.unexpected_keys:
         rank_zero_warn(
             f"{keys.unexpected_keys[0]} was made in the ranks, as by configure_model or setup, so "

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_sharded.checkpoint.export.description import describe_hugging_face_models
+from lightning_sharded.checkpoint.frozen import FROZEN
 from lightning_sharded.checkpoint.plugin_store import store_for
 from lightning_sharded.checkpoint.store import CheckpointStore
 from lightning_sharded.checkpoint.tree import OWN_KEY
@@ -64,6 +65,7 @@ from lightning_sharded.runtime.options.precision import require_converted
 from lightning_sharded.runtime.parallelize import parallelize
 from lightning_sharded.runtime.sharded_model import ShardedModel, sharded_model_of
 from lightning_sharded.runtime.state import checkpoints
+from lightning_sharded.runtime.state.frozen import note_frozen_weights
 from lightning_sharded.runtime.state.restore import Restore
 from lightning_sharded.runtime.syncs import Syncs
 from lightning_sharded.sharding.registry import LOOPS, InflightStats
@@ -396,6 +398,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             compiler = guards.take_over_compilation(model, mesh, settings.cpu_offload)
             loaded = self._restore.names if self._restore else ()
             self._current_model = parallelize(model, mesh, settings, dtypes, loaded, compiler)
+            note_frozen_weights(self._sharded.manager, model, self.store.save_frozen)
             rank_zero_info(report.describe_model(self._sharded, model))
             report.warn_of_whole_weights(self._sharded, model)
         else:
@@ -708,7 +711,8 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any | None = None
     ) -> None:
         if self._current_mesh is None:  # in the parent of the ranks
-            if notes := describe_hugging_face_models(self._module):
+            none_left_out: dict[str, Any] = {} if self.store.save_frozen else {FROZEN: {}}
+            if notes := describe_hugging_face_models(self._module) | none_left_out:
                 checkpoint[OWN_KEY] = notes
             self.store.save_checkpoint(checkpoint, filepath, storage_options)
             return

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_sharded.checkpoint.frozen import LeftOut
 from lightning_sharded.checkpoint.names import canonical, find_name, rekeyed
 from lightning_sharded.checkpoint.optimizer_keys import (
     LiveOptimizer,
@@ -105,6 +106,8 @@ def read_weights(
     shares: dict[tuple[int, tuple[int, ...]], Tensor] = {}
     with ReadBatch() as batch:
         for key, value in list(state.items()):
+            if isinstance(value, LeftOut):
+                continue
             target: Any = live.get(key)
             both = isinstance(value, Tensor) and isinstance(target, Tensor)
             if both and is_sharded(target) and value.shape == target.shape:

@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import nn
 
+from lightning_sharded.checkpoint.frozen import LeftOut, put_back
 from lightning_sharded.checkpoint.store import CheckpointStore, PathLike
 from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.comm.agreement import share_errors, value_of_rank
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.runtime.state.finite import require_finite, saved_weights
+from lightning_sharded.runtime.state.frozen import leave_out_frozen
 from lightning_sharded.sharding.manager import ParameterManager
 from lightning_sharded.tensors.activation import LazyActivation
 from lightning_sharded.tensors.upstream import tree_leaves
@@ -47,6 +49,8 @@ def save_checkpoint(
     with manager.writing(Label.SAVE) if manager else contextlib.nullcontext():
         saved = saved_weights(checkpoint, model, manager.model if manager else model)
         share_errors(lambda: require_finite(saved, path), mesh.world.control)
+        if not store.save_frozen:
+            leave_out_frozen(checkpoint, model, mesh)
         store.save_checkpoint(checkpoint, path, storage_options)
 
 
@@ -55,4 +59,6 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """Open rank 0's path on all ranks. Large tensors stay on disk until a `Restore` reads them."""
     path = value_of_rank(path, 0, mesh.world.control)
-    return store.load_checkpoint(path, weights_only=weights_only)
+    checkpoint = store.load_checkpoint(path, weights_only=weights_only)
+    put_back(checkpoint, LeftOut)
+    return checkpoint

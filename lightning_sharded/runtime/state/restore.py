@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from lightning_sharded.checkpoint.frozen import LeftOut
 from lightning_sharded.checkpoint.optimizer_keys import OptimizerState, match_groups
 from lightning_sharded.comm.agreement import share_errors
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.optim.schedulers import regroup_scheduler_state
 from lightning_sharded.runtime.state import canonical
+from lightning_sharded.runtime.state.frozen import take_frozen_from_model
 from lightning_sharded.sharding.manager import ParameterManager
 
 
@@ -27,7 +29,8 @@ class Restore:
     @property
     def names(self) -> Collection[str]:
         """The names of the weights in the checkpoint."""
-        return self._checkpoint["state_dict"].keys()
+        saved = self._checkpoint["state_dict"]
+        return {name for name, value in saved.items() if not isinstance(value, LeftOut)}
 
     @property
     def has_optimizers(self) -> bool:
@@ -43,6 +46,7 @@ class Restore:
         """
         saved, world = self._checkpoint["state_dict"], manager.mesh.world.control
         weights = share_errors(lambda: canonical.read_weights(manager, saved, self._strict), world)
+        take_frozen_from_model(weights, manager)
         if keeps_old:
             self._old_weights = canonical.copy_weights(manager)
         manager.load_model_state(weights, self._strict)

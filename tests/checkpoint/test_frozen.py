@@ -8,6 +8,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from safetensors.torch import load_file
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 
 from lightning_sharded import ShardedCheckpointIO, load_from_checkpoint, load_full_checkpoint
@@ -76,6 +77,30 @@ def test_resumes_on_any_layout_and_loads_in_one_process():
         resumed = launch(layout, lambda run: fit(run, Tuned(), 2, "next", ckpt_path="last.ckpt"))
         assert_close(resumed[-1], expected)
         assert saved_names("next") == saved_names()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [("4x1", {"replicate_size": 2}), ("2x1c2", {}), ("1x2", {"activation_checkpointing": True})],
+)
+def test_replicas_count_once(layout, options):
+    weights = launch(layout, lambda run: fit(run, Tuned(), strategy=options))[0]
+    assert FROZEN not in saved_names()
+    assert_identical(weights_of(load_from_checkpoint(Tuned, "last.ckpt")), weights)
+
+
+class ShardsItself(Tuned):
+    def configure_model(self):
+        fully_shard(self.net.layers[0], mesh=self.device_mesh["data_parallel"])
+
+
+@pytest.mark.extended
+def test_model_that_parallelizes_itself():
+    weights = launch("2x1", lambda run: fit(run, ShardsItself()))[0]
+    assert FROZEN not in saved_names()
+    launch("3x1", lambda run: fit(run, ShardsItself(), 2, None, ckpt_path="last.ckpt"))
+    assert_identical(weights_of(load_from_checkpoint(Tuned, "last.ckpt")), weights)
 
 
 @pytest.mark.both_engines
@@ -235,8 +260,19 @@ def test_adapters_resume_and_export_as_from_a_whole_checkpoint(case):
 
 
 class Adapted(CausalLM):
-    def __init__(self):
-        super().__init__(net=lora())
+    def __init__(self, four_bit=False):
+        super().__init__(net=qlora() if four_bit else lora())
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_qlora_loads_in_one_process(precision):
+    save_base(hidden_size=64)
+    weights = launch("2x1", lambda run: fit(run, Adapted(True), precision=precision))[0]
+    assert "net.base_model.model.lm_head.weight" not in saved_names()
+    loaded = weights_of(load_from_checkpoint(Adapted, "last.ckpt", four_bit=True))
+    assert_identical({name: loaded[name].to(each) for name, each in weights.items()}, weights)
+    command("export", "last.ckpt", "out", "--format=hf", "--merge")
 
 
 def test_base_model_is_checked_and_can_be_named():

@@ -18,6 +18,7 @@ from lightning_sharded.checkpoint.storage import commit, retries
 from tests.harness import (
     assert_close,
     assert_identical,
+    command,
     launch,
     reference,
     warnings_of,
@@ -203,7 +204,7 @@ def test_where_ranks_cannot_share_a_file_the_first_writes_it_all(storage):
 
 
 @pytest.mark.parametrize("single_file", [True, False])
-def test_long_saves_and_loads_show_progress(single_file, monkeypatch, capsys):
+def test_long_saves_loads_and_exports_show_progress(single_file, monkeypatch, capsys):
     io, checkpoint = (
         ShardedCheckpointIO(single_file=single_file),
         {"state_dict": {"a": torch.ones(2**22)}},
@@ -212,8 +213,9 @@ def test_long_saves_and_loads_show_progress(single_file, monkeypatch, capsys):
         monkeypatch.setattr(progress, "QUIET_SECONDS", seconds)
         io.save_checkpoint(checkpoint, "a.ckpt")
         load_full_checkpoint("a.ckpt")
+        command("export", "a.ckpt", f"{is_shown}.safetensors")
         shown = capsys.readouterr().err
-        assert ("Saving a.ckpt" in shown, "Loading" in shown) == (is_shown, is_shown)
+        assert {word in shown for word in ("Saving a.ckpt", "Loading", "Exporting")} == {is_shown}
 
 
 def test_unknown_kind_is_refused():

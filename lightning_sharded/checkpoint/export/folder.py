@@ -11,6 +11,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lightning_sharded.checkpoint.progress import Bar, with_progress
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.init.unread import Unread
@@ -54,7 +55,8 @@ def write_weights(file: Path, weights: Mapping[str, Unread]) -> None:
     """Read the weights, and write them as one safetensors file, each in the dtype of its `like`."""
     tensors: dict[str, Tensor] = {}
     addresses = set()
-    for name, weight in weights.items():
+    bar = Bar(f"Exporting {file.name}", sum(weight.like.nbytes for weight in weights.values()))
+    for name, weight in with_progress(weights.items(), bar, lambda item: item[1].like.nbytes):
         tensor = weight.read().to(weight.like.dtype).contiguous()
         storage = tensor.untyped_storage()
         # safetensors refuses tensors that share memory, as the parts of a fused weight do.

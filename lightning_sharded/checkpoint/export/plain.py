@@ -39,7 +39,7 @@ def load_full_checkpoint(
 
     Returns:
         The dict, with keys such as `"state_dict"` and `"optimizer_states"`. Its tensors are whole,
-            and all in this process's memory.
+            and all in this process's memory. Those that `save_frozen=False` left out are missing.
 
     Raises:
         FileNotFoundError: If nothing is at `path`.

@@ -77,6 +77,8 @@ _LIGHTNING = {
     "lightning.pytorch.callbacks.throughput_monitor": "_plugin_to_compute_dtype _throughputs",
     "lightning.pytorch.core.module": "_compiler_ctx _device_mesh _metric_attributes",
     "lightning.pytorch.core.optimizer": "_init_optimizers_and_lr_schedulers",
+    "lightning.pytorch.loggers.mlflow": "_log_model",
+    "lightning.pytorch.loggers.wandb": "_log_model",
     "lightning.pytorch.loops.evaluation_loop": "_is_sequential _results _store_dataloader_outputs",
     "lightning.pytorch.loops.fit_loop": "_combined_loader _data_fetcher",
     "lightning.pytorch.loops.training_epoch_loop": (

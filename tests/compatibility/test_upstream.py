@@ -31,6 +31,7 @@ OPTIONAL = {
     *("_is_hf_initialized", "_materialize_copy", "_get_dtype_plan"),  # also transformers
     *("_experts_implementation", "_is_expert_parallel"),  # also transformers
     *("_keep_in_fp32_modules", "_name_or_path"),  # diffusers
+    *("_instantiator", "_class_path"),  # LightningCLI
     "_new_buffer",  # torchao
     "_initial_iter_for_state_dict",  # torchdata
 }

@@ -32,11 +32,19 @@ def savers_of_a_run(trainer: Trainer) -> Iterator[None]:
                 vars(callback).pop(name, None)
 
 
+def folders_saved_to(trainer: Trainer) -> list[str]:
+    """Return the folder of each `ModelCheckpoint` that will save. They are known after `setup`."""
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        return []
+    saving = [saver for saver in savers_of(trainer) if saver.save_top_k or saver.save_last]
+    return [os.fspath(saver.dirpath) for saver in saving if saver.dirpath]
+
+
 def prepare_savers(trainer: Trainer, store: CheckpointStore) -> None:
     """Check their folders, and show them the saves under way. All ranks call it, after `setup`."""
+    for folder in folders_saved_to(trainer):
+        store.require_usable(folder)
     for saver in savers_of(trainer):
-        if saver.dirpath and (saver.save_top_k or saver.save_last) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            store.require_usable(saver.dirpath)
         if type(saver).file_exists is ModelCheckpoint.file_exists:
             vars(saver)["file_exists"] = partial(_file_exists, saver)
 

@@ -38,9 +38,11 @@ from lightning_sharded.integrations.names import describe_class, register_names
 from lightning_sharded.integrations.trainer import (
     exception_saves,
     guards,
+    hyperparameters,
     parent,
     precision,
     predictions,
+    uploads,
     upstream,
 )
 from lightning_sharded.integrations.trainer.base import Sharded2DStrategyBase
@@ -341,8 +343,8 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         guards.require_safe_callbacks(trainer)
         guards.require_one_kind_of_batchnorm(self, self.settings.local_batchnorm)
         upstream.set_device_mesh(model, self.device_mesh)
-        links = any(getattr(c, "save_last", None) == "link" for c in trainer.checkpoint_callbacks)
-        self.store.connect(self._mesh, links_checkpoints=links)
+        must_block = uploads.needs_each_save_at_once(trainer, self.store, self._mesh)
+        self.store.connect(self._mesh, links_checkpoints=must_block)
         share_rng(self._mesh)  # before the data is split or shuffled in `setup`
         self._syncs = Syncs(
             self._mesh, Lockstep(self._mesh.distinct_batches)
@@ -371,6 +373,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
     def setup(self, trainer: Trainer) -> None:
         if self._is_fitting:
             prepare_savers(trainer, self.store)
+            uploads.warn_of_folders(trainer, self.store)
         self._set_up_model(trainer)
         self._set_up_loops(trainer)
         if not self._is_fitting:
@@ -456,6 +459,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             OutOfMemoryHint(self._module, self._mesh, self.settings, dtypes, batch).add_to(
                 exception
             )
+            uploads.finish_saves_after_error(self._module.trainer, self.store)
 
     @override
     def teardown(self) -> None:
@@ -745,7 +749,9 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
     def load_checkpoint(
         self, checkpoint_path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        return checkpoints.load_checkpoint(checkpoint_path, self.store, self._mesh, weights_only)
+        loaded = checkpoints.load_checkpoint(checkpoint_path, self.store, self._mesh, weights_only)
+        hyperparameters.warn_of_other_values(self._module, loaded, checkpoint_path)
+        return loaded
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

@@ -1,6 +1,6 @@
 """The private names of Lightning that we use. Each has a test."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ThroughputMonitor
 from lightning.pytorch.callbacks.throughput_monitor import _plugin_to_compute_dtype
 from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers.multiprocessing import _WorkerOutput
@@ -26,6 +27,7 @@ from torch.optim import Optimizer
 from lightning_sharded.init.aliases import restoring_aliases
 
 S = TypeVar("S", bound=DDPStrategy)
+C = TypeVar("C", bound=type)
 
 
 def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
@@ -436,3 +438,29 @@ def around_choice_to_validate(trainer: Trainer, agree: Callable[[bool], bool]) -
 def count_stepped_batches(fit_loop_state: dict[str, Any], count: int) -> None:
     """Add to a saved fit loop's count of batches, which loggers take for the step."""
     fit_loop_state["epoch_loop.state_dict"]["_batches_that_stepped"] += count
+
+
+def log_model_of(logger: Logger) -> bool | str:
+    """Return the `log_model` that the logger was given, or False if it takes none."""
+    return getattr(logger, "_log_model", False)
+
+
+def is_built_by_cli(module: LightningModule) -> bool:
+    """Whether LightningCLI has noted in the hyperparameters that it built the module."""
+    return "_instantiator" in module.hparams
+
+
+def without_instantiator(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy without that note."""
+    return {name: value for name, value in hyperparameters.items() if name != "_instantiator"}
+
+
+def class_path_in(hyperparameters: Mapping[str, Any]) -> str | None:
+    """Return the module's class as LightningCLI has noted it, if a config named it."""
+    return hyperparameters.get("_class_path")
+
+
+def without_loading_ckpt_path(cli: C) -> C:
+    """Decorate a LightningCLI class, so that it loads no checkpoint for its hyperparameters."""
+    cli._parse_ckpt_path = lambda _: None  # type: ignore[attr-defined]
+    return cli

@@ -1,7 +1,8 @@
 """Prints the table of docs/guide/ecosystem.md. `make test-ecosystem` installs and runs it.
 
 Each library's module has `scenario(job)`, which returns the trained weights and what the reloaded
-model predicts. Both are compared with those of one device.
+model predicts. Both are compared with those of one device. `SLOW_PATHS` has words of the
+`SlowPathWarning`s that it may give.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tests.ecosystem.job import Job
-from tests.harness import ENGINES, launch
+from tests.harness import ENGINES, Run, launch
 
 LIBRARIES = ("pytorch-forecasting", "neuralforecast", "darts", "chemprop", "lightly", "litgpt")
 TOLERANCE = 1e-5
@@ -37,6 +38,7 @@ def difference(found, expected):
 
 def row(library):
     module = importlib.import_module(f"tests.ecosystem.with_{library.replace('-', '_')}")
+    Run.slow_paths = getattr(module, "SLOW_PATHS", ())
 
     def outcome(layout, engine):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

@@ -3,7 +3,6 @@ import numpy as np
 import torch
 from chemprop import data, models, nn
 
-import lightning_sharded
 from tests.ecosystem.job import QUIET
 
 MODEL, LAYOUTS = "`MPNN`", ("2x2",)
@@ -25,7 +24,7 @@ def scenario(job):
     best = trainer.checkpoint_callback.best_model_path
     loaded = [
         models.MPNN.load_from_file(file),
-        lightning_sharded.load_from_checkpoint(models.MPNN, best, weights_only=False),
+        models.MPNN.load_from_checkpoint(best),
     ]
     graphs = data.BatchMolGraph([point.mg for point in dataset])
     return job.weights(model), [each.eval()(graphs).detach() for each in loaded]

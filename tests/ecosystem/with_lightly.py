@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from tests.ecosystem.job import QUIET
 
 MODEL, LAYOUTS = "BYOL on a ResNet-18", ("2x2",)
-SAVING = "`torch.save(backbone.state_dict())`"
+SAVING = "`load_from_checkpoint`; `torch.save(backbone.state_dict())`"
 
 
 def new_backbone():
@@ -39,14 +39,17 @@ class BYOL(pl.LightningModule):
 def scenario(job):
     torch.manual_seed(0)
     model, images = BYOL(), torch.randn(8, 2, 3, 32, 32, dtype=torch.float64)
-    options = {"max_epochs": 2, "enable_checkpointing": False}
     trainer = pl.Trainer(
-        precision="64-true", **options, **QUIET, **job.devices("pytorch_lightning")
+        precision="64-true", max_epochs=2, **QUIET, **job.devices("pytorch_lightning")
     )
     trainer.fit(model, DataLoader(images, len(images) // job.run.dp))
     if trainer.is_global_zero:
         torch.save(model.online[0].state_dict(), "backbone.pt")
     trainer.strategy.barrier()
+    weights = job.weights(model)
+    if not trainer.is_global_zero:  # Only the first rank's result is compared.
+        return None
     loaded = new_backbone().double().eval()
     loaded.load_state_dict(torch.load("backbone.pt"))
-    return job.weights(model), loaded(images[:, 0]).detach()
+    best = BYOL.load_from_checkpoint(trainer.checkpoint_callback.best_model_path).double().eval()
+    return weights, [each(images[:, 0]).detach() for each in (loaded, best.online)]

@@ -6,10 +6,9 @@ from litgpt import GPT, Config
 from litgpt.utils import chunked_cross_entropy, load_checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_sharded import load_full_checkpoint
-
 MODEL, LAYOUTS = "`GPT`, as a small Llama 3.2", ("2x2",)
 SAVING = "`fabric.save`, `fabric.load`, `load_checkpoint`"
+SLOW_PATHS = ("index_copy_ needs them whole",)  # Its KV cache has room for all heads.
 SIZES = {"n_layer": 2, "n_embd": 64, "n_head": 8, "n_query_groups": 2, "head_size": 8}
 SIZES |= {"intermediate_size": 96, "vocab_size": 96, "padded_vocab_size": 96, "block_size": 16}
 
@@ -37,13 +36,8 @@ def scenario(job):
     fabric.save("step.ckpt", {"model": model, "optimizer": optimizer})
     resumed, its_optimizer = set_up(fabric)
     fabric.load("step.ckpt", {"model": resumed, "optimizer": its_optimizer})
-    if job.is_sharded:
-        weights = load_full_checkpoint("step.ckpt")["state_dict"]
-    else:
-        weights = torch.load("step.ckpt")["model"]
-    torch.save(weights, file := Path(f"lit_model-{job.run.rank}.pth"))
     loaded, _ = set_up(fabric)
-    load_checkpoint(fabric, loaded, file)
+    load_checkpoint(fabric, loaded, Path("step.ckpt"))
     with torch.no_grad():
         loaded.set_kv_cache(batch_size=2)
         cached = loaded(tokens[:2, :8], torch.arange(8)), loaded(tokens[:2, 8:9], torch.tensor([8]))

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pandas as pd
 import torch
 from neuralforecast import NeuralForecast
@@ -6,7 +8,7 @@ from neuralforecast.models import NHITS
 from tests.ecosystem.job import QUIET, waves
 
 MODEL, LAYOUTS = "`NHITS`", ("2x2",)
-SAVING = "`NeuralForecast.save`, `.load`"
+SAVING = "`NeuralForecast.save`, `.load`; `enable_checkpointing=True`, `load_from_checkpoint`"
 
 
 def scenario(job):
@@ -27,6 +29,7 @@ def scenario(job):
         optimizer=torch.optim.SGD,
         optimizer_kwargs={"lr": 0.03},
         learning_rate=0.03,
+        enable_checkpointing=True,
         **QUIET,
         **job.devices("pytorch_lightning"),
     )
@@ -36,5 +39,10 @@ def scenario(job):
     forecaster.save("saved")  # It writes on rank 0 alone.
     job.wait()
     loaded = NeuralForecast.load("saved")
-    loaded.models[0].trainer_kwargs = {"accelerator": "cpu", "devices": 1, **QUIET}
-    return weights, torch.tensor(loaded.predict()["NHITS"].to_numpy())
+    (best,) = Path("checkpoints").iterdir()
+    forecasts = []
+    for each in (loaded.models[0], NHITS.load_from_checkpoint(best, weights_only=False)):
+        each.trainer_kwargs = {"accelerator": "cpu", "devices": 1, **QUIET}
+        loaded.models = [each]
+        forecasts.append(torch.tensor(loaded.predict()["NHITS"].to_numpy()))
+    return weights, forecasts

@@ -4,7 +4,6 @@ import torch
 from pytorch_forecasting import TemporalFusionTransformer, TimeSeriesDataSet
 from pytorch_forecasting.metrics import QuantileLoss
 
-import lightning_sharded
 from tests.ecosystem.job import QUIET, waves
 
 MODEL, LAYOUTS = "`TemporalFusionTransformer`", ("2x2",)
@@ -37,8 +36,6 @@ def scenario(job):
     trainer = pl.Trainer(max_epochs=4, gradient_clip_val=0.1, **QUIET, **job.devices("lightning"))
     trainer.fit(model, loader, loader)
     best = trainer.checkpoint_callback.best_model_path
-    loaded = lightning_sharded.load_from_checkpoint(
-        TemporalFusionTransformer, best, weights_only=False
-    )
+    loaded = TemporalFusionTransformer.load_from_checkpoint(best)
     inputs, _ = next(iter(data.to_dataloader(train=False, batch_size=4)))
     return job.weights(model), loaded.eval()(inputs).prediction.detach()

@@ -85,9 +85,8 @@ def local_of(tensor: Tensor) -> Tensor:
     # DTensor.to_local costs several times more, and this runs for each parameter in each step.
     if not isinstance(tensor, DTensor):
         return tensor
-    ours: Any = getattr(tensor, "_sharded_values", None)  # It notes who else takes its shard.
-    local: Tensor = tensor._local_tensor if ours is None else ours.local
-    return local
+    # One of ours takes a use of torch's name for a write that may follow.
+    return tensor.local_shard() if hasattr(tensor, "local_shard") else tensor._local_tensor
 
 
 def with_local(reference: DTensor, local: Tensor) -> DTensor:

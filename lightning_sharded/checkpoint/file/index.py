@@ -118,7 +118,7 @@ def _manifest(archive: zipfile.ZipFile, file: Location) -> Manifest:
         nbytes, start = math.prod(shape) * dtype.itemsize, checked_count(entry["start"])
         blocks = math.ceil(nbytes / block_bytes(dtype, shape))
         if start + nbytes > size or blocks > len(checksums):
-            raise ValueError(f"{key} does not fit")
+            raise ValueError(f"a chunk of {key} does not fit")
         own, checksums = checksums[:blocks], checksums[blocks:]
         tensors[key] = BlockedEntry(dtype, shape, file=file.name, start=start, checksums=own)
     rest = archive.getinfo(ROOT + REST)

@@ -230,6 +230,10 @@ class LogicalTensor(Proxy, DTensor):
         device = own.device if local.device == own.local.device else local.device
         return LogicalTensor.over(Values(own.access, own.sharding, local, device))
 
+    def local_shard(self) -> Tensor:
+        """Return this rank's shard, for our own code, which tells of its writes."""
+        return self._sharded_values.local
+
     # DTensor's interface.
 
     @property

@@ -218,7 +218,9 @@ class CheckpointStore:
         if staged is not None and staged.summary == snapshot.summary:
             same = snapshot.has_values_of(staged)
         if first_rank_where(not same, self._group) is None and staged:
-            self._staged = replace(snapshot, tensors=staged.tensors)
+            # In this snapshot's order, by which a file's pickle numbers them.
+            tensors = {key: staged.tensors[key] for key in snapshot.tensors}
+            self._staged = replace(snapshot, tensors=tensors)
         else:
             self.wait_on_all_ranks()
             self._staged = share_errors(partial(self._staging.copy, snapshot), self._group)

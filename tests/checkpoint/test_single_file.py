@@ -1,15 +1,19 @@
 """By default a save is one ordinary file, which all ranks write together."""
 
+import copy
 import os
 import random
 import shutil
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import torch.utils.serialization
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_sharded import ShardedCheckpointIO, load_full_checkpoint
 from lightning_sharded.checkpoint import progress
@@ -91,10 +95,11 @@ def test_stock_fabric_finds_its_keys_and_we_read_an_edited_copy():
         fabric.save("a.ckpt", state | {"step": 5})
         return weights_of(state["model"]), weights_of(state["other"])
 
-    def load(run):
+    def load(run, rate=0.01):
         torch.manual_seed(1)
         state = state_of(fabric := launched(run))
         fabric.load("a.ckpt", state)
+        assert state["optimizer"].param_groups[0]["lr"] == rate
         assert state["step"] == 5 and len(state["optimizer"].state) == len(saved[0])
         return weights_of(state["model"]), weights_of(state["other"])
 
@@ -102,8 +107,38 @@ def test_stock_fabric_finds_its_keys_and_we_read_an_edited_copy():
     assert_identical(reference(load), saved)
     edited = torch.load("a.ckpt")
     edited["other"]["down_proj.bias"] = saved[1]["down_proj.bias"] = saved[1]["down_proj.bias"] + 1
+    edited["optimizer"] = copy.deepcopy(edited["optimizer"])
+    edited["optimizer"]["param_groups"][0]["lr"] = 0.5
+    del edited["state_dict"]
     torch.save(edited, "a.ckpt")
-    assert_identical(launch("2x1", load)[0], saved)
+    assert_identical(launch("2x1", partial(load, rate=0.5))[0], saved)
+
+
+def test_a_second_background_save_of_the_same_tensors_in_another_order():
+    io, weights = ShardedCheckpointIO(async_save=True), {"a": torch.ones(4), "b": torch.zeros(4)}
+    io.save_checkpoint({"state_dict": weights}, "first.ckpt")
+    io.save_checkpoint({"state_dict": dict(reversed(weights.items()))}, "second.ckpt")
+    io.teardown()
+    assert_identical(torch.load("second.ckpt")["state_dict"], weights)
+
+
+def test_with_torchs_checksums_turned_off():
+    checkpoint = {"state_dict": {"a": torch.ones(4)}, "small": torch.tensor(2)}
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        ShardedCheckpointIO().save_checkpoint(checkpoint, "a.ckpt")
+    assert zipfile.ZipFile("a.ckpt").testzip() is None
+    assert_identical(torch.load("a.ckpt"), checkpoint)
+
+
+def test_stock_lightning_resumes_a_stateful_loader_in_the_middle_of_an_epoch():
+    def fit(run, steps, ckpt_path=None):
+        trainer = run.trainer(max_steps=steps)
+        trainer.fit(Stamped(), StatefulDataLoader(vectors(), 12 // run.dp), ckpt_path=ckpt_path)
+        trainer.save_checkpoint("a.ckpt")
+
+    launch("2x1", partial(fit, steps=2))
+    reference(partial(fit, steps=3, ckpt_path="a.ckpt"))
+    assert whole_step("a.ckpt") == 3
 
 
 def test_tensors_of_every_kind(monkeypatch):

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import struct
 import zipfile
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -14,6 +15,9 @@ from lightning_sharded.checkpoint.tree import OWN_KEY, PLACEHOLDER, map_leaves
 
 # With it, torch may compute where each record lies from the order in which it would write them.
 _PROMISE_OF_ORDER = ".format_version"
+_HEADER = struct.Struct(
+    "<26x2H"
+)  # of a record. It ends with the lengths of the two fields after it.
 
 
 def record_name(number: int) -> str:
@@ -46,9 +50,16 @@ def stock_archive(rest: dict[str, Any], likes: Mapping[str, tuple[torch.dtype, A
 def records_of(archive: bytes) -> dict[str, bytes]:
     """Return the content of each record of a `stock_archive`, by its name."""
     with zipfile.ZipFile(io.BytesIO(archive)) as opened:
-        records = {name.partition("/")[2]: opened.read(name) for name in opened.namelist()}
+        # `opened.read` would want the checksums that `set_crc32_options` tells torch to leave out.
+        records = {i.filename.partition("/")[2]: _content(archive, i) for i in opened.infolist()}
     records.pop(_PROMISE_OF_ORDER, None)
     return records
+
+
+def _content(archive: bytes, record: zipfile.ZipInfo) -> bytes:
+    start = record.header_offset + _HEADER.size
+    start += sum(_HEADER.unpack_from(archive, record.header_offset))
+    return archive[start : start + record.file_size]
 
 
 def _add_fabrics_keys(checkpoint: dict[str, Any]) -> None:

@@ -99,13 +99,15 @@ class Saved:
         self._loaders = keys.get("loaders", {})
         self._has_ours = "backward_passes" in keys  # Release 0.4.0 saved Lightning's samplers.
         self._has_keys = len(keys["modules"]) > 1
+        # What `torch.load` gave has the user's keys too, and may have been edited and saved again.
         if keys["modules"] or not self.entries.get("state_dict", True):
-            weights = self.entries.pop("state_dict")
-            for key in keys["modules"]:  # What `torch.load` gave has these, and may be edited.
-                self.entries.setdefault(key, self._weights_of(key, weights))
+            if (weights := self.entries.pop("state_dict", None)) is not None:
+                for key in keys["modules"]:
+                    self.entries.setdefault(key, self._weights_of(key, weights))
         if keys["optimizers"]:
-            states = self.entries.pop("optimizer_states")
-            self.entries.update(zip(keys["optimizers"], states, strict=False))
+            states = self.entries.pop("optimizer_states", ())
+            for key, own in zip(keys["optimizers"], states, strict=False):
+                self.entries.setdefault(key, own)
         self._optimizers = keys["optimizers"]
 
     def _guess_keys(self, state: Mapping[str, Any]) -> dict[str, Any]:

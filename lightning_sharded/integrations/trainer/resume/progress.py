@@ -157,7 +157,9 @@ class Progress:
         """Return what to save under our own key, and tidy the loaders' states. A collective."""
         hook_state = checkpoint["loops"]["fit_loop"]["state_dict"]
         found = hook_state.pop(LOADER_STATES, [])
-        if states := [state for state in self.loader_states.to_save(found) if state]:
+        states = [state for state in self.loader_states.to_save(found) if state]
+        # Only stock Lightning reads these, and its loader cannot take the state of our sampler.
+        if states and all(loader.batches is None for loader in self._loaders):
             hook_state[LOADER_STATES] = states
         rng, by_rank = rng_for_save(self._mesh), gather_for_save(states, self._mesh)
         position = self._saved or self._position()  # Until the first batch, the saved one holds.

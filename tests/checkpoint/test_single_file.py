@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.utils.serialization
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_sharded import ShardedCheckpointIO, load_full_checkpoint
@@ -132,13 +133,13 @@ def test_with_torchs_checksums_turned_off():
 
 def test_stock_lightning_resumes_a_stateful_loader_in_the_middle_of_an_epoch():
     def fit(run, steps, ckpt_path=None):
-        trainer = run.trainer(max_steps=steps)
+        saver = ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
+        trainer = run.trainer(max_steps=steps, callbacks=[saver], enable_checkpointing=True)
         trainer.fit(Stamped(), StatefulDataLoader(vectors(), 12 // run.dp), ckpt_path=ckpt_path)
-        trainer.save_checkpoint("a.ckpt")
 
     launch("2x1", partial(fit, steps=2))
-    reference(partial(fit, steps=3, ckpt_path="a.ckpt"))
-    assert whole_step("a.ckpt") == 3
+    reference(partial(fit, steps=3, ckpt_path="step=2.ckpt"))
+    assert whole_step("step=3.ckpt") == 3
 
 
 def test_tensors_of_every_kind(monkeypatch):

@@ -127,7 +127,7 @@ def test_ranks_that_opened_different_saves_agree_on_one(single_file):
 
 def open_checkpoint_files():
     links = (os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
-    return [link for link in links if "last.ckpt" in link]
+    return [link for link in links if link.startswith(os.path.realpath("saves"))]
 
 
 @pytest.mark.parametrize("single_file", [False, True])

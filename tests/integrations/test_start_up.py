@@ -109,7 +109,8 @@ def test_what_start_up_prints():
             logging.getLogger(package).addHandler(handler)
         model = Language()
         run.fit(model, tokens(), accumulate_grad_batches=2)
-        for name in ("first.ckpt", "second.ckpt"):
+        for name in ("file.ckpt", "first.ckpt", "second.ckpt"):
+            run.last_trainer.strategy.checkpoint_io.single_file = name == "file.ckpt"
             run.last_trainer.save_checkpoint(name)
         held = sum(p.to_local().numel() for p in model.parameters())
         meshes = {parameter.device_mesh for parameter in model.parameters()}
@@ -126,6 +127,7 @@ def test_what_start_up_prints():
     assert "layout 2x2" in text
     assert f"holds {min(shares):.1%} to {max(shares):.1%} of {total:,} parameters" in text
     assert text.count("load_from_checkpoint(Language, path)") == 1
+    assert "first.ckpt is a folder" in text
     assert "global batch of 24 samples" in text
     assert any("splits only 0% of this model" in message for message in messages)
 

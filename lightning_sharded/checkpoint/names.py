@@ -27,3 +27,9 @@ def rekeyed(state: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]
     renamed.clear()
     renamed.update({keys[key]: value for key, value in state.items()})
     return renamed
+
+
+def under_key(weights: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Return the weights of one of several modules that Fabric has saved, named without its key."""
+    prefix = f"{key}."
+    return {n.removeprefix(prefix): w for n, w in weights.items() if n.startswith(prefix)}

@@ -109,12 +109,10 @@ class CheckpointStore:
         # The latest job for each path, and whether the path exists after it.
         self._pending: dict[Location, tuple[Future[None], bool]] = {}
 
-    def connect(
-        self, mesh: Mesh, links_checkpoints: bool = False, needs_weights: bool = True
-    ) -> None:
+    def connect(self, mesh: Mesh, must_block: bool = False, needs_weights: bool = True) -> None:
         """Work over this mesh from now on. Without one, this process saves alone.
 
-        With `links_checkpoints`, every save is on disk when it returns. Without `needs_weights`, a
+        With `must_block`, every save is on disk when it returns. Without `needs_weights`, a
         load takes a dict that has no "state_dict".
         """
         self._needs_weights = needs_weights
@@ -124,8 +122,8 @@ class CheckpointStore:
         mesh.users.add(self)
         self._mesh = mesh
         self._background_group = mesh.background_group if self.async_save else None
-        # Lightning links to a checkpoint as soon as the save returns, so it must exist by then.
-        self._must_block = links_checkpoints
+        # A link or an upload may follow as soon as a save returns, so it must exist by then.
+        self._must_block = must_block
 
     @contextlib.contextmanager
     def blocking(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ from lightning_sharded.tensors.lazy import LazyTensor
 from lightning_sharded.tensors.nested import leaves_in
 from lightning_sharded.tensors.shards import is_sharded
 
-_LONGEST_SEARCHED = 256
+LONGEST_SEARCHED = 256
 _STORES = (Tensor, dict, list, tuple)
 
 
@@ -213,7 +213,7 @@ def tensors_in(value: Any, objects: bool = True) -> Iterator[Tensor]:
     With `objects`, also those in dataclasses and distributions. A split activation counts as its
     part.
     """
-    for leaf in leaves_in(value, objects, _LONGEST_SEARCHED):
+    for leaf in leaves_in(value, objects, LONGEST_SEARCHED):
         if isinstance(leaf, LazyTensor):
             if (part := leaf.local_activation()) is not None:
                 yield part

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
+from lightning_sharded.checkpoint.names import under_key
 from lightning_sharded.checkpoint.optimizer_keys import with_ids
 from lightning_sharded.checkpoint.tree import OWN_KEY, PLACEHOLDER, map_leaves
 
 # With it, torch may compute where each record lies from the order in which it would write them.
 _PROMISE_OF_ORDER = ".format_version"
-_HEADER = struct.Struct(
-    "<26x2H"
-)  # of a record. It ends with the lengths of the two fields after it.
+# A record's header ends with the lengths of the two fields after it.
+_HEADER = struct.Struct("<26x2H")
 
 
 def record_name(number: int) -> str:
@@ -67,12 +67,8 @@ def _add_fabrics_keys(checkpoint: dict[str, Any]) -> None:
     if (keys := checkpoint.get(OWN_KEY, {}).get("fabric")) is None:
         return
     for key in keys["modules"]:
-        weights, prefix = checkpoint["state_dict"], f"{key}."
-        if len(keys["modules"]) > 1:
-            weights = {
-                n.removeprefix(prefix): w for n, w in weights.items() if n.startswith(prefix)
-            }
-        checkpoint.setdefault(key, weights)
+        weights = checkpoint["state_dict"]
+        checkpoint.setdefault(key, under_key(weights, key) if len(keys["modules"]) > 1 else weights)
     for number, key in enumerate(keys["optimizers"]):
         checkpoint.setdefault(key, checkpoint["optimizer_states"][number])
 

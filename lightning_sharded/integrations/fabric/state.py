@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_sharded.checkpoint.frozen import without_left_out
+from lightning_sharded.checkpoint.names import under_key
 from lightning_sharded.checkpoint.optimizer_keys import names_to_ids
 from lightning_sharded.checkpoint.stored import with_all_loaded
 from lightning_sharded.checkpoint.tree import OWN_KEY, STATE_KEYS
@@ -120,10 +121,7 @@ class Saved:
         }
 
     def _weights_of(self, key: str, weights: dict[str, Any]) -> dict[str, Any]:
-        if not self._has_keys:
-            return weights
-        prefix = f"{key}."
-        return {n.removeprefix(prefix): w for n, w in weights.items() if n.startswith(prefix)}
+        return under_key(weights, key) if self._has_keys else weights
 
     def load_into(self, state: dict[str, Any], strict: bool, sharded: ShardedModel) -> None:
         """Restore the objects of `state`, and replace its plain values. A collective."""

@@ -344,7 +344,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         guards.require_one_kind_of_batchnorm(self, self.settings.local_batchnorm)
         upstream.set_device_mesh(model, self.device_mesh)
         must_block = uploads.needs_each_save_at_once(trainer, self.store, self._mesh)
-        self.store.connect(self._mesh, links_checkpoints=must_block)
+        self.store.connect(self._mesh, must_block=must_block)
         share_rng(self._mesh)  # before the data is split or shuffled in `setup`
         self._syncs = Syncs(
             self._mesh, Lockstep(self._mesh.distinct_batches)

@@ -48,9 +48,7 @@ class Tokens:
         """Return how to split the tensor's tokens, or None if a rank would get fewer than two."""
         if whole.ndim < 3 or not whole.numel() or is_transforming():
             return None
-        cut, size = even_cut(whole, TOKENS), self.peers.size
-        # One token is contiguous in any order, and so would act unlike the whole tensor.
-        return cut if cut.length(size - 1, size) > 1 else None
+        return even_cut(whole, TOKENS) if self.peers.can_split_tokens(whole.shape[TOKENS]) else None
 
     def are_split(self, value: Any) -> bool:
         """Whether each of these ranks has some of the value's rows."""

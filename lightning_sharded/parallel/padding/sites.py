@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
-from lightning_sharded.modules.forwards import stored_values
+from lightning_sharded.modules.forwards import LONGEST_SEARCHED, stored_values
 from lightning_sharded.modules.hooks import is_watched_by_user
 from lightning_sharded.parallel.padding.attention import (
     AttentionByRow,
@@ -28,7 +28,6 @@ from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTens
 from lightning_sharded.tensors.nested import leaves_in
 from lightning_sharded.tensors.upstream import current_backward, is_transforming, saved_tensor_hooks
 
-_MOST_STORED = 256  # Of a longer list, only the last entries are searched.
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -226,7 +225,8 @@ class Site:
         mode = contextlib.nullcontext() if calls.open_probes else calls
         with calls.having(open_probes=[*calls.open_probes, probe]), mode:
             output = run(*args)
-        stored = leaves_in([stored_values(member) for member in self._members], True, _MOST_STORED)
+        attributes = [stored_values(member) for member in self._members]
+        stored = leaves_in(attributes, last=LONGEST_SEARCHED)
         shapes = (each.shape for each in stored if isinstance(each, Tensor))
         is_alone = takes_tokens and not any(shape[:2] == tokens.shape for shape in shapes)
         if probe.verdict is Verdict.PACKS and is_alone and tokens.fit(output, self._is_flat):

@@ -11,7 +11,7 @@ from lightning_sharded.parallel.padding.shares import Share
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, make_split
 from lightning_sharded.parallel.tensor.collectives import Peers
 from lightning_sharded.tensors.activation import writes_to
-from lightning_sharded.tensors.cuts import Cut, chunk_span
+from lightning_sharded.tensors.cuts import Cut
 from lightning_sharded.tensors.lazy import materialized
 from lightning_sharded.tensors.nested import entry_of
 
@@ -65,7 +65,7 @@ class Tokens:
             if value.cut.dim == -1:
                 return self.fit(value.part)
             is_usual = type(value.part) is Tensor and not value.has_gaps
-            can_share = _can_split(len(self._kept), value.peers)
+            can_share = value.peers.can_split_tokens(len(self._kept))
             return is_usual and can_share and value.shape[:-1] == positions
         if type(value) is not Tensor or value.layout != torch.strided or value.is_nested:
             return False
@@ -121,17 +121,12 @@ class Tokens:
                 return make_split(self.padded(packed.part, report, input), packed.cut, peers)
             cut = input.cut if is_split_by_token(input) else Cut(-2, (input.shape[-2],))
             share = self._share(packed.ndim, cut, peers)
-            if packed.cut == share.packed_cut and _can_split(cut.sections[0], peers):
+            if packed.cut == share.packed_cut and peers.can_split_tokens(cut.sections[0]):
                 rows = share.returned(packed.part.flatten(0, -2))
                 return make_split(_Pad.apply(rows, share.kept, share.is_kept, report), cut, peers)
         is_kept = self.is_kept if packed.ndim == 3 else self.is_kept.flatten()
         result: Tensor = _Pad.apply(materialized(packed), self._kept, is_kept, report)
         return result
-
-
-def _can_split(tokens: int, peers: Peers) -> bool:
-    """A part with one token is contiguous in any order, and so acts unlike the whole tensor."""
-    return chunk_span(tokens, peers.size - 1, peers.size)[1] > 1
 
 
 def sizes_of_gradient(grad: Tensor, is_kept: Tensor) -> Tensor:

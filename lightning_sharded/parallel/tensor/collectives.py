@@ -17,7 +17,7 @@ from lightning_sharded.comm.collectives import all_reduce
 from lightning_sharded.comm.observe import Observed
 from lightning_sharded.comm.upstream import is_traced
 from lightning_sharded.parallel.tensor.randomness import Randomness
-from lightning_sharded.tensors.cuts import Cut, gather_parts, padded_to
+from lightning_sharded.tensors.cuts import Cut, chunk_span, gather_parts, padded_to
 
 _numbers = itertools.count()
 
@@ -48,6 +48,13 @@ class Peers:
         self.randomness = Randomness(self.rank)
         self.number = next(_numbers)
         Peers.by_number[self.number] = self
+
+    def can_split_tokens(self, count: int) -> bool:
+        """Whether each rank gets at least two of so many tokens.
+
+        A part with one token is contiguous in any order, and so acts unlike the whole tensor.
+        """
+        return chunk_span(count, self.size - 1, self.size)[1] > 1
 
 
 def _observed(action: str, tensor: Tensor, peers: Peers) -> contextlib.AbstractContextManager[None]:

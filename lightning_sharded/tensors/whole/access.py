@@ -42,9 +42,8 @@ class Values(Part):
     key: int | None = None  # by which all ranks know it
     recipe: Recipe | None = None  # for as long as it has no key
     owner: Owner | None = None
-    is_lent = (
-        False  # Other code has taken the shard by DTensor's private name, and may write to it.
-    )
+    # Other code has taken the shard by DTensor's private name, and may write to it.
+    is_lent = False
     is_shared = False  # as a weight is. A copy of one may become each rank's own instead.
 
     def __init__(

@@ -49,13 +49,11 @@ def reduce_from_peers(partial_sum: Tensor, peers: Peers) -> Tensor:
     """Return the sum of the peers' terms. Under sequence parallelism, its tokens stay split."""
     if peers.size == 1:  # as under context parallelism alone
         return partial_sum
-    if peers.splits_sequence and partial_sum.ndim > 2:
+    splits_tokens = peers.splits_sequence and partial_sum.ndim > 2
+    if splits_tokens and peers.can_split_tokens(partial_sum.shape[-2]):
         tokens = even_cut(partial_sum, -2)
-        # A part with one token is contiguous in any order, and so acts unlike the whole tensor.
-        if tokens.length(peers.size - 1, peers.size) > 1:
-            return split_activation(
-                ReduceScatterToSequenceParallel.apply(partial_sum, tokens, peers), tokens, peers
-            )
+        part = ReduceScatterToSequenceParallel.apply(partial_sum, tokens, peers)
+        return split_activation(part, tokens, peers)
     whole: Tensor = ReduceFromTensorParallel.apply(partial_sum, peers)
     return whole
 

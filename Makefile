@@ -54,4 +54,6 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) -e ".[dev]"
+# The tests need none of LitData's images, and its torchvision would not suit every build of torch.
+	$(INSTALL) --no-deps litdata obstore tifffile
 	touch $@

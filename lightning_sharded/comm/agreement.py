@@ -30,6 +30,18 @@ def gather_objects(value: T, group: dist.ProcessGroup | None) -> list[T]:
     return values
 
 
+def send_object(value: object, rank: int, group: dist.ProcessGroup) -> None:
+    """Send a value to this rank of the group, which must call `receive_object`."""
+    dist.send_object_list([value], group=group, group_dst=rank)
+
+
+def receive_object(rank: int, group: dist.ProcessGroup) -> Any:
+    """Return the value that this rank of the group sends."""
+    values = [None]
+    dist.recv_object_list(values, group=group, group_src=rank)
+    return values[0]
+
+
 def gather_to_first(value: T, group: dist.ProcessGroup | None) -> list[T]:
     """Return every rank's value on the first rank, and nothing on the others. A collective."""
     if group is None or group.size() == 1:

@@ -6,12 +6,14 @@ counts as a batch of no samples.
 
 import copy
 import itertools
-from collections import deque
+import pickle
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 
+from lightning_sharded.comm.agreement import receive_object, send_object
 from lightning_sharded.data.context import LoaderContext, Purpose
 from lightning_sharded.data.samplers import RankBatches
 from lightning_sharded.tensors.upstream import tree_map
@@ -107,6 +109,50 @@ def already_divided(
         yield (_copied(first[0]), 0) if batch is end else (batch, count(batch))
     if may_be_uneven:
         _wait_for_others(context)
+
+
+def evened_out(
+    batches: Iterator[Any], drops_last: bool, context: LoaderContext, count: Count
+) -> Iterator[Counted]:
+    """Yield this rank's own batches, and then those that ranks with more send to it.
+
+    So each global batch is full until the last, however unequal the ranks' parts of a stream are.
+    """
+    ranks, rank = context.ranks.size, context.ranks.rank
+    readers = list(range(ranks))  # the ranks that may have a batch left
+    for index in itertools.count():
+        held, counts = list[Any](), [0] * ranks
+        while readers and (missing := ranks - sum(counts)):
+            more = Counter(itertools.islice(itertools.cycle(readers), missing))
+            held += itertools.islice(batches, more[rank])
+            # Before the exchange, so that no rank waits for a batch that cannot be sent.
+            spare = [pickle.dumps(batch) for batch in held[1:]]
+            if (now := context.exchange("the next batch", len(held))) is None:
+                yield from ((batch, count(batch)) for batch in held)
+                if not held:
+                    return
+                break
+            readers = [each for each in readers if now[each] == counts[each] + more[each]]
+            counts = now
+        else:
+            if sum(counts) == 0 or (sum(counts) < ranks and drops_last):
+                return
+            givers = [each for each in range(ranks) for _ in range(counts[each] - 1)]
+            takers = [each for each in range(ranks) if not counts[each]]
+            for giver, taker in zip(givers, takers, strict=False):
+                if rank == giver:
+                    send_object(spare.pop(0), taker, context.ranks.control)
+                elif rank == taker:
+                    held = [pickle.loads(receive_object(giver, context.ranks.control))]
+            if sum(counts) < ranks and context.is_training(index > 0):
+                lender = counts.index(max(counts))
+                lent = context.exchange("a batch to repeat", held[:1] if rank == lender else [])
+                if lent and not held:
+                    yield lent[lender][0], 0
+            yield from ((batch, count(batch)) for batch in held[:1])
+            if sum(counts) < ranks:
+                _wait_for_others(context)
+                return
 
 
 def _wait_for_others(context: LoaderContext) -> None:

@@ -17,9 +17,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_sharded import ShardedCheckpointIO, load_full_checkpoint
-from lightning_sharded.checkpoint import progress
 from lightning_sharded.checkpoint.file import index
 from lightning_sharded.checkpoint.storage import commit, retries
+from lightning_sharded.comm import progress
 from tests.harness import (
     assert_close,
     assert_identical,

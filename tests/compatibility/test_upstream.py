@@ -34,6 +34,8 @@ OPTIONAL = {
     *("_instantiator", "_class_path"),  # LightningCLI
     "_new_buffer",  # torchao
     "_initial_iter_for_state_dict",  # torchdata
+    *("_ex_iterable", "_distributed", "_epoch", "_starting_state_dict"),  # datasets
+    *("_init_state_dict", "_datasets"),  # datasets, and LitData
 }
 # Parts of names, Python's own, and those of our subclasses.
 NOT_UPSTREAM = {"_foreach_", "_hooks", "_optimizer_", "_getframe", "_replace", "_shard"}

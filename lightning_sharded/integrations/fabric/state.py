@@ -20,6 +20,8 @@ from lightning_sharded.checkpoint.tree import OWN_KEY, STATE_KEYS
 from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.data.loaders import RankLoader
+from lightning_sharded.data.stream.holders import STREAM_KEY, is_ours, leave_for_later
+from lightning_sharded.data.stream.position import merged
 from lightning_sharded.modules.upstream import child_slots
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.runtime.state.restore import Restore
@@ -77,8 +79,12 @@ def to_checkpoint(
             raise ValueError(f'The checkpoint format has a "{key}" of its own. Use another key.')
         value = state[key].state_dict() if _is_stateful(state[key]) else state[key]
         checkpoint[key] = _filtered(key, value, filters)
-        if isinstance(state[key], DataLoader) and _is_stateful(state[key]):
-            loaders[key] = gather_objects(value, sharded.mesh.distinct_batches.control)
+        if is_ours(value) or (isinstance(state[key], DataLoader) and _is_stateful(state[key])):
+            states = gather_objects(value, sharded.mesh.distinct_batches.control)
+            if is_ours(value):
+                checkpoint[key] = {STREAM_KEY: merged([own[STREAM_KEY] for own in states])}
+            else:
+                loaders[key] = states
     keys = {"modules": list(modules), "optimizers": list(optimizers), "loaders": loaders}
     return checkpoint, {"fabric": keys}
 
@@ -135,11 +141,7 @@ class Saved:
         if modules or optimizers:
             self._load_tensors(modules, optimizers, strict, sharded)
         for key in (key for key in found if key not in modules and key not in optimizers):
-            value = self._own_loader_state(key, state[key], sharded)
-            if _is_stateful(state[key]):
-                state[key].load_state_dict(value)
-            else:
-                state[key] = value
+            self._load_other(key, state, sharded)
 
     def _load_tensors(
         self,
@@ -166,17 +168,27 @@ class Saved:
             restore.load_weights(manager)
             restore.load_optimizers(manager, list(optimizers.values()))
 
-    def _own_loader_state(self, key: str, holder: object, sharded: ShardedModel) -> Any:
-        first_ranks = with_all_loaded(self.entries.pop(key))
+    def _load_other(self, key: str, state: dict[str, Any], sharded: ShardedModel) -> None:
+        holder, value = state[key], with_all_loaded(self.entries.pop(key))
         ranks, states = sharded.mesh.distinct_batches, self._loaders.get(key)
+        if states and len(states) == ranks.size:
+            value = states[ranks.rank]
+        elif states and isinstance(holder, RankLoader) and holder.resume_at_another_size(states):
+            return
         # Our sampler's state is a position in the whole epoch, which suits any number of ranks.
-        is_ours = isinstance(holder, RankLoader) and holder.batches is not None
-        if states is not None and len(states) != ranks.size and not (is_ours and self._has_ours):
+        elif states and not (
+            isinstance(holder, RankLoader) and holder.batches is not None and self._has_ours
+        ):
             warn_on_first_rank(
                 f'"{key}" was saved by {len(states)} data-parallel ranks, so all now take the '
                 "first one's position. The rest of its epoch may repeat and miss samples."
             )
-        return states[ranks.rank] if states and len(states) == ranks.size else first_ranks
+        if is_ours(value) and isinstance(holder, DataLoader) and not isinstance(holder, RankLoader):
+            leave_for_later(holder, value)
+        elif _is_stateful(holder):
+            holder.load_state_dict(value)
+        else:
+            state[key] = value
 
     def remainder(self) -> dict[str, Any]:
         """Return what nothing has taken. Its tensors are read when they are first used."""

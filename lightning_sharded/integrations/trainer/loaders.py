@@ -60,7 +60,7 @@ class Loaders:
         context = _Context(self, purpose, self._divides, self._seed_per_rank)
         self.prepared[purpose] += 1
         loader = for_this_rank(given, context)
-        if hasattr(loader, "state_dict"):
+        if hasattr(loader, "state_dict") or loader.tracker is not None:
             self._stateful.append(loader)
         if purpose is Purpose.EVALUATE and loader.batches is not None and loader.batches.is_sized:
             limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches

@@ -8,8 +8,12 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_sharded.data.stream.holders import STREAM_KEY, is_ours
 from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.tensors.upstream import tree_leaves
+
+# Lightning matches states to loaders by their order. `streams.py` has this one's position.
+_ELSEWHERE: dict[str, Any] = {STREAM_KEY: []}
 
 
 class LoaderStates:
@@ -22,7 +26,8 @@ class LoaderStates:
 
     def _live(self) -> list[Any]:
         loaders = tree_leaves(self._trainer.train_dataloader)
-        return [loader.state_dict() for loader in loaders if hasattr(loader, "load_state_dict")]
+        stateful = [loader for loader in loaders if hasattr(loader.original, "load_state_dict")]
+        return [_ELSEWHERE if loader.tracker else loader.state_dict() for loader in stateful]
 
     def note_states(self) -> None:
         """Call it before each fetch of a training batch."""
@@ -35,6 +40,8 @@ class LoaderStates:
 
     def to_save(self, live: list[Any]) -> list[Any]:
         """Return the states that a checkpoint should have, where Lightning has found `live`."""
-        if self._final:
-            return self._final
-        return self.before_fetch if upstream.has_fetched_ahead(self._trainer) else live
+        states = self.before_fetch if upstream.has_fetched_ahead(self._trainer) else live
+        states = [
+            _ELSEWHERE if is_ours(state) else state for state in self._final or states if state
+        ]
+        return [] if all(map(is_ours, states)) else states

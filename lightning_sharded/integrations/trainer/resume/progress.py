@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.data import sized_len
 
 from lightning_sharded.checkpoint.tree import OWN_KEY
 from lightning_sharded.comm.mesh import Mesh
@@ -14,10 +15,12 @@ from lightning_sharded.comm.rng import set_rng_state
 from lightning_sharded.data.loaders import RankLoader
 from lightning_sharded.data.position import Order, Position
 from lightning_sharded.data.samplers import RankBatches, Resumed, batch_size_of, set_epoch
+from lightning_sharded.data.stream.holders import is_ours
 from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.integrations.trainer.loaders import Loaders
 from lightning_sharded.integrations.trainer.resume import loop_state
 from lightning_sharded.integrations.trainer.resume.loader_states import LoaderStates
+from lightning_sharded.integrations.trainer.resume.streams import Streams
 from lightning_sharded.runtime.state.per_rank import gather_for_save, rng_for_save, saved_rng
 
 LOADER_STATES = "combined_loader"
@@ -30,6 +33,10 @@ class Progress:
         self._trainer, self._mesh, self._source = trainer, mesh, source
         self._loaders: list[RankLoader] = []
         self.loader_states = LoaderStates(trainer)
+        self._streams = Streams(trainer, mesh)
+        self._of_another_size: list[Any] = []  # the loaders' own states, for each saved rank
+        self._stateful: set[int] = set()  # the numbers of the loaders that have states
+        self._carried_over: set[int] = set()  # the loaders that have taken those
         self._epoch: int | None = None  # of the latest batch
         # The batch at which this run took up the epoch, and the samples seen by then, if known.
         self._origin: tuple[int, int] | None = (0, 0)
@@ -48,10 +55,12 @@ class Progress:
         self._saved_rng = saved_rng(own.get("rng", []), self._mesh)
         self._saved = saved = Position.from_saved(own["position"]) if own.get("position") else None
         self._source.noise = own.get("noise")
+        self._streams.read(own.get("streams", {}), saved)
         if len(loader_states) == ranks.size:
             hook_state[LOADER_STATES] = loader_states[ranks.rank]
         elif own or ranks.size > 1:  # Stock Lightning saves rank 0's state alone.
             hook_state.pop(LOADER_STATES, None)
+            self._of_another_size = loader_states if "streams" in own else []
         self.loader_states.before_fetch = copy.deepcopy(hook_state.get(LOADER_STATES, []))
         if saved is not None and saved.finished:
             loop_state.close_epoch(loop, saved.epoch)
@@ -72,6 +81,9 @@ class Progress:
         # Lightning sets the epoch only after workers have begun to draw from the sampler.
         for sampler in (getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)):
             set_epoch(sampler, epoch)
+        self._streams.prepare(loader)
+        if self._epoch is None and self._needs_position:
+            self._carry_own_state_over(loader)
         if saved is None or batches is None or self._epoch is not None:
             return
         if (order := saved.order_of(loader.context.number, batches.seed)) is None:
@@ -83,6 +95,17 @@ class Progress:
             is_stateful = hasattr(loader, "state_dict")  # Its own state says how far it is.
             seen = int if is_stateful and self._has_loader_states else seen
             batches.resumed = Resumed(saved.epoch, seen, order.shuffled, order.generator)
+
+    def _carry_own_state_over(self, loader: RankLoader) -> None:
+        number = loader.context.number
+        self._stateful = {each for each in self._stateful if each < number}
+        if not hasattr(loader, "state_dict"):
+            return
+        states = [own[len(self._stateful) :][:1] for own in self._of_another_size]
+        self._stateful.add(number)
+        if states and all(states) and not is_ours(states[0][0]):
+            if loader.resume_at_another_size([own for (own,) in states]):
+                self._carried_over.add(number)
 
     def _seen_by(self, batches: RankBatches, saved: Position, order: Order) -> Any:
         """Return a function for the items that the loader has given, or None if that is unknown."""
@@ -114,13 +137,19 @@ class Progress:
         if saved is not None and batches is not None and batches.resumed and saved.seen is not None:
             self._origin = len(batches) - batches.count_from(saved.seen), saved.seen
             loop_state.go_to_batch(trainer, self._origin[0])
-        elif self._needs_position and not all(map(self._has_position, loaders)):
+        elif self._needs_position and all(map(self._has_position, loaders)):
+            length, tracker = sized_len(loaders[0]), loaders[0].tracker
+            if len(loaders) == 1 and tracker and (done := tracker.steps_done(length)) is not None:
+                loop_state.go_to_batch(
+                    trainer, done - done % trainer.accumulate_grad_batches * (length is None)
+                )
+        elif self._needs_position:
             self._origin = None
             rank_zero_warn(
                 "The checkpoint was saved in the middle of an epoch, and its position in the data "
                 "cannot be carried over, so the rest of this epoch may repeat and miss samples. "
-                "That takes a checkpoint of this strategy, and either map-style DataLoaders over "
-                "the same datasets, or a stateful loader and the same data_parallel_size."
+                "That takes a checkpoint of this strategy, with streams or with map-style "
+                "DataLoaders over the same datasets."
             )
         if saved is not None or self._needs_position:
             for loader in loaders:
@@ -131,7 +160,10 @@ class Progress:
 
     def _has_position(self, loader: RankLoader) -> bool:
         is_resumed = loader.batches is not None and loader.batches.resumed is not None
-        return is_resumed or (self._has_loader_states and hasattr(loader, "state_dict"))
+        if loader.tracker is not None:
+            return self._streams.has_position(loader)
+        has_state = self._has_loader_states and hasattr(loader, "state_dict")
+        return is_resumed or has_state or loader.context.number in self._carried_over
 
     def _only_sampler(self) -> RankBatches | None:
         batches = self._loaders[0].batches if len(self._loaders) == 1 else None
@@ -148,18 +180,22 @@ class Progress:
                     # A loader that is shorter than the others starts again within the epoch.
                     loader.batches.resumed = loader.batches.resumed._replace(seen=int)
         self._epoch, self._loaders, self._saved = epoch, loaders, None
+        self._streams.on_batch()
 
     def end(self) -> None:
         """Keep the loaders' states, since Lightning resets them and a save may still follow."""
         self.loader_states.end()
+        self._streams.end(self._loaders)
 
     def state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Return what to save under our own key, and tidy the loaders' states. A collective."""
         hook_state = checkpoint["loops"]["fit_loop"]["state_dict"]
         found = hook_state.pop(LOADER_STATES, [])
-        states = [state for state in self.loader_states.to_save(found) if state]
-        # Only stock Lightning reads these, and its loader cannot take the state of our sampler.
-        if states and all(loader.batches is None for loader in self._loaders):
+        states = self.loader_states.to_save(found)
+        # Only stock Lightning reads these, and its loader cannot take a state of ours.
+        if states and not any(
+            loader.batches is not None or loader.tracker for loader in self._loaders
+        ):
             hook_state[LOADER_STATES] = states
         rng, by_rank = rng_for_save(self._mesh), gather_for_save(states, self._mesh)
         position = self._saved or self._position()  # Until the first batch, the saved one holds.
@@ -168,6 +204,7 @@ class Progress:
             "rng": rng,
             "noise": self._source.noise,
             "loaders": by_rank if states else [],
+            "streams": self._streams.to_save(self._loaders),
         }
 
     def _position(self) -> Position | None:

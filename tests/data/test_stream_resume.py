@@ -1,0 +1,454 @@
+"""A stream resumes on any layout, with each sample once."""
+
+import os
+import random
+import shutil
+from pathlib import Path
+
+import datasets
+import litdata
+import pytest
+import torch
+from datasets.distributed import split_dataset_by_node
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning_sharded.comm import progress
+from tests.data.streams import (
+    ROWS,
+    Counting,
+    Plain,
+    Sized,
+    Stateful,
+    across,
+    by_fabric,
+    by_trainer,
+    from_chunks,
+    from_files,
+    ids_in,
+    write_chunks,
+    write_files,
+)
+from tests.harness import assert_identical, assert_refused, launch, reference, warnings_of
+from tests.integrations.test_fabric import launched
+
+ALL = list(range(ROWS))
+RESIZED = ["2x2", "3x1", "1x2"]
+
+
+def extended(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.extended, **options)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def noisy(rows):
+    random.random()
+    return default_collate(rows)
+
+
+def shuffled(kind="parquet"):
+    return from_files(kind).shuffle(seed=1, buffer_size=12)
+
+
+def split_by_node(run):
+    return split_dataset_by_node(shuffled("jsonl"), run.dp_rank, run.dp)
+
+
+def mapped():
+    twice = shuffled().map(lambda rows: {"id": rows["id"] * 2}, batched=True, batch_size=5)
+    once = twice.map(
+        lambda rows: {"id": list(dict.fromkeys(rows["id"]))}, batched=True, batch_size=10
+    )
+    return once.filter(lambda row: row["id"] >= 0).with_format("torch")
+
+
+def generated(shards):
+    for shard in shards:
+        yield from ({"id": each} for each in range(shard, ROWS, 4))
+
+
+def concatenated():
+    halves = [datasets.Dataset.from_dict({"id": ALL[at : at + 50]}) for at in (0, 50)]
+    return datasets.concatenate_datasets([each.to_iterable_dataset(2) for each in halves])
+
+
+LOADERS = {
+    "plain": lambda run, n: DataLoader(Plain(), n, num_workers=2, collate_fn=noisy),
+    "no workers": lambda run, n: DataLoader(Sized(), n, collate_fn=noisy),
+    "other workers": lambda run, n: DataLoader(Plain(), n, num_workers=run.dp - 1),
+    "stateful": lambda run, n: StatefulDataLoader(Stateful(), n, num_workers=2),
+    "stateless": lambda run, n: StatefulDataLoader(Plain(), n),
+    "parquet": lambda run, n: DataLoader(shuffled(), n, num_workers=2),
+    "split by node": lambda run, n: StatefulDataLoader(split_by_node(run), n),
+    "mapped": lambda run, n: DataLoader(mapped(), n),
+    "unseeded": lambda run, n: DataLoader(from_files("parquet").shuffle(buffer_size=9), n),
+    "generated": lambda run, n: DataLoader(
+        datasets.IterableDataset.from_generator(
+            generated, gen_kwargs={"shards": [0, 1, 2, 3]}
+        ).shuffle(seed=0, buffer_size=8),
+        n,
+    ),
+    "concatenated": lambda run, n: DataLoader(concatenated().shuffle(seed=2, buffer_size=8), n),
+    "litdata": lambda run, n: litdata.StreamingDataLoader(
+        from_chunks(shuffle=True), batch_size=n, num_workers=2
+    ),
+    "litdata in order": lambda run, n: DataLoader(from_chunks(), n),
+}
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_files("parquet")
+    write_files("jsonl")
+    write_chunks()
+
+
+def loader_of(kind, samples=6):
+    return lambda run: LOADERS[kind](run, samples // run.dp)
+
+
+@pytest.mark.parametrize(
+    ("train", "kind"),
+    [
+        (by_trainer, "plain"),
+        (by_trainer, "parquet"),
+        (by_fabric, "litdata"),
+        *(extended(by_trainer, kind) for kind in LOADERS if kind not in ("plain", "parquet")),
+        *(extended(by_fabric, kind) for kind in ("plain", "stateful", "split by node")),
+    ],
+)
+def test_each_sample_once_across_three_sizes(train, kind):
+    seen = across(RESIZED, train, loader_of(kind), epochs=2)
+    assert sorted(ids_in(seen, 0)) == sorted(ids_in(seen, 1)) == ALL
+    assert [step for _, step, _ in seen] == list(range(1, len(seen) + 1))
+
+
+@pytest.mark.parametrize(
+    ("train", "kind"),
+    [
+        (by_fabric, "parquet"),
+        extended(by_trainer, "plain"),
+        extended(by_trainer, "stateful"),
+        extended(by_trainer, "litdata"),
+        *(
+            slow(train, kind)
+            for train in (by_trainer, by_fabric)
+            for kind in LOADERS
+            if kind != "unseeded"
+        ),
+    ],
+)
+def test_resume_on_the_same_layout_is_bit_exact(train, kind):
+    def scenario(run, stop=None, resumes=False):
+        return train(run, loader_of(kind)(run), stop, resumes, epochs=2)
+
+    whole, weights = launch("2x1", scenario)[0]
+    before, _ = launch("2x1", lambda run: scenario(run, stop=23))[0]
+    after, found = launch("2x1", lambda run: scenario(run, resumes=True))[0]
+    assert before + after == whole and before[-1][0] == 1
+    assert_identical(found, weights)
+
+
+def test_no_rank_reads_all_and_each_global_batch_is_full_until_the_end():
+    def scenario(run):
+        read = []
+        rows = shuffled().map(lambda row: read.append(row["id"]) or row)
+        return by_trainer(run, DataLoader(rows, 1))[0], read
+
+    results = launch("3x1", scenario)
+    assert sorted(each for _, read in results for each in read) == ALL
+    assert all(read for _, read in results)
+    assert [len(ids) for *_, ids in results[0][0]] == [3] * 33 + [1]
+
+
+@pytest.mark.parametrize("kind", ["stateful", "parquet", "skipped", "litdata"])
+def test_resume_reads_little_again(kind):
+    """A bookmark is taken once the time since the last is a hundred times its cost."""
+    write_files("parquet", [2000], "large")
+    shutil.rmtree("chunks")
+    write_chunks(2000)
+    read = []
+
+    def noted(row):
+        read.append(row["id"])
+        return row
+
+    class Noting(Stateful):
+        def __iter__(self):
+            return map(noted, super().__iter__())
+
+    def scenario(run, stop, resumes):
+        rows = from_files("parquet", "large").map(noted)
+        dataset = {
+            "stateful": lambda: Noting(range(2000)),
+            "parquet": lambda: rows.shuffle(seed=0, buffer_size=50).map(lambda row: row),
+            "skipped": lambda: rows.skip(3).shuffle(seed=0, buffer_size=50),
+            "litdata": lambda: from_chunks(shuffle=True, transform=noted),
+        }[kind]()
+        model = Counting()
+        model.on_train_batch_start = lambda *_: os.system("sleep 0.05") and None
+        return by_trainer(run, DataLoader(dataset, 100), stop, resumes, model=model)[0], len(read)
+
+    before, _ = launch("1x1", lambda run: scenario(run, 15, False))[0]
+    after, count = launch("1x1", lambda run: scenario(run, None, True))[0]
+    assert sorted(ids_in(before + after)) == list(range(3 if kind == "skipped" else 0, 2000))
+    assert count < 1000
+
+
+def test_replay_shows_its_progress(monkeypatch, capfd):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    batches = [{"id": torch.arange(at, at + 4)} for at in range(0, ROWS, 4)]
+    assert ids_in(across(["2x1", "1x1"], by_trainer, lambda run: batches, stops=[3])) == ALL
+    assert "Returning to sample 6 of the stream" in capfd.readouterr().err
+
+
+class Forgetting(Counting):
+    def on_load_checkpoint(self, checkpoint):
+        del checkpoint["sharded2d"]["streams"]
+
+
+@pytest.mark.parametrize("train", [by_trainer, extended(by_fabric)])
+def test_stream_that_the_user_divides_resumes_at_its_own_size_alone(train):
+    def make(run):
+        return DataLoader(Plain([ALL[:4], ALL[4:], []][run.dp_rank] if run.dp > 1 else ALL), 2)
+
+    assert sorted(ids_in(across(["2x1", "2x1"], train, make, stops=[5]))) == ALL
+    fix = "Finish the epoch at data_parallel_size=2"
+    assert_refused("1x2", lambda run: train(run, make(run), resumes=True), fix)
+    if train is by_trainer:
+        seen, _ = launch("1x1", lambda run: train(run, make(run), None, True, model=Forgetting()))[
+            0
+        ]
+        assert sorted(ids_in(seen)) == ALL
+
+
+@pytest.mark.parametrize("kind", [Plain, extended(Stateful)])
+def test_stream_that_turns_out_to_divide_itself_is_refused(kind):
+    def scenario(run, **options):
+        return by_trainer(run, DataLoader(kind(ALL[run.dp_rank :: run.dp]), 2), **options)
+
+    launch("1x1", lambda run: scenario(run, stop=5))
+    assert_refused("2x1", lambda run: scenario(run, resumes=True), "data_parallel_size")
+
+
+def test_stream_that_cannot_be_replayed_is_refused():
+    def scenario(run, seed, **options):
+        return by_trainer(
+            run, DataLoader(Plain(random.Random(seed).sample(ALL, ROWS)), 3), **options
+        )
+
+    launch("2x1", lambda run: scenario(run, 1, stop=5))
+    assert_refused("2x1", lambda run: scenario(run, 2, resumes=True), "gives other samples")
+
+
+@pytest.mark.extended
+def test_state_that_is_one_sample_behind_or_wrong():
+    class Behind(Stateful):
+        def __iter__(self):
+            while self.position < ROWS:
+                yield {"id": self.position}
+                self.position += 1
+
+    class Forgetful(Stateful):
+        def load_state_dict(self, state):
+            pass
+
+    assert ids_in(across(["2x1", "1x1"], by_trainer, lambda _: DataLoader(Behind(), 3), [4])) == ALL
+    loader = DataLoader(Forgetful(), 3)
+    messages = launch("1x1", lambda run: warnings_of(lambda: by_trainer(run, loader, None, True)))
+    assert any("gave another sample" in message for message in messages[0])
+
+
+@pytest.mark.extended
+def test_files_that_are_moved_added_or_replaced():
+    def resumed(run, folder, kind="parquet"):
+        seen, loader = [], DataLoader(from_files(kind, folder).shuffle(seed=1, buffer_size=12), 3)
+        return seen, warnings_of(lambda: seen.extend(by_trainer(run, loader, resumes=True)[0]))
+
+    before, _ = launch("2x1", lambda run: by_trainer(run, DataLoader(shuffled(), 3), 9))[0]
+    write_files("parquet", (31, 7, 0, 22, 40, 11), "moved")
+    after, _ = launch("2x1", lambda run: resumed(run, "moved"))[0]
+    assert sorted(ids_in(before + after)) == list(range(111))
+    after, messages = launch("2x1", lambda run: resumed(run, "files", "jsonl"))[0]
+    assert sorted(ids_in(after)) == ALL and any("has other data" in each for each in messages)
+
+
+@pytest.mark.extended
+@pytest.mark.slow_path("Each rank reads all of this stream")
+def test_steps_that_span_shards_give_the_rows_of_one_device():
+    def streams():
+        rows, other = from_files("parquet"), from_files("jsonl").filter(lambda row: row["id"] % 3)
+        yield shuffled().skip(10)
+        yield rows.skip(10).take(50)
+        yield rows.map(lambda _, index: {"id": 2 * index}, with_indices=True)
+        yield rows.repeat(2)
+        yield datasets.interleave_datasets([rows, other])
+
+    def scenario(run):
+        return [ids_in(by_trainer(run, DataLoader(each, 6 // run.dp))[0]) for each in streams()]
+
+    assert launch("2x1", scenario)[0] == reference(scenario)
+    seen = across(RESIZED, by_trainer, lambda run: DataLoader(shuffled().skip(10), 6 // run.dp))
+    assert ids_in(seen) == [row["id"] for row in shuffled().skip(10)]
+
+
+@pytest.mark.extended
+def test_hugging_face_stream_that_the_user_divides_is_not_divided_again():
+    def scenario(run):
+        rows = shuffled()
+        own = rows.shard(2, run.dp_rank), rows.filter(lambda row: row["id"] % 2 == run.dp_rank)
+        return [sorted(ids_in(by_trainer(run, DataLoader(each, 3))[0])) for each in own]
+
+    assert launch("2x1", scenario)[0] == [ALL, ALL]
+
+
+@pytest.mark.extended
+def test_epoch_that_the_user_sets_shuffles_anew_and_outlasts_a_resume():
+    class Rotating(Plain):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch, self.ids = epoch, ALL[7 * epoch :] + ALL[: 7 * epoch]
+
+    class SettingEpochs(Counting):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch)
+
+    def train(run, *arguments):
+        return by_trainer(run, *arguments, epochs=2, model=SettingEpochs())
+
+    for make in (Rotating, shuffled):
+        seen = across(["2x1", "1x1"], train, lambda _, make=make: DataLoader(make(), 5), [13])
+        assert sorted(ids_in(seen, 1)) == ALL and ids_in(seen, 0)[:30] != ids_in(seen, 1)[:30]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("workers", [0, 1])
+def test_own_state_goes_on_into_the_next_epoch(workers):
+    class Counted(Plain):
+        epoch = position = 0
+
+        def __iter__(self):
+            while self.position < 10:
+                self.position += 1
+                yield {"id": 10 * self.epoch + self.position - 1}
+            self.epoch, self.position = self.epoch + 1, 0
+
+        def state_dict(self):
+            return {"epoch": self.epoch, "position": self.position}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    def make(_):
+        return StatefulDataLoader(Counted(), 2, num_workers=workers, persistent_workers=workers > 0)
+
+    seen = across(["1x1"] * 3, by_trainer, make, stops=[5, 12], epochs=4)
+    assert [each for *_, ids in seen for each in ids] == list(range(40))
+
+
+@pytest.mark.extended
+def test_streams_beside_other_loaders():
+    class Joined(Counting):
+        def on_before_batch_transfer(self, batch, _):
+            return {"id": torch.cat([each["id"] for each in batch])}
+
+    def make(run):
+        numbered = [{"id": each} for each in range(200, 300)]
+        streams = StatefulDataLoader(Stateful(range(100, 200)), 5), DataLoader(shuffled(), 5)
+        return CombinedLoader([*streams, StatefulDataLoader(numbered, 5)], "min_size")
+
+    def train(run, *arguments):
+        return by_trainer(run, *arguments, model=Joined())
+
+    ids = ids_in(across(["2x1"] * 3, train, make))
+    assert sorted(ids) == list(range(300))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("kind", ["stateful", "parquet", "litdata"])
+def test_fabric_may_load_before_it_sets_the_loader_up(kind):
+    seen = across(["2x1", "3x1"], by_fabric, loader_of(kind), stops=[4], loads_first=True)
+    assert sorted(ids_in(seen)) == ALL
+
+
+@pytest.mark.extended
+def test_state_that_the_user_takes_from_the_loader_or_the_dataset():
+    def scenario(run):
+        fabric, results = launched(run), []
+        for holder in (lambda loader: loader, lambda loader: loader.dataset):
+            for loads_first in (False, True):
+                first, second = (StatefulDataLoader(shuffled(), 5) for _ in range(2))
+                batches = iter(fabric.setup_dataloaders(first))
+                ids = [next(batches)["id"] for _ in range(3)]
+                state = holder(first).state_dict()
+                loads_first and holder(second).load_state_dict(state)
+                resumed = fabric.setup_dataloaders(second)
+                loads_first or holder(second).load_state_dict(state)
+                next(iter(resumed))  # A look at one batch loses nothing.
+                with torch.no_grad():
+                    results.append(torch.cat([*ids, *(batch["id"] for batch in resumed)]).tolist())
+        return results
+
+    for own, others in zip(*launch("2x1", scenario), strict=True):
+        assert sorted(own + others) == ALL
+
+
+@pytest.mark.extended
+def test_workers_find_the_users_dataset():
+    def take_share(worker):
+        dataset = get_worker_info().dataset
+        assert type(dataset) is Plain
+        dataset.ids = ALL[::-1]
+
+    def make(_):
+        return DataLoader(Plain([]), 3, num_workers=2, worker_init_fn=take_share)
+
+    assert sorted(ids_in(across(["2x1", "1x1"], by_trainer, make, [3]))) == ALL
+
+
+@pytest.mark.extended
+def test_litdata_is_evaluated_once_by_data_parallel_rank():
+    class Validating(Counting):
+        def validation_step(self, batch, batch_idx):
+            self.seen += batch["id"].tolist()
+
+    def scenario(run):
+        model, loader = Validating(), litdata.StreamingDataLoader(from_chunks(), batch_size=3)
+        run.trainer().validate(model, loader, verbose=False)
+        return model.seen
+
+    first, peer, second, _ = launch("2x2", scenario)
+    assert first == peer and sorted(first + second) == ALL
+
+
+@pytest.mark.extended
+def test_litdata_mixture_resumes_at_its_own_size_alone():
+    def make(run):
+        halves = litdata.train_test_split(from_chunks(), [0.5, 0.5])
+        mixture = litdata.CombinedStreamingDataset(halves, iterate_over_all=True)
+        return litdata.StreamingDataLoader(mixture, batch_size=5)
+
+    ids = ids_in(across(["2x2", "2x2"], by_trainer, make, [3]))
+    assert sorted(ids) == ALL
+    fix = "Finish the epoch at data_parallel_size=2"
+    assert_refused("1x1", lambda run: by_trainer(run, make(run), resumes=True), fix)
+
+
+@pytest.mark.extended
+def test_loader_with_a_state_of_its_own():
+    class Batches:
+        def __init__(self, ids):
+            self.rows = Stateful(torch.tensor(ids).split(2))
+            self.state_dict, self.load_state_dict = self.rows.state_dict, self.rows.load_state_dict
+
+        def __iter__(self):
+            return iter(self.rows)
+
+    assert ids_in(across(RESIZED, by_trainer, lambda _: Batches(ALL))) == ALL
+    assert Path("latest.ckpt").exists()

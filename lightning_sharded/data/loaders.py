@@ -30,7 +30,11 @@ from lightning_sharded.data.passes import Counted, Pass
 from lightning_sharded.data.peers import batch_fingerprint, count_samples
 from lightning_sharded.data.samplers import RankBatches, Source, batch_size_of
 from lightning_sharded.data.stream import holders, takeover
-from lightning_sharded.data.stream.choice import divide_by_data_parallel_rank, settings_of
+from lightning_sharded.data.stream.choice import (
+    divide_litdata,
+    load_own_state,
+    settings_of,
+)
 from lightning_sharded.data.stream.tracker import Tracker
 
 Context = contextlib.AbstractContextManager[None]
@@ -93,7 +97,8 @@ class RankLoader:
             settings = settings_of(loader, context.ranks, _AsItIs(self))
             self.tracker = None if settings is None else Tracker(settings, context)
         if self.tracker is None or self.tracker.source.keeps_state:
-            divide_by_data_parallel_rank(loader, context.ranks, is_evaluated)
+            if divide_litdata(loader, context.ranks, is_evaluated):
+                self._takes_turns = False
         if self.tracker is not None:
             self.tracker.resume(loaded[holders.STREAM_KEY] if loaded else [])
             for holder in holders.holders_of(loader):
@@ -171,15 +176,15 @@ class RankLoader:
         if self.tracker is not None:  # Only the loader itself can go on from a state of its own.
             self.restore()
             self.tracker, self._started = None, None
-            self._takes_turns = None if self._can_divide else False
-            divide_by_data_parallel_rank(self.original, self.context.ranks, False)
+            is_divided = divide_litdata(self.original, self.context.ranks, False)
+            self._takes_turns = None if self._can_divide and not is_divided else False
         if isinstance(state, dict) and _OWN_STATE in state:
             state = dict(state)
             own = state.pop(_OWN_STATE)
             draws = own["draws"] and PrivateStream.resumed(own["draws"])
             self._saved = _Progress(draws, own["is_idle"])
             self._progress = copy.deepcopy(self._saved)
-        holder.load_state_dict(state)
+        load_own_state(holder, state, self.context.ranks)
 
     def resume_at_another_size(self, states: list[Any]) -> bool:
         """Load a stream's own states of another number of ranks, and return whether that worked.

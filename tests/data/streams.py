@@ -24,7 +24,7 @@ FILES = (31, 7, 0, 22, 40)  # their rows
 
 def write_files(kind, sizes=FILES, folder="files"):
     Path(folder).mkdir(exist_ok=True)
-    for number, size in enumerate(sizes):
+    for number in range(len(sizes)):
         ids = list(range(sum(sizes[:number]), sum(sizes[: number + 1])))
         path = Path(folder, f"{number}.{kind}")
         if kind == "parquet" and ids:
@@ -104,11 +104,9 @@ class Counting(Regression):
         self.seen = []
 
     def training_step(self, batch, batch_idx):
-        return super().training_step(vectors_of(batch), batch_idx)
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
         ids = self.all_gather(batch["id"]).flatten().tolist()  # It leaves out repeats.
-        self.seen.append((self.current_epoch, self.global_step, ids))
+        self.seen.append((self.current_epoch, self.global_step + 1, ids))
+        return super().training_step(vectors_of(batch), batch_idx)
 
 
 def by_trainer(run, loader, stop=None, resumes=False, epochs=1, model=None, **options):
@@ -133,7 +131,8 @@ def by_fabric(run, loader, stop=None, resumes=False, epochs=1, loads_first=False
     batches = fabric.setup_dataloaders(loader)
     if resumes and not loads_first:
         fabric.load("latest.ckpt", state)
-    for state["epoch"] in range(state["epoch"], epochs):
+    for epoch in range(state["epoch"], epochs):
+        state["epoch"] = epoch
         for batch in batches:
             rows = vectors_of(batch)
             fabric.backward((net(rows) - rows).square().mean())

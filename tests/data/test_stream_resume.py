@@ -1,9 +1,8 @@
 """A stream resumes on any layout, with each sample once."""
 
-import os
+import math
 import random
 import shutil
-from pathlib import Path
 
 import datasets
 import litdata
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_sharded.comm import progress
+from lightning_sharded.data.stream import reader
 from tests.data.streams import (
     ROWS,
     Counting,
@@ -30,6 +30,7 @@ from tests.data.streams import (
     write_chunks,
     write_files,
 )
+from tests.data.test_each_sample_once import Stream
 from tests.harness import assert_identical, assert_refused, launch, reference, warnings_of
 from tests.integrations.test_fabric import launched
 
@@ -52,6 +53,11 @@ def noisy(rows):
 
 def shuffled(kind="parquet"):
     return from_files(kind).shuffle(seed=1, buffer_size=12)
+
+
+def skipped():
+    """`datasets` itself sleeps for seconds after it has mixed Parquet files."""
+    return from_files("jsonl").shuffle(seed=1, buffer_size=12, max_buffer_input_shards=1).skip(10)
 
 
 def split_by_node(run):
@@ -167,8 +173,8 @@ def test_no_rank_reads_all_and_each_global_batch_is_full_until_the_end():
 
 
 @pytest.mark.parametrize("kind", ["stateful", "parquet", "skipped", "litdata"])
-def test_resume_reads_little_again(kind):
-    """A bookmark is taken once the time since the last is a hundred times its cost."""
+def test_resume_reads_little_again(kind, monkeypatch):
+    monkeypatch.setattr(reader, "_SHARE_OF_TIME_FOR_BOOKMARKS", 1.0)
     write_files("parquet", [2000], "large")
     shutil.rmtree("chunks")
     write_chunks(2000)
@@ -190,19 +196,17 @@ def test_resume_reads_little_again(kind):
             "skipped": lambda: rows.skip(3).shuffle(seed=0, buffer_size=50),
             "litdata": lambda: from_chunks(shuffle=True, transform=noted),
         }[kind]()
-        model = Counting()
-        model.on_train_batch_start = lambda *_: os.system("sleep 0.05") and None
-        return by_trainer(run, DataLoader(dataset, 100), stop, resumes, model=model)[0], len(read)
+        return by_trainer(run, DataLoader(dataset, 100), stop, resumes)[0], len(read)
 
     before, _ = launch("1x1", lambda run: scenario(run, 15, False))[0]
     after, count = launch("1x1", lambda run: scenario(run, None, True))[0]
     assert sorted(ids_in(before + after)) == list(range(3 if kind == "skipped" else 0, 2000))
-    assert count < 1000
+    assert count < 800
 
 
 def test_replay_shows_its_progress(monkeypatch, capfd):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    batches = [{"id": torch.arange(at, at + 4)} for at in range(0, ROWS, 4)]
+    batches = Stream([{"id": ids} for ids in torch.arange(ROWS).split(4)])
     assert ids_in(across(["2x1", "1x1"], by_trainer, lambda run: batches, stops=[3])) == ALL
     assert "Returning to sample 6 of the stream" in capfd.readouterr().err
 
@@ -247,7 +251,9 @@ def test_stream_that_cannot_be_replayed_is_refused():
 
 
 @pytest.mark.extended
-def test_state_that_is_one_sample_behind_or_wrong():
+def test_state_that_is_one_sample_behind_or_wrong(monkeypatch):
+    monkeypatch.setattr(reader, "_SHARE_OF_TIME_FOR_BOOKMARKS", math.inf)
+
     class Behind(Stateful):
         def __iter__(self):
             while self.position < ROWS:
@@ -282,8 +288,8 @@ def test_files_that_are_moved_added_or_replaced():
 @pytest.mark.slow_path("Each rank reads all of this stream")
 def test_steps_that_span_shards_give_the_rows_of_one_device():
     def streams():
-        rows, other = from_files("parquet"), from_files("jsonl").filter(lambda row: row["id"] % 3)
-        yield shuffled().skip(10)
+        rows, other = from_files("jsonl"), from_files("jsonl").filter(lambda row: row["id"] % 3)
+        yield skipped()
         yield rows.skip(10).take(50)
         yield rows.map(lambda _, index: {"id": 2 * index}, with_indices=True)
         yield rows.repeat(2)
@@ -293,14 +299,14 @@ def test_steps_that_span_shards_give_the_rows_of_one_device():
         return [ids_in(by_trainer(run, DataLoader(each, 6 // run.dp))[0]) for each in streams()]
 
     assert launch("2x1", scenario)[0] == reference(scenario)
-    seen = across(RESIZED, by_trainer, lambda run: DataLoader(shuffled().skip(10), 6 // run.dp))
-    assert ids_in(seen) == [row["id"] for row in shuffled().skip(10)]
+    seen = across(RESIZED, by_trainer, lambda run: DataLoader(skipped(), 6 // run.dp))
+    assert ids_in(seen) == [row["id"] for row in skipped()]
 
 
 @pytest.mark.extended
 def test_hugging_face_stream_that_the_user_divides_is_not_divided_again():
     def scenario(run):
-        rows = shuffled()
+        rows = shuffled("jsonl")
         own = rows.shard(2, run.dp_rank), rows.filter(lambda row: row["id"] % 2 == run.dp_rank)
         return [sorted(ids_in(by_trainer(run, DataLoader(each, 3))[0])) for each in own]
 
@@ -360,7 +366,7 @@ def test_streams_beside_other_loaders():
 
     def make(run):
         numbered = [{"id": each} for each in range(200, 300)]
-        streams = StatefulDataLoader(Stateful(range(100, 200)), 5), DataLoader(shuffled(), 5)
+        streams = StatefulDataLoader(Stateful(range(100, 200)), 5), DataLoader(concatenated(), 5)
         return CombinedLoader([*streams, StatefulDataLoader(numbered, 5)], "min_size")
 
     def train(run, *arguments):
@@ -451,4 +457,3 @@ def test_loader_with_a_state_of_its_own():
             return iter(self.rows)
 
     assert ids_in(across(RESIZED, by_trainer, lambda _: Batches(ALL))) == ALL
-    assert Path("latest.ckpt").exists()

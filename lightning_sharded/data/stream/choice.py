@@ -1,7 +1,10 @@
 """Choosing how to read the user's loader: which source it has, and with which settings."""
 
+import contextlib
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
@@ -115,10 +118,18 @@ def _was_asked_to_drop_last(dataset: Any) -> bool:
     return bool(dataset.drop_last and dataset.distributed_env.world_size == 1)
 
 
-def divide_by_data_parallel_rank(loader: Any, ranks: Axis, is_evaluated: bool) -> None:
-    """For a loader that runs as it is. LitData would divide by the global rank."""
+def load_own_state(holder: Any, state: Any, ranks: Axis) -> None:
+    """For a loader that runs as it is. LitData's checks the state against the job's size."""
+    size = {"WORLD_SIZE": str(ranks.size)} if _is_of_litdata(holder) else {}
+    with mock.patch.dict(os.environ, size) if size else contextlib.nullcontext():
+        holder.load_state_dict(state)
+
+
+def divide_litdata(loader: Any, ranks: Axis, is_evaluated: bool) -> bool:
+    """Have LitData divide by data-parallel and not by global rank. Return whether it is LitData."""
     dataset: Any = getattr(loader, "dataset", None)
     if is_evaluated and is_instance(dataset, "litdata", "StreamingDataset"):
         dataset.drop_last = _was_asked_to_drop_last(dataset)
     if _is_of_litdata(dataset):
         set_litdata_ranks(dataset, ranks.rank, ranks.size)
+    return _is_of_litdata(dataset)

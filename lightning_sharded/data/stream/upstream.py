@@ -102,7 +102,8 @@ class Pipeline:
 
     def in_place_of(self, dataset: Any, keeps_settings: bool) -> Any:
         """Return a copy of the dataset with these steps. The settings are its epoch and split."""
-        changed = copy.copy(dataset)
+        changed = object.__new__(type(dataset))  # `copy.copy` would share its very `__dict__`.
+        vars(changed).update(vars(dataset))
         for redirected in ("state_dict", "load_state_dict"):
             vars(changed).pop(redirected, None)
         changed._ex_iterable = self.last

@@ -39,11 +39,11 @@ def from_files(kind, folder="files"):
     return datasets.load_dataset(builder, data_files=files, split="train", streaming=True)
 
 
-def write_chunks(rows=ROWS, folder="chunks"):
+def write_chunks(rows=ROWS, folder="chunks", first=0):
     os.makedirs(folder)
     cache = Cache(folder, chunk_size=9)
     for index in range(rows):
-        cache[index] = {"id": index}
+        cache[index] = {"id": first + index}
     cache.done()
     cache.merge()
 
@@ -118,7 +118,11 @@ def by_trainer(run, loader, stop=None, resumes=False, epochs=1, model=None, **op
     trainer.fit(model, loader, ckpt_path="latest.ckpt" if resumes else None)
     if stop and trainer.is_global_zero:
         os.replace(f"step={stop}.ckpt", "latest.ckpt")
-    return [each for each in model.seen if not stop or each[1] <= stop], weights_of(model)
+    seen = model.seen
+    if run.layout:  # An idle rank may skip its step.
+        torch.distributed.all_gather_object(everyones := [None] * run.world_size, seen)
+        seen = sorted({each[:2]: each for own in everyones for each in own}.values())
+    return [each for each in seen if not stop or each[1] <= stop], weights_of(model)
 
 
 def by_fabric(run, loader, stop=None, resumes=False, epochs=1, loads_first=False):

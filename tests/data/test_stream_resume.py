@@ -435,8 +435,11 @@ def test_litdata_is_evaluated_once_by_data_parallel_rank():
 
 @pytest.mark.extended
 def test_litdata_mixture_resumes_at_its_own_size_alone():
+    write_chunks(40, "first")
+    write_chunks(60, "second", first=40)
+
     def make(run):
-        halves = litdata.train_test_split(from_chunks(), [0.5, 0.5])
+        halves = [litdata.StreamingDataset(folder) for folder in ("first", "second")]
         mixture = litdata.CombinedStreamingDataset(halves, iterate_over_all=True)
         return litdata.StreamingDataLoader(mixture, batch_size=5)
 

@@ -53,6 +53,12 @@ class Tracker:
         self._saved = [Position.from_saved(each) for each in saved]
         self.position, self._persistent, self._handed_out = None, None, []
 
+    def require_can_resume(self) -> None:
+        """Raise now what the next pass would. All ranks must call it."""
+        self.compare_with_other_ranks()
+        if self._saved and not self._saved[0].is_over:
+            self._taken_over(self._saved, self._fresh(0, (0, 0)))
+
     def undo_pass(self) -> None:
         """Have the next pass start where the latest one has."""
         self._saved, self._passes = self._saved or self.resumed, self._passes - 1

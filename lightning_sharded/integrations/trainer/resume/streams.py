@@ -34,6 +34,7 @@ class Streams:
         """Make a loader go on from its position. Lightning may ask for its loaders twice."""
         if loader.tracker is not None and self.has_position(loader):
             loader.tracker.resume(self._saved[loader.context.number])
+            loader.tracker.require_can_resume()  # Lightning's teardown hides an error in `iter`.
 
     def has_position(self, loader: RankLoader) -> bool:
         """Whether the checkpoint has one for this loader."""

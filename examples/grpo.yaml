@@ -9,6 +9,8 @@ trainer:
       data_parallel_size: auto
       tensor_parallel_size: auto
   max_steps: 4
+  val_check_interval: 4
+  check_val_every_n_epoch: null # So the interval counts batches across epochs.
   gradient_clip_val: 1.0
   log_every_n_steps: 1
   callbacks:
@@ -23,8 +25,11 @@ model:
   init_args:
     name: HuggingFaceTB/SmolLM2-135M-Instruct # or a folder
     group_size: 4
+    schedule: cosine
+    warmup: 0.05
 data:
   class_path: grpo.Prompts
   init_args:
     path: chats.jsonl
     global_batch_size: 2
+    validation: 4 # samples to hold out, or a share such as 0.05, or a file

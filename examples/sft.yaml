@@ -14,6 +14,8 @@ trainer:
         init_args:
           save_frozen: false # With LoRA, a save leaves out the pretrained weights.
   max_steps: 12
+  val_check_interval: 4
+  check_val_every_n_epoch: null # So the interval counts batches across epochs.
   gradient_clip_val: 1.0
   log_every_n_steps: 1
   callbacks:
@@ -29,8 +31,11 @@ model:
     name: HuggingFaceTB/SmolLM2-135M-Instruct # or a folder
     lora_rank: 8
     four_bit: false # true is QLoRA
+    schedule: cosine
+    warmup: 0.05
 data:
   class_path: chats.Chats
   init_args:
     path: chats.jsonl
     global_batch_size: 4
+    validation: 4 # samples to hold out, or a share such as 0.05, or a file

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -110,10 +111,10 @@ class Chats(LightningDataModule):
             sample["labels"].append(labels)
         return sample
 
-    def generate(self, files: list[str]) -> Iterator[Sample]:
-        """Yield each row's samples, or an empty one that says why the row is left out."""
-        place = None
-        for place, row in (each for file in files for each in rows_of(file)):
+    def convert(self, rows: list[tuple[str, Any]]) -> list[Sample]:
+        """Return each row's samples, or an empty one that says why the row is left out."""
+        done = []
+        for place, row in rows:
             notes: set[str] = set()
             try:
                 record = record_of(row)
@@ -127,13 +128,30 @@ class Chats(LightningDataModule):
                 samples, notes = [], {str(error)}
             if not samples:
                 reasons = "; ".join(sorted(notes)) or "it is empty"
-                yield LEFT_OUT | {"place": place, "notes": [f"left out: {reasons}"]}
+                done.append(LEFT_OUT | {"place": place, "notes": [f"left out: {reasons}"]})
             for sample in samples:
                 group = zlib.crc32(np.int32((sample if is_text else samples[0])["input_ids"][0]))
-                yield LEFT_OUT | sample | {"group": group, "place": place, "notes": sorted(notes)}
+                done.append(
+                    LEFT_OUT | sample | {"group": group, "place": place, "notes": sorted(notes)}
+                )
                 notes = set()
-        if place is None:
+        return done
+
+    def generate(self, files: list[str]) -> Iterator[Sample]:
+        """Yield the samples of all rows in order. Many rows are tokenized on several cores."""
+        rows: Any = [row for file in files for row in rows_of(file)]
+        if not rows:
             raise ValueError(f"{', '.join(files)} has no rows.")
+        workers = min(len(rows) // 2000, os.cpu_count() or 1, 16)
+        for samples in DataLoader(
+            rows,
+            batch_size=200,
+            collate_fn=self.convert,
+            num_workers=workers,
+            multiprocessing_context="fork" if workers else None,
+            generator=torch.Generator(),  # Or else a run with no cache would draw other numbers.
+        ):
+            yield from samples
 
     def load(self, path: str | list[str]) -> datasets.Dataset:
         """Return the samples. One rank tokenizes under the cache's lock, and the rest read that."""

@@ -158,6 +158,8 @@ class Template:
             raise ValueError(f"it has no assistant's message, and none of the keys {ANSWERS}")
         if chat[-1]["role"] != "assistant":
             notes.add("messages after the last answer are not trained on")
+        if any(message["role"] == "user" and not message["content"].strip() for message in chat):
+            notes.add("a user's message is empty")
         texts: list[tuple[str, Spans]] = []
         for index, message in reversed(list(enumerate(chat))):
             if message["role"] != "assistant":

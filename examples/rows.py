@@ -47,9 +47,10 @@ def rows_of(file: str) -> Iterator[tuple[str, Any]]:
         first = next((line for line in lines if line.strip()), "")
         lines.seek(0)
         if kind in (".txt", ".md") and not first.startswith('{"'):
-            yield file, {"text": lines.read()}
+            yield file, {"text": lines.read().rstrip()}
         elif kind in (".csv", ".tsv"):
-            table = csv.reader(lines, delimiter=max(",;\t", key=first.count), strict=True)
+            delimiter = max(",;\t", key=first.count)
+            table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
             try:
                 filled = (cells for cells in table if "".join(cells).strip())
                 header = next(filled, [])

@@ -53,6 +53,10 @@ class ChatModel(LightningModule):
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
             )
         net = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options).train()
+        for layer in net.modules():
+            # On some CPUs, validation would repack 4-bit weights for inference only.
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False
         if rank:
             from peft import LoraConfig, get_peft_model
 

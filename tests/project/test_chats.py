@@ -131,12 +131,17 @@ def test_a_bad_row_stops_every_rank():
 
 @pytest.mark.extended
 @pytest.mark.parametrize("example", ["sft", "dpo", "grpo"])
+@pytest.mark.usefixtures("_sft_with_sgd")
 def test_short_last_batches_validate_as_on_one_device(example):
     """Five samples train and five validate, so one rank has no last batch in either loop."""
     source = Path("preferences.jsonl" if example == "dpo" else "chats.jsonl")
     Path("own.jsonl").write_text("\n".join(source.read_text().splitlines()[:10]))
     options = ["--data.path=own.jsonl", "--data.validation=5", "--trainer.val_check_interval=3"]
-    options += ["--optimizer=torch.optim.SGD", f"--optimizer.lr={0 if example == 'grpo' else 0.1}"]
+    if example != "sft":
+        options += [
+            "--optimizer=torch.optim.SGD",
+            f"--optimizer.lr={0 if example == 'grpo' else 0.1}",
+        ]
     name = "val_reward" if example == "grpo" else "val_loss"
     found = fit("2x1", example, 3, *options)[name]
     assert_close(found, fit(None, example, 3, *options)[name])
@@ -220,7 +225,7 @@ FILES = {
     "array.json": "\n" + json.dumps([GOOD, GOOD], indent=2),
     "lines.JSON": f"{json.dumps(GOOD)}\n" * 2,
     "packed.jsonl.gz": f"{json.dumps(GOOD)}\n" * 2,
-    "sheet[1].csv": '\ufeffPrompt;Completion\r\nQ;A\r\n;\r\n"Q";A;\r\n',
+    "sheet[1].csv": '\ufeffPrompt;Completion\r\nQ;A\r\n;\r\n"Q"; A;\r\n',
     "sheet.tsv": "question\tanswer\nQ\tA\nQ\tA",
 }
 
@@ -248,7 +253,7 @@ def test_several_files_by_a_pattern_or_as_the_train_split_of_a_folder():
 
 
 def test_each_token_of_a_long_text_is_trained_once():
-    Path("book.txt").write_bytes(b"ab\r\ncdefg")
+    Path("book.txt").write_bytes(b"ab\r\ncdefg\r\n\r\n")
     assert views("book.txt", max_tokens=5) == ["<s>[[ab\nc]]", "c[[defg]]", "g[[<end>]]"]
 
 
@@ -404,6 +409,15 @@ def test_validation_is_apart_from_training_whatever_the_seed_or_the_order():
     assert held_out[0] == held_out[1]
     with pytest.raises(ValueError, match="Cannot hold out 40 of 40"):
         prepared(rows, validation=40)
+
+
+def test_many_rows_keep_their_order_and_draw_no_random_number():
+    def scenario(_):
+        before = torch.get_rng_state()
+        found = views([{"text": str(number)} for number in range(4000)])
+        return found, torch.equal(before, torch.get_rng_state())
+
+    assert reference(scenario) == ([f"<s>[[{number}<end>]]" for number in range(4000)], True)
 
 
 def test_shapes_of_preferences(capsys):

@@ -21,7 +21,13 @@ from lightning_sharded.checkpoint.storage.folders import backups_of
 from lightning_sharded.checkpoint.storage.location import Location
 from lightning_sharded.checkpoint.storage.retries import with_retries
 from lightning_sharded.checkpoint.stored import StoredTensor, with_all_loaded
-from lightning_sharded.checkpoint.tree import PLACEHOLDER, STATE_KEYS, Path, map_leaves
+from lightning_sharded.checkpoint.tree import (
+    CURRENT_WEIGHTS,
+    PLACEHOLDER,
+    STATE_KEYS,
+    Path,
+    map_leaves,
+)
 from lightning_sharded.checkpoint.unpickle import load_mapped, load_pickled
 from lightning_sharded.comm.agreement import share_errors, values_agree
 from lightning_sharded.init.errors import CheckpointError
@@ -195,6 +201,7 @@ def _read_ours(
     checkpoint = map_leaves(restore, unpickled)
     if isinstance(checkpoint, dict):
         # Hooks and callbacks keep what they are given, past the life of the files.
-        others = {key: value for key, value in checkpoint.items() if key not in STATE_KEYS}
+        lazy = (*STATE_KEYS, CURRENT_WEIGHTS)
+        others = {key: value for key, value in checkpoint.items() if key not in lazy}
         checkpoint.update(with_all_loaded(others))
     return checkpoint

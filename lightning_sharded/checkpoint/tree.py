@@ -10,6 +10,8 @@ Path = tuple[Any, ...]
 PLACEHOLDER = "__lightning_sharded_tensor__"
 OWN_KEY = "sharded2d"  # the layout, and where the run stands in its data
 STATE_KEYS = ("state_dict", "optimizer_states")
+# Lightning's WeightAveraging moves the model's weights here, and puts its average in "state_dict".
+CURRENT_WEIGHTS = "current_model_state"
 
 
 def map_leaves(function: Callable[[Path, Any], Any], value: Any, path: Path = ()) -> Any:

@@ -75,6 +75,9 @@ _LIGHTNING = {
     "lightning.fabric.strategies.strategy": "_BackwardSyncControl _checkpoint_io",
     "lightning.fabric.utilities.imports": "_IS_INTERACTIVE",
     "lightning.pytorch.callbacks.throughput_monitor": "_plugin_to_compute_dtype _throughputs",
+    "lightning.pytorch.callbacks.weight_averaging": (
+        "_average_model _copy_average_to_current _swap_models"
+    ),
     "lightning.pytorch.core.module": "_compiler_ctx _device_mesh _metric_attributes",
     "lightning.pytorch.core.optimizer": "_init_optimizers_and_lr_schedulers",
     "lightning.pytorch.loggers.mlflow": "_log_model",

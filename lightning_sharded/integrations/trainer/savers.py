@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_sharded.checkpoint.store import CheckpointStore
+from lightning_sharded.integrations.trainer import averaging
 
 
 def savers_of(trainer: Trainer) -> list[ModelCheckpoint]:
@@ -25,6 +26,7 @@ def savers_of_a_run(trainer: Trainer) -> Iterator[None]:
     try:
         yield
     finally:
+        averaging.release(trainer)
         # A sweep keeps each trial's callback for its best path, and must not so keep the model
         # and its process groups. Lightning sets these methods of the model anew for each run.
         for callback in trainer.callbacks:  # type: ignore[attr-defined]

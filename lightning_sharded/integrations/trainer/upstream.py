@@ -9,7 +9,7 @@ import torch
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.fabric.utilities.throughput import Throughput
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ThroughputMonitor
+from lightning.pytorch.callbacks import ThroughputMonitor, WeightAveraging
 from lightning.pytorch.callbacks.throughput_monitor import _plugin_to_compute_dtype
 from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 from lightning.pytorch.loggers import Logger
@@ -38,6 +38,17 @@ def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
 def throughputs_of(monitor: ThroughputMonitor) -> dict[Any, Throughput]:
     """Return the monitor's own dict of what computes the rates of each stage."""
     return monitor._throughputs
+
+
+def average_of(callback: WeightAveraging) -> torch.nn.Module | None:
+    """Return the callback's `AveragedModel`, or None before its first fit."""
+    return callback._average_model
+
+
+def stock_transfers_of(callback: WeightAveraging) -> list[str]:
+    """Return the names of its methods that write the average to the model, unless overridden."""
+    names = "_swap_models", "_copy_average_to_current"
+    return [n for n in names if getattr(type(callback), n) is getattr(WeightAveraging, n)]
 
 
 def compute_dtype(trainer: Trainer) -> torch.dtype:

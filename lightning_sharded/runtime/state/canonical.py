@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -28,16 +29,21 @@ from lightning_sharded.modules.upstream import customizes_loading, is_extra_stat
 from lightning_sharded.optim.local_step import is_elementwise
 from lightning_sharded.optim.state import state_tensors
 from lightning_sharded.sharding.manager import ParameterManager
-from lightning_sharded.tensors.shards import is_sharded, pieces_of
+from lightning_sharded.tensors.shards import is_sharded, pieces_of, placed_like
+from lightning_sharded.tensors.upstream import local_of
 
 OUTSIDE_MODEL = "optimizer_only"
 
 
 def canonical_weights(manager: ParameterManager) -> dict[str, Any]:
     """Return the `state_dict` under the unwrapped names. A tied weight is one object."""
-    state = manager.model_state()
+    return as_canonical(manager.model_state(), manager.model)
+
+
+def as_canonical(state: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """As `canonical_weights`, for a `state_dict` of the model or of a copy of it."""
     state = rekeyed(state, {key: canonical(key) for key in state})
-    for name, first in _aliases(manager.model).items():
+    for name, first in _aliases(model).items():
         is_alias = name != first and name in state and first in state
         if is_alias and _storage(state[name]) == _storage(state[first]):
             state[name] = state[first]  # One object is written once.
@@ -95,7 +101,7 @@ def _describe(
 
 
 def read_weights(
-    manager: ParameterManager, saved: Mapping[str, Any], strict: bool
+    manager: ParameterManager, saved: Mapping[str, Any], strict: bool, to_host: bool = False
 ) -> dict[str, Any]:
     """Return this rank's share of the weights, under the live model's keys. Changes nothing."""
     live = manager.model_state()
@@ -113,11 +119,15 @@ def read_weights(
             if both and is_sharded(target) and value.shape == target.shape:
                 tie = id(value), tuple(_storage(target))
                 if tie not in shares:
-                    shares[tie] = batch.share(target, value)
+                    shares[tie] = batch.share(_empty_on_host(target) if to_host else target, value)
                 state[key] = shares[tie]
             else:
                 state[key] = map_leaves(lambda _, leaf: batch.whole(leaf), value)
     return state
+
+
+def _empty_on_host(like: Tensor) -> Tensor:
+    return placed_like(like, torch.empty_like(local_of(like), device="cpu"))
 
 
 def _require_fit(state: Mapping[str, Any], live: Mapping[str, Any], strict: bool) -> None:

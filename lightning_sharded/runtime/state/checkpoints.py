@@ -8,10 +8,11 @@ from torch import nn
 
 from lightning_sharded.checkpoint.frozen import LeftOut, put_back
 from lightning_sharded.checkpoint.store import CheckpointStore, PathLike
-from lightning_sharded.checkpoint.tree import OWN_KEY
+from lightning_sharded.checkpoint.tree import CURRENT_WEIGHTS, OWN_KEY
 from lightning_sharded.comm.agreement import share_errors, value_of_rank
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.mesh import Mesh
+from lightning_sharded.runtime.state.canonical import as_canonical
 from lightning_sharded.runtime.state.finite import require_finite, saved_weights
 from lightning_sharded.runtime.state.frozen import leave_out_frozen
 from lightning_sharded.sharding.manager import ParameterManager
@@ -47,6 +48,8 @@ def save_checkpoint(
     path = value_of_rank(path, 0, mesh.world.control)
     # Hooks may have added copies of weights, even on one rank alone.
     with manager.writing(Label.SAVE) if manager else contextlib.nullcontext():
+        if CURRENT_WEIGHTS in checkpoint and "state_dict" in checkpoint:
+            checkpoint["state_dict"] = as_canonical(checkpoint["state_dict"], model)
         saved = saved_weights(checkpoint, model, manager.model if manager else model)
         share_errors(lambda: require_finite(saved, path), mesh.world.control)
         if not store.save_frozen:

@@ -11,11 +11,25 @@ from torch.optim import Optimizer
 from lightning_sharded.checkpoint.frozen import LeftOut
 from lightning_sharded.checkpoint.optimizer_keys import OptimizerState, match_groups
 from lightning_sharded.comm.agreement import share_errors
+from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.init.errors import CheckpointError
 from lightning_sharded.optim.schedulers import regroup_scheduler_state
 from lightning_sharded.runtime.state import canonical
 from lightning_sharded.runtime.state.frozen import take_frozen_from_model
 from lightning_sharded.sharding.manager import ParameterManager
+
+
+@torch.inference_mode(False)
+def sharded_copy_of(saved: Mapping[str, Any], manager: ParameterManager) -> dict[str, Any]:
+    """Read a checkpoint's weights for the user's code, sharded as the model's are. A collective.
+
+    The shards are in host memory. The keys are the live model's, and the model does not change.
+    """
+    read = partial(canonical.read_weights, manager, saved, strict=False, to_host=True)
+    weights = share_errors(read, manager.mesh.world.control)
+    take_frozen_from_model(weights, manager)
+    with manager.updating(Label.LOAD, weights.values):  # From here on, any rank may read them.
+        return weights
 
 
 class Restore:

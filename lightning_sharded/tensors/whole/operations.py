@@ -96,7 +96,7 @@ def _elementwise_in_a_step(operation: Any, name: str, args: Arguments, kwargs: O
             if own.sharding != values.sharding or own.local.device != values.local.device:
                 return None
             parts.append(own.local)
-        elif isinstance(arg, int | float):
+        elif isinstance(arg, int | float) or _is_scalar_for(values.local, arg):
             parts.append(arg)
         else:
             return None
@@ -105,6 +105,11 @@ def _elementwise_in_a_step(operation: Any, name: str, args: Arguments, kwargs: O
     with access.writing([values]):
         operation(*parts, **kwargs)
     return first
+
+
+def _is_scalar_for(local: Tensor, arg: Any) -> bool:
+    """Whether it is a plain tensor of one number, as a count of steps is, that `local` can use."""
+    return type(arg) is Tensor and not arg.ndim and (arg.is_cpu or arg.device == local.device)
 
 
 def _run(

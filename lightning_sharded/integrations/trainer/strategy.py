@@ -36,6 +36,7 @@ from lightning_sharded.init.deferred import Draws
 from lightning_sharded.init.from_pretrained import deferring_with_pretrained
 from lightning_sharded.integrations.names import describe_class, register_names
 from lightning_sharded.integrations.trainer import (
+    averaging,
     exception_saves,
     guards,
     hyperparameters,
@@ -341,6 +342,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
                 self, self._layout, self.root_device, self.settings.timeout
             )
         guards.require_safe_callbacks(trainer)
+        averaging.postpone_setup(trainer)
         guards.require_one_kind_of_batchnorm(self, self.settings.local_batchnorm)
         upstream.set_device_mesh(model, self.device_mesh)
         must_block = uploads.needs_each_save_at_once(trainer, self.store, self._mesh)
@@ -409,6 +411,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             options = settings.engine_options(dtypes.autocast)
             self._sharded.begin_run(options, settings, self._is_fitting)
         precision.adapt_precision(self.precision_plugin, self._sharded)
+        averaging.set_up(trainer)
         self._is_set_up = True
 
     def _set_up_loops(self, trainer: Trainer) -> None:

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import MeanMetric
@@ -52,6 +53,20 @@ def test_lightning():
         return isinstance(trainer.predict_dataloaders.batch_sampler.sampler, DistributedSampler)
 
     assert reference(lambda run: [injects(run, True), injects(run, False)]) == [True, False]
+
+
+def test_lightnings_weight_averaging():
+    callback, model = WeightAveraging(), Language()
+    assert lightning.average_of(callback) is None
+    callback.setup(None, model, "fit")
+    assert lightning.average_of(callback).module.temperature == model.temperature
+    called = []
+    for name in (names := lightning.stock_transfers_of(callback)):
+        setattr(callback, name, lambda _, name=name: called.append(name))
+    callback.on_validation_epoch_start(None, model)
+    callback.on_train_end(None, model)
+    assert called == names
+    assert len(names) == 2
 
 
 def test_lightnings_epoch_metrics():

@@ -41,6 +41,12 @@ def test_a_feature_is_timed_beside_its_peer():
     assert float(row["Fabric small"]) > 0
 
 
+def test_an_average_costs_a_rank_less_than_a_whole_model():
+    (row,) = rows_of("averaging", "--sides=fsdp2", "--steps=1")
+    without, averaged = (int(row[key].split()[0]) for key in ("no average", "EMAWeightAveraging"))
+    assert 0 < averaged - without < 60  # MB, of a model of 85
+
+
 def test_trl_has_the_same_losses_on_chats():
     pytest.importorskip("trl")
     sizes = json.dumps({"layers": 1, "tokens": 24})

@@ -170,7 +170,8 @@ def test_pretrained_model_with_lora_from_configure_model():
         return with_lora(Language(net=base)).net
 
     def model():
-        return BuiltLate(build, optimizer=lambda own: torch.optim.SGD(own.parameters(), lr=0.02))
+        # At a higher rate, these random adapters blow up rounding errors, with no average too.
+        return BuiltLate(build, optimizer=lambda own: torch.optim.SGD(own.parameters(), lr=0.002))
 
     def scenario(run):
         plugins = [ShardedCheckpointIO(save_frozen=False)] if run.layout else []

@@ -10,5 +10,6 @@ A loss or a logged value is nearly always a function of a few means and sums ove
    device's value, and its derivatives are the weights of this rank's gradients.
 
 `global_batch.py` drives these. `batch_norm.py` and `buffers.py` do the like for what a forward pass
-stores, and `loss_weights.py` is for a count that the user gives.
+stores, and `loss_weights.py` is for a count that the user gives. `window.py` joins the
+micro-batches of a `global_batch_size`.
 """

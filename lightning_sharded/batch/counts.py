@@ -70,6 +70,12 @@ def count_of_first_mean(formula: Formula) -> Number | None:
     )
 
 
+def count_of_main_mean(formula: Formula) -> Number | None:
+    """As `count_of_first_mean`, but one that counts labels or a mask comes before a fixed one."""
+    counts = (count_of_mean(part) for part in walk(formula))
+    return next((each for each in counts if isinstance(each, Tensor)), count_of_first_mean(formula))
+
+
 def drop_gradient_if_empty(tensor: Tensor, count: Number) -> None:
     """What was divided by a count of 0 has NaN for its gradient, even with a weight of 0."""
     if tensor.grad_fn is not None and (isinstance(count, Tensor) or count == 0):

@@ -15,6 +15,7 @@ from lightning_sharded.comm.collectives import all_gather
 from lightning_sharded.comm.mesh import Mesh
 
 # The columns of a row. A value and a count for each leaf follow.
+# For a loss, the batch size is the number of items in its main mean.
 SAMPLES, BATCH_SIZE, VALUE, FIRST_LEAF = range(4)
 
 
@@ -74,7 +75,8 @@ def exchange(scalars: Sequence[Scalar], mesh: Mesh, are_alike: bool) -> dict[Has
         return {}
     numbers = as_vector([number for scalar in scalars for number in scalar.row], mesh.device)
     numbers = numbers if are_alike else F.pad(numbers, (0, width - len(numbers)))
-    table = all_gather(numbers, ranks.control if numbers.is_cpu else ranks.group)
+    group = ranks.control if numbers.is_cpu else ranks.group
+    table = all_gather(numbers, group) if ranks.size > 1 else [numbers]
     if are_alike:
         columns = torch.stack(table).split([description.width for description in own], dim=1)
         return {d.label: [Parts(d, rows, ranks.rank)] for d, rows in zip(own, columns, strict=True)}

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from numbers import Real
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_sharded.batch import combine
 from lightning_sharded.batch.buffers import Buffers, Change
+from lightning_sharded.batch.counts import count_of_main_mean
 from lightning_sharded.batch.exchange import (
     FIRST_LEAF,
     SAMPLES,
@@ -30,11 +32,13 @@ from lightning_sharded.batch.formulas import (
     split_into_terms,
     walk,
 )
-from lightning_sharded.batch.loss_weights import Count, LossWeights
+from lightning_sharded.batch.loss_weights import Count, LossWeights, scale_all
 from lightning_sharded.batch.sample_loops import LoopSigns
 from lightning_sharded.batch.tracing import Tracer
 from lightning_sharded.batch.watch import Watch
+from lightning_sharded.batch.window import Window
 from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.optim.state import parameters_of
 from lightning_sharded.sharding.manager import ParameterManager
 from lightning_sharded.tensors.lazy import materialized
 
@@ -110,7 +114,7 @@ class GlobalBatch:
         self._optimizers = optimizers
         self.rounds_at_backward = 0  # of the lockstep protocol
         self._manager, self._mesh = manager, manager.mesh
-        self._is_divided = manager.mesh.distinct_batches.size > 1
+        self.window = Window()
         self.tracer, self.buffers = Tracer(), Buffers(manager.mesh)
         self.watch = Watch(self.tracer, self.buffers, backward, self._note_sampling)
         # A recomputation is not watched, and must run the same graph as the forward pass did.
@@ -123,15 +127,21 @@ class GlobalBatch:
         self._weights: LossWeights | None = None
         self._loss: tuple[Scalar, list[int], list[Any]] | None = None
         self._is_safe_if_empty = False
+        self._earlier_gradients: list[Tensor] = []  # of the window, until they are scaled
 
     def begin_run(
-        self, model: nn.Module, loss_weight: Count | Literal[False] | None, local_batchnorm: bool
+        self,
+        model: nn.Module,
+        loss_weight: Count | Literal[False] | None,
+        local_batchnorm: bool,
+        has_windows: bool,
     ) -> None:
-        """Get ready for a fit or an evaluation."""
+        """Get ready for a fit or an evaluation. With `has_windows`, the loop opens `window`."""
+        self.window = Window()
         self._setting, self._loss, self.logs = loss_weight, None, None
         self._weights = LossWeights(self._manager, loss_weight) if loss_weight else None
         self.buffers.take_up(model, local_batchnorm)
-        if self.is_watched:
+        if self.is_watched or has_windows:
             self.watch.take_up(model)
 
     @property
@@ -143,6 +153,10 @@ class GlobalBatch:
     def samples(self, samples: int) -> None:
         self._samples = self.tracer.loops.samples = samples
         self._manager.note_samples(samples)
+
+    @property
+    def _is_divided(self) -> bool:
+        return self._mesh.distinct_batches.size > 1 or self.window.size > 1
 
     @property
     def is_watched(self) -> bool:
@@ -173,7 +187,7 @@ class GlobalBatch:
         return self._scalar(label, value.detach(), detached(formula), batch_size)[0]
 
     def _scalar(
-        self, label: Hashable, value: Tensor, formula: Formula | None, batch_size: int = 0
+        self, label: Hashable, value: Tensor, formula: Formula | None, batch_size: Number
     ) -> tuple[Scalar, list[Leaf]]:
         terms, leaves = ((), []) if formula is None else split_into_terms(formula)
         description = Description(
@@ -212,7 +226,9 @@ class GlobalBatch:
             if not self._is_divided:
                 return loss
             value = loss if loss.numel() == 1 else loss.mean()
-            scalar, leaves = self._scalar(_LOSS, value, formula)
+            items = count_of_main_mean(formula) if formula and self.window.size > 1 else None
+            items = self.samples if items is None else items
+            scalar, leaves = self._scalar(_LOSS, value, formula, items)
             columns = {
                 FIRST_LEAF + 2 * index: leaf.value
                 for index, leaf in enumerate(leaves)
@@ -225,12 +241,15 @@ class GlobalBatch:
             weighted: Tensor = _Weighted.apply(factors, loss, *columns.values())
             return weighted
 
-    def scaled(self, loss: Tensor, parameters: Iterable[Tensor], window: int | None) -> Tensor:
+    def _parameters(self) -> Iterator[Tensor]:
+        return chain(self._manager.model.parameters(), *map(parameters_of, self._optimizers))
+
+    def scaled(self, loss: Tensor, window: int | None) -> Tensor:
         """Apply the user's `loss_weight`, as `LossWeights.weighted` does. A collective."""
         if self._weights is None:
             return loss
         with self.watch.switched(False):
-            return self._weights.weighted(loss, parameters, window)
+            return self._weights.weighted(loss, self._parameters(), window)
 
     @contextlib.contextmanager
     def backward(
@@ -244,6 +263,10 @@ class GlobalBatch:
                 scalars += [self._loss[0]] if self._loss and self.samples else []
                 own = self._take_effects()
                 lockstep.attachment = fingerprint(scalars, own)
+            if self._weights is None and not self.window.is_empty:
+                # Once the pass has begun, the manager no longer lists those that are unreduced.
+                parameters = dict.fromkeys(self._parameters())
+                self._earlier_gradients = self._manager.gradient_terms(parameters)
             stack.enter_context(managers_pass())
             self.rounds_at_backward = lockstep.rounds
             if self._is_divided:
@@ -286,6 +309,21 @@ class GlobalBatch:
             loss = combine.global_value(groups, combine.column(groups, SAMPLES))
             factors += [float(own is not None), *[None] * (len(columns) - 1)]
         self.latest_loss = None if own is None else own.rows.detach()[own.own, VALUE], loss
+        if self.window.size > 1:
+            factors[:] = self._add_to_window(groups, loss, is_weighted, factors)
+
+    @torch.no_grad()
+    def _add_to_window(
+        self, groups: list[Parts], loss: Tensor, is_weighted: bool, factors: list[Any]
+    ) -> list[Any]:
+        """Scale the earlier gradients, and return the factors for this micro-batch's."""
+        self.window.add(groups)
+        if self._weights is not None:  # It spans the window by the user's count.
+            return factors
+        earlier, own = self.window.weigh(groups, loss, is_weighted)
+        scale_all(self._earlier_gradients, earlier)
+        self._earlier_gradients = []
+        return [None if each is None else torch.where(own > 0, each * own, 0) for each in factors]
 
     def _has_items(self) -> Tensor | None:
         """Whether this rank's gradients count, or None if they do, or are zero by themselves."""

@@ -50,6 +50,13 @@ def checked_count(setting: object) -> Count | Literal[False] | None:
     )
 
 
+def scale_all(shards: list[Tensor], factor: Tensor) -> None:
+    """Multiply the tensors in place, whatever their devices and dtypes."""
+    for device, dtype in {(shard.device, shard.dtype) for shard in shards}:
+        alike = [shard for shard in shards if (shard.device, shard.dtype) == (device, dtype)]
+        foreach_scale(alike, factor.to(device, torch.promote_types(dtype, torch.float32)))
+
+
 class LossWeights:
     """Follows the accumulation windows of one run. All ranks must call each method."""
 
@@ -98,10 +105,7 @@ class LossWeights:
             items += self._items
         per_item = torch.where(items > 0, (window or self._batches + 1) / items, 0.0)
         if self._batches:
-            factor = torch.where(self._per_item > 0, per_item / self._per_item, 1.0)
-            for device, dtype in {(shard.device, shard.dtype) for shard in shards}:
-                alike = [s for s in shards if (s.device, s.dtype) == (device, dtype)]
-                foreach_scale(alike, factor.to(device, torch.promote_types(dtype, torch.float32)))
+            scale_all(shards, torch.where(self._per_item > 0, per_item / self._per_item, 1.0))
         self._items, self._per_item = items, per_item
         self._batches += 1
         self._is_counted = True

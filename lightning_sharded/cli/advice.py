@@ -125,7 +125,10 @@ def _options(choice: Choice) -> str:
 def _how_to_run(best: Choice, given: Choice, config: Config) -> Iterator[str]:
     strategy = _strategy_arguments(best, given)
     flags = {f"trainer.strategy.{name}": value for name, value in strategy.items()}
-    flags["trainer.accumulate_grad_batches"] = best.accumulation
+    accumulation = ""
+    if best.settings.global_batch_size is None:
+        flags["trainer.accumulate_grad_batches"] = best.accumulation
+        accumulation = f"accumulate_grad_batches={best.accumulation} and "
     key = config.batch_size_key
     if key is not None:
         flags[key] = config.batch_size_for(best)
@@ -134,7 +137,7 @@ def _how_to_run(best: Choice, given: Choice, config: Config) -> Iterator[str]:
     condition = "" if key else f"set {loader}, and "
     yield f"\nTo run the first, {condition}add to `lightning-sharded fit`:\n"
     yield " \\\n".join(f"  {shlex.quote(word)}" for word in words)
-    yield f"\nOr in Python, with accumulate_grad_batches={best.accumulation} and {loader}:\n"
+    yield f"\nOr in Python, with {accumulation}{loader}:\n"
     keywords = ", ".join(f"{name}={_in_python(value)}" for name, value in strategy.items())
     yield f"  Sharded2DStrategy({keywords})"
 
@@ -148,6 +151,7 @@ def _strategy_arguments(best: Choice, given: Choice) -> dict[str, Any]:
         return {
             "context_parallel_size": (layout.cp, 1),
             "replicate_size": (layout.replicas, 1),
+            "global_batch_size": (settings.global_batch_size, None),
             **{name: (getattr(settings, name), False) for name in MEMORY_OPTIONS},
             "resident_bytes": (budget if budget == "auto" else _as_argument(budget), "auto"),
         }

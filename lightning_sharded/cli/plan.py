@@ -45,6 +45,7 @@ from lightning_sharded.integrations.trainer.upstream import optimizers_of
 from lightning_sharded.parallel.tensor.apply import planned_cuts
 from lightning_sharded.parallel.tensor.plan import Plan, PlanError
 from lightning_sharded.parallel.tensor.planning.offline import CPU
+from lightning_sharded.runtime.options.global_batch_size import accumulation_for
 from lightning_sharded.runtime.options.quantities import parse_bytes
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.parallelize import initialize_model
@@ -220,6 +221,8 @@ def _report_on_batch(
             "module a forward and an example_input_array."
         ) from None
     accumulation = cli.trainer.accumulate_grad_batches
+    if (fixed := cli.settings.global_batch_size) is not None:
+        accumulation = accumulation_for(fixed, samples, chosen.dp, accumulation)
     given = estimator.estimate(Choice(chosen, cli.settings, samples, accumulation))
     config = Config(_arguments_before_advice(cli, chosen.world_size, node), *_batch_size_of(cli))
     yield from describe_given(given, tokens, step, config)
@@ -305,6 +308,8 @@ def _as_config(plan: Plan, settings: Settings) -> str:
     arguments = {"tensor_parallel_size": plan.tensor_parallel_size, "tp_plan": styles}
     if settings.cp > 1:
         arguments["context_parallel_size"] = settings.cp
+    if settings.global_batch_size is not None:
+        arguments["global_batch_size"] = settings.global_batch_size
     strategy = {"class_path": _class_path(), "init_args": arguments}
     return yaml.safe_dump({"trainer": {"strategy": strategy}}, sort_keys=False)
 

@@ -80,10 +80,12 @@ _LIGHTNING = {
     "lightning.pytorch.loggers.mlflow": "_log_model",
     "lightning.pytorch.loggers.wandb": "_log_model",
     "lightning.pytorch.loops.evaluation_loop": "_is_sequential _results _store_dataloader_outputs",
-    "lightning.pytorch.loops.fit_loop": "_combined_loader _data_fetcher",
+    "lightning.pytorch.loops.fit_loop": (
+        "_combined_loader _data_fetcher _load_combined_loader_states"
+    ),
     "lightning.pytorch.loops.training_epoch_loop": (
         "_batches_that_stepped _broadcast_sigterm_tensor _on_before_fetch _should_check_val_fx "
-        "_val_check_time_interval"
+        "_should_accumulate _val_check_time_interval"
     ),
     "lightning.pytorch.overrides.distributed": "_batch_sampler",
     "lightning.pytorch.strategies.ddp": "_configure_launcher _layer_sync _start_method",

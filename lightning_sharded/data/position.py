@@ -33,6 +33,7 @@ class Position:
     # For each loader with our sampler, the fields of an `Order`. Release 0.4.0 saved none.
     orders: list[dict[str, Any] | None] | None = None
     plateau: dict[int, float] = field(default_factory=dict)  # scheduler steps that are due
+    global_batch_size: int | None = None  # the strategy's argument
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "Position":

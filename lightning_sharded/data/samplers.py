@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import (
@@ -25,6 +25,8 @@ from torch.utils.data import (
 
 from lightning_sharded.comm.rng import PrivateStream
 from lightning_sharded.data.context import LoaderContext, Purpose
+
+T = TypeVar("T")
 
 _PLAIN_BATCHES = (BatchSampler.__module__, "torchdata.stateful_dataloader.sampler")
 
@@ -172,7 +174,15 @@ class RankBatches:
     def count_from(self, seen: int) -> int:
         """Return the number of global batches that follow so many items."""
         steps = max(self.item_count - seen, 0) / self.items_per_step
-        return math.floor(steps) if self.drop_last else math.ceil(steps)
+        window = self._context.window
+        return math.floor(steps / window) * window if self.drop_last else math.ceil(steps)
+
+    def index_at(self, seen: int) -> int:
+        """Return the index of the batch that follows so many items. It is the first of a window."""
+        left, window = self.count_from(seen), self._context.window
+        if left and window > 1:
+            return seen // (self.items_per_step * window) * window
+        return len(self) - left
 
     def __len__(self) -> int:
         if self.is_on_every_rank:
@@ -210,10 +220,12 @@ class RankBatches:
                 self.generator.set_state(generator)
             self.generator_before_epoch = self.generator.get_state()
         needs_repeat = self._context.purpose is not Purpose.EVALUATE
-        for items in self._global_batches(epoch, seen):
+        batches = self._global_batches(epoch, seen)
+        if self.drop_last:
+            full = (items for items in batches if len(items) == self.items_per_step)
+            batches = in_whole_windows(full, self._context.window)
+        for items in batches:
             index = seen // self.items_per_step
-            if len(items) < self.items_per_step and self.drop_last:
-                return
             seen += len(items)
             own = items if self.is_on_every_rank else items[self._rank :: self._ranks]
             if index == self._batch_to_keep_a_sample_from():
@@ -329,6 +341,13 @@ def _has_no_order_of_its_own(sampler: Any) -> bool:
 def _chunks(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
     while chunk := list(islice(items, size)):
         yield chunk
+
+
+def in_whole_windows(batches: Iterator[T], size: int) -> Iterator[T]:
+    """Yield the batches, but for those of a last accumulation window that is not full."""
+    for window in _chunks(batches, size):
+        if len(window) == size:
+            yield from window
 
 
 def _as_list(item: Any) -> list[Any]:

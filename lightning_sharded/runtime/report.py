@@ -61,8 +61,10 @@ def warn_of_whole_weights(sharded: ShardedModel, model: nn.Module) -> None:
         )
 
 
-def describe_global_batch(loaders: list[object], layout: Layout, accumulate: int) -> str:
-    """Return a sentence on how many samples go into one optimizer step."""
+def describe_global_batch(
+    loaders: list[object], layout: Layout, accumulate: int, is_fixed: bool
+) -> str:
+    """Return a sentence on the samples of an optimizer step, which `global_batch_size` may fix."""
     sizes, ranks = [batch_size_of(loader) for loader in loaders], layout.size(Role.DISTINCT_BATCHES)
     factors = f"{ranks} data-parallel ranks x {accumulate} accumulated"
     if sizes and all(sizes):
@@ -70,7 +72,7 @@ def describe_global_batch(loaders: list[object], layout: Layout, accumulate: int
         batch = f"{size * ranks * accumulate} samples ({size} a rank x {factors})"
     else:
         batch = f"{ranks * accumulate} of the loader's batches ({factors})"
-    return f"sharded2d: global batch of {batch}."
+    return f"sharded2d: global batch of {batch}{', as global_batch_size asks' if is_fixed else ''}."
 
 
 def advise_on_padding(batch: object, settings: Settings) -> str | None:

@@ -4,7 +4,6 @@ import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -121,7 +120,10 @@ class ShardedModel:
         self._local_batchnorm = settings.local_batchnorm
         if self.mesh.world.size > 1 and not settings.local_batchnorm:
             self._batch_norm.take_up(self.model)
-        self.batch.begin_run(self.model, settings.loss_weight, settings.local_batchnorm)
+        has_windows = settings.global_batch_size is not None
+        self.batch.begin_run(
+            self.model, settings.loss_weight, settings.local_batchnorm, has_windows
+        )
         self._runs += 1
         self.seed_per_rank = settings.seed_per_rank and self.mesh.distinct_batches.size > 1
 
@@ -264,8 +266,7 @@ class ShardedModel:
 
     def scaled(self, loss: Tensor, window: int | None = None) -> Tensor:
         """Apply the user's `loss_weight`. `LossWeights.weighted` has the arguments."""
-        groups = self.model.parameters(), *map(parameters_of, self._optimizers)
-        return self.batch.scaled(loss, chain(*groups), window)
+        return self.batch.scaled(loss, window)
 
     def _run_direct_backward(self, backward: Callable[[Tensor], Any], loss: Tensor) -> bool:
         """A pass that reaches none of the model is this rank's own affair."""

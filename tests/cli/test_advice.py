@@ -88,6 +88,16 @@ def test_rows_fit_and_keep_the_global_batch_and_the_first_one_runs(capsys):
     launch("2x1", scenario, accelerator="cpu")
 
 
+@pytest.mark.extended
+def test_global_batch_size_sets_the_accumulation(capsys):
+    job = [*DEMO, "--trainer.strategy.global_batch_size=24"]
+    text = printed(capsys, *job, "--batch=6x65", "--memory=2MB")
+    assert "global batch is 24 samples: 6 x 2" in " ".join(text.split())
+    assert ", global_batch_size=24" in text and "--trainer.accumulate_grad_batches" not in text
+    with pytest.raises(SystemExit, match="batch_size=1, 2, 3, 4, 6 or 12"):
+        printed(capsys, *job, "--batch=5x65")
+
+
 def test_nothing_fits_and_a_batch_that_is_not_the_configs(capsys):
     text = printed(capsys, *DEMO, "--trainer.devices=1", "--batch=1x65", "--memory=0.5MiB")
     assert "Nothing fits with a global batch of 1" in text and "--trainer." not in text

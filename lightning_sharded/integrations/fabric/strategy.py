@@ -75,6 +75,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
 
     Pass it as `Fabric(strategy=Sharded2DStrategy(...))`, with the same arguments on every rank. It
     takes the arguments of `lightning_sharded.Sharded2DStrategy`, with the same defaults and errors.
+    It refuses `global_batch_size`, since your loop does the accumulation.
 
     Args:
         precision: Fabric's precision plugin, in place of `precision_plugin`. By default, Fabric's
@@ -99,6 +100,13 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
     ) -> None:
         plugins: dict[str, Any] = {"accelerator": accelerator, "precision_plugin": precision}
         super().__init__(**arguments, **plugins)
+        if self.settings.global_batch_size is not None:
+            raise ValueError(
+                "global_batch_size is for the Trainer, since under Fabric your loop decides when "
+                "to step. Leave it out, and step once in every global batch / (batch_size x "
+                'fabric.strategy.device_mesh["data_parallel"].size()) batches. With loss_weight, '
+                "those count as one batch."
+            )
         upstream.allow_no_backward_sync(self)
 
     @property

@@ -41,6 +41,7 @@ class Sharded2DStrategyBase:
         loss_weight: str | bool | Callable[[Any], Any] | None = None,
         seed_per_rank: bool = True,
         local_batchnorm: bool = False,
+        global_batch_size: int | None = None,
         timeout: timedelta | int | float | str | None = default_pg_timeout,
         process_group_backend: str | None = None,
         start_method: str = "popen",
@@ -69,6 +70,7 @@ class Sharded2DStrategyBase:
             loss_weight=loss_weight,
             seed_per_rank=seed_per_rank,
             local_batchnorm=local_batchnorm,
+            global_batch_size=global_batch_size,
         )
         self._given: dict[str, Any] = {  # The Trainer fills in those that are None.
             "accelerator": accelerator,

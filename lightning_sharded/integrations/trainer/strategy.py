@@ -45,6 +45,8 @@ from lightning_sharded.integrations.trainer import (
     uploads,
     upstream,
 )
+from lightning_sharded.integrations.trainer.accumulation.resume import ResumedWindows
+from lightning_sharded.integrations.trainer.accumulation.windows import Windows
 from lightning_sharded.integrations.trainer.base import Sharded2DStrategyBase
 from lightning_sharded.integrations.trainer.checkpoint_io import ShardedCheckpointIO
 from lightning_sharded.integrations.trainer.deepspeed_agreement import (
@@ -76,7 +78,7 @@ from lightning_sharded.tensors.upstream import tree_leaves
 
 _STATE_OF_A_RUN = frozenset(
     "_current_mesh _current_model _current_store _syncs _signals _metrics _progress _restore "
-    "_is_set_up _loaders _idle".split()
+    "_is_set_up _loaders _idle _windows _resumed_windows".split()
 )
 
 
@@ -147,6 +149,10 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             after `seed_everything`.
         local_batchnorm: Let BatchNorm take its statistics from each rank's own batch, which sends
             less. Off by default, so they are those of the global batch.
+        global_batch_size: The samples of an optimizer step, on any number of ranks. It sets
+            `accumulate_grad_batches`, and the step is then that of one device on one such batch.
+            `limit_train_batches` and `val_check_interval` count those batches. With the default,
+            `None`, the global batch grows with the number of data-parallel ranks.
         timeout: How long a rank waits for the others, in every process group: a `timedelta`,
             seconds, or a string such as `"10min"`. The default is 30 minutes.
         process_group_backend: The backend of `torch.distributed`, as in `DDPStrategy`. The
@@ -182,6 +188,8 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
     _idle: IdleSteps
     _loaders: Loaders | None = None
     _progress: Progress | None = None  # of the latest fit
+    _windows: Windows | None = None  # of the latest fit, if it has a `global_batch_size`
+    _resumed_windows: ResumedWindows
     _restore: Restore | None = None
     _current_store: CheckpointStore | None = None
     _evaluation_steps = 0  # in the current loop
@@ -354,11 +362,17 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         self._loaders = Loaders(trainer, self._mesh, self.settings.seed_per_rank, self._lockstep)
         if self._is_fitting:
             self._progress = Progress(trainer, self._mesh, self._loaders)
+            samples, ranks = self.settings.global_batch_size, self._mesh.distinct_batches.size
+            resumed = self._resumed_windows = ResumedWindows(trainer, ranks, samples)
+            if samples is not None:
+                self._windows = Windows(trainer, self._mesh, samples, resumed.prepare)
 
     def _lockstep(self) -> Lockstep:
         return self._syncs.lockstep
 
     def _end_loaders(self) -> None:
+        if self._windows is not None:
+            self._windows.teardown()
         if self._loaders is not None:
             self._loaders.teardown()
             self._loaders = None
@@ -395,7 +409,8 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         model, mesh, settings = self._module, self._mesh, self.settings
-        require_trainer_agrees(settings.deepspeed_config, trainer, mesh.layout, self._is_fitting)
+        knows_window = self._is_fitting and self._windows is None  # or the loader will tell
+        require_trainer_agrees(settings.deepspeed_config, trainer, mesh.layout, knows_window)
         dtypes = precision.dtypes_of(self.precision_plugin)
         if self._current_model is None:
             compiler = guards.take_over_compilation(model, mesh, settings.cpu_offload)
@@ -415,7 +430,9 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         self._syncs = self._sharded.syncs
         self._signals = Signals(trainer, self._sharded)
         assert self._loaders is not None
-        self._metrics = LoggedMetrics(trainer, self._sharded, self._loaders)
+        self._metrics = LoggedMetrics(
+            trainer, self._sharded, self._loaders, self._windows is not None
+        )
         self._idle = IdleSteps(trainer, self._sharded)
         upstream.before_each_fetch(trainer, self._before_fetch)
         agree = partial(self._sharded.lockstep.any_rank, Label.CHOICE_TO_VALIDATE)
@@ -517,8 +534,13 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         trainer = self._module.trainer
         assert self._progress is not None
         loaders, windows = tree_leaves(trainer.train_dataloader), trainer.accumulate_grad_batches
+        if self._windows is not None:
+            require_trainer_agrees(self.settings.deepspeed_config, trainer, self._layout, True)
+            self._windows.start()
         require_loader_agrees(self.settings.deepspeed_config, loaders, self._layout, windows)
-        rank_zero_info(report.describe_global_batch(loaders, self._layout, windows))
+        is_fixed = self._windows is not None
+        rank_zero_info(report.describe_global_batch(loaders, self._layout, windows, is_fixed))
+        self._resumed_windows.start(loaders)
         self._progress.start(loaders)
         self._is_first_batch = True
         self._sharded.batch.end_window()  # Lightning's sums of lengths are no counts of the user's.
@@ -535,12 +557,19 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         if self._is_first_batch and (advice := report.advise_on_padding(batch, self.settings)):
             rank_zero_info(advice)
         self._is_first_batch = False
+        opens_window = batch_idx % trainer.accumulate_grad_batches == 0
+        if self._windows is not None:
+            self._windows.on_batch()
+            self._resumed_windows.on_batch()
+            if opens_window:
+                self._sharded.batch.window.open(trainer.accumulate_grad_batches)
+                self._metrics.open_window()
         which = "the last" if trainer.is_last_batch else "a"
         self._sharded.begin_training_batch(
             batch,
             f"{which} training batch of epoch {trainer.current_epoch}",
             opens_epoch=batch_idx == 0,
-            opens_window=batch_idx % trainer.accumulate_grad_batches == 0,
+            opens_window=opens_window,
         )
 
     @override
@@ -723,6 +752,8 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         notes = {}
         if self._progress is not None and "optimizer_states" in checkpoint:
             notes = self._progress.state(checkpoint)
+            if self._windows is not None:
+                self._windows.note_in(notes["position"])
         if self.is_global_zero:
             datamodule = self._module.trainer.datamodule  # type: ignore[attr-defined]
             notes |= describe_hugging_face_models(self._module, [datamodule])
@@ -758,6 +789,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         """Lightning calls this before `setup`. Callbacks load next, and must find the weights."""
         self._restore = Restore(checkpoint, strict)
         if self._progress is not None and self._is_fitting:
+            self._resumed_windows.read(dict(checkpoint))
             self._progress.read(dict(checkpoint))
         awaits_optimizers = self._is_fitting and not self._is_set_up
         self._set_up_model(self._module.trainer)

@@ -43,6 +43,7 @@ class Settings:
     loss_weight: Count | Literal[False] | None = None
     seed_per_rank: bool = True
     local_batchnorm: bool = False
+    global_batch_size: int | None = None
 
     @classmethod
     def checked(cls, **given: Any) -> "Settings":
@@ -52,8 +53,12 @@ class Settings:
             given[name] = spelled(given[name])
         check_size("data_parallel_size", given["dp"])
         check_size("tensor_parallel_size", given["tp"])
-        for key, name in (("cp", "context_parallel_size"), ("replicate_size", "replicate_size")):
-            if type(size := given[key]) is not int or size < 1:
+        sizes = {"context_parallel_size": given["cp"], "replicate_size": given["replicate_size"]}
+        if given["global_batch_size"] is not None:
+            given["global_batch_size"] = spelled(given["global_batch_size"])
+            sizes["global_batch_size"] = given["global_batch_size"]
+        for name, size in sizes.items():
+            if type(size) is not int or size < 1:
                 raise ValueError(f"{name}={size!r} is not a size. Use a whole number from 1 up.")
         if given["resident_bytes"] != "auto":
             given["resident_bytes"] = parse_bytes("resident_bytes", given["resident_bytes"])

@@ -34,14 +34,17 @@ _NO_LOADER_LEFT = sys.maxsize
 class LoggedMetrics:
     """For one Trainer call."""
 
-    def __init__(self, trainer: Trainer, sharded: ShardedModel, loaders: Loaders) -> None:
+    def __init__(
+        self, trainer: Trainer, sharded: ShardedModel, loaders: Loaders, has_windows: bool
+    ) -> None:
         self._trainer, self._sharded, self._loaders = trainer, sharded, loaders
         self._ranks, self._lockstep = sharded.mesh.distinct_batches, sharded.lockstep
         self._awaits_first_step = True
         self._position = (0, 0)  # in an evaluation: the loader, and its batches so far
         self._repeat = contextlib.ExitStack()
         self.samples: int | None = None  # of the current batch, if known
-        self._values = LoggedValues(trainer, sharded) if self._ranks.size > 1 else None
+        is_divided = self._ranks.size > 1 or has_windows
+        self._values = LoggedValues(trainer, sharded) if is_divided else None
         if self._values is not None:
             loaders.on_fetch_in_step = self._note_fetch
             upstream.around_batches(trainer, self._begin_batch, self._end_batch)
@@ -59,6 +62,11 @@ class LoggedMetrics:
         if self._values is not None and not self._trainer.training:
             self._values.begin_loop()
             self._exchange(Label.EVALUATION_LOGS)
+
+    def open_window(self) -> None:
+        """Note that the next training step is the first of a `global_batch_size`."""
+        assert self._values is not None
+        self._values.open_window()
 
     def run_step(self, step: Callable[[], Any]) -> Any:
         """Run a step. Hooks before a loop's first one, and that step, make metrics too."""
@@ -142,7 +150,9 @@ class LoggedMetrics:
 
     def _show_global_loss(self, outputs: dict[str, Any]) -> None:
         """Callbacks such as `LearningRateFinder` go by it."""
-        if "loss" in outputs and (latest := self._sharded.batch.latest_loss) is not None:
+        if "loss" in outputs and not self._sharded.batch.window.is_empty:
+            outputs["loss"].copy_(self._sharded.batch.window.loss())
+        elif "loss" in outputs and (latest := self._sharded.batch.latest_loss) is not None:
             window = self._trainer.accumulate_grad_batches
             outputs["loss"].copy_(latest[1] if window == 1 else latest[1] / window)
 

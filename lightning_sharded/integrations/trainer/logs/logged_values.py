@@ -9,6 +9,8 @@ back and log the global value instead. So no rank waits in `self.log`, and all l
 | Later in a training batch       | With the next loss, or before a logger or scheduler reads it |
 | In an evaluation's batches      | At the end of the loader                                   |
 | At the start or end of an epoch | Before the callbacks that monitor it                       |
+
+With a `global_batch_size`, what `training_step` logs is that of the accumulation window so far.
 """
 
 from collections import Counter
@@ -23,6 +25,7 @@ from torchmetrics import Metric
 
 from lightning_sharded.batch.combine import all_equal, column, global_value
 from lightning_sharded.batch.exchange import BATCH_SIZE, SAMPLES, VALUE, Parts, Scalar
+from lightning_sharded.batch.window import joined
 from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.runtime.sharded_model import ShardedModel
 
@@ -41,7 +44,7 @@ class _Label(NamedTuple):
 
 
 class LoggedValues:
-    """For one Trainer call, with several data-parallel ranks."""
+    """For one Trainer call, with several data-parallel ranks or a `global_batch_size`."""
 
     def __init__(self, trainer: Trainer, sharded: ShardedModel) -> None:
         self._trainer, self._sharded = trainer, sharded
@@ -51,6 +54,8 @@ class LoggedValues:
         self._batch: int | None = None
         self._samples = 0  # of that batch
         self._seen = Counter[bool]()  # the samples of the current training epoch, and evaluation
+        self._window: dict[_Label, list[Parts]] = {}
+        self._before_window: dict[upstream.LogCall, Any] = {}  # the states of those results
         upstream.around_log(trainer, self._log)
         sharded.batch.logs = self
 
@@ -63,6 +68,10 @@ class LoggedValues:
         self._batch, self._samples = index, samples
         self._seen[self._trainer.training] += samples
         self._occurrences.clear()
+
+    def open_window(self) -> None:
+        """Note that the next training step is the first of an accumulation window."""
+        self._window, self._before_window = {}, {}
 
     def end_batch(self) -> None:
         """Note that the batch's last hook has run."""
@@ -123,6 +132,8 @@ class LoggedValues:
         for (loop, key), state in self._earlier.items():
             upstream.restore_logged_state(self._trainer, loop, key, state)
         self._earlier = {}
+        if self._sharded.batch.window.size > 1:
+            values = self._with_window(values)
         for label, groups in values.items():
             assert isinstance(label, _Label)
             value, batch_size = _combined(label, groups)
@@ -131,6 +142,23 @@ class LoggedValues:
                 upstream.log(self._trainer, label.call, value, batch_size)
             if label.call.on_step:
                 upstream.show_value(self._trainer, label.call, value)
+
+    def _with_window(self, values: dict[Any, list[Parts]]) -> dict[Any, list[Parts]]:
+        """Put the window's values in place of a micro-batch's, and take back its earlier ones."""
+        others = {
+            label: each for label, each in values.items() if label.call.hook != "training_step"
+        }
+        if len(others) == len(values):
+            return values
+        for label in (label for label in values if label not in others):
+            call, in_window = label.call, label._replace(batch=0)
+            self._window[in_window] = joined([*self._window.get(in_window, []), *values[label]])
+            if call.on_epoch and not label.is_metric:
+                self._before_window.setdefault(call, upstream.logged_state(self._trainer, call))
+        for call, state in self._before_window.items():
+            if upstream.logged_state(self._trainer, call) is not None:
+                upstream.restore_logged_state(self._trainer, call.loop, call.key, state)
+        return self._window | others
 
 
 def _combined(label: _Label, groups: list[Parts]) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,20 @@ def close_epoch(loop: dict[str, Any], epoch: int) -> None:
     loop[BATCHES].update(current=dict.fromkeys(STAGES, 0), is_last_batch=False)
 
 
+def undo_open_window(loop: dict[str, Any], size: int) -> int:
+    """Take a saved fit loop back to its last optimizer step, and return by how many batches.
+
+    A checkpoint does not hold the gradients of the batches since.
+    """
+    current: dict[str, int] = loop[BATCHES]["current"]
+    undone = current["processed"] % size
+    if undone or current["ready"] > current["processed"]:
+        for counts in (current, loop[BATCHES]["total"]):
+            counts.update(dict.fromkeys(STAGES, counts["processed"] - undone))
+        loop[BATCHES]["is_last_batch"] = False
+    return undone
+
+
 def go_to_batch(trainer: Trainer, batch: int) -> None:
     """Make the fit loop count as if it had done this many batches of the epoch."""
     counts: Any = trainer.fit_loop.epoch_loop.batch_progress.current

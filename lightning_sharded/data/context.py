@@ -53,6 +53,7 @@ class LoaderContext(ABC):
     batch_limit: float = math.inf  # after which the loop leaves an evaluation loader
     # Whether a pass must leave the global generators alone, since a resume may skip it.
     interrupts_training = False
+    window = 1  # the batches that stand for one of a `global_batch_size`
     is_spare = False  # whether this rank's latest pass over a stream was one repeat
 
     def __init__(

@@ -28,7 +28,7 @@ from lightning_sharded.data import passes, upstream
 from lightning_sharded.data.context import LoaderContext, Purpose
 from lightning_sharded.data.passes import Counted, Pass
 from lightning_sharded.data.peers import batch_fingerprint, count_samples
-from lightning_sharded.data.samplers import RankBatches, Source, batch_size_of
+from lightning_sharded.data.samplers import RankBatches, Source, batch_size_of, in_whole_windows
 
 Context = contextlib.AbstractContextManager[None]
 
@@ -201,7 +201,8 @@ class RankLoader:
         if saved is not None and saved.is_idle:  # The loader itself would start again.
             batches = iter(())
         if (sampler := self.batches) is None:
-            return Pass(self._shared_out(batches, saved is not None), context)
+            own = self._shared_out(batches, saved is not None)
+            return Pass(in_whole_windows(own, context.window if self._drops_last else 1), context)
         counts, sampler.sample_counts = sampler.sample_counts, None
         return Pass(
             passes.from_our_sampler(batches, sampler, counts, context, self._count), context

@@ -106,13 +106,12 @@ class Progress:
         self._loaders, saved, trainer = loaders, self._saved, self._trainer
         if saved is not None:
             self._epoch = saved.epoch
-            self._warn_of_new_global_batch(saved)
             if saved.finished or not saved.exhausted:
                 loop_state.stop_restarting(trainer, mid_epoch=not saved.finished)
             loop_state.take_plateau_steps(trainer, saved.plateau)
         batches = self._only_sampler()
         if saved is not None and batches is not None and batches.resumed and saved.seen is not None:
-            self._origin = len(batches) - batches.count_from(saved.seen), saved.seen
+            self._origin = batches.index_at(saved.seen), saved.seen
             loop_state.go_to_batch(trainer, self._origin[0])
         elif self._needs_position and not all(map(self._has_position, loaders)):
             self._origin = None
@@ -199,22 +198,6 @@ class Progress:
                 done = counts.processed - self._origin[0]
                 position.seen = self._origin[1] + done * batches.items_per_step
         return position
-
-    def _warn_of_new_global_batch(self, saved: Position) -> None:
-        ranks, accumulate = self._mesh.distinct_batches.size, self._trainer.accumulate_grad_batches
-        size = batch_size_of(self._loaders[0]) if len(self._loaders) == 1 else None
-        old = saved.global_batch
-        if not (size and old) or old == (new := size * ranks * accumulate):
-            return
-        fixes = []
-        if old % (ranks * accumulate) == 0:
-            fixes.append(f"the loader's batch_size={old // (ranks * accumulate)}")
-        if old % (ranks * size) == 0:
-            fixes.append(f"accumulate_grad_batches={old // (ranks * size)}")
-        fix = " or ".join(fixes) or f"a data_parallel_size that divides {old}"
-        rank_zero_warn(
-            f"The global batch was {old} samples and is now {new}. To keep it, set {fix}."
-        )
 
 
 def _order_of(batches: RankBatches | None, position: Position) -> dict[str, Any] | None:

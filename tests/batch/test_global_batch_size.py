@@ -182,6 +182,23 @@ def test_hugging_face_loss(engine):
     )
 
 
+@pytest.mark.extended
+def test_weight_penalty_and_other_logged_values():
+    class Penalized(Model):
+        def training_step(self, batch, batch_idx):
+            x, y = batch
+            loss = super().training_step(batch, batch_idx)
+            self.log("labels", (y >= 0).sum().float(), reduce_fx="sum", on_epoch=True)
+            self.log("as a number", loss.item(), sync_dist=True)
+            self.log("two terms", loss + x.float().mean())
+            return 0.1 * self.net[1].weight.square().mean() + loss
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.log("output", outputs["loss"])
+
+    assert_matches_reference("2x1", lambda run: fit(run, model=Penalized()))
+
+
 def test_loss_that_cannot_be_accumulated_exactly_warns():
     def scenario(run):
         model = Tagger(lambda z, y: mean(z, y) + z.square().mean())

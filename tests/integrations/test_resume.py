@@ -240,7 +240,7 @@ def test_finished_epoch_stays_finished_when_dp_changes():
     samples_seen("3x1", loader, max_steps=4)
     epochs, (warning,) = samples_seen("1x2", loader, "position.ckpt")
     assert (epochs[0], sorted(epochs[1])) == ([], list(range(48)))
-    assert "batch_size=12 or accumulate_grad_batches=3" in warning
+    assert "global_batch_size=12" in warning
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -28,7 +28,7 @@ from lightning_sharded.data import passes, upstream
 from lightning_sharded.data.context import LoaderContext, Purpose
 from lightning_sharded.data.passes import Counted, Pass
 from lightning_sharded.data.peers import batch_fingerprint, count_samples
-from lightning_sharded.data.samplers import RankBatches, Source, batch_size_of
+from lightning_sharded.data.samplers import RankBatches, Source, batch_size_of, in_whole_windows
 from lightning_sharded.data.stream import holders, takeover
 from lightning_sharded.data.stream.choice import (
     divide_litdata,
@@ -276,11 +276,12 @@ class RankLoader:
         saved, self._saved = self._saved, None
         if saved is not None and saved.is_idle:  # The loader itself would start again.
             batches = iter(())
-        if (tracker := self.tracker) is not None:
-            own = self._shared_out(batches, bool(tracker.resumed))
-            return Pass(tracker.hand_out(own, iter), context)
         if (sampler := self.batches) is None:
-            return Pass(self._shared_out(batches, saved is not None), context)
+            windows = partial(in_whole_windows, size=context.window if self._drops_last else 1)
+            if (tracker := self.tracker) is None:
+                return Pass(windows(self._shared_out(batches, saved is not None)), context)
+            own = self._shared_out(batches, bool(tracker.resumed))
+            return Pass(tracker.hand_out(own, windows), context)
         counts, sampler.sample_counts = sampler.sample_counts, None
         return Pass(
             passes.from_our_sampler(batches, sampler, counts, context, self._count), context

@@ -40,6 +40,7 @@ class Tracker:
         self._reports: deque[list[Report]] = deque()  # for the batches not handed out yet
         self._persistent: DataLoader[Any] | None = None
         self._passes = 0
+        self._steps: int | None = None
 
     # Saving and resuming.
 
@@ -200,8 +201,10 @@ class Tracker:
 
     def steps_in_a_pass(self) -> int:
         """Return those of a stream whose parts are dealt, and have known sizes."""
-        sizes = self.source.sizes(self._fresh(0, (0, 0)).plan) or {}
-        return self._steps_of(list(sizes.values()))
+        if self._steps is None:
+            sizes = self.source.sizes(self._fresh(0, (0, 0)).plan) or {}
+            self._steps = self._steps_of(list(sizes.values()))
+        return self._steps
 
     def _steps_of(self, samples_by_worker: list[int]) -> int:
         size = self._settings.batch_size or 1

@@ -1,14 +1,17 @@
 """The positions of a fit's streams: as of the last batch that was trained on, and back again."""
 
+import math
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.data import sized_len
 
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.data.loaders import RankLoader
 from lightning_sharded.data.position import Position
 from lightning_sharded.data.stream.position import merged
 from lightning_sharded.integrations.trainer import upstream
+from lightning_sharded.integrations.trainer.resume import loop_state
 from lightning_sharded.runtime.state.per_rank import gather_for_save
 
 ByLoader = dict[int, list[dict[str, Any]]]
@@ -21,6 +24,7 @@ class Streams:
         self._trainer, self._mesh = trainer, mesh
         self._saved: ByLoader = {}
         self._final: ByLoader | None = None
+        self._end: tuple[int, int] | None = None  # an epoch, and the batches after which it ends
 
     def read(self, saved: ByLoader, position: Position | None) -> None:
         """Take the positions of all ranks. The fit loop's own tells whether their pass is over."""
@@ -40,9 +44,23 @@ class Streams:
         """Whether the checkpoint has one for this loader."""
         return loader.tracker is not None and bool(self._saved.get(loader.context.number))
 
+    def move_count_of_batches(self, loaders: list[RankLoader]) -> None:
+        """At another size, the same samples are another number of batches."""
+        trainer, (loader, *others) = self._trainer, loaders
+        length, window = sized_len(loader), trainer.accumulate_grad_batches
+        if others or loader.tracker is None or (done := loader.tracker.steps_done(length)) is None:
+            return
+        if length is None:
+            done = math.ceil(done / window) * window
+        elif early := done % loader.context.window:  # A `global_batch_size` needs whole windows.
+            done, self._end = done - early, (trainer.current_epoch, length - early)
+        loop_state.go_to_batch(trainer, done)
+
     def on_batch(self) -> None:
-        """Note that training has moved on from the saved positions."""
-        self._saved = {}
+        """Note that a training batch starts."""
+        self._saved, loop = {}, self._trainer.fit_loop.epoch_loop
+        if self._end == (self._trainer.current_epoch, loop.batch_idx + 1):
+            loop.batch_progress.is_last_batch = True
 
     def _own(self, loaders: list[RankLoader]) -> ByLoader:
         counts: Any = self._trainer.fit_loop.epoch_loop.batch_progress.current

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.comm.observe import Observed
-from lightning_sharded.data.streams import drawing_alike
+from lightning_sharded.data.randomness import drawing_alike
 from lightning_sharded.optim.local_step import can_step_on_shards, on_shards
 from lightning_sharded.optim.muon import distributed_muon, is_torchs_muon
 from lightning_sharded.optim.quantized_step import can_step_on_blocks, on_blocks

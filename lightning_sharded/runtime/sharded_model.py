@@ -17,7 +17,7 @@ from lightning_sharded.checkpoint.tree import STATE_KEYS
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Among
 from lightning_sharded.data.peers import count_samples, share_rng
-from lightning_sharded.data.streams import stream_of_step
+from lightning_sharded.data.randomness import stream_of_step
 from lightning_sharded.modules.forwards import StepWrappers
 from lightning_sharded.modules.upstream import child_slots
 from lightning_sharded.optim.clipping import clip_by_norm, clip_by_value

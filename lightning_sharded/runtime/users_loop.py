@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_sharded.data.context import Seeds
 from lightning_sharded.data.peers import arrays_in, count_samples
-from lightning_sharded.data.streams import BatchStreams, separate_streams
+from lightning_sharded.data.randomness import BatchStreams, separate_streams
 from lightning_sharded.runtime.metrics import all_metrics, ignoring_updates
 from lightning_sharded.runtime.sharded_model import ShardedModel
 

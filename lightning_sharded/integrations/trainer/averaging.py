@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from lightning_sharded.checkpoint.names import canonical
 from lightning_sharded.checkpoint.tree import CURRENT_WEIGHTS
 from lightning_sharded.comm.lockstep.labels import Label
-from lightning_sharded.data.streams import drawing_alike
+from lightning_sharded.data.randomness import drawing_alike
 from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.runtime.sharded_model import sharded_model_around
 from lightning_sharded.runtime.state.restore import sharded_copy_of

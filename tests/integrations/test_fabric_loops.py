@@ -169,7 +169,7 @@ def test_users_own_stateful_loader_follows_the_loop():
         next(iterator), next(iterator)
         fabric.save(path := f"{run.layout}.ckpt", {"loader": own})
         fabric.load(path, {"loader": (new := StatefulDataLoader(Stream(), 2))})
-        return next(iter(new))
+        return next(iter(fabric.setup_dataloaders(new)))
 
     assert_matches_reference("1x2", scenario)
 

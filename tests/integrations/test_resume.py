@@ -272,10 +272,11 @@ def test_stateful_loader_keeps_its_state_for_each_rank(dataset):
     seen = first[0] + second[0]
     assert (len(seen), len(set(seen)), messages) == (32, 32, [])
     assert sorted(seen) == sorted(samples_seen("2x1", loader, max_steps=4)[0][0])
-    third, messages = samples_seen("1x1", loader, "position.ckpt", max_steps=6)
     if dataset is Stream:
-        assert sum("cannot be carried over" in message for message in messages) == 1
+        with pytest.raises(RuntimeError, match="Finish the epoch at data_parallel_size=2"):
+            samples_seen("1x1", loader, "position.ckpt", max_steps=6)
     else:
+        third, _ = samples_seen("1x1", loader, "position.ckpt", max_steps=6)
         assert third[0] == list(range(32, 40))
 
 

@@ -34,9 +34,12 @@ def redirect(holder: Any, *methods: Callable[..., Any]) -> None:
     vars(holder).update(zip(_METHODS, methods, strict=False))
 
 
-def leave_for_later(holder: Any, state: dict[str, Any]) -> None:
+def leave_for_later(loader: Any, state: dict[str, Any]) -> None:
     """Keep our state on a loader that is not set up yet."""
-    vars(holder)[STREAM_KEY] = state
+    if upstream.is_torchdatas(loader):  # It then fails if it is iterated without us.
+        loader.load_state_dict(state)
+    else:
+        vars(loader)[STREAM_KEY] = state
 
 
 def take_loaded_state(loader: Any) -> Any:
@@ -44,6 +47,6 @@ def take_loaded_state(loader: Any) -> Any:
     state = getattr(loader, "__dict__", {}).pop(STREAM_KEY, None)
     for holder in holders_of(loader):
         state = upstream.loaded_state(holder) or state
-        if is_ours(state) and upstream.loaded_state(holder):
-            holder.load_state_dict({})
+        if is_ours(state):
+            upstream.forget_loaded_state(holder)
     return state

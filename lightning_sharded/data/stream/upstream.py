@@ -11,6 +11,8 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+_LOADED = "next_iter_state", "restore", "_starting_state_dict"
+
 
 def is_instance(value: object, module: str, name: str) -> bool:
     """Whether it is of this class of an optional library."""
@@ -42,10 +44,19 @@ def sizes_of_litdata_shares(dataset: Any) -> list[int]:
     return [sum(interval[2] - interval[1] for interval in share) for share in shares]
 
 
+def is_torchdatas(loader: object) -> bool:
+    """Whether it is a `StatefulDataLoader`."""
+    return is_instance(loader, "torchdata.stateful_dataloader", "StatefulDataLoader")
+
+
 def loaded_state(holder: Any) -> Any:
     """Return what torchdata's loader, LitData's or a Hugging Face dataset is about to resume."""
-    names = "next_iter_state", "restore", "_starting_state_dict"
-    return next(filter(None, map(vars(holder).get, names)), None)
+    return next(filter(None, (getattr(holder, name, None) for name in _LOADED)), None)
+
+
+def forget_loaded_state(holder: Any) -> None:
+    """Have it start from its beginning."""
+    vars(holder).update({name: None for name in _LOADED if name in vars(holder)})
 
 
 def node_split(dataset: Any) -> tuple[int, int] | None:

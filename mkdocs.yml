@@ -12,6 +12,7 @@ nav:
       - how-to/from-model-parallel.md
       - how-to/from-deepspeed.md
       - how-to/hugging-face.md
+      - how-to/pretraining.md
       - how-to/large-models.md
       - how-to/experts.md
       - how-to/long-sequences.md
@@ -24,6 +25,7 @@ nav:
       - guide/your-code.md
       - guide/optimizers.md
       - guide/data.md
+      - guide/streams.md
       - guide/padded-batches.md
       - guide/less-work.md
       - guide/precision.md

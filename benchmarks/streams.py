@@ -61,7 +61,9 @@ def loader_of(kind, is_ours, rank, options):
 
 def read(kind, is_ours, options, resumes):
     """Return the seconds until the save or the first batch after it, and the rows."""
-    fabric = Fabric("cpu", Sharded2DStrategy() if is_ours else "ddp", RANKS)
+    fabric = Fabric(
+        accelerator="cpu", strategy=Sharded2DStrategy() if is_ours else "ddp", devices=RANKS
+    )
     fabric.launch()
     loader, ids = loader_of(kind, is_ours, fabric.global_rank, options), []
     batches = fabric.setup_dataloaders(loader) if is_ours else loader

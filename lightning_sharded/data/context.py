@@ -88,6 +88,11 @@ class LoaderContext(ABC):
         """Whether the pass in progress needs all ranks for each batch."""
         return self.purpose is Purpose.TRAIN
 
+    @property
+    def has_trained(self) -> bool:
+        """Whether the latest pass is known to be for training."""
+        return self.purpose is Purpose.TRAIN
+
     def is_evaluating(self) -> bool:
         """Whether the pass in progress is known to need no repeats."""
         return self.purpose is Purpose.EVALUATE

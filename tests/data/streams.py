@@ -105,7 +105,7 @@ class Counting(Regression):
 
     def training_step(self, batch, batch_idx):
         ids = self.all_gather(batch["id"]).flatten().tolist()  # It leaves out repeats.
-        self.seen.append((self.current_epoch, self.global_step + 1, ids))
+        self.seen.append((self.current_epoch, self.global_step + 1, batch_idx, ids))
         return super().training_step(vectors_of(batch), batch_idx)
 
 
@@ -121,8 +121,9 @@ def by_trainer(run, loader, stop=None, resumes=False, epochs=1, model=None, **op
     seen = model.seen
     if run.layout:  # An idle rank may skip its step.
         torch.distributed.all_gather_object(everyones := [None] * run.world_size, seen)
-        seen = sorted({each[:2]: each for own in everyones for each in own}.values())
-    return [each for each in seen if not stop or each[1] <= stop], weights_of(model)
+        seen = sorted({each[:3]: each for own in everyones for each in own}.values())
+    kept = [(epoch, step, ids) for epoch, step, _, ids in seen if not stop or step <= stop]
+    return kept, weights_of(model)
 
 
 def by_fabric(run, loader, stop=None, resumes=False, epochs=1, loads_first=False):

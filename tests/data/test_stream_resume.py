@@ -3,6 +3,8 @@
 import math
 import random
 import shutil
+from collections import Counter
+from functools import partial
 
 import datasets
 import litdata
@@ -27,12 +29,14 @@ from tests.data.streams import (
     from_chunks,
     from_files,
     ids_in,
+    vectors_of,
     write_chunks,
     write_files,
 )
 from tests.data.test_each_sample_once import Stream
 from tests.harness import assert_identical, assert_refused, launch, reference, warnings_of
 from tests.integrations.test_fabric import launched
+from tests.models import MLP, sgd
 
 ALL = list(range(ROWS))
 RESIZED = ["2x2", "3x1", "1x2"]
@@ -403,6 +407,33 @@ def test_state_that_the_user_takes_from_the_loader_or_the_dataset():
 
     for own, others in zip(*launch("2x1", scenario), strict=True):
         assert sorted(own + others) == ALL
+
+
+@pytest.mark.extended
+def test_fabric_says_if_a_save_leaves_the_position_out():
+    def scenario(run):
+        fabric, net, loader = launched(run), MLP(), DataLoader(Plain(), 2)
+        net, optimizer = fabric.setup(net, sgd(net))
+        fabric.backward(
+            net(vectors_of(next(batches := iter(fabric.setup_dataloaders(loader))))).sum()
+        )
+        state = {"net": net, "optimizer": optimizer}
+        states = {"net": net}, state, state | {"loader": loader}
+        said = [warnings_of(partial(fabric.save, "a.ckpt", each)) for each in states]
+        return next(batches) and [any("lacks the position" in m for m in each) for each in said]
+
+    assert launch("2x1", scenario)[0] == [False, True, False]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("kind", ["no workers", "parquet", "litdata"])
+def test_global_batch_size_outlasts_each_resume(kind):
+    def make(run):
+        return LOADERS[kind](run, 1 if run.dp == 3 else 2)
+
+    seen = across(RESIZED, by_trainer, make, stops=[2, 5], strategy={"global_batch_size": 12})
+    steps = Counter(step for _, step, ids in seen for _ in ids)
+    assert sorted(ids_in(seen)) == ALL and [steps[step] for step in range(1, 7)] == [12] * 6
 
 
 @pytest.mark.extended

@@ -1,5 +1,6 @@
 """What a loader's worker does with its parts of a stream: return to them, and make batches."""
 
+import itertools
 import pickle
 import time
 import zlib
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, default_collate, default_convert, get_worker_info
 
 from lightning_sharded.comm.progress import progress_bar
 from lightning_sharded.comm.rng import (
@@ -72,26 +73,33 @@ class Reader(IterableDataset[tuple[list[Any], Report]]):
         while queue:
             report, samples = Report(worker), list[Any]()
             while queue and len(samples) < (size or 1):
-                name = queue[turn % min(most_open, len(queue))]
+                open_parts = min(most_open, len(queue))
+                name = queue[turn % open_parts]
                 if name not in parts:
                     parts[name] = _Part(self, name, worker, seed)
                     parts[name].go_to(cursors.get(name, Cursor()), report)
-                if (sample := parts[name].read(report)) is _END:
+                read = parts[name].read(
+                    (size or 1) - len(samples) if open_parts == 1 else 1, report
+                )
+                samples += read
+                turn += len(read)
+                if not read:
                     report.finished.append(name)
                     queue.remove(name)
                     del parts[name]
-                else:
-                    samples.append(sample)
-                    turn += 1
             report.turn, report.samples = turn, len(samples)
             if not samples or (len(samples) < (size or 1) and self.drops_last):
                 yield [], report
                 continue
-            # A replay does not collate, so these draws must not change what the dataset draws.
-            where = self.start.seeds[:2], self.start.is_dealt and self.start.rank, worker, turn
-            with isolated_rng(_CPU, zlib.crc32(repr(where).encode())):
-                batch = self.collate(samples[0] if size is None else samples)
-            yield [batch], report
+            yield [self._collated(samples[0] if size is None else samples, worker, turn)], report
+
+    def _collated(self, samples: Any, *where: int) -> Any:
+        if self.collate in (default_collate, default_convert):
+            return self.collate(samples)
+        # A replay does not collate, so these draws must not change what the dataset draws.
+        seeds = self.start.seeds[:2], self.start.is_dealt and self.start.rank
+        with isolated_rng(_CPU, zlib.crc32(repr((seeds, where)).encode())):
+            return self.collate(samples)
 
 
 class _Part:
@@ -105,7 +113,7 @@ class _Part:
         self._source, self._start = reader.source, reader.start
         self._name, self._worker, self._first_rng = name, worker, first_rng
         self._is_dealt = self._start.is_dealt
-        self._next_bookmark = 0.0
+        self._next_bookmark, self._has_ended = 0.0, False
 
     def _open(self, restart: bytes | None) -> None:
         if restart is None:
@@ -156,30 +164,38 @@ class _Part:
                 self._skip_to(cursor)
                 next(self._opened.samples, None)
 
-    def read(self, report: Report) -> Any:
-        """Return the next sample or `_END`, and note it in the report."""
+    def read(self, count: int, report: Report) -> list[Any]:
+        """Return up to so many samples, or none at the end, and note them in the report."""
         began = time.perf_counter()
         is_due, restart = began >= self._next_bookmark, self._restart
         # Before its first sample, a generator has not run, and its state may be an old one.
-        if is_due and self._index and (state := self._opened.state()) is not None:
+        if (
+            is_due
+            and self._index
+            and not self._has_ended
+            and (state := self._opened.state()) is not None
+        ):
             rng = None if self._is_dealt else rng_state(_CPU)
             restart = pickle.dumps({"index": self._index, "state": state, "rng": rng})
         spent = time.perf_counter() - began
-        if (sample := next(self._opened.samples, _END)) is _END:
-            return sample
-        bookmark = report.cursors.get(self._name, Cursor()).bookmark
+        count = 0 if self._has_ended else 1 if is_due else count
+        samples = list(itertools.islice(self._opened.samples, count))
+        self._has_ended = len(samples) < max(count, 1)  # Some iterators would start again.
+        if not samples:
+            return samples
+        bookmark = report.cursors[self._name].bookmark if self._name in report.cursors else None
         if is_due:
             began = time.perf_counter()
             # Parts that are read at once share the generators, so a resume draws other numbers.
             is_repeatable = not self._is_dealt or rng_fingerprint(_CPU) == self._first_rng
-            checksum = batch_fingerprint(sample) if is_repeatable else None
+            checksum = batch_fingerprint(samples[0]) if is_repeatable else None
             self._restart, bookmark = restart, Bookmark(restart, self._index, checksum)
             spent += time.perf_counter() - began
             share = _SHARE_OF_TIME_FOR_BOOKMARKS / self._start.plan.get("open_parts", 1)
             self._next_bookmark = began + spent / share if self._index else 0.0
-        self._index += 1
+        self._index += len(samples)
         report.cursors[self._name] = Cursor(self._index, bookmark)
-        return sample
+        return samples
 
 
 def start_worker(given: Callable[[int], None] | None, worker: int) -> None:

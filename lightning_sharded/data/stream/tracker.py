@@ -39,15 +39,25 @@ class Tracker:
         self.resumed: list[Position] = []  # from which the latest pass has
         self._reports: deque[list[Report]] = deque()  # for the batches not handed out yet
         self._persistent: DataLoader[Any] | None = None
-        self._passes = 0
+        self._passes, self._was_saved = 0, False
         self._steps: int | None = None
 
     # Saving and resuming.
 
     def state(self, batches_back: int = 0) -> SavedPositions:
         """Return the position for a checkpoint, as it was before the last so many batches."""
+        self._was_saved = True
         positions = self._saved or self._handed_out[-batches_back - 1 :][:1]
         return [position.to_saved() for position in positions]
+
+    def warn_if_never_saved(self) -> None:
+        """Call it after a save of the user's own loop, which may have left the loader out."""
+        is_in_pass = self._handed_out and not self._handed_out[-1].is_over
+        if is_in_pass and self._context.has_trained and not self._was_saved:
+            warn_on_first_rank(
+                "This checkpoint lacks the position of your stream, so a resume would train on its "
+                "samples again. Add the loader to the state of fabric.save and fabric.load."
+            )
 
     def resume(self, saved: SavedPositions) -> None:
         """Have the next pass go on from the positions of an earlier run's ranks."""

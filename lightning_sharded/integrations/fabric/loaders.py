@@ -61,25 +61,26 @@ class FabricContext(LoaderContext):
         """A loop that syncs for each batch needs all ranks too."""
         if not has_batches:
             return torch.is_grad_enabled()
-        return self._has_trained or _Counts.of(self._loop).syncs > self._at_start.syncs
+        return self.has_trained or _Counts.of(self._loop).syncs > self._at_start.syncs
 
     @property
-    def _has_trained(self) -> bool:
+    @override
+    def has_trained(self) -> bool:
         return self._loop.backward_passes > self._at_start.backward_passes
 
     @override
     def is_evaluating(self) -> bool:
         has_called = self._loop.calls_without_gradients > self._at_start.calls_without_gradients
-        return not self._has_trained and (has_called or not torch.is_grad_enabled())
+        return not self.has_trained and (has_called or not torch.is_grad_enabled())
 
     @override
     def was_a_peek(self) -> bool:
-        return self._fetches == 1 and not self._has_trained
+        return self._fetches == 1 and not self.has_trained
 
     @override
     def begin_pass(self) -> None:
         passes = self._passes_since_training + (self._fetches > 1)
-        self._passes_since_training = 0 if self._has_trained else passes
+        self._passes_since_training = 0 if self.has_trained else passes
         self._at_start, self._fetches = _Counts.of(self._loop), 0
         self._loop.streams.note_seeding()
 

@@ -383,6 +383,9 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         sharded, loop = self._sharded, self._models.loop
         checkpoint, notes = to_checkpoint(self._with_our_loaders(state), filter or {}, sharded)
         notes["fabric"]["backward_passes"] = loop.backward_passes
+        for loader in loop.loaders.values() if notes["fabric"]["optimizers"] else ():
+            if loader.tracker is not None:
+                loader.tracker.warn_if_never_saved()
         if self.settings.seed_per_rank:
             notes["fabric"]["streams"] = gather_for_save(loop.streams.position, sharded.mesh)
             with replayed_rng(loop.streams.outside(), self.root_device):

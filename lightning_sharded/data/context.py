@@ -80,6 +80,10 @@ class LoaderContext(ABC):
     def batches_before(self) -> int:
         """Return a number that is equal on all ranks, and grows as batches are trained on."""
 
+    def stream_epoch(self) -> int:
+        """Return what tells a stream's passes apart. It stays equal if one rank iterates alone."""
+        return self.epoch() or 0
+
     def worker_init(self, given: Any, rank: int) -> Any:
         """Return the `worker_init_fn` to use for the loader's own, with this rank's seeds."""
         return given

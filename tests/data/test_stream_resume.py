@@ -1,5 +1,6 @@
 """A stream resumes on any layout, with each sample once."""
 
+import itertools
 import math
 import random
 import shutil
@@ -11,12 +12,13 @@ import litdata
 import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_sharded.comm import progress
-from lightning_sharded.data.stream import reader
+from lightning_sharded.data.stream import part
 from tests.data.streams import (
     ROWS,
     Counting,
@@ -81,6 +83,15 @@ def generated(shards):
         yield from ({"id": each} for each in range(shard, ROWS, 4))
 
 
+def table():
+    return datasets.Dataset.from_dict({"id": ALL}).to_iterable_dataset(10)
+
+
+class WithLength(DataLoader):
+    def __len__(self):
+        return math.ceil(ROWS / self.batch_size)
+
+
 def concatenated():
     halves = [datasets.Dataset.from_dict({"id": ALL[at : at + 50]}) for at in (0, 50)]
     return datasets.concatenate_datasets([each.to_iterable_dataset(2) for each in halves])
@@ -102,6 +113,8 @@ LOADERS = {
         ).shuffle(seed=0, buffer_size=8),
         n,
     ),
+    "unnamed": lambda run, n: DataLoader(table().shuffle(buffer_size=4), n),
+    "with a length": lambda run, n: WithLength(from_files("jsonl"), n),
     "concatenated": lambda run, n: DataLoader(concatenated().shuffle(seed=2, buffer_size=8), n),
     "litdata": lambda run, n: litdata.StreamingDataLoader(
         from_chunks(shuffle=True), batch_size=n, num_workers=2
@@ -132,6 +145,7 @@ def loader_of(kind, samples=6):
         *(extended(by_fabric, kind) for kind in ("plain", "stateful", "split by node")),
     ],
 )
+@pytest.mark.slow_path("a loader that has a length")
 def test_each_sample_once_across_three_sizes(train, kind):
     seen = across(RESIZED, train, loader_of(kind), epochs=2)
     assert sorted(ids_in(seen, 0)) == sorted(ids_in(seen, 1)) == ALL
@@ -149,10 +163,11 @@ def test_each_sample_once_across_three_sizes(train, kind):
             slow(train, kind)
             for train in (by_trainer, by_fabric)
             for kind in LOADERS
-            if kind != "unseeded"
+            if kind not in ("unseeded", "unnamed")
         ),
     ],
 )
+@pytest.mark.slow_path("a loader that has a length")
 def test_resume_on_the_same_layout_is_bit_exact(train, kind):
     def scenario(run, stop=None, resumes=False):
         return train(run, loader_of(kind)(run), stop, resumes, epochs=2)
@@ -178,7 +193,7 @@ def test_no_rank_reads_all_and_each_global_batch_is_full_until_the_end():
 
 @pytest.mark.parametrize("kind", ["stateful", "parquet", "skipped", "litdata"])
 def test_resume_reads_little_again(kind, monkeypatch):
-    monkeypatch.setattr(reader, "_SHARE_OF_TIME_FOR_BOOKMARKS", 1.0)
+    monkeypatch.setattr(part, "_SHARE_OF_TIME_FOR_BOOKMARKS", 1.0)
     write_files("parquet", [2000], "large")
     shutil.rmtree("chunks")
     write_chunks(2000)
@@ -255,8 +270,8 @@ def test_stream_that_cannot_be_replayed_is_refused():
 
 
 @pytest.mark.extended
-def test_state_that_is_one_sample_behind_or_wrong(monkeypatch):
-    monkeypatch.setattr(reader, "_SHARE_OF_TIME_FOR_BOOKMARKS", math.inf)
+def test_state_that_is_one_sample_behind_or_not_whole(monkeypatch):
+    monkeypatch.setattr(part, "_SHARE_OF_TIME_FOR_BOOKMARKS", math.inf)
 
     class Behind(Stateful):
         def __iter__(self):
@@ -264,14 +279,26 @@ def test_state_that_is_one_sample_behind_or_wrong(monkeypatch):
                 yield {"id": self.position}
                 self.position += 1
 
-    class Forgetful(Stateful):
-        def load_state_dict(self, state):
-            pass
+    class Wrapping(Plain):
+        """Its state lacks the shuffle buffer."""
+
+        def __init__(self):
+            self.rows = from_files("jsonl").shuffle(1, buffer_size=12, max_buffer_input_shards=1)
+            self.state_dict, self.load_state_dict = self.rows.state_dict, self.rows.load_state_dict
+
+        def __iter__(self):
+            return iter(self.rows)
+
+    class Augmenting(Stateful):
+        def __iter__(self):
+            return (row | {"noise": random.Random().random()} for row in super().__iter__())
 
     assert ids_in(across(["2x1", "1x1"], by_trainer, lambda _: DataLoader(Behind(), 3), [4])) == ALL
-    loader = DataLoader(Forgetful(), 3)
-    messages = launch("1x1", lambda run: warnings_of(lambda: by_trainer(run, loader, None, True)))
-    assert any("gave another sample" in message for message in messages[0])
+    assert ids_in(across(["1x1"] * 2, by_trainer, lambda _: DataLoader(Wrapping(), 3), [9])) == [
+        row["id"] for row in Wrapping()
+    ]
+    noisy_rows = across(["1x1"] * 2, by_trainer, lambda _: DataLoader(Augmenting(), 3), [4])
+    assert ids_in(noisy_rows) == ALL
 
 
 @pytest.mark.extended
@@ -491,3 +518,129 @@ def test_loader_with_a_state_of_its_own():
             return iter(self.rows)
 
     assert ids_in(across(RESIZED, by_trainer, lambda _: Batches(ALL))) == ALL
+
+
+@pytest.mark.extended
+def test_sized_stream_whose_workers_end_on_short_batches_is_finished_and_validated():
+    class Validating(Counting):
+        validated = 0
+
+        def val_dataloader(self):
+            return DataLoader([{"id": 0}])
+
+        def validation_step(self, batch, batch_idx):
+            self.validated += not self.trainer.sanity_checking
+
+    def scenario(run, stop=None):
+        model, loader = Validating(), DataLoader(Sized(range(96)), 6 // run.dp, num_workers=2)
+        return by_trainer(run, loader, stop, not stop, model=model)[0], model.validated
+
+    before, _ = launch("2x1", partial(scenario, stop=5))[0]
+    after, validated = launch("1x1", scenario)[0]
+    assert sorted(ids_in(before + after)) == list(range(96)) and validated == 1
+
+
+@pytest.mark.extended
+def test_steps_that_draw_give_the_same_rows_after_a_resume():
+    def make(run):
+        return DataLoader(table().filter(lambda _: random.random() < 0.6).shuffle(1), 4 // run.dp)
+
+    whole = ids_in(launch("2x1", lambda run: by_trainer(run, make(run))[0])[0])
+    assert ids_in(across(["2x1"] * 2, by_trainer, make, [6])) == whole and 40 < len(whole) < 80
+
+
+@pytest.mark.extended
+def test_data_module_that_keeps_its_loaders_state():
+    class Keeping(LightningDataModule):
+        def __init__(self):
+            super().__init__()
+            self.loader = StatefulDataLoader(Stateful(), 5)
+
+        def train_dataloader(self):
+            return self.loader
+
+        def state_dict(self):
+            return {"loader": self.loader.state_dict()}
+
+        def load_state_dict(self, state):
+            self.loader.load_state_dict(state["loader"])
+
+    def saving_after_fit(run):
+        (trainer := run.trainer(max_steps=4)).fit(Counting(), Keeping())
+        trainer.save_checkpoint("latest.ckpt")
+
+    launch("1x1", saving_after_fit)
+    second, _ = launch("2x1", lambda run: by_trainer(run, Keeping(), 6, True))[0]
+    third, _ = launch("1x1", lambda run: by_trainer(run, Keeping(), None, True))[0]
+    assert ids_in(second + third) == ALL[20:]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("kind", ["no workers", "litdata"])
+def test_fabric_loop_may_look_at_the_stream_alone_or_in_its_pass(kind):
+    def scenario(run, resumes):
+        fabric, net, ids = launched(run), MLP(), []
+        net, loader = fabric.setup(net), fabric.setup_dataloaders(LOADERS[kind](run, 5))
+        if resumes:
+            fabric.load("a.ckpt", {"loader": loader})
+        elif run.rank == 0:
+            list(itertools.islice(loader, 2))
+        fabric.barrier()
+        for index, batch in enumerate(loader):
+            fabric.backward(net(vectors_of(batch)).mean())
+            ids += fabric.all_gather(batch["id"]).flatten().tolist()
+            if index in (1, 5) and not resumes:
+                next(iter(loader))
+            if index == 5 and not resumes:
+                fabric.save("a.ckpt", {"loader": loader})
+                break
+        return ids
+
+    runs = [
+        launch(layout, partial(scenario, resumes=layout == "1x1"))[0] for layout in ("2x1", "1x1")
+    ]
+    assert sorted(runs[0] + runs[1]) == ALL
+
+
+@pytest.mark.extended
+def test_endless_stream_goes_on_after_a_limited_epoch():
+    def scenario(run, epochs, ckpt_path=None):
+        model, trainer = Counting(), run.trainer(max_epochs=epochs, limit_train_batches=3)
+        trainer.fit(model, StatefulDataLoader(Stateful(range(999)), 4), ckpt_path=ckpt_path)
+        trainer.save_checkpoint(f"{epochs}.ckpt")
+        return [ids for *_, ids in model.seen]
+
+    whole, first = (launch("1x1", partial(scenario, epochs=epochs))[0] for epochs in (2, 1))
+    assert first + launch("1x1", lambda run: scenario(run, 2, "1.ckpt"))[0] == whole
+
+
+@pytest.mark.extended
+def test_persistent_workers_collate_with_new_draws_in_each_epoch():
+    def drawn(rows):
+        return {"id": torch.randint(10**6, (len(rows),))}
+
+    loader = DataLoader(Plain(), 50, num_workers=1, persistent_workers=True, collate_fn=drawn)
+    seen, _ = launch("1x1", lambda run: by_trainer(run, loader, epochs=2))[0]
+    assert len(ids_in(seen, 1)) == ROWS and ids_in(seen, 0) != ids_in(seen, 1)
+
+
+@pytest.mark.extended
+def test_save_inside_an_epochs_first_window_with_reloaded_loaders():
+    class Saving(Counting):
+        def train_dataloader(self):
+            return DataLoader(from_files("jsonl"), 5)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if (self.current_epoch, batch_idx) == (1, 0) and not self.trainer.ckpt_path:
+                self.trainer.save_checkpoint("a.ckpt")
+
+    def scenario(run, ckpt_path=None):
+        options = {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}
+        run.trainer({"global_batch_size": 20}, **options).fit(
+            model := Saving(), ckpt_path=ckpt_path
+        )
+        return [each for epoch, *_, ids in model.seen if epoch for each in ids]
+
+    assert (
+        launch("1x1", scenario)[0] == launch("1x1", partial(scenario, ckpt_path="a.ckpt"))[0] == ALL
+    )

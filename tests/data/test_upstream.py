@@ -23,7 +23,12 @@ def rows():
         (lambda d: d.shuffle(seed=0).map(dict).filter(bool).select_columns("id").batch(2), None),
         (lambda d: d.with_format("torch").map(dict, batched=True), None),
         (lambda d: datasets.concatenate_datasets([d, d]), None),
-        (lambda d: datasets.interleave_datasets([d, d], stopping_strategy="all_exhausted"), None),
+        (
+            lambda d: datasets.interleave_datasets(
+                [d, d], stopping_strategy="all_exhausted_without_replacement"
+            ),
+            None,
+        ),
         (lambda d: datasets.interleave_datasets([d, d], [0.5, 0.5]), "first_exhausted"),
         (lambda d: d.skip(1), "skip()"),
         (lambda d: d.take(1), "take()"),

@@ -99,7 +99,8 @@ def settings_of(loader: Any, ranks: Axis, as_it_is: Iterable[Any]) -> Settings |
     dataset: Any = getattr(loader, "dataset", None)
     is_known = isinstance(loader, DataLoader) and type(loader).__iter__.__module__ in _KNOWN_LOADERS
     if is_known and is_instance(dataset, "datasets", "IterableDataset"):
-        return Settings(HuggingFaceSource(dataset, ranks), loader, loader.drop_last)
+        has_length = hasattr(dataset, "__len__") or type(loader).__len__ is not DataLoader.__len__
+        return Settings(HuggingFaceSource(dataset, ranks, has_length), loader, loader.drop_last)
     if is_known and is_instance(dataset, "litdata", "StreamingDataset"):
         drops_last = loader.drop_last or _was_asked_to_drop_last(dataset)
         return Settings(LitDataSource(dataset, ranks), loader, drops_last)

@@ -42,6 +42,12 @@ def leave_for_later(loader: Any, state: dict[str, Any]) -> None:
         vars(loader)[STREAM_KEY] = state
 
 
+def forget_loaded_state(loader: Any) -> None:
+    """Have the loader and its dataset start from their beginning."""
+    for holder in holders_of(loader):
+        upstream.forget_loaded_state(holder)
+
+
 def take_loaded_state(loader: Any) -> Any:
     """Return what the user has loaded before we got the loader. Its own kind of state stays."""
     state = getattr(loader, "__dict__", {}).pop(STREAM_KEY, None)

@@ -32,10 +32,12 @@ class HuggingFaceSource(Source):
 
     keeps_state = False
 
-    def __init__(self, dataset: Any, ranks: Axis) -> None:
+    def __init__(self, dataset: Any, ranks: Axis, has_length: bool) -> None:
         super().__init__(dataset)
         self._pipeline = upstream.Pipeline.of(dataset)
-        self.why_whole = self._pipeline.step_that_spans_shards()
+        # The Trainer would stop at that length, and each worker's short batch makes a pass longer.
+        why_whole = "a loader that has a length" if has_length else None
+        self.why_whole = why_whole or self._pipeline.step_that_spans_shards()
         # We divide in place of `split_dataset_by_node`, whose shares suit one number of ranks.
         self.divides_itself = upstream.node_split(dataset) == (ranks.rank, ranks.size)
         is_whole = self.divides_itself or upstream.node_split(dataset) is None
@@ -46,7 +48,7 @@ class HuggingFaceSource(Source):
     def _shards(self) -> dict[str, int]:
         """Each shard's index by its name, which stays if the files are shuffled, moved or added."""
         entries = [
-            [str(leaf) for leaf in tree_leaves(each) if isinstance(leaf, str | int | os.PathLike)]
+            list(filter(None, map(_name_of, tree_leaves(each))))
             for each in self._pipeline.arguments_by_shard()
         ]
         paths = [text.split("/")[:-1] for entry in entries for text in entry if "/" in text]
@@ -55,7 +57,7 @@ class HuggingFaceSource(Source):
         shards, found = {}, Counter[str]()
         for index, entry in enumerate(entries):
             name = " ".join(dict.fromkeys(text.removeprefix(folder) for text in entry))
-            name = name or f"{index} of {len(entries)}"
+            name = name or f"{index} of {len(entries)}, shuffled by {self._pipeline.shuffle_seed()}"
             shards[f"{name} ({found[name]})" if found[name] else name] = index
             found[name] += 1
         return shards
@@ -96,6 +98,13 @@ class HuggingFaceSource(Source):
         dataset = pipeline.in_place_of(self.dataset, keeps_settings=part is None)
         dataset.load_state_dict(copy.deepcopy(state))
         return Opened(iter(dataset), dataset.state_dict)
+
+
+def _name_of(argument: Any) -> str | None:
+    if upstream.is_instance(argument, "datasets", "Dataset"):  # as from `to_iterable_dataset`
+        first = argument.with_format("arrow")[:1].to_pydict()
+        return f"{len(argument)} rows from {batch_fingerprint(first)}"
+    return str(argument) if isinstance(argument, str | int | os.PathLike) else None
 
 
 def _shuffled(seeds: tuple[int, ...], rows: Any, indices: list[int]) -> Any:

@@ -55,9 +55,8 @@ class LitDataSource(Source):
         return share
 
     @override
-    def sizes(self, plan: Plan) -> dict[str, int]:
-        sizes = upstream.sizes_of_litdata_shares(self._share(0, plan))
-        return dict(zip(self.parts(plan), sizes, strict=True))
+    def sizes(self, plan: Plan) -> list[int]:
+        return upstream.sizes_of_litdata_shares(self._share(0, plan))
 
     @override
     def open(self, part: str | None, plan: Plan, index: int, state: Any) -> Opened:

@@ -13,8 +13,9 @@ class Bookmark(NamedTuple):
     # Pickled, since a dataset goes on editing its state: the `index` at which to start reading,
     # the dataset's own `state` there if it has one, and the generators in `rng`.
     restart: bytes
+    origin: bytes  # the same for the part's first sample, in case a later state is not whole
     checked: int  # the index of a sample at or after that start, which has been handed out
-    checksum: int | None  # of that sample
+    checksum: int  # of that sample
 
 
 class Cursor(NamedTuple):
@@ -33,9 +34,7 @@ class Report:
     samples: int = 0
     cursors: dict[str, Cursor] = field(default_factory=dict)  # with a bookmark only if it is new
     finished: list[str] = field(default_factory=list)
-    # Whether a part gave other samples than before the resume, and had to be replayed.
-    has_changed: bool = False
-    was_replayed: bool = False
+    has_changed: bool = False  # whether a part gave other samples than before the resume
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,7 @@ class Position:
     finished: tuple[str, ...] = ()
     samples: int = 0
     is_over: bool = False  # whether the loop has left the pass
+    has_ended: bool = False  # whether it has asked for a batch after the last
 
     def after(self, report: Report) -> "Position":
         """Return the position once the batch of this report has been handed out."""
@@ -84,7 +84,7 @@ class Position:
     def to_saved(self) -> dict[str, Any]:
         """Return it in plain types. A dataset's state is as the dataset gave it."""
         cursors = {
-            name: {"samples": samples, "restart": pickle.loads(mark.restart), "check": mark[1:]}
+            name: (samples, pickle.loads(mark.restart), pickle.loads(mark.origin), *mark[2:])
             for name, (samples, mark) in self.cursors.items()
             if mark is not None
         }
@@ -94,8 +94,8 @@ class Position:
     def from_saved(cls, saved: dict[str, Any]) -> "Position":
         """Return the position that `to_saved` was called on."""
         cursors = {
-            name: Cursor(own["samples"], Bookmark(pickle.dumps(own["restart"]), *own["check"]))
-            for name, own in saved["cursors"].items()
+            name: Cursor(samples, Bookmark(pickle.dumps(restart), pickle.dumps(origin), *check))
+            for name, (samples, restart, origin, *check) in saved["cursors"].items()
         }
         fields: dict[str, Any] = saved | {"cursors": cursors}
         return cls(**fields)

@@ -51,9 +51,16 @@ class Source:
         """Return the names of a divisible dataset's parts, in the order of this pass."""
         raise NotImplementedError
 
-    def sizes(self, plan: Plan) -> dict[str, int] | None:
-        """Return the samples of each part of a divisible dataset, if they are known."""
-        return None
+    def sizes(self, plan: Plan) -> list[int]:
+        """Return the samples of each part of a divisible dataset that has a length."""
+        raise NotImplementedError
+
+    def first_state(self) -> Any:
+        """Return a state for `open` from before a pass, or None. It may be an outdated one."""
+        try:
+            return (self.dataset.state_dict(), None) if has_state(self.dataset) else None
+        except AttributeError:  # Its `__iter__` has yet to set the attributes.
+            return None
 
     def open(self, part: str | None, plan: Plan, index: int, state: Any) -> Opened:
         """Start to read a part, or with None all that this worker gets.

@@ -10,12 +10,12 @@ LEAVE_THE_POSITION = (
 )
 
 
-def divided_by_the_user(saved_ranks: int, ranks: int) -> RuntimeError:
+def divided_by_the_user(saved_ranks: int) -> RuntimeError:
     """Return the error for a stream whose shares are not those of the saved run."""
     return RuntimeError(
         "The checkpoint was saved in the middle of an epoch, and your stream divides itself among "
-        f"the ranks, so its position does not carry over from {saved_ranks} of them to {ranks}. "
-        f"Finish the epoch at data_parallel_size={saved_ranks}. A stream that gives each rank the "
+        "the ranks, so its position does not carry over to other shares. Finish the epoch at "
+        f"data_parallel_size={saved_ranks}, divided as it was. A stream that gives each rank the "
         f"same samples is divided for you, and resumes at any size. {LEAVE_THE_POSITION}"
     )
 
@@ -35,7 +35,7 @@ def of_whole_stream(saved: list[Position], fresh: Position) -> Position:
     """Return it for a stream that we do not divide. It keeps its number of workers."""
     first = saved[0]
     if first.is_dealt or (first.is_users and first.ranks != fresh.ranks):
-        raise divided_by_the_user(first.ranks, fresh.ranks)
+        raise divided_by_the_user(first.ranks)
     own = _of_rank(saved, fresh.rank) if first.is_users else first
     return replace(own, rank=fresh.rank, ranks=fresh.ranks, batch_size=fresh.batch_size)
 

@@ -132,8 +132,8 @@ class Pipeline:
                 if step.batched and (step.drop_last_batch or (step.batch_size or 0) <= 0):
                     return "a batched map that drops its last batch, or has no batch_size"
             elif kind in _INTERLEAVING:
-                if step.stopping_strategy == "first_exhausted":
-                    return 'stopping_strategy="first_exhausted"'
+                if step.stopping_strategy != "all_exhausted_without_replacement":
+                    return f'stopping_strategy="{step.stopping_strategy}"'
             elif kind not in (*_FILES, *_ROW_WISE, _SHUFFLE, _MIXING, _CONCATENATION):
                 return _SELECTING.get(kind) or kind.replace("RepeatExamplesIterable", "repeat()")
         return None

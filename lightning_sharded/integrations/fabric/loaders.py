@@ -53,6 +53,10 @@ class FabricContext(LoaderContext):
         return self._loop.backward_passes << 64 | self._passes_since_training << 32
 
     @override
+    def stream_epoch(self) -> int:
+        return self._loop.backward_passes
+
+    @override
     def worker_init(self, given: Any, rank: int) -> Any:
         return seeding_workers_by(rank, given)
 

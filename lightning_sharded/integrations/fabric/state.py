@@ -21,6 +21,7 @@ from lightning_sharded.comm.agreement import gather_objects
 from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.data.loaders import RankLoader
 from lightning_sharded.data.stream.holders import STREAM_KEY, is_ours, leave_for_later
+from lightning_sharded.data.stream.loader import StreamLoader
 from lightning_sharded.data.stream.position import merged
 from lightning_sharded.modules.upstream import child_slots
 from lightning_sharded.runtime.sharded_model import ShardedModel
@@ -173,7 +174,7 @@ class Saved:
         ranks, states = sharded.mesh.distinct_batches, self._loaders.get(key)
         if states and len(states) == ranks.size:
             value = states[ranks.rank]
-        elif states and isinstance(holder, RankLoader) and holder.resume_at_another_size(states):
+        elif states and isinstance(holder, StreamLoader) and holder.resume_at_another_size(states):
             return
         # Our sampler's state is a position in the whole epoch, which suits any number of ranks.
         elif states and not (

@@ -33,8 +33,9 @@ from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.network import connecting
 from lightning_sharded.comm.reuse import mesh_for
 from lightning_sharded.comm.rng import replayed_rng, set_rng_state
-from lightning_sharded.data.loaders import RankLoader, for_this_rank
+from lightning_sharded.data.loaders import RankLoader
 from lightning_sharded.data.peers import share_rng
+from lightning_sharded.data.stream.loader import for_this_rank
 from lightning_sharded.init.aliases import building_for_device
 from lightning_sharded.init.deferred import Draws
 from lightning_sharded.init.from_pretrained import deferring_with_pretrained

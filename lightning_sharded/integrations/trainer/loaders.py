@@ -16,7 +16,8 @@ from typing_extensions import override
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.data.context import LoaderContext, Purpose, Seeds
-from lightning_sharded.data.loaders import RankLoader, for_this_rank
+from lightning_sharded.data.loaders import RankLoader
+from lightning_sharded.data.stream.loader import for_this_rank
 from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.integrations.trainer.predictions import with_batches_in_turn
 from lightning_sharded.integrations.trainer.signals import detaching_workers

@@ -15,6 +15,7 @@ from lightning_sharded.data.loaders import RankLoader
 from lightning_sharded.data.position import Order, Position
 from lightning_sharded.data.samplers import RankBatches, Resumed, batch_size_of, set_epoch
 from lightning_sharded.data.stream.holders import is_ours
+from lightning_sharded.data.stream.loader import StreamLoader
 from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.integrations.trainer.loaders import Loaders
 from lightning_sharded.integrations.trainer.resume import loop_state
@@ -103,7 +104,8 @@ class Progress:
         states = [own[len(self._stateful) :][:1] for own in self._of_another_size]
         self._stateful.add(number)
         if states and all(states) and not is_ours(states[0][0]):
-            if loader.resume_at_another_size([own for (own,) in states]):
+            own = [state for (state,) in states]
+            if isinstance(loader, StreamLoader) and loader.resume_at_another_size(own):
                 self._carried_over.add(number)
 
     def _seen_by(self, batches: RankBatches, saved: Position, order: Order) -> Any:
@@ -174,7 +176,7 @@ class Progress:
                     # A loader that is shorter than the others starts again within the epoch.
                     loader.batches.resumed = loader.batches.resumed._replace(seen=int)
         self._epoch, self._loaders, self._saved = epoch, loaders, None
-        self._streams.on_batch()
+        self._streams.on_batch(loaders)
 
     def end(self) -> None:
         """Keep the loaders' states, since Lightning resets them and a save may still follow."""

@@ -9,6 +9,7 @@ from lightning.pytorch.utilities.data import sized_len
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.data.loaders import RankLoader
 from lightning_sharded.data.position import Position
+from lightning_sharded.data.stream.loader import StreamLoader
 from lightning_sharded.data.stream.position import merged
 from lightning_sharded.integrations.trainer import upstream
 from lightning_sharded.integrations.trainer.resume import loop_state
@@ -24,7 +25,6 @@ class Streams:
         self._trainer, self._mesh = trainer, mesh
         self._saved: ByLoader = {}
         self._final: ByLoader | None = None
-        self._end: tuple[int, int] | None = None  # an epoch, and the batches after which it ends
 
     def read(self, saved: ByLoader, position: Position | None) -> None:
         """Take the positions of all ranks. The fit loop's own tells whether their pass is over."""
@@ -36,9 +36,8 @@ class Streams:
 
     def prepare(self, loader: RankLoader) -> None:
         """Make a loader go on from its position. Lightning may ask for its loaders twice."""
-        if loader.tracker is not None and self.has_position(loader):
-            loader.tracker.resume(self._saved[loader.context.number])
-            loader.tracker.require_can_resume()  # Lightning's teardown hides an error in `iter`.
+        if isinstance(loader, StreamLoader) and (saved := self._saved.get(loader.context.number)):
+            loader.resume_from(saved)
 
     def has_position(self, loader: RankLoader) -> bool:
         """Whether the checkpoint has one for this loader."""
@@ -47,24 +46,27 @@ class Streams:
     def move_count_of_batches(self, loaders: list[RankLoader]) -> None:
         """At another size, the same samples are another number of batches."""
         trainer, (loader, *others) = self._trainer, loaders
-        length, window = sized_len(loader), trainer.accumulate_grad_batches
-        if others or loader.tracker is None or (done := loader.tracker.steps_done(length)) is None:
+        if others or loader.tracker is None or (steps := loader.tracker.steps_done()) is None:
             return
-        if length is None:
-            done = math.ceil(done / window) * window
-        elif early := done % loader.context.window:  # A `global_batch_size` needs whole windows.
-            done, self._end = done - early, (trainer.current_epoch, length - early)
-        loop_state.go_to_batch(trainer, done)
+        (done, extra), window = steps, trainer.accumulate_grad_batches
+        if sized_len(loader) is None:
+            loop_state.go_to_batch(trainer, math.ceil(done / window) * window)
+        else:  # Too high a count would cut the epoch short.
+            loop_state.go_to_batch(trainer, max(done - extra, 0) // window * window)
 
-    def on_batch(self) -> None:
-        """Note that a training batch starts."""
-        self._saved, loop = {}, self._trainer.fit_loop.epoch_loop
-        if self._end == (self._trainer.current_epoch, loop.batch_idx + 1):
-            loop.batch_progress.is_last_batch = True
+    def on_batch(self, loaders: list[RankLoader]) -> None:
+        """Note that a training batch starts. Lightning must count a resumed pass's last as such."""
+        self._saved, trainer, (loader, *others) = {}, self._trainer, loaders
+        current = None if others or loader.tracker is None else loader.tracker.latest
+        if current is not None and current.is_at_last_batch:
+            trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+            if trainer.num_training_batches == len(loader) and loader.context.window == 1:
+                loop_state.go_to_batch(trainer, len(loader) - 1)  # or it would not validate
 
     def _own(self, loaders: list[RankLoader]) -> ByLoader:
         counts: Any = self._trainer.fit_loop.epoch_loop.batch_progress.current
         ahead = upstream.has_fetched_ahead(self._trainer) + counts.ready - counts.processed
+        ahead *= counts.processed < self._trainer.num_training_batches  # Lightning drops that one.
         # With a `global_batch_size`, a resume starts an unfinished window again.
         return {
             each.context.number: each.tracker.state(ahead + counts.processed % each.context.window)

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, WeightAveraging
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from benchmarks.memory import PeakMemory
 from lightning_sharded import ShardedCheckpointIO, load_full_checkpoint
@@ -180,6 +180,32 @@ def test_pretrained_model_with_lora_from_configure_model():
         return first, fit_and_save(run, model(), ema(), **options)
 
     assert_matches_reference("2x2", scenario)
+
+
+@pytest.mark.parametrize("layout", in_tiers(["2x1", "1x1", "1x2"], 1, 2))
+def test_packed_weights_and_constant_integers_stay_as_they_are(layout):
+    """On one device, stock Lightning changes both."""
+    torch.manual_seed(0)
+    tiny("llama").net.save_pretrained("base")
+
+    def build(storage):
+        config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage=storage)
+        base = AutoModelForCausalLM.from_pretrained("base", quantization_config=config)
+        base.register_buffer("positions", torch.arange(512))
+        return with_lora(Language(net=base)).net
+
+    def fit(run, storage, callbacks):
+        model = BuiltLate(partial(build, storage))
+        weights = run.fit(model, tokens(36), None, callbacks)["weights"]
+        names = [k for k in weights if k.endswith(("base_layer.weight", "positions"))]
+        assert len(names) > 1
+        return {name: weights[name].view(torch.uint8) for name in names}
+
+    def scenario(run):
+        for storage in ("uint8", "bfloat16"):
+            assert_identical(fit(run, storage, [ema(decay=0.9)]), fit(run, storage, []))
+
+    launch(layout, scenario)
 
 
 @pytest.mark.extended

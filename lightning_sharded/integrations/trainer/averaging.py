@@ -10,6 +10,7 @@ For the length of a Trainer call, attributes of the callback object hide the met
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from types import MethodType
 from typing import Any
@@ -78,7 +79,7 @@ def set_up(trainer: Trainer) -> None:
         for name in upstream.stock_transfers_of(callback):
             _wrap(callback, name, _transfer)
         if hasattr(average := upstream.average_of(callback), "update_parameters"):
-            _wrap(average, "update_parameters", _update)
+            _wrap(average, "update_parameters", partial(_average, average))
 
 
 def release(trainer: Trainer) -> None:
@@ -150,6 +151,30 @@ def _update(update: Callable[[nn.Module], None], model: nn.Module) -> None:
         return
     with sharded.manager.updating(Label.WRITE, tuple), drawing_alike(sharded.mesh):
         update(model)
+
+
+def _average(average: nn.Module, update: Callable[[nn.Module], None], model: nn.Module) -> None:
+    """Torch averages integers as floats and rounds down, which turns some 7 and 7 into 6."""
+    pairs = list(
+        zip(_named_tensors(average.get_submodule("module")), _named_tensors(model), strict=False)
+    )
+
+    def exactly(model: nn.Module) -> None:
+        with torch.no_grad():
+            # Packed weights hold several numbers in an element, whatever their dtype.
+            packed = [(a, b) for (_, a), (_, b) in pairs if hasattr(b, "bnb_quantized")]
+            integers = [
+                (a, a.clone(), a == b.to(a.device))
+                for (_, a), (_, b) in pairs
+                if not (a.is_floating_point() or a.is_complex() or hasattr(b, "bnb_quantized"))
+            ]
+        update(model)
+        for mean, current in packed:
+            mean.detach().copy_(current.detach())
+        for mean, before, is_same in integers:
+            mean.detach().copy_(torch.where(is_same, before, mean.detach()))
+
+    _update(exactly, model)
 
 
 def _transfer(transfer: Callable[[LightningModule], None], pl_module: LightningModule) -> None:

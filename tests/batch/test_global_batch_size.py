@@ -3,11 +3,15 @@
 import pytest
 import torch
 from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    EMAWeightAveraging,
     GradientAccumulationScheduler,
     LambdaCallback,
+    LearningRateMonitor,
     ModelCheckpoint,
 )
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -207,6 +211,35 @@ def test_loss_that_cannot_be_accumulated_exactly_warns():
     assert sum("cannot be accumulated exactly" in text for text in launch("1x1", scenario)[0]) == 1
 
 
+def test_callbacks_see_whole_steps():
+    def stop(trainer, *_):
+        trainer.should_stop |= trainer.global_step == 1
+
+    def scenario(run):
+        early = EarlyStopping("val", min_delta=9, patience=1)
+        return [
+            fit(run, callbacks=LambdaCallback(on_train_batch_start=stop)),
+            fit(run, callbacks=early, val_check_interval=2, min_steps=7),
+            fit(run, callbacks=[LearningRateMonitor(), EMAWeightAveraging(decay=0.6)]),
+        ]
+
+    assert_matches_reference("2x1", scenario)
+
+
+def test_scaler_keeps_a_step_whose_last_micro_batch_returns_none():
+    class Skipping(Tagger):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) if (batch[1] >= 0).any() else None
+
+    def scenario(run):
+        model, scaler = Skipping(), torch.amp.GradScaler(run.device.type, init_scale=256)
+        trainer = trainer_for(run, plugins=MixedPrecision("16-mixed", run.device.type, scaler))
+        trainer.fit(model, loader(run, ragged(2 * SIZE, empty=(0, 1, 22, 23))))
+        return weights_of(model)
+
+    assert_matches_reference("1x1", scenario, tolerance=1e-3)  # fp16 rounds by 5e-4.
+
+
 def stop_at(path, step, micro_batches=0):
     """Saves so many micro-batches after that step, and stops."""
 
@@ -286,6 +319,12 @@ def test_second_fit_and_refusals():
                 fit(run, train, model, **options)
             return str(error.value)
 
+        class Iterating(Model):
+            def training_step(self, dataloader_iter):
+                return self.loss(next(dataloader_iter)[0])
+
+        searching = Model()
+        searching.configure_optimizers = lambda: torch.optim.LBFGS(searching.parameters())
         model, trainer = Tagger(), trainer_for(run, max_epochs=1)
         trainer.fit(model, loader(run))
         trainer.fit_loop.max_epochs = 2
@@ -300,6 +339,8 @@ def test_second_fit_and_refusals():
             refusal({"a": loader(run), "b": loader(run, ROWS[:30])}),
             refusal(val_check_interval=5),
             refusal(loader(run, own=2 + run.rank)),
+            refusal(model=Iterating()),
+            refusal(model=searching),
         ]
 
     phrases = [
@@ -311,6 +352,8 @@ def test_second_fit_and_refusals():
         "drop_last=True",
         "an epoch has only 4",
         "batch_size[0] is 2 on rank 0 and 3 on rank 1",
+        "dataloader_iter",
+        "only the last of the 6 micro-batches",
     ]
     for messages in launch("2x1", scenario):
         for phrase, message in zip(phrases, messages, strict=True):

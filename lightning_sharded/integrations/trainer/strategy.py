@@ -619,9 +619,13 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         return self._sharded.accumulating()
 
     @override
-    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._windows is not None:
+            closure = self._windows.last_closure(closure, self._sharded.batch.window)
         with self._sharded.update():
-            return super().optimizer_step(optimizer, *args, **kwargs)
+            return super().optimizer_step(optimizer, closure, *args, **kwargs)
 
     @override
     def on_train_end(self) -> None:

@@ -5,22 +5,25 @@ limits and intervals count windows.
 """
 
 import contextlib
+import itertools
 import math
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateMonitor
 from lightning.pytorch.utilities import CombinedLoader, rank_zero_warn
 from lightning.pytorch.utilities.data import sized_len
 from torch import nn
 
+from lightning_sharded.batch.window import Window
 from lightning_sharded.comm.mesh import Mesh
 from lightning_sharded.data.loaders import RankLoader
 from lightning_sharded.data.samplers import batch_size_of
 from lightning_sharded.integrations.trainer.accumulation import upstream
 from lightning_sharded.integrations.trainer.savers import savers_of
+from lightning_sharded.integrations.trainer.upstream import steps_fetch_for_themselves
 from lightning_sharded.runtime.checks.optimizers import require_same_settings
 from lightning_sharded.runtime.options.global_batch_size import accumulation_for
 
@@ -46,6 +49,7 @@ class Windows:
         self._mesh, self._samples, self._on_loaders = mesh, samples, on_loaders
         self.size = 1  # in micro-batches
         self._has_trained = False  # Until then, a save has the position that was loaded.
+        self._stop_waits = False  # for the end of the window
         self._given: int | None = None  # the Trainer's own `accumulate_grad_batches`
         self._frequencies: list[tuple[Any, int]] = []  # of the schedulers that skip steps
         self._changes = contextlib.ExitStack()
@@ -100,11 +104,19 @@ class Windows:
     def start(self) -> None:
         """Take over the Trainer's intervals, as training starts."""
         trainer, changes = self._trainer, self._changes
+        if steps_fetch_for_themselves(trainer):
+            raise ValueError(
+                "global_batch_size cannot count the batches that a training_step takes from its "
+                "dataloader_iter. Let the step take one batch, or leave the option out."
+            )
         self._require_validation_in_epoch()
         changes.enter_context(upstream.around_choice_to_validate(trainer, self._validates))
         changes.callback(setattr, trainer, "val_check_batch", trainer.val_check_batch)
         for saver in savers_of(trainer):
-            changes.enter_context(upstream.wrapping(saver, "on_train_batch_end", _after_update))
+            changes.enter_context(upstream.wrapping(saver, "on_train_batch_end", _once))
+        for each in trainer.callbacks:
+            if isinstance(each, LearningRateMonitor):
+                changes.enter_context(upstream.wrapping(each, "on_train_batch_start", _once))
         known = [config for config, _ in self._frequencies]
         for config in trainer.lr_scheduler_configs:
             if config.interval == "step" and config.frequency > 1 and config not in known:
@@ -124,13 +136,34 @@ class Windows:
         for config, frequency in self._frequencies:
             config.frequency = 1 if self._begun_in_epoch() % frequency == 0 else _NEVER
 
+    def last_closure(self, closure: Callable[[], Any], window: Window) -> Callable[[], Any]:
+        """Return the optimizer's closure, which runs only the last micro-batch of the window."""
+        calls = itertools.count()
+
+        def run() -> Any:
+            if next(calls):
+                raise ValueError(
+                    "This optimizer computes the loss again within a step, as LBFGS does, and "
+                    f"would see only the last of the {self.size} micro-batches that "
+                    "global_batch_size accumulates here. Use a batch_size that needs no "
+                    "accumulation."
+                )
+            loss = closure()
+            # After None, a gradient scaler would skip the step, with the earlier micro-batches.
+            return window.loss() if loss is None and not window.is_empty else loss
+
+        return run if self.size > 1 else closure
+
     def _begun_in_epoch(self) -> int:
         return math.ceil((int(self._trainer.fit_loop.epoch_loop.batch_idx) + 1) / self.size)
 
     def _validates(self, lightnings_choice: Callable[[Any], bool], fetcher: Any) -> bool:
         trainer = self._trainer
-        if upstream.is_inside_window(trainer) and not trainer.should_stop:
+        stops = trainer.should_stop or self._stop_waits
+        if upstream.is_inside_window(trainer):
+            trainer.should_stop, self._stop_waits = False, stops
             return False
+        trainer.should_stop, self._stop_waits = stops, False
         if trainer.val_check_batch is not None:  # None is for an interval of time.
             trainer.val_check_batch = 1 if self._is_validation_due() else _NEVER
         return lightnings_choice(fetcher)
@@ -162,8 +195,8 @@ class Windows:
             )
 
 
-def _after_update(hook: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-    """A checkpoint does not hold the gradients of an unfinished window."""
+def _once(hook: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    """Call the hook for a window's last micro-batch only. A checkpoint holds no gradients."""
     if not upstream.is_inside_window(trainer):
         hook(trainer, *args, **kwargs)
 

@@ -22,7 +22,7 @@ from messages import ANSWERS, CHATS, Spans, Template, chat_of, take, text_of
 from rows import files_of, record_of, rows_of
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
 IGNORED = -100
 Sample = dict[str, Any]
@@ -43,7 +43,7 @@ class Chats(LightningDataModule):
 
     Args:
         path: JSONL, JSON, Parquet, CSV or text files, a pattern, a folder or a name on the Hub.
-        global_batch_size: Samples in a batch over all ranks, so that no layout changes it.
+        batch_size: The samples that one rank takes at once. The strategy sets those of a step.
         max_tokens: A longer chat is cut there. Longer plain text is divided.
         validation: How many samples to hold out, or their share, or the path of other files.
         chat_template: A Jinja file that replaces the tokenizer's template.
@@ -54,7 +54,7 @@ class Chats(LightningDataModule):
     def __init__(
         self,
         path: str | list[str],
-        global_batch_size: int = 4,
+        batch_size: int = 1,
         max_tokens: int = 512,
         validation: int | float | str = 0,
         chat_template: str | None = None,
@@ -62,7 +62,7 @@ class Chats(LightningDataModule):
         show: int = 1,
     ) -> None:
         super().__init__()
-        self.path, self.global_batch_size, self.max_tokens = path, global_batch_size, max_tokens
+        self.path, self.batch_size, self.max_tokens = path, batch_size, max_tokens
         self.validation, self.chat_template = validation, chat_template
         self.skip_bad_rows, self.show = skip_bad_rows, show
 
@@ -97,11 +97,10 @@ class Chats(LightningDataModule):
                 text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
             )
             ids = tokens.input_ids[: self.max_tokens]
-            labels = [IGNORED] * len(ids)
-            for start, stop in spans:
-                for index, (begin, end) in enumerate(tokens.offset_mapping[: len(ids)]):
-                    if start < end and begin < stop and index > 0:
-                        labels[index] = ids[index]
+            labels = [IGNORED] + [
+                token if any(start < end and begin < stop for start, stop in spans) else IGNORED
+                for token, (begin, end) in zip(ids[1:], tokens.offset_mapping[1:], strict=False)
+            ]
             if max(labels) == IGNORED:
                 notes.add(f"no answer starts within max_tokens={self.max_tokens}")
                 return None
@@ -119,8 +118,11 @@ class Chats(LightningDataModule):
             try:
                 record = record_of(row)
                 is_text = list(record) == ["text"]
-                samples = self.samples_of(record, notes)
-                notes.update(f'the key "{key}" is not read' for key in record if record[key])
+                if record.get("weight") in (0, "0"):
+                    samples, notes = [], {"the row has the weight 0"}
+                else:
+                    samples = self.samples_of(record, notes)
+                    notes.update(f'the key "{k}" is not read' for k in record if record[k] != "")
             except (ValueError, TypeError, AttributeError, TemplateError) as error:
                 if not self.skip_bad_rows:
                     fix = "To count such rows and go on, set --data.skip_bad_rows=true."
@@ -232,22 +234,14 @@ class Chats(LightningDataModule):
             "labels": pad_sequence(labels, True, IGNORED),
         }
 
-    def loader(self, data: datasets.Dataset, shuffle: bool) -> DataLoader[Any]:
-        """Return this rank's share. One device draws the same global batches."""
-        share = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
-        size, left_over = divmod(self.global_batch_size, share["num_replicas"])
-        if left_over or size < 1:
-            raise ValueError(f"global_batch_size must be a multiple of {share['num_replicas']}.")
-        sampler = DistributedSampler(data, shuffle=shuffle, **share)
-        return DataLoader(data, size, sampler=sampler, collate_fn=self.collate)
-
     def train_dataloader(self) -> DataLoader[Any]:
         """Return the training samples, in another order each epoch."""
-        return self.loader(self.train, shuffle=True)
+        return DataLoader(self.train, self.batch_size, shuffle=True, collate_fn=self.collate)
 
     def val_dataloader(self) -> DataLoader[Any] | list[Any]:
         """Return the validation samples, if there are any."""
-        return self.loader(self.held_out, shuffle=False) if self.held_out else []
+        loader = DataLoader(self.held_out, self.batch_size, collate_fn=self.collate)
+        return loader if self.held_out else []
 
 
 if __name__ == "__main__":

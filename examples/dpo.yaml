@@ -8,9 +8,10 @@ trainer:
     init_args:
       data_parallel_size: auto
       tensor_parallel_size: auto
-  max_steps: 6
-  val_check_interval: 6
-  check_val_every_n_epoch: null # So the interval counts batches across epochs.
+      global_batch_size: 12 # in each optimizer step, on any number of ranks
+  max_steps: 4
+  val_check_interval: 4
+  check_val_every_n_epoch: null # So the interval counts steps across epochs.
   gradient_clip_val: 1.0
   log_every_n_steps: 1
   callbacks:
@@ -18,7 +19,7 @@ trainer:
       init_args:
         dirpath: dpo-checkpoints
         filename: last
-        every_n_train_steps: 6
+        every_n_train_steps: 4
         enable_version_counter: false
 model:
   class_path: dpo.DPO
@@ -30,5 +31,5 @@ data:
   class_path: dpo.Preferences
   init_args:
     path: preferences.jsonl
-    global_batch_size: 4
+    batch_size: 1 # on each rank. Raise it to what fits, for speed.
     validation: 4 # samples to hold out, or a share such as 0.05, or a file

@@ -8,14 +8,15 @@ trainer:
     init_args:
       data_parallel_size: auto
       tensor_parallel_size: auto
+      global_batch_size: 12 # in each optimizer step, on any number of ranks
       skip_padding: true
       checkpoint_io:
         class_path: lightning_sharded.ShardedCheckpointIO
         init_args:
           save_frozen: false # With LoRA, a save leaves out the pretrained weights.
-  max_steps: 12
+  max_steps: 8
   val_check_interval: 4
-  check_val_every_n_epoch: null # So the interval counts batches across epochs.
+  check_val_every_n_epoch: null # So the interval counts steps across epochs.
   gradient_clip_val: 1.0
   log_every_n_steps: 1
   callbacks:
@@ -37,5 +38,5 @@ data:
   class_path: chats.Chats
   init_args:
     path: chats.jsonl
-    global_batch_size: 4
+    batch_size: 1 # on each rank. Raise it to what fits, for speed.
     validation: 4 # samples to hold out, or a share such as 0.05, or a file

@@ -54,7 +54,7 @@ def _sft_with_sgd(_in_a_copy_with_a_tiny_model, monkeypatch):
     )
 
 
-def fit(layout, example, steps, *options):
+def fit(layout, example, steps, *options, batch_size=3):
     """Returns what the run logged, by name."""
 
     def scenario(run):
@@ -65,7 +65,12 @@ def fit(layout, example, steps, *options):
         ]
         arguments += [f"--trainer.devices={run.world_size}", "--trainer.enable_progress_bar=false"]
         arguments += [f"--trainer.default_root_dir=logs-{layout}"]
-        own = [f"--trainer.strategy.engine={run.engine}"] if layout else ["--trainer.strategy=auto"]
+        own = [f"--trainer.strategy.engine={run.engine}", f"--data.batch_size={batch_size}"]
+        if layout is None:  # Stock Lightning takes a whole step at once, in the same order.
+            own = ["--trainer.strategy=auto", "--data.batch_size=12"]
+            importlib.import_module("chats").Chats.train_dataloader = lambda self: run.loader(
+                self.train, collate_fn=self.collate
+            )
         command("fit", *arguments, *own, *options)
 
     launch(layout, scenario)
@@ -88,7 +93,7 @@ def test_sft_resumes_on_another_layout_and_exports_what_one_device_does(lora_ran
     expected, weights = fit(None, "sft", 8, *options), reference(trained_alone)
     shutil.rmtree("sft-checkpoints")
     first = fit("2x2", "sft", 4, *options)
-    second = fit("2x1", "sft", 8, *options, f"--ckpt_path={path}")
+    second = fit("3x1", "sft", 8, *options, f"--ckpt_path={path}", batch_size=2)
     assert_close(first["loss"] + second["loss"], expected["loss"])
     assert_close([first["val_loss"][0], second["val_loss"][-1]], expected["val_loss"])
     reference(lambda _: command("export", path, "out", "--format=hf", *["--merge"][:lora_rank]))
@@ -114,10 +119,10 @@ def test_dpo():
 
 
 def test_grpo():
-    rewards = fit("2x2", "grpo", 4, "--model.max_new_tokens=6", "--model.learning_rate=0.01")[
+    rewards = fit("2x2", "grpo", 2, "--model.max_new_tokens=6", "--model.learning_rate=0.01")[
         "reward"
     ]
-    assert len(rewards) == 4 and 0 < max(rewards) <= 1
+    assert len(rewards) == 2 and 0 < max(rewards) <= 1
     trained = load_full_checkpoint("grpo-checkpoints/last.ckpt")["state_dict"]
     for name, before in load_file("tiny/model.safetensors").items():
         assert 1e-3 < (trained[f"net.{name}"] - before).abs().max() < 0.1
@@ -396,6 +401,14 @@ def test_all_that_is_dropped_is_counted_also_when_the_cache_is_read(capsys, monk
     assert len(views("own.jsonl", max_tokens=99)) == 4
     assert views("own.jsonl", "!" + TEMPLATE, max_tokens=99)[0] == "!" + SEEN
     assert views([GOOD], max_tokens=8) == [SEEN]
+
+
+def test_a_row_of_weight_0_is_left_out_and_an_unread_false_is_counted(capsys):
+    row = {"prompt": "Q", "completion": "A"}
+    assert views([row | {"weight": 0}, row | {"label": False}]) == [SEEN]
+    report = capsys.readouterr().out
+    assert "line 1: left out: the row has the weight 0" in report
+    assert 'line 2: the key "label" is not read' in report
 
 
 def test_validation_is_apart_from_training_whatever_the_seed_or_the_order():

@@ -78,7 +78,8 @@ def set_up(trainer: Trainer) -> None:
         _wrap(callback, "on_load_checkpoint", _load_shards)
         for name in upstream.stock_transfers_of(callback):
             _wrap(callback, name, _transfer)
-        if hasattr(average := upstream.average_of(callback), "update_parameters"):
+        average: Any = upstream.average_of(callback)
+        if hasattr(average, "update_parameters"):
             _wrap(average, "update_parameters", partial(_average, average))
 
 

@@ -1,8 +1,9 @@
 """Keeping the average of Lightning's `WeightAveraging` sharded.
 
-The callback's own code runs, on tensors that act as whole ones. Only two things change: its `setup`
-waits until the model is sharded, so that the copy which it makes is sharded too, and its loops over
-all weights run as an optimizer's step does, where elementwise operations stay on the shards.
+The callback's own code runs, on tensors that act as whole ones. Its `setup` waits until the model
+is sharded, so that the copy which it makes is sharded too. Its loops over all weights run as an
+optimizer's step does, where elementwise operations stay on the shards. Packed weights and constant
+integers keep their values.
 
 For the length of a Trainer call, attributes of the callback object hide the methods of its class.
 """
@@ -80,7 +81,7 @@ def set_up(trainer: Trainer) -> None:
             _wrap(callback, name, _transfer)
         average: Any = upstream.average_of(callback)
         if hasattr(average, "update_parameters"):
-            _wrap(average, "update_parameters", partial(_average, average))
+            _wrap(average, "update_parameters", partial(_update_average, average))
 
 
 def release(trainer: Trainer) -> None:
@@ -154,28 +155,29 @@ def _update(update: Callable[[nn.Module], None], model: nn.Module) -> None:
         update(model)
 
 
-def _average(average: nn.Module, update: Callable[[nn.Module], None], model: nn.Module) -> None:
-    """Torch averages integers as floats and rounds down, which turns some 7 and 7 into 6."""
-    pairs = list(
-        zip(_named_tensors(average.get_submodule("module")), _named_tensors(model), strict=False)
-    )
+def _update_average(
+    average: nn.Module, update: Callable[[nn.Module], None], model: nn.Module
+) -> None:
+    _update(partial(_keep_integers, average, update), model)
 
-    def exactly(model: nn.Module) -> None:
-        with torch.no_grad():
-            # Packed weights hold several numbers in an element, whatever their dtype.
-            packed = [(a, b) for (_, a), (_, b) in pairs if hasattr(b, "bnb_quantized")]
-            integers = [
-                (a, a.clone(), a == b.to(a.device))
-                for (_, a), (_, b) in pairs
-                if not (a.is_floating_point() or a.is_complex() or hasattr(b, "bnb_quantized"))
-            ]
-        update(model)
-        for mean, current in packed:
-            mean.detach().copy_(current.detach())
-        for mean, before, is_same in integers:
-            mean.detach().copy_(torch.where(is_same, before, mean.detach()))
 
-    _update(exactly, model)
+def _keep_integers(
+    average: nn.Module, update: Callable[[nn.Module], None], model: nn.Module
+) -> None:
+    """Torch averages integers as floats and rounds down, so the mean of 7 and 7 may be 6."""
+    means = dict(_named_tensors(average))
+    kept: list[tuple[Tensor, Tensor, Tensor | None]] = []
+    for name, tensor in _named_tensors(model):
+        if (mean := means.get(f"module.{name}")) is None:
+            continue
+        if hasattr(tensor, "bnb_quantized"):  # Its bytes are packed, whatever its dtype.
+            kept.append((mean.detach(), tensor.detach(), None))
+        elif not (mean.is_floating_point() or mean.is_complex()):
+            current = tensor.detach().to(mean.device)
+            kept.append((mean.detach(), current, mean == current))
+    update(model)
+    for mean, current, is_same in kept:
+        mean.copy_(current if is_same is None else torch.where(is_same, current, mean))
 
 
 def _transfer(transfer: Callable[[LightningModule], None], pl_module: LightningModule) -> None:

@@ -14,7 +14,7 @@ ANSWERS = ("completion", "output", "response", "answer", "solution")
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "function", "observation"], "tool"),
 }
 
@@ -46,7 +46,7 @@ def text_of(content: Any) -> str:
 
 def message_of(given: Any) -> dict[str, Any]:
     """Return a message of OpenAI's or ShareGPT's form as chat templates expect it."""
-    if not isinstance(given, dict):
+    if not isinstance(given, dict) or not {"role", "from"} & {key.strip().lower() for key in given}:
         raise ValueError('each message must be an object with "role" and "content"')
     message = {key.strip().lower(): value for key, value in given.items() if value is not None}
     role = str(take(message, "role", "from")).strip().lower()
@@ -89,7 +89,7 @@ def chat_of(record: dict[str, Any], answers: tuple[str, ...] = ANSWERS) -> Messa
         for question, answer in parsed(record.pop("history", None)) or []:
             chat += turns_of(question, "user") + turns_of(answer, "assistant")
         prompt = take(record, *PROMPTS)
-        if isinstance(prompt, str) and (more := take(record, "input", "context")):
+        if isinstance(prompt, str) and (more := text_of(take(record, "input", "context"))):
             prompt = f"{prompt}\n\n{more}"
         chat += [message | {"weight": 0} for message in turns_of(prompt, "user")]
     is_answered = chat and chat[-1]["role"] == "assistant" and chat[-1]["weight"]

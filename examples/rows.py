@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
@@ -10,11 +11,12 @@ import datasets
 import fsspec
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".md", ".parquet")
+csv.field_size_limit(2**30)  # A cell may hold a whole document.
 
 
 def kind_of(file: str) -> str:
     """Return the file's suffix, apart from that of its compression."""
-    return PurePath(file.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+    return PurePath(re.sub(r"\.(gz|zst|bz2|xz)$", "", file.lower())).suffix
 
 
 def files_of(path: str) -> list[str]:
@@ -49,11 +51,13 @@ def rows_of(file: str) -> Iterator[tuple[str, Any]]:
         if kind in (".txt", ".md") and not first.startswith('{"'):
             yield file, {"text": lines.read().rstrip()}
         elif kind in (".csv", ".tsv"):
-            delimiter = max(",;\t", key=first.count)
+            delimiter = max("\t,;" if kind == ".tsv" else ",;\t", key=first.count)
             table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
             try:
                 filled = (cells for cells in table if "".join(cells).strip())
                 header = next(filled, [])
+                if len(named := [name for name in header if name]) > len(set(named)):
+                    raise csv.Error("two columns have the same name")
                 for cells in filled:
                     row = dict(zip(header, cells, strict=False))
                     row[None] = "".join(cells[len(header) :]).strip()
@@ -77,7 +81,7 @@ def record_of(row: Any) -> dict[str, Any]:
     """Return a row as a dictionary, with keys in lower case and no nulls."""
     try:
         if isinstance(row, str):
-            row = json.loads(row.encode())
+            row = json.loads(row.encode(), parse_constant=lambda _: None)  # pandas' NaN is null.
         json.dumps(row, ensure_ascii=False, default=str).encode()
     except UnicodeError:
         raise ValueError("it has a broken character. Save the file as UTF-8") from None

@@ -4,6 +4,7 @@ import csv
 import gzip
 import importlib
 import json
+import lzma
 import math
 import shutil
 import string
@@ -205,6 +206,9 @@ SHAPES = [
     ({"instruction": "Q", "input": "", "output": "A", "text": "Q A"}, SEEN),
     ({"instruction": "Q", "input": "R", "output": "A"}, "u:Q\n\nR<end>a:[[A<end>]]"),
     ({"instruction": "Q", "output": "A", "history": [["Q", "A"]]}, SEEN * 2),
+    ({"instruction": "Q", "input": 0, "output": "A"}, "u:Q\n\n0<end>a:[[A<end>]]"),
+    ({"instruction": "Q", "input": math.nan, "output": "A"}, SEEN),
+    ({"conversations": [SHAREGPT[0], {"from": "chatgpt", "value": "A"}]}, SEEN),
     ({"Prompt": "Q", "Completion": "A"}, SEEN),
     ({"question": "Q", "answer": 0}, "u:Q<end>a:[[0<end>]]"),
     (
@@ -240,6 +244,11 @@ def test_kinds_of_file(name):
     content = FILES[name].encode()
     Path(name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
     assert views(name) == [SEEN] * 2
+
+
+def test_a_long_cell_with_commas_in_a_compressed_table_of_one_column():
+    Path("own.tsv.xz").write_bytes(lzma.compress(b"text\n" + b"a," * 70_000))
+    assert views("own.tsv.xz", max_tokens=10**6) == [f"<s>[[{'a,' * 70_000}<end>]]"]
 
 
 def test_several_files_by_a_pattern_or_as_the_train_split_of_a_folder():
@@ -331,6 +340,8 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "cat.png"}}]
         ({"body": "hi"}, "has the keys .'body'."),
         (chat({"role": "user"}), 'no "content"'),
         (chat({"role": "usr", "content": "Q"}), "role 'usr'"),
+        ({"prompt": "Q", "completion": math.nan}, "no assistant's message"),
+        ({"prompt": "Q", "completion": {"a": 1}}, 'an object with "role"'),
         (chat(user()), "no assistant's message"),
         (chat(user(IMAGE), assistant()), "'image_url', and only text"),
         (chat(user(), assistant(weight=0.5)), "0 or 1"),
@@ -369,6 +380,7 @@ def test_a_template_that_cannot_write_the_chat_is_refused(template, cause):
     [
         ("own.csv", "prompt,completion\nQ,A\nQ,yes, A", "line 3: it has more cells"),
         ("own.csv", 'prompt,completion\nQ,"A', "line 2: not CSV"),
+        ("own.csv", "prompt,completion,completion\nQ,A,B", "line 1: .*the same name"),
         ("own.json", '[\n{"text": "a"},\n{]', "line 3: not JSON"),
         ("own.json", '[{"text": "a"}, 3]', "row 2: it must be one JSON object"),
         ("own.jsonl", "\n", "has no rows"),

@@ -129,6 +129,21 @@ def test_grpo():
         assert 1e-3 < (trained[f"net.{name}"] - before).abs().max() < 0.1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["1x1", "3x1", "4x1"])
+@pytest.mark.usefixtures("_sft_with_sgd")
+def test_each_config_runs_on_one_to_four_ranks(layout):
+    options = "--optimizer=torch.optim.SGD", "--optimizer.lr=0.1"
+    own = {"batch_size": 1}  # as the configs have it
+    for example, more in (("sft", ()), ("dpo", options)):
+        expected = fit(None, example, 4, *more)
+        found = fit(layout, example, 4, *more, "--trainer.strategy.tensor_parallel_size=1", **own)
+        assert_close(found, expected)
+        for folder in Path().glob("logs-*"):
+            shutil.rmtree(folder)
+    assert len(fit(layout, "grpo", 2, "--model.max_new_tokens=2", **own)["reward"]) == 2
+
+
 def test_a_bad_row_stops_every_rank():
     Path("own.jsonl").write_text(Path("chats.jsonl").read_text() + "{")
     options = ["--config=sft.yaml", "--model.name=tiny", "--data.path=own.jsonl"]

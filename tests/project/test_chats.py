@@ -4,6 +4,7 @@ import csv
 import gzip
 import importlib
 import json
+import lzma
 import math
 import shutil
 import string
@@ -54,7 +55,7 @@ def _sft_with_sgd(_in_a_copy_with_a_tiny_model, monkeypatch):
     )
 
 
-def fit(layout, example, steps, *options):
+def fit(layout, example, steps, *options, batch_size=3):
     """Returns what the run logged, by name."""
 
     def scenario(run):
@@ -65,7 +66,12 @@ def fit(layout, example, steps, *options):
         ]
         arguments += [f"--trainer.devices={run.world_size}", "--trainer.enable_progress_bar=false"]
         arguments += [f"--trainer.default_root_dir=logs-{layout}"]
-        own = [f"--trainer.strategy.engine={run.engine}"] if layout else ["--trainer.strategy=auto"]
+        own = [f"--trainer.strategy.engine={run.engine}", f"--data.batch_size={batch_size}"]
+        if layout is None:  # Stock Lightning takes a whole step at once, in the same order.
+            own = ["--trainer.strategy=auto", "--data.batch_size=12"]
+            importlib.import_module("chats").Chats.train_dataloader = lambda self: run.loader(
+                self.train, collate_fn=self.collate
+            )
         command("fit", *arguments, *own, *options)
 
     launch(layout, scenario)
@@ -88,7 +94,7 @@ def test_sft_resumes_on_another_layout_and_exports_what_one_device_does(lora_ran
     expected, weights = fit(None, "sft", 8, *options), reference(trained_alone)
     shutil.rmtree("sft-checkpoints")
     first = fit("2x2", "sft", 4, *options)
-    second = fit("2x1", "sft", 8, *options, f"--ckpt_path={path}")
+    second = fit("3x1", "sft", 8, *options, f"--ckpt_path={path}", batch_size=2)
     assert_close(first["loss"] + second["loss"], expected["loss"])
     assert_close([first["val_loss"][0], second["val_loss"][-1]], expected["val_loss"])
     reference(lambda _: command("export", path, "out", "--format=hf", *["--merge"][:lora_rank]))
@@ -114,13 +120,28 @@ def test_dpo():
 
 
 def test_grpo():
-    rewards = fit("2x2", "grpo", 4, "--model.max_new_tokens=6", "--model.learning_rate=0.01")[
+    rewards = fit("2x2", "grpo", 2, "--model.max_new_tokens=6", "--model.learning_rate=0.01")[
         "reward"
     ]
-    assert len(rewards) == 4 and 0 < max(rewards) <= 1
+    assert len(rewards) == 2 and 0 < max(rewards) <= 1
     trained = load_full_checkpoint("grpo-checkpoints/last.ckpt")["state_dict"]
     for name, before in load_file("tiny/model.safetensors").items():
         assert 1e-3 < (trained[f"net.{name}"] - before).abs().max() < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["1x1", "3x1", "4x1"])
+@pytest.mark.usefixtures("_sft_with_sgd")
+def test_each_config_runs_on_one_to_four_ranks(layout):
+    options = "--optimizer=torch.optim.SGD", "--optimizer.lr=0.1"
+    own = {"batch_size": 1}  # as the configs have it
+    for example, more in (("sft", ()), ("dpo", options)):
+        expected = fit(None, example, 4, *more)
+        found = fit(layout, example, 4, *more, "--trainer.strategy.tensor_parallel_size=1", **own)
+        assert_close(found, expected)
+        for folder in Path().glob("logs-*"):
+            shutil.rmtree(folder)
+    assert len(fit(layout, "grpo", 2, "--model.max_new_tokens=2", **own)["reward"]) == 2
 
 
 def test_a_bad_row_stops_every_rank():
@@ -200,6 +221,9 @@ SHAPES = [
     ({"instruction": "Q", "input": "", "output": "A", "text": "Q A"}, SEEN),
     ({"instruction": "Q", "input": "R", "output": "A"}, "u:Q\n\nR<end>a:[[A<end>]]"),
     ({"instruction": "Q", "output": "A", "history": [["Q", "A"]]}, SEEN * 2),
+    ({"instruction": "Q", "input": 0, "output": "A"}, "u:Q\n\n0<end>a:[[A<end>]]"),
+    ({"instruction": "Q", "input": math.nan, "output": "A"}, SEEN),
+    ({"conversations": [SHAREGPT[0], {"from": "chatgpt", "value": "A"}]}, SEEN),
     ({"Prompt": "Q", "Completion": "A"}, SEEN),
     ({"question": "Q", "answer": 0}, "u:Q<end>a:[[0<end>]]"),
     (
@@ -235,6 +259,11 @@ def test_kinds_of_file(name):
     content = FILES[name].encode()
     Path(name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
     assert views(name) == [SEEN] * 2
+
+
+def test_a_long_cell_with_commas_in_a_compressed_table_of_one_column():
+    Path("own.tsv.xz").write_bytes(lzma.compress(b"text\n" + b"a," * 70_000))
+    assert views("own.tsv.xz", max_tokens=10**6) == [f"<s>[[{'a,' * 70_000}<end>]]"]
 
 
 def test_several_files_by_a_pattern_or_as_the_train_split_of_a_folder():
@@ -326,6 +355,8 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "cat.png"}}]
         ({"body": "hi"}, "has the keys .'body'."),
         (chat({"role": "user"}), 'no "content"'),
         (chat({"role": "usr", "content": "Q"}), "role 'usr'"),
+        ({"prompt": "Q", "completion": math.nan}, "no assistant's message"),
+        ({"prompt": "Q", "completion": {"a": 1}}, 'an object with "role"'),
         (chat(user()), "no assistant's message"),
         (chat(user(IMAGE), assistant()), "'image_url', and only text"),
         (chat(user(), assistant(weight=0.5)), "0 or 1"),
@@ -364,6 +395,7 @@ def test_a_template_that_cannot_write_the_chat_is_refused(template, cause):
     [
         ("own.csv", "prompt,completion\nQ,A\nQ,yes, A", "line 3: it has more cells"),
         ("own.csv", 'prompt,completion\nQ,"A', "line 2: not CSV"),
+        ("own.csv", "prompt,completion,completion\nQ,A,B", "line 1: .*the same name"),
         ("own.json", '[\n{"text": "a"},\n{]', "line 3: not JSON"),
         ("own.json", '[{"text": "a"}, 3]', "row 2: it must be one JSON object"),
         ("own.jsonl", "\n", "has no rows"),
@@ -396,6 +428,14 @@ def test_all_that_is_dropped_is_counted_also_when_the_cache_is_read(capsys, monk
     assert len(views("own.jsonl", max_tokens=99)) == 4
     assert views("own.jsonl", "!" + TEMPLATE, max_tokens=99)[0] == "!" + SEEN
     assert views([GOOD], max_tokens=8) == [SEEN]
+
+
+def test_a_row_of_weight_0_is_left_out_and_an_unread_false_is_counted(capsys):
+    row = {"prompt": "Q", "completion": "A"}
+    assert views([row | {"weight": 0}, row | {"label": False}]) == [SEEN]
+    report = capsys.readouterr().out
+    assert "line 1: left out: the row has the weight 0" in report
+    assert 'line 2: the key "label" is not read' in report
 
 
 def test_validation_is_apart_from_training_whatever_the_seed_or_the_order():

@@ -1,8 +1,9 @@
 """Keeping the average of Lightning's `WeightAveraging` sharded.
 
-The callback's own code runs, on tensors that act as whole ones. Only two things change: its `setup`
-waits until the model is sharded, so that the copy which it makes is sharded too, and its loops over
-all weights run as an optimizer's step does, where elementwise operations stay on the shards.
+The callback's own code runs, on tensors that act as whole ones. Its `setup` waits until the model
+is sharded, so that the copy which it makes is sharded too. Its loops over all weights run as an
+optimizer's step does, where elementwise operations stay on the shards. Packed weights and constant
+integers keep their values.
 
 For the length of a Trainer call, attributes of the callback object hide the methods of its class.
 """
@@ -10,6 +11,7 @@ For the length of a Trainer call, attributes of the callback object hide the met
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from types import MethodType
 from typing import Any
@@ -77,8 +79,9 @@ def set_up(trainer: Trainer) -> None:
         _wrap(callback, "on_load_checkpoint", _load_shards)
         for name in upstream.stock_transfers_of(callback):
             _wrap(callback, name, _transfer)
-        if hasattr(average := upstream.average_of(callback), "update_parameters"):
-            _wrap(average, "update_parameters", _update)
+        average: Any = upstream.average_of(callback)
+        if hasattr(average, "update_parameters"):
+            _wrap(average, "update_parameters", partial(_update_average, average))
 
 
 def release(trainer: Trainer) -> None:
@@ -150,6 +153,31 @@ def _update(update: Callable[[nn.Module], None], model: nn.Module) -> None:
         return
     with sharded.manager.updating(Label.WRITE, tuple), drawing_alike(sharded.mesh):
         update(model)
+
+
+def _update_average(
+    average: nn.Module, update: Callable[[nn.Module], None], model: nn.Module
+) -> None:
+    _update(partial(_keep_integers, average, update), model)
+
+
+def _keep_integers(
+    average: nn.Module, update: Callable[[nn.Module], None], model: nn.Module
+) -> None:
+    """Torch averages integers as floats and rounds down, so the mean of 7 and 7 may be 6."""
+    means = dict(_named_tensors(average))
+    kept: list[tuple[Tensor, Tensor, Tensor | None]] = []
+    for name, tensor in _named_tensors(model):
+        if (mean := means.get(f"module.{name}")) is None:
+            continue
+        if hasattr(tensor, "bnb_quantized"):  # Its bytes are packed, whatever its dtype.
+            kept.append((mean.detach(), tensor.detach(), None))
+        elif not (mean.is_floating_point() or mean.is_complex()):
+            current = tensor.detach().to(mean.device)
+            kept.append((mean.detach(), current, mean == current))
+    update(model)
+    for mean, current, is_same in kept:
+        mean.copy_(current if is_same is None else torch.where(is_same, current, mean))
 
 
 def _transfer(transfer: Callable[[LightningModule], None], pl_module: LightningModule) -> None:

@@ -426,6 +426,7 @@ def test_state_that_the_user_takes_from_the_loader_or_the_dataset():
                 state = holder(first).state_dict()
                 loads_first and holder(second).load_state_dict(state)
                 resumed = fabric.setup_dataloaders(second)
+                assert resumed.dataset is second.dataset
                 loads_first or holder(second).load_state_dict(state)
                 next(iter(resumed))  # A look at one batch loses nothing.
                 with torch.no_grad():

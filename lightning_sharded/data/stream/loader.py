@@ -283,6 +283,8 @@ class _AsItIs:
 class StreamDataLoader(StreamLoader, RankDataLoader):  # type: ignore[misc]
     """A `StreamLoader` for code that expects a `DataLoader`."""
 
+    __dict__ = vars(RankDataLoader)["__dict__"]  # Python would give this class a plain one.
+
 
 def for_this_rank(loader: Any, context: LoaderContext) -> RankLoader:
     """Return what to iterate in place of the user's loader."""

@@ -1,4 +1,4 @@
-"""Two network namespaces with a slow link between them. Needs root, iproute2 and vde2."""
+"""Two network namespaces with a slow link between them. Needs root and iproute2; a delay, vde2."""
 
 import contextlib
 import ctypes
@@ -17,8 +17,8 @@ def _ip(*arguments):
 
 
 @contextlib.contextmanager
-def two_nodes(delay_ms):
-    """Gives the function by which a rank moves to its node. The delay is for each direction."""
+def two_nodes(delay_ms=0, bytes_per_second=None):
+    """Gives the function by which a rank moves to its node. Both limits are for each direction."""
     names = [f"sharded{os.getpid()}n{node}" for node in range(2)]
 
     def enter():
@@ -41,8 +41,13 @@ def two_nodes(delay_ms):
                 time.sleep(0.1)
 
         first, second = (Path("/sys/class/net", name) for name in names)
-        start("vde_switch", "--hub", "--tap", names[0], "--sock", hub, until=[first, hub / "ctl"])
-        start("wirefilter", "-v", f"{hub}:tap://{names[1]}", "-d", str(delay_ms), until=[second])
+        if delay_ms:
+            sockets = [first, hub / "ctl"]
+            start("vde_switch", "--hub", "--tap", names[0], "--sock", hub, until=sockets)
+            wire = f"{hub}:tap://{names[1]}"
+            start("wirefilter", "-v", wire, "-d", str(delay_ms), until=[second])
+        else:
+            _ip("link", "add", "name", names[0], "type", "veth", "peer", "name", names[1])
         for name, address in zip(names, ADDRESSES, strict=True):
             _ip("netns", "add", name)
             stack.callback(_ip, "netns", "delete", name)
@@ -50,4 +55,8 @@ def two_nodes(delay_ms):
             _ip("-n", name, "address", "add", f"{address}/24", "dev", name)
             for device in ("lo", name):
                 _ip("-n", name, "link", "set", device, "up")
+            if bytes_per_second:  # The bucket is small, so an idle link saves up next to nothing.
+                limit = ["rate", f"{int(bytes_per_second)}bps", "burst", "80kb", "limit", "100mb"]
+                queue = ["qdisc", "add", "dev", name, "root", "tbf", *limit]
+                subprocess.run(["tc", "-n", name, *queue], check=True)
         yield enter

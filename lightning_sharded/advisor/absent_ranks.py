@@ -44,11 +44,15 @@ class _Done(dist.Work):
 _DONE = _Done()
 
 
-def skip_collective(operator: Any, args: tuple[Any, ...], sent: Counter[Any]) -> Any:
-    """Return what one of torch's `c10d` operators does, and add its bytes to its group's."""
+def skip_collective(
+    operator: Any, args: tuple[Any, ...], sent: Counter[Any], calls: Counter[Any]
+) -> Any:
+    """Return what one of torch's `c10d` operators does, and count it and its bytes by group."""
     boxed = next(value for value in args if isinstance(value, torch.ScriptObject))
     group = dist.ProcessGroup.unbox(boxed)
     sent[group] += round(_bytes_sent(operator.__name__, args[0], group.size()))
+    if "recv" not in operator.__name__:  # The sends to all peers go at once.
+        calls[group] += 1 / (group.size() - 1) if "send" in operator.__name__ else 1  # type: ignore[assignment]
     work = _DONE.boxed()
     return work if count_results(operator) == 1 else (args[0], work)
 

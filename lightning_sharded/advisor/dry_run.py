@@ -1,4 +1,4 @@
-"""A traced step under the real scheduler, with units that only count their bytes."""
+"""A traced step under the real scheduler, with units that only count their bytes and their time."""
 
 import contextlib
 from collections import defaultdict
@@ -11,8 +11,12 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharded.advisor.absent_ranks import AbsentMesh, absent_axis
+from lightning_sharded.advisor.clock import Clock, Time
+from lightning_sharded.advisor.hardware import Hardware
 from lightning_sharded.advisor.state import State
 from lightning_sharded.advisor.trace import Event, Kind
+from lightning_sharded.advisor.traffic import bytes_sent
+from lightning_sharded.advisor.work import Work
 from lightning_sharded.comm.layout import Role
 from lightning_sharded.comm.lockstep.protocol import Lockstep, Request
 from lightning_sharded.sharding.gradients.backward import Backward, ForwardCall
@@ -21,6 +25,11 @@ from lightning_sharded.sharding.options import EngineOptions
 from lightning_sharded.sharding.scheduler import GatherScheduler
 from lightning_sharded.sharding.units.engine import Engine
 from lightning_sharded.sharding.units.unit import Unit
+
+# What the host does for a unit, counted as so many of torch's operations.
+OPERATIONS_OF_GATHER, OPERATIONS_OF_REDUCTION = 40, 80
+# How often an optimizer reads or writes a shard's bytes: in any case, and for each of its moments.
+PASSES_OF_UPDATE, PASSES_OF_MOMENT = 3, 8
 
 
 class Memory(NamedTuple):
@@ -38,8 +47,9 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class Conditions:
-    """What else decides a step's memory and traffic."""
+    """What else decides a step's memory, traffic and time."""
 
+    hardware: Hardware
     resident_bytes: int | Literal["auto"]
     accumulation: int = 1  # batches in one optimizer step
     offloads: bool = False  # The state is on the host.
@@ -50,21 +60,28 @@ class Outcome(NamedTuple):
     """Of one optimizer step, after the optimizer has made its state."""
 
     peak: Memory
-    gathered: int  # the bytes of all its gathers, whole
-    reduced: int  # those of its reductions
+    sent: dict[Role, float]  # the bytes, by the role of the group that they go to
+    time: Time
 
 
 class _Ledger:
     """The bytes that are on the device, and those that have been gathered and reduced."""
 
-    def __init__(self, state: State, offloads: bool) -> None:
+    def __init__(self, state: State, conditions: Conditions) -> None:
+        self.clock = Clock(conditions.hardware, state.layout)
+        self.reduction_ends = 0.0
+        self.reduced_share = 1.0  # The other gradients wait for the last batch.
         self.peak = Memory(0, 0, 0)
         self.activations = self.working = self.gathered = self.reduced = 0
         self.shards = state.layout.size(Role.WEIGHT_SHARDS)
         self.gradients = self.all_gradients = state.gradients
         self.reduction = 0  # the buffer of the latest, which stays until the next has its own
         self._fixed, self._buffers = state.parameters + state.optimizer, state.buffers
-        self._offloads = offloads
+        self._offloads = conditions.offloads
+
+    def send(self, whole_bytes: float) -> float:
+        """Start a gather or a reduction, and return when it ends."""
+        return self.clock.start(Role.WEIGHT_SHARDS, whole_bytes * (1 - 1 / self.shards))
 
     def note(self) -> None:
         shards = self._fixed + min(self.gradients, self.all_gradients)
@@ -78,6 +95,7 @@ class _CountingUnit(Unit):
         super().__init__(*arguments)
         self.shards, self.unsharded_params, self._ledger = [], [], ledger
         self.gradient_bytes = self.wide_gradient_bytes = 0  # of those that await their reduction
+        self._arrives = 0.0
 
     @override
     def _communicating(self, action: str) -> Any:
@@ -87,10 +105,13 @@ class _CountingUnit(Unit):
     def _start_gather(self) -> None:
         self._ledger.working += self.gathered_bytes
         self._ledger.gathered += self.gathered_bytes
+        self._arrives = self._ledger.send(self.gathered_bytes)
 
     @override
     def _finish_gather(self) -> None:
         """The weights arrive in one buffer, and are copied out of it."""
+        self._ledger.clock.wait_until(self._arrives)
+        self._ledger.clock.compute(Work(OPERATIONS_OF_GATHER, moved_bytes=2 * self.gathered_bytes))
         self._ledger.working += self.gathered_bytes
         self._ledger.note()
         self._ledger.working -= self.gathered_bytes
@@ -110,6 +131,11 @@ class _CountingUnit(Unit):
     @override
     def _reduce(self, gradients: dict[int, Tensor]) -> None:
         ledger, wide = self._ledger, self.wide_gradient_bytes
+        if ledger.reduced_share:  # Only one reduction is under way at a time.
+            ledger.clock.wait_until(ledger.reduction_ends)
+        ledger.clock.compute(Work(OPERATIONS_OF_REDUCTION, moved_bytes=self.gradient_bytes + wide))
+        if ledger.reduced_share:
+            ledger.reduction_ends = ledger.send(ledger.reduced_share * wide)
         ledger.reduction = wide
         ledger.note()
         ledger.working -= self.gradient_bytes
@@ -136,7 +162,7 @@ class _CountingEngine(Engine):
 
 
 def dry_run(state: State, events: Sequence[Event], conditions: Conditions) -> Outcome:
-    """Return what the first rank holds and sends, if each batch has these events."""
+    """Return what the first rank holds and sends, and its time, if each batch has these events."""
     return _DryRun(state, conditions).optimizer_step(events)
 
 
@@ -150,13 +176,14 @@ def each_layer_once(state: State) -> list[Event]:
     for path, caller in reversed(state.callers.items()):
         moments.append((Kind.BACKWARD, path))
         moments += [moment for unit in caller.units for moment in gradients.pop(unit, ())]
-    return [Event(kind, name, 0, 0, (0, 0), 0) for kind, name in (*moments, (Kind.END, ""))]
+    moments.append((Kind.END, ""))
+    return [Event(kind, name, 0, 0, (0, 0), (0, 0), Work()) for kind, name in moments]
 
 
 class _DryRun:
     def __init__(self, state: State, conditions: Conditions) -> None:
         self._state, self._conditions = state, conditions
-        self._ledger = _Ledger(state, conditions.offloads)
+        self._ledger = _Ledger(state, conditions)
         engine = _CountingEngine(AbsentMesh(state.layout), self._ledger)
         for nbytes in state.units:
             weights = torch.empty(nbytes, dtype=torch.uint8, device="meta")
@@ -173,28 +200,33 @@ class _DryRun:
         self._batch(events)
         self._scheduler.drain()
         ledger.gathered = ledger.reduced = 0
-        self._batch(events)
-        gathered, reduced, kept = ledger.gathered, ledger.reduced, self._kept_gradients()
         if not later_batches:
-            self._scheduler.drain()
-        ledger.peak, ledger.gathered, ledger.gradients = Memory(0, 0, 0), 0, ledger.all_gradients
-        ledger.working += kept
-        self._batch(events)
+            ledger.peak, ledger.gradients = Memory(0, 0, 0), ledger.all_gradients
+        times = [self._batch(events)]
+        weights = ledger.gathered + ledger.reduced
+        if later_batches:
+            kept, reduced = self._kept_gradients(), ledger.reduced
+            ledger.peak, ledger.gradients = Memory(0, 0, 0), ledger.all_gradients
+            ledger.gathered, ledger.reduced_share = 0, max(reduced - kept, 0) / max(reduced, 1)
+            ledger.working += kept
+            times += later_batches * [self._batch(events)]
+            weights += later_batches * (ledger.gathered + max(reduced - kept, 0))
+        sent = bytes_sent(self._state, weights, events, later_batches + 1)
+        for role in (Role.WEIGHT_REPLICAS, Role.GRADIENT_AVERAGE):  # These follow the last batch.
+            ledger.clock.exchange(role, sent[role])
         self._update_weights()
-        gathered += later_batches * ledger.gathered
-        return Outcome(ledger.peak, gathered, reduced + later_batches * max(reduced - kept, 0))
+        times.append(ledger.clock.lap())
+        return Outcome(ledger.peak, sent, Time(*map(sum, zip(*times, strict=True))))
 
     def _kept_gradients(self) -> int:
         """The bytes that stay unreduced until the last batch."""
-        if self._conditions.accumulation == 1:
-            return 0
         shares = self._state.shares.items()
         sizes = {name: share.wide_gradient for name, share in shares if share.gathered}
         return sum(
             map(sizes.__getitem__, those_that_fit(sizes, self._scheduler.room_for_gradients))
         )
 
-    def _batch(self, events: Sequence[Event]) -> None:
+    def _batch(self, events: Sequence[Event]) -> Time:
         ledger, remaining = self._ledger, iter(events)
         self._scheduler.begin_step("fit", 0)
         calls: dict[str, list[ForwardCall]] = defaultdict(list)
@@ -218,9 +250,14 @@ class _DryRun:
                 elif event.kind is Kind.BACKWARD and calls[event.name]:
                     self._backward.enter(calls[event.name].pop())
         self._scheduler.end_step()
-        ledger.reduction = 0
+        ledger.reduction = ledger.reduction_ends = 0
+        return ledger.clock.lap()
 
     def _reach(self, event: Event) -> None:
+        clock = self._ledger.clock
+        clock.compute(event.work)
+        clock.exchange(Role.TENSOR_PARALLEL, event.sent[0], event.collectives[0])
+        clock.exchange(Role.SAME_BATCH, event.sent[1], event.collectives[1])
         self._ledger.activations = event.peak
         self._ledger.note()
         self._ledger.activations = event.live
@@ -256,4 +293,7 @@ class _DryRun:
         scratch = sum(sizes) if conditions.steps_all_at_once else 2 * max(sizes, default=0)
         ledger.gradients, ledger.activations = ledger.all_gradients, 0
         ledger.working = 0 if conditions.offloads else scratch
+        moved = PASSES_OF_UPDATE * self._state.gradients + PASSES_OF_MOMENT * self._state.optimizer
+        operations = 0 if conditions.steps_all_at_once else PASSES_OF_MOMENT * len(sizes)
+        ledger.clock.compute(Work(operations, moved_bytes=moved))
         ledger.note()

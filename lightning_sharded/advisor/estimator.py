@@ -1,5 +1,6 @@
-"""The memory and traffic of one way to run a job."""
+"""The memory, traffic and time of one way to run a job."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -7,16 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lightning_sharded.advisor.clock import Time
 from lightning_sharded.advisor.dry_run import Conditions, Memory, dry_run
+from lightning_sharded.advisor.hardware import Hardware
 from lightning_sharded.advisor.plans import can_check_by_values, plan_at
 from lightning_sharded.advisor.sample import Sample, short_sample, whole_sample
 from lightning_sharded.advisor.state import State, state_at
-from lightning_sharded.advisor.trace import CannotTrace, Step, Trace, Tracer
-from lightning_sharded.advisor.traffic import bytes_sent
+from lightning_sharded.advisor.trace import CannotTrace, Kind, Step, Trace, Tracer
 from lightning_sharded.comm.layout import Layout, Role
 from lightning_sharded.parallel.tensor.apply import planned_cuts
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime.options.settings import Settings
+from lightning_sharded.sharding.units.grouping import stacked_layers
+
+TRACED_OPTIONS = ("activation_checkpointing", "sequence_parallel", "split_logits")
 
 
 class Choice(NamedTuple):
@@ -29,12 +34,18 @@ class Choice(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """What the first rank holds at its peak, and sends and computes in one optimizer step."""
+    """What the first rank holds at its peak, and what one optimizer step sends and takes."""
 
     choice: Choice
     memory: Memory
     sent: dict[Role, float]
-    flops: int
+    time: Time
+    saved_activations: int  # when backward begins
+
+    @property
+    def waiting_share(self) -> float:
+        """The share of the time in which the device waits for other ranks."""
+        return self.time.waiting / self.time.total
 
     @property
     def all_sent(self) -> int:
@@ -50,6 +61,7 @@ class Estimator:
         settings: The config's own.
         moments: How many tensors the optimizer keeps for each parameter.
         steps_all_at_once: Whether the optimizer updates all parameters with each operation.
+        room: The bytes that a choice may take on a device.
     """
 
     model: nn.Module
@@ -58,9 +70,12 @@ class Estimator:
     moments: Mapping[nn.Parameter, int]
     on_gpu: bool
     steps_all_at_once: bool
+    hardware: Hardware
+    room: int
 
     def __post_init__(self) -> None:
         self.has_read_values = False
+        self.flops_of_sample = 0.0  # as traced on one device
         self._short_sample = short_sample(self.model)
         self._plans: dict[tuple[int, int], Plan] = {}
         self._states: dict[Layout, State] = {}
@@ -97,10 +112,12 @@ class Estimator:
             for sample in samples_of_model:  # Code that counts its blocks needs all of them.
                 self._tracer = Tracer(self.model, sample, step, self.autocast, self.on_gpu)
                 try:
-                    self._tracer.trace(Layout(1, 1), Plan(1), Settings(), samples, {})
+                    trace = self._tracer.trace(Layout(1, 1), Plan(1), Settings(), samples, {})
                 except CannotTrace as error:
                     errors[name] = str(error)
                 else:
+                    works = [event.work for event in trace.events]
+                    self.flops_of_sample = sum(w.half_flops + w.full_flops for w in works) / samples
                     return name
         raise CannotTrace("\n".join(f"{name}: {error}" for name, error in errors.items()))
 
@@ -111,24 +128,53 @@ class Estimator:
             ValueError: If the strategy would refuse the choice, or its step cannot be traced.
         """
         settings, accumulation = choice.settings, choice.accumulation
-        state = self.state(choice.layout)
-        trace = self._trace(choice, state)
+        if _is_automatic(settings.activation_checkpointing):
+            return self._with_least_recomputation(choice)
+        state, events = self.state(choice.layout), self.trace(choice).events
         offloads = settings.cpu_offload and self.on_gpu
-        budget = settings.resident_bytes
-        conditions = Conditions(budget, accumulation, offloads, self.steps_all_at_once)
-        outcome = dry_run(state, trace.events, conditions)
-        sent = bytes_sent(state, outcome, trace.events, accumulation)
-        flops = accumulation * sum(event.flops for event in trace.events)
-        return Estimate(choice, outcome.peak, sent, flops)
+        conditions = Conditions(
+            self.hardware, settings.resident_bytes, accumulation, offloads, self.steps_all_at_once
+        )
+        saved = next(event.live for event in events if event.kind is Kind.LOSS)
+        return Estimate(choice, *dry_run(state, events, conditions), saved)
 
-    def _trace(self, choice: Choice, state: State) -> Trace:
-        settings, layout = choice.settings, replace(choice.layout, dp=1, replicas=1)
+    def _with_least_recomputation(self, choice: Choice) -> Estimate:
+        """Lies between no recomputation and that of all blocks, by the share that must be."""
+
+        def estimate_with(setting: bool) -> Estimate:
+            settings = replace(choice.settings, activation_checkpointing=setting)
+            return self.estimate(choice._replace(settings=settings))._replace(choice=choice)
+
+        none = estimate_with(False)
+        if none.memory.total <= self.room or not (blocks := len(stacked_layers(self.model))):
+            return none
+        full = estimate_with(True)
+        if full.memory.total >= self.room:
+            return full
+        needed = (none.memory.total - self.room) / (none.memory.total - full.memory.total)
+        share = math.ceil(needed * blocks) / blocks
+
+        def between(low: float, high: float) -> float:
+            return low + share * (high - low)
+
+        memory = Memory(*map(int, map(between, none.memory, full.memory)))
+        sent = {role: between(none.sent[role], full.sent[role]) for role in none.sent}
+        time = Time(*map(between, none.time, full.time))
+        return Estimate(choice, memory, sent, time, full.saved_activations)
+
+    def trace(self, choice: Choice) -> Trace:
+        """Return the trace of one of the choice's batches. It raises as `estimate` does."""
+        state, layout = self.state(choice.layout), replace(choice.layout, dp=1, replicas=1)
+        options = {name: getattr(choice.settings, name) for name in TRACED_OPTIONS}
         dtypes = {name: share.sent_as for name, share in state.shares.items() if share.sent_as}
-        options = settings.activation_checkpointing, settings.sequence_parallel
-        key = layout, choice.samples, *options, settings.split_logits, bool(dtypes)
+        key = layout, choice.samples, *options.values(), bool(dtypes)
         if key not in self._traces:
             plan = self.plan(layout)
-            trace = self._tracer.trace(layout, plan, settings, choice.samples, dtypes)
+            trace = self._tracer.trace(layout, plan, Settings(**options), choice.samples, dtypes)
             self._traces[key] = trace
             self.has_read_values |= trace.has_read_values
         return self._traces[key]
+
+
+def _is_automatic(checkpointing: object) -> bool:
+    return checkpointing == "auto"

@@ -1,21 +1,18 @@
-"""The layouts and options that fit a device, all with one global batch."""
+"""The layouts and options that fit a device, all with one global batch, and the fastest first."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from lightning_sharded.advisor.estimator import Choice, Estimate, Estimator
 from lightning_sharded.advisor.trace import CannotTrace
 from lightning_sharded.comm.layout import Layout, divisors
 from lightning_sharded.runtime.options.settings import Settings, obstacle_to_compiling
 
-# Layouts whose traffic is this close count as equal, and the simpler one wins.
+# Options whose times are this close count as equal, and the simpler ones win.
 TIE = 0.02
-# Above this multiple of the least arithmetic, ranks repeat each other's work. Recomputing all
-# activations takes 4/3.
-MOST_ARITHMETIC = 1.5
+# Recomputing adds about a quarter to a step. So it can only win where more than this is waiting.
+LEAST_WAIT_TO_RECOMPUTE = 0.15
 
 
 @dataclass
@@ -23,53 +20,49 @@ class Search:
     """Looks for other ways to run the job that `given` describes.
 
     Args:
-        room: The bytes that a choice may take.
         may_accumulate: Whether the number of batches in an optimizer step may change.
 
     Attributes:
         smallest: Of all that was tried, what needs the least memory.
         untraced: The errors of the choices whose step could not be traced.
-        wasteful: The ranked choices in which ranks repeat each other's work.
     """
 
     estimator: Estimator
     given: Estimate
-    node_size: int
-    room: int
     may_accumulate: bool
 
     def __post_init__(self) -> None:
         choice = self.given.choice
         self.global_batch = choice.samples * choice.accumulation * choice.layout.dp
+        self.room, self.node_size = self.estimator.room, self.estimator.hardware.node_size
         self.smallest = self.given
         self.untraced: list[str] = []
-        self.wasteful: list[Estimate] = []
 
-    def ranked(self) -> list[Estimate]:
-        """Return each layout's best options that fit, with the least traffic first.
-
-        A layout that splits little of the model sends little too, but it is slow. Those come last.
-        """
-        own = self.given.choice.layout
-        layouts = list(self._layouts())
-        usual = [x for x in layouts if x.cp in (1, own.cp) or x.cp * x.tp <= self.node_size]
-        found = [estimate for layout in usual for estimate in self._best_at(layout)]
-        if not found:  # Only then is it worth exchanging tokens between nodes.
-            found = [e for layout in layouts if layout not in usual for e in self._best_at(layout)]
-        found.sort(key=lambda estimate: (estimate.all_sent, estimate.memory.total))
-        most_flops = MOST_ARITHMETIC * min((estimate.flops for estimate in found), default=0)
-        self.wasteful = [estimate for estimate in found if estimate.flops > most_flops]
-        return [estimate for estimate in found if estimate.flops <= most_flops] + self.wasteful
-
-    def _layouts(self) -> Iterator[Layout]:
-        own = self.given.choice.layout
-        world = own.world_size
+    def layouts(self) -> list[Layout]:
+        """Return those that can have the global batch, with tensor parallelism inside a node."""
+        own, layouts = self.given.choice.layout, []
         for tp in sorted({*divisors(self.node_size), own.tp}):
-            for cp in divisors(world // tp):
-                dp = world // (tp * cp)
+            for cp in divisors(own.world_size // tp):
+                dp = own.world_size // (tp * cp)
                 is_refused = self.estimator.settings.compile and obstacle_to_compiling(False, cp)
                 if self._batch_sizes(dp) and not is_refused:
-                    yield Layout(dp, tp, cp=cp)
+                    layouts.append(Layout(dp, tp, cp=cp))
+        return sorted(layouts, key=self._exchanges_between_nodes)
+
+    def ranked(self, layouts: Iterable[Layout]) -> list[Estimate]:
+        """Return the best options that fit for each of `layouts()`, with the fastest first."""
+        found: list[Estimate] = []
+        for layout in layouts:
+            # Tokens that cross nodes send no fewer weights, so they are the last resort.
+            if found and self._exchanges_between_nodes(layout):
+                continue
+            if best := self._best_at(layout):
+                found.append(best)
+        return sorted(found, key=lambda estimate: estimate.time.total)
+
+    def _exchanges_between_nodes(self, layout: Layout) -> bool:
+        is_own = layout.cp in (1, self.given.choice.layout.cp)
+        return not is_own and layout.cp * layout.tp > self.node_size
 
     def _batch_sizes(self, dp: int) -> list[int]:
         """The sizes of one rank's batch that make up the global batch, smallest first."""
@@ -79,12 +72,11 @@ class Search:
             return sizes
         return [size for size in sizes if size * self.given.choice.accumulation == samples]
 
-    def _best_at(self, layout: Layout) -> list[Estimate]:
-        """Recomputing costs time, so it gets a row only where it fits alone or sends less."""
-        best: list[Estimate] = []
-        recomputed = self.estimator.settings.activation_checkpointing or True
-        for checkpointing in (False, recomputed):
-            fitting: list[Estimate] = []
+    def _best_at(self, layout: Layout) -> Estimate | None:
+        fitting: list[Estimate] = []
+        for checkpointing in (False, self.estimator.settings.activation_checkpointing or True):
+            if fitting and _fastest(fitting).waiting_share < LEAST_WAIT_TO_RECOMPUTE:
+                break
             for settings in self._options(layout, checkpointing):
                 try:
                     fitting += self._fitting(layout, settings)
@@ -92,66 +84,79 @@ class Search:
                     self.untraced.append(f"at {layout}, {error}")
                 except ValueError:  # The strategy would refuse it.
                     continue
-            if fitting:
-                least = min(estimate.all_sent for estimate in fitting) * (1 + TIE)
-                if not best or least < best[0].all_sent:
-                    best.append(next(each for each in fitting if each.all_sent <= least))
-        return best
+        return _fastest(fitting) if fitting else None
 
     def _options(self, layout: Layout, checkpointing: bool | tuple[str, ...]) -> Iterator[Settings]:
-        """The simplest come first."""
+        """The simplest come first. Splitting the logits costs nothing, so all that can do so."""
         own = self.estimator.settings
         plain = replace(own, activation_checkpointing=checkpointing, resident_bytes="auto")
-        plain = replace(plain, sequence_parallel=False, split_logits=False)
+        plain = replace(plain, sequence_parallel=False, split_logits=self._can_split_logits(layout))
         yield plain
-        if layout.tp == 1:
-            return
-        splits_logits = self._can_split_logits(layout)
-        if splits_logits:
-            yield replace(plain, split_logits=True)
-        if layout.cp == 1 and not own.compile:
-            yield replace(plain, split_logits=splits_logits, sequence_parallel=True)
+        if layout.tp > 1 and layout.cp == 1 and not own.compile:
+            yield replace(plain, sequence_parallel=True)
 
     def _can_split_logits(self, layout: Layout) -> bool:
+        if layout.tp == 1:
+            return False
         settings = replace(Settings(), split_logits=True)
         try:
-            self.estimator.estimate(Choice(layout, settings, self._batch_sizes(layout.dp)[0], 1))
+            self.estimator.trace(Choice(layout, settings, self._batch_sizes(layout.dp)[0], 1))
         except ValueError:
             return False
         return True
 
     def _fitting(self, layout: Layout, settings: Settings) -> Iterator[Estimate]:
-        """For each way to keep weights, the largest batch that fits: it sends the least."""
-        nodes = layout.world_size // self.node_size
-        replicas = {1, math.gcd(nodes, layout.dp), self.given.choice.layout.replicas}
-        for count in sorted(count for count in replicas if layout.dp % count == 0):
-            copies = replace(layout, replicas=count)
-            for budget in self._budgets(copies):
-                fits = self._growing(copies, replace(settings, resident_bytes=budget))
-                if not (found := list(fits)):
-                    break
-                yield found[-1]
+        """The largest and the smallest batch, and what each gains from its spare memory."""
+        least, *larger = self._batch_sizes(layout.dp)
+        if (smallest := self._if_it_fits(Choice(layout, settings, least, 1))) is None:
+            return
+        # Activations grow with the batch, except for some that are made a chunk at a time.
+        growth = smallest.saved_activations / least
+        likely = [n for n in larger if growth * n <= self.room - smallest.memory.state]
+        tried = (self._if_it_fits(smallest.choice._replace(samples=n)) for n in reversed(likely))
+        for plain in filter(None, (next(filter(None, tried), None), smallest)):
+            for estimate in (plain, *self._with_replicas(plain)):
+                yield estimate
+                yield from self._with_resident_weights(estimate)
 
-    def _growing(self, layout: Layout, settings: Settings) -> Iterator[Estimate]:
-        for samples in self._batch_sizes(layout.dp):
-            accumulation = self.global_batch // (layout.dp * samples)
-            estimate = self.estimator.estimate(Choice(layout, settings, samples, accumulation))
-            if estimate.memory.total < self.smallest.memory.total:
-                self.smallest = estimate
-            if estimate.memory.total > self.room:
-                return
-            yield estimate
+    def _with_replicas(self, plain: Estimate) -> Iterator[Estimate]:
+        """As many copies as fit, with one on each node at most; and one on each rank."""
+        layout = plain.choice.layout
+        if plain.waiting_share < TIE:
+            return
+        most = 1 + (self.room - plain.memory.total) // max(plain.memory.state, 1)
+        by_nodes = divisors(math.gcd(layout.world_size // self.node_size, layout.dp))
+        counts = {max(n for n in by_nodes if n <= most), self.given.choice.layout.replicas}
+        for count in sorted({*counts, layout.dp} - {1}):
+            if count <= most and layout.dp % count == 0:
+                choice = plain.choice._replace(layout=replace(layout, replicas=count))
+                yield from filter(None, [self._if_it_fits(choice)])
 
-    def _budgets(self, layout: Layout) -> Iterator[int | Literal["auto"]]:
-        """Nothing resident, all weights, and all gradients too."""
-        state = self.estimator.state(layout)
-        yield "auto"
-        if state.all_gathered:
-            sizes = itertools.accumulate((state.all_gathered, state.all_wide_gradients))
-            yield from map(_rounded_up, sizes)
+    def _with_resident_weights(self, plain: Estimate) -> Iterator[Estimate]:
+        """As many as fit. Under accumulation, gradients take what is left."""
+        choice, state = plain.choice, self.estimator.state(plain.choice.layout)
+        if plain.waiting_share < TIE or not state.all_gathered:
+            return
+        wanted = state.all_gathered + (choice.accumulation > 1) * state.all_wide_gradients
+        spare = self.room - plain.memory.total
+        budget = min(_to_three_digits(wanted, math.ceil), _to_three_digits(spare, math.floor))
+        settings = replace(choice.settings, resident_bytes=budget)
+        yield from filter(None, [self._if_it_fits(choice._replace(settings=settings))])
+
+    def _if_it_fits(self, choice: Choice) -> Estimate | None:
+        """With the accumulation that makes up the global batch."""
+        accumulation = self.global_batch // (choice.layout.dp * choice.samples)
+        estimate = self.estimator.estimate(choice._replace(accumulation=accumulation))
+        if estimate.memory.total < self.smallest.memory.total:
+            self.smallest = estimate
+        return estimate if estimate.memory.total <= self.room else None
 
 
-def _rounded_up(nbytes: int) -> int:
-    """To three digits."""
-    unit = 10 ** max(len(str(nbytes)) - 3, 0)
-    return int(math.ceil(nbytes / unit) * unit)
+def _fastest(simplest_first: list[Estimate]) -> Estimate:
+    least = min(estimate.time.total for estimate in simplest_first)
+    return next(each for each in simplest_first if each.time.total <= least * (1 + TIE))
+
+
+def _to_three_digits(nbytes: int, rounded: Callable[[float], int]) -> int:
+    unit: int = 10 ** max(len(str(nbytes)) - 3, 0)
+    return rounded(nbytes / unit) * unit

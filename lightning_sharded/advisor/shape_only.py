@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry
 
 from lightning_sharded.advisor.absent_ranks import skip_collective
 from lightning_sharded.advisor.upstream import TorchDispatchMode, writes_in_place
+from lightning_sharded.advisor.work import Work, work_of
 from lightning_sharded.tensors.nested import leaves_in
 from lightning_sharded.tensors.upstream import tree_map_only
 
@@ -27,11 +27,7 @@ from lightning_sharded.tensors.upstream import tree_map_only
 LARGEST_REAL_FLOATS, LARGEST_REAL_INTEGERS = 64, 2**24
 LARGEST_READ = 2**28  # by an operation that needs values, such as `nonzero`
 
-_PRODUCTS = {
-    getattr(torch.ops.aten, name)
-    for name in ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
-}
-
+_ONE_OPERATION = Work(operations=1)
 _file_addresses: set[int] = set()
 
 
@@ -97,21 +93,25 @@ class ShapeOnlyMode(TorchDispatchMode):
         live: The bytes of the tensors that were made in it and still exist.
         peak: The most that `live` has been. The caller may reset it.
         sent: The bytes that collectives would have sent, by process group.
-        flops: Those of matrix products and convolutions. The caller may reset it.
+        collectives: How many there would have been, by process group.
+        work: That of all operations. The caller may reset it.
         has_read_values: Whether the code looked at a shape-only tensor's values, and so saw zeros.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.live = self.peak = self.flops = 0
+        self.live = self.peak = 0
+        self.work = Work()
+        self.collectives: Counter[Any] = Counter()
         self.sent: Counter[Any] = Counter()
         self.has_read_values = False
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.work = self.work.plus(_ONE_OPERATION)
         if func.namespace == "c10d":
-            return skip_collective(func, args, self.sent)
+            return skip_collective(func, args, self.sent, self.collectives)
         if _touches_no_values(func):
             return func(*args, **kwargs)
         inputs = list(_tensors_among((*args, *kwargs.values())))
@@ -121,10 +121,10 @@ class ShapeOnlyMode(TorchDispatchMode):
         if any(_has_no_storage(tensor) for tensor in inputs):
             return NotImplemented if types else func(*args, **kwargs)
         result = self._run(func, args, kwargs, inputs)
-        if func.overloadpacket in _PRODUCTS:
-            self.flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
+        outputs = list(_tensors_among([result]))
+        self.work = self.work.plus(work_of(func, args, kwargs, result, inputs, outputs))
         if not writes_in_place(func):
-            for tensor in _tensors_among([result]):
+            for tensor in outputs:
                 self._count(tensor.untyped_storage())
         return result
 
@@ -140,7 +140,9 @@ class ShapeOnlyMode(TorchDispatchMode):
             return func(*args, **kwargs)
         if has_values and prediction.is_small:
             result = func(*args, **kwargs)
-            return result.zero_() if "empty" in func.__name__ else result
+            if "empty" in func.__name__:  # With strides of 0, it may have billions of elements.
+                result.untyped_storage().fill_(0)
+            return result
         results = [_made(result, inputs) for result in prediction.results]
         if func is torch.ops.aten.topk.default and prediction.results[1].is_small():
             results[1] = _even_choices(results[1].shape, args)

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_sharded.advisor.absent_ranks import AbsentMesh
 from lightning_sharded.advisor.sample import Sample
 from lightning_sharded.advisor.shape_only import ShapeOnlyMode, shape_only_tensor
+from lightning_sharded.advisor.work import Work
 from lightning_sharded.comm.layout import Layout
 from lightning_sharded.modules.forwards import tensors_in, wrap_forward
 from lightning_sharded.parallel.tensor.apply import AppliedPlan
@@ -55,7 +56,8 @@ class Event(NamedTuple):
     live: int
     peak: int  # since the event before
     sent: tuple[int, int]  # since then: among tensor-parallel peers, and in any other group
-    flops: int  # since then
+    collectives: tuple[float, float]  # that sent those
+    work: Work  # since then
 
 
 @dataclass
@@ -188,11 +190,14 @@ class _Recorder:
 
     def note(self, kind: Kind, name: str = "") -> None:
         mode = self._mode
-        among_peers = mode.sent.pop(self._tensor_parallel, 0)
-        sent = among_peers, mode.sent.total()
-        self.events.append(Event(kind, name, mode.live, mode.peak, sent, mode.flops))
-        mode.peak, mode.flops = mode.live, 0
+        sent, collectives = (
+            (counts.pop(self._tensor_parallel, 0), counts.total())
+            for counts in (mode.sent, mode.collectives)
+        )
+        self.events.append(Event(kind, name, mode.live, mode.peak, sent, collectives, mode.work))
+        mode.peak, mode.work = mode.live, Work()
         mode.sent.clear()
+        mode.collectives.clear()
 
     def around_call(self, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if current_backward() != -1:  # A recomputation uses the gather of its backward.

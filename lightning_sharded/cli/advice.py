@@ -1,28 +1,55 @@
-"""What `plan` prints for `--batch` and `--memory`: the estimate, the ranking and the arguments."""
+"""What `plan` prints for a batch: the answer, the ranking, the arguments and the estimate."""
 
 import json
 import shlex
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from lightning_sharded.advisor.estimator import Choice, Estimate
+from lightning_sharded.advisor.estimator import TRACED_OPTIONS, Choice, Estimate
+from lightning_sharded.advisor.hardware import Hardware
 from lightning_sharded.advisor.search import Search
-from lightning_sharded.advisor.traffic import between_nodes
+from lightning_sharded.cli.table import (
+    BOLD,
+    duration,
+    paragraph,
+    rounded,
+    size,
+    styled,
+    table,
+    wrapped,
+)
 from lightning_sharded.integrations.trainer.out_of_memory import as_flags
 
-# Of a device's memory. The rest is for CUDA, NCCL, fragmentation and the estimate's own error.
-USABLE_SHARE = 0.9
-MOST_ROWS = 10
-MEMORY_OPTIONS = ("activation_checkpointing", "sequence_parallel", "split_logits")
+MOST_ROWS = 6
+
+
+class Workload(NamedTuple):
+    """What one optimizer step does on all ranks together, whatever the layout."""
+
+    samples: int
+    tokens: int  # in each sample; 1 if it has none
+    seconds_at_peak: float  # that the model's own FLOPs would take
+
+    @property
+    def unit(self) -> str:
+        """What the rate counts."""
+        return "tokens/s" if self.tokens > 1 else "samples/s"
+
+    def rate(self, estimate: Estimate) -> float:
+        """Return the tokens a second."""
+        return self.samples * self.tokens / estimate.time.total
+
+    def utilization(self, estimate: Estimate) -> str:
+        """Return the model FLOPs utilization, as a percentage."""
+        return f"{self.seconds_at_peak / estimate.time.total:.0%}"
 
 
 @dataclass
 class Config:
     """What the arguments to paste depend on."""
 
-    needed_first: list[str]  # arguments that come before the strategy's own
+    needed_first: list[str] | None  # arguments before the strategy's own; None with no config
     batch_size_key: str | None  # such as "data.batch_size", if the config has one
     batch_size: object  # its value there
 
@@ -54,34 +81,40 @@ def describe_given(given: Estimate, tokens: int, step: str, config: Config) -> I
     )
 
 
-def advise(search: Search, ranked: list[Estimate], memory: int, config: Config) -> Iterator[str]:
-    """Yield the lines that say what fits in a device with so many bytes, and how to run it."""
-    verdict = "fits" if search.given.memory.total <= search.room else "does not fit"
-    yield paragraph(
-        f"That {verdict} in {size(memory)}, of which {size(search.room)} count as usable."
+def verdict(search: Search, workload: Workload) -> str:
+    """Return a paragraph on whether the config as it is fits, and on its speed."""
+    given, memory = search.given, search.estimator.hardware.device.memory
+    usable = f"in {size(memory)}, of which {size(search.room)} count as usable."
+    if given.memory.total > search.room:
+        return paragraph(f"That does not fit {usable}")
+    return paragraph(
+        f"That fits {usable} A step takes about {duration(given.time.total)}, for "
+        f"{rounded(workload.rate(given))} {workload.unit}."
     )
-    if search.untraced:
-        yield paragraph(f"Some choices cannot be traced, and are left out: {search.untraced[0]}")
+
+
+def advise(
+    search: Search, ranked: list[Estimate], workload: Workload, job: str, config: Config
+) -> Iterator[str]:
+    """Yield the answer, the ranking, and how to run its first row. `job` says what was asked."""
     if not ranked:
-        yield _nothing_fits(search)
+        yield styled(wrapped(_nothing_fits(search)), BOLD)
+        yield paragraph(job)
         return
-    yield paragraph(
-        f"These fit with the same global batch of {search.global_batch}, least traffic first. "
-        "A batch of 2 x 4 is 2 samples on a rank, accumulated 4 times."
+    best = ranked[0]
+    rate = workload.rate(best)
+    answer = (
+        f"Fastest by estimate: {best.choice.layout}, at about {rounded(rate)} {workload.unit} "
+        f"({rounded(rate / best.choice.layout.world_size)} for each device)."
     )
-    yield ""
-    yield from _table(ranked[:MOST_ROWS], search.node_size)
-    first_wasteful = len(ranked) - len(search.wasteful) + 1
-    if search.wasteful and first_wasteful <= MOST_ROWS:
-        yield paragraph(
-            f"From row {first_wasteful} on, the ranks repeat much of each other's arithmetic, so "
-            "those rows come last whatever they send."
-        )
-    if any(estimate.choice.settings.activation_checkpointing for estimate in ranked[:MOST_ROWS]):
-        yield paragraph(
-            "The order ignores that activation_checkpointing adds about a third to the arithmetic."
-        )
-    yield from _how_to_run(ranked[0].choice, search.given.choice, config)
+    yield styled(wrapped(answer), BOLD)
+    yield wrapped(job) + "\n"
+    yield from table(_rows(ranked[:MOST_ROWS], workload, search.estimator.hardware))
+    yield paragraph(
+        "A layout is data x tensor parallel, and a batch is a rank's samples x accumulation. "
+        "MFU is model FLOPs utilization. Waiting is the share of a step that communication holds up."
+    )
+    yield from _how_to_run(best.choice, search.given.choice, config)
 
 
 def _nothing_fits(search: Search) -> str:
@@ -91,39 +124,48 @@ def _nothing_fits(search: Search) -> str:
     if memory.state > memory.activations and not choice.settings.cpu_offload:
         fixes.append("cpu_offload=True")
     options = f" and {_options(choice)}" if _options(choice) else ""
-    return paragraph(
+    return (
         f"Nothing fits with a global batch of {search.global_batch}. The least is "
-        f"{size(memory.total)}, at {choice.layout} with a batch of {choice.samples}{options}. "
-        f"Of that, {size(memory.state)} are parameters, gradients and optimizer state. Try "
+        f"{size(memory.total)}, at {choice.layout} with a batch of {choice.samples}{options}, and "
+        f"a device has room for {size(search.room)}. "
+        f"Of the least, {size(memory.state)} are parameters, gradients and optimizer state. Try "
         f"{', '.join(fixes[:-1])} or {fixes[-1]}."
     )
 
 
-def _table(ranked: Sequence[Estimate], node_size: int) -> Iterator[str]:
-    has_nodes = ranked[0].choice.layout.world_size > node_size
-    rows = [["", "layout", "batch", "peak", "activations", "sent", "between nodes", "options"]]
+def _rows(ranked: Sequence[Estimate], workload: Workload, hardware: Hardware) -> list[list[str]]:
+    titles = "step", workload.unit, "MFU", "headroom", "waiting", "between nodes"
+    rows = [["", "layout", "batch", *titles, "options"]]
     for place, estimate in enumerate(ranked, start=1):
-        choice, memory = estimate.choice, estimate.memory
-        far = between_nodes(estimate.sent, choice.layout, node_size)
-        sizes = map(size, (memory.total, memory.activations, estimate.all_sent, round(far)))
-        batch = f"{choice.samples} x {choice.accumulation}"
-        rows.append([f"{place}.", str(choice.layout), batch, *sizes, _options(choice)])
-    if not has_nodes:
-        rows = [[*row[:-2], row[-1]] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+        choice, sent = estimate.choice, estimate.sent
+        far = sum(sent[role] * hardware.share_between_nodes(choice.layout, role) for role in sent)
+        rows.append(
+            [
+                f"{place}.",
+                str(choice.layout),
+                f"{choice.samples} x {choice.accumulation}",
+                duration(estimate.time.total),
+                rounded(workload.rate(estimate)),
+                workload.utilization(estimate),
+                size(int(float(f"{hardware.device.memory - estimate.memory.total:.3g}"))),
+                f"{estimate.waiting_share:.0%}",
+                size(int(float(f"{far:.3g}"))),
+                _options(choice),
+            ]
+        )
+    has_nodes = ranked[0].choice.layout.world_size > hardware.node_size
+    return rows if has_nodes else [[*row[:-2], row[-1]] for row in rows]
 
 
 def _options(choice: Choice) -> str:
-    names = [name for name in MEMORY_OPTIONS if getattr(choice.settings, name)]
+    names = [name for name in TRACED_OPTIONS if getattr(choice.settings, name)]
     if isinstance(budget := choice.settings.resident_bytes, int):
         names.append(f"resident_bytes={_as_argument(budget)}")
     return ", ".join(names)
 
 
 def _how_to_run(best: Choice, given: Choice, config: Config) -> Iterator[str]:
-    strategy = _strategy_arguments(best, given)
+    strategy = strategy_arguments(best, given)
     flags = {f"trainer.strategy.{name}": value for name, value in strategy.items()}
     accumulation = ""
     if best.settings.global_batch_size is None:
@@ -132,18 +174,21 @@ def _how_to_run(best: Choice, given: Choice, config: Config) -> Iterator[str]:
     key = config.batch_size_key
     if key is not None:
         flags[key] = config.batch_size_for(best)
-    words = [*config.needed_first, *as_flags(flags)]
     loader = f"a batch size of {best.samples} in each rank's DataLoader"
-    condition = "" if key else f"set {loader}, and "
-    yield f"\nTo run the first, {condition}add to `lightning-sharded fit`:\n"
-    yield " \\\n".join(f"  {shlex.quote(word)}" for word in words)
-    yield f"\nOr in Python, with {accumulation}{loader}:\n"
+    if config.needed_first is None:
+        yield paragraph(f"To run the first, use {accumulation}{loader}:") + "\n"
+    else:
+        condition = "" if key else f"set {loader}, and "
+        yield paragraph(f"To run the first, {condition}add to `lightning-sharded fit`:") + "\n"
+        words = [*config.needed_first, *as_flags(flags)]
+        yield " \\\n".join(f"  {shlex.quote(word)}" for word in words)
+        yield paragraph(f"Or in Python, with {accumulation}{loader}:") + "\n"
     keywords = ", ".join(f"{name}={_in_python(value)}" for name, value in strategy.items())
     yield f"  Sharded2DStrategy({keywords})"
 
 
-def _strategy_arguments(best: Choice, given: Choice) -> dict[str, Any]:
-    """Those that differ from their defaults, or must undo one of the config's."""
+def strategy_arguments(best: Choice, given: Choice) -> dict[str, Any]:
+    """Return those that differ from their defaults, or must undo one of the config's."""
 
     def optional(choice: Choice) -> dict[str, tuple[Any, Any]]:
         layout, settings = choice.layout, choice.settings
@@ -152,7 +197,7 @@ def _strategy_arguments(best: Choice, given: Choice) -> dict[str, Any]:
             "context_parallel_size": (layout.cp, 1),
             "replicate_size": (layout.replicas, 1),
             "global_batch_size": (settings.global_batch_size, None),
-            **{name: (getattr(settings, name), False) for name in MEMORY_OPTIONS},
+            **{name: (getattr(settings, name), False) for name in TRACED_OPTIONS},
             "resident_bytes": (budget if budget == "auto" else _as_argument(budget), "auto"),
         }
 
@@ -173,14 +218,3 @@ def _in_python(value: Any) -> str:
 
 def _as_argument(nbytes: int) -> str:
     return size(nbytes).replace(" ", "")
-
-
-def paragraph(text: str) -> str:
-    """Return the text in lines that fit a terminal, after an empty one."""
-    return "\n" + textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False)
-
-
-def size(count: int) -> str:
-    """Return a number of bytes in decimal units, such as "1.25 GB"."""
-    power = min((len(str(count)) - 1) // 3, 4)
-    return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

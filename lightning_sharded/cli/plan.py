@@ -1,9 +1,11 @@
-"""`plan`: what a run would split, hold and send, and what fits. It needs no weights or GPU."""
+"""`plan`: what a run would split and hold, and which layout is fastest. It needs no GPU."""
 
 import argparse
 import contextlib
 import gc
 import itertools
+import json
+import logging
 import math
 import re
 import sys
@@ -15,27 +17,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningCLI
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from lightning_sharded.advisor.dry_run import Conditions, dry_run, each_layer_once
-from lightning_sharded.advisor.estimator import Choice, Estimator
+from lightning_sharded.advisor.estimator import Choice, Estimate, Estimator
+from lightning_sharded.advisor.hardware import WITHOUT_BFLOAT16, Hardware
 from lightning_sharded.advisor.plans import can_check_by_values
 from lightning_sharded.advisor.search import Search
 from lightning_sharded.advisor.state import count_moments, steps_all_at_once
 from lightning_sharded.advisor.trace import CannotTrace
-from lightning_sharded.advisor.traffic import bytes_sent
 from lightning_sharded.cli.advice import (
-    USABLE_SHARE,
     Config,
+    Workload,
     advise,
     describe_given,
-    paragraph,
-    size,
+    strategy_arguments,
+    verdict,
 )
+from lightning_sharded.cli.hub_model import HubModel
 from lightning_sharded.cli.steps import steps_of
-from lightning_sharded.cli.train import with_demo_by_default
+from lightning_sharded.cli.table import paragraph, size
+from lightning_sharded.cli.target import Target
+from lightning_sharded.cli.train import NAMES_A_MODEL, with_demo_by_default
 from lightning_sharded.comm.layout import Layout, divisors
 from lightning_sharded.init.deferred import Draws
 from lightning_sharded.init.from_pretrained import deferring_with_pretrained
@@ -49,10 +56,15 @@ from lightning_sharded.runtime.options.global_batch_size import accumulation_for
 from lightning_sharded.runtime.options.quantities import parse_bytes
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.parallelize import initialize_model
+from lightning_sharded.runtime.work import ModelFlops
 
 LARGEST_WORLD = 2**20
 MOST_TOKENS = 2**28  # in one rank's batch
 SMALLEST_MEMORY = 10**4  # Any less is a number of gigabytes with no unit.
+USUAL_TOKENS = 4096
+UNCOUNTED = ("compile", "cpu_offload", "activation_offload", "skip_padding")
+# Of a device's memory. The rest is for CUDA, NCCL, fragmentation and the estimate's own error.
+USABLE_SHARE = 0.9
 
 
 class _WithoutHardware(LightningCLI):
@@ -78,10 +90,41 @@ class _WithoutHardware(LightningCLI):
 
 def run(arguments: list[str]) -> None:
     """Run `plan` with the rest of the command line."""
+    gc.freeze()  # Each copy of the model would make the collector go through all of torch.
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # Lightning would announce a Trainer that never runs.
+    try:
+        options, rest = parse(arguments)
+        with _progress() as bar:
+            lines = list(Job(options, rest, bar).report())
+        print(*lines, sep="\n")
+    except (ValueError, OSError, ImportError) as error:
+        sys.exit(f"error: {error}")
+    finally:
+        logging.disable(disabled)
+        gc.unfreeze()
+
+
+def _progress() -> Any:
+    """It shows in a terminal alone, and is gone before the answer comes."""
+    shape = "{desc} {bar:20} {elapsed}"
+    return tqdm(desc="Building the model", total=1, bar_format=shape, leave=False, disable=None)
+
+
+def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Return the options of `plan`, and the arguments that are for LightningCLI."""
     parser = argparse.ArgumentParser(
         "lightning-sharded plan",
-        description="Other options, such as --config X.yaml, are those of `fit`.",
+        usage="%(prog)s [MODEL] [--gpus 8xH100] [options]",
+        description="MODEL is a Hugging Face name or folder, of which only the config is read. "
+        "Other options, such as --config X.yaml in its place, are those of `fit`.",
         allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--gpus", metavar="NxKIND", help="all GPUs, such as 64xH100: rank the layouts by speed"
+    )
+    parser.add_argument(
+        "--speeds", type=Path, metavar="FILE", help="what `check --out FILE` has measured"
     )
     parser.add_argument(
         "--world_size", "--world-size", type=int, help="the number of ranks (default: the config's)"
@@ -102,15 +145,32 @@ def run(arguments: list[str]) -> None:
         "--memory", metavar="SIZE", help="one device's, such as 80GB: rank what fits the --batch"
     )
     options, rest = parser.parse_known_args(arguments)
-    gc.freeze()  # Each copy of the model would make the collector go through all of torch.
-    try:
-        options.batch, options.memory = _batch_of(options), _memory_of(options)
-        for line in _report(options, rest):
-            print(line, flush=True)
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
-    finally:
-        gc.unfreeze()
+    options.batch = _batch_of(options)
+    options.target = Target.parsed(options.gpus, options.speeds, _memory_of(options))
+    # Any other bare word is the value of one of LightningCLI's flags.
+    places = [
+        place
+        for place, (before, word) in enumerate(itertools.pairwise(["", *rest]))
+        if not word.startswith("-") and (not before.startswith("-") or "=" in before)
+    ]
+    options.name = rest.pop(places[0]) if places else None
+    if options.name is not None:
+        rest = [*_arguments_for_name(options, rest), *rest]
+    return options, rest
+
+
+def _arguments_for_name(options: argparse.Namespace, rest: list[str]) -> list[str]:
+    if any(argument.partition("=")[0] in NAMES_A_MODEL for argument in rest):
+        raise ValueError(f"{options.name} and --config or --model both name a model. Give one.")
+    if not (options.target.is_named or options.world_size):
+        raise ValueError(f"Say which GPUs to plan {options.name} for, such as --gpus 8xH100.")
+    precision = "16-mixed" if options.target.gpu in WITHOUT_BFLOAT16 else "bf16-mixed"
+    model = {"class_path": f"{HubModel.__module__}.HubModel", "init_args": {"name": options.name}}
+    return [
+        f"--model={json.dumps(model)}",
+        f"--trainer.precision={precision}",
+        f"--trainer.strategy={_class_path()}",
+    ]
 
 
 def _batch_of(options: argparse.Namespace) -> tuple[int, int] | None:
@@ -129,7 +189,7 @@ def _batch_of(options: argparse.Namespace) -> tuple[int, int] | None:
 def _memory_of(options: argparse.Namespace) -> int | None:
     if options.memory is None:
         return None
-    if options.batch is None:
+    if options.batch is None and options.gpus is None and options.speeds is None:
         raise ValueError("--memory needs --batch, such as --batch 4x2048, to count activations.")
     with contextlib.suppress(ValueError):
         spelled_out = re.sub(r"(?i)(?<=[kmgt])$", "B", options.memory.strip())  # as in SLURM's 80G
@@ -141,21 +201,148 @@ def _memory_of(options: argparse.Namespace) -> int | None:
     )
 
 
-def _report(options: argparse.Namespace, arguments: list[str]) -> Iterator[str]:
-    with deferring_with_pretrained(Draws.NONE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "LightningCLI's args parameter")
-        cli = _WithoutHardware(
-            args=with_demo_by_default(arguments),
-            run=False,
-            save_config_callback=None,
-            trainer_defaults={"strategy": "sharded2d"},
-        )
-        world, node = _sizes(options, cli)
-        model, settings = _configured(cli), cli.settings
-    chosen = settings.layout(world, node)
-    estimator, assumption = _estimator_for(cli)
+class Job:
+    """The model and the cluster of a command line, and the reports on them.
 
-    plan = estimator.plan(chosen, by_values=True)
+    Args:
+        bar: A tqdm bar, which follows the work.
+    """
+
+    def __init__(self, options: argparse.Namespace, arguments: list[str], bar: Any) -> None:
+        self._options, self._target, self._bar = options, options.target, bar
+        with deferring_with_pretrained(Draws.NONE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+            cli = self._cli = _WithoutHardware(
+                args=with_demo_by_default(arguments),
+                run=False,
+                seed_everything_default=0,
+                save_config_callback=None,
+                trainer_defaults={"strategy": "sharded2d"},
+            )
+            world, node = _sizes(options, cli)
+            _configure(cli)
+        hardware, settings = self._target.hardware(node), cli.settings
+        if self._target.is_named:
+            cli.on_gpu = not hardware.is_cpu
+        if options.name is not None and settings.dp == settings.tp == "auto":
+            settings = replace(settings, tp=1)  # So --batch is that of each GPU.
+        self._layout = settings.layout(world, node)
+        self.estimator, self._assumption = _estimator_for(cli, hardware)
+        self._parameters = sum(parameter.numel() for parameter in cli.model.parameters())
+        self._batch = options.batch
+        if self._batch is None and self._target.is_named:
+            longest = cli.model.longest if isinstance(cli.model, HubModel) else None
+            self._batch = 1, min(USUAL_TOKENS, longest or USUAL_TOKENS)
+
+    def report(self) -> Iterator[str]:
+        """Yield the lines to print, with the answer first."""
+        if self._target.is_named:
+            yield from self._ranking()
+            return
+        estimator, layout = self.estimator, self._layout
+        plan = estimator.plan(layout, by_values=True)
+        state = list(_report_on_state(estimator, layout, plan, self._assumption))
+        if self._target.memory is not None:
+            yield from (*self._ranking(), "", *state)
+        elif self._batch is not None:
+            yield from (*state, *self._as_configured(self.search().given))
+            yield "\nTo rank the layouts by speed, add the devices: --gpus 8xH100."
+        else:
+            yield from state
+            yield "To count activations and rank the layouts, add --batch 4x2048 --gpus 8xH100."
+        yield from self._write(plan, {})
+
+    def search(self) -> Search:
+        """Trace the config as it is, and return the search for other ways to run it."""
+        cli, (samples, tokens) = self._cli, self._batch
+        self._bar.set_description_str("Tracing a step")
+        try:
+            self._step = self.estimator.choose_step(steps_of(cli.model, tokens), samples)
+        except CannotTrace as error:
+            raise ValueError(
+                f"Activations cannot be counted, since the step of {self._name} cannot "
+                f"be traced on a batch of {samples}x{tokens}. It was tried as:\n"
+                f"{textwrap.indent(str(error), '  ')}\nFor other inputs than token ids, give the "
+                "module a forward and an example_input_array."
+            ) from None
+        accumulation = cli.trainer.accumulate_grad_batches
+        if (fixed := cli.settings.global_batch_size) is not None:
+            accumulation = accumulation_for(fixed, samples, self._layout.dp, accumulation)
+        given = self.estimator.estimate(Choice(self._layout, cli.settings, samples, accumulation))
+        return Search(self.estimator, given, cli.model.automatic_optimization)
+
+    @property
+    def _name(self) -> str:
+        return str(self._options.name or type(self._cli.model).__name__)
+
+    def _config(self) -> Config:
+        if self._options.name is not None:
+            return Config(None, None, None)
+        world, node = self._layout.world_size, self.estimator.hardware.node_size
+        return Config(_arguments_before_advice(self._cli, world, node), *_batch_size_of(self._cli))
+
+    def _ranking(self) -> Iterator[str]:
+        search, hardware, world = self.search(), self.estimator.hardware, self._layout.world_size
+        ranked = search.ranked(self._followed(search.layouts()))
+        workload, nodes = self._workload(search.global_batch), world // hardware.node_size
+        job = (
+            f"{self._name} ({self._parameters:,} parameters, {self._cli.trainer.precision}) on "
+            f"{world} x {hardware.device.name} in {nodes} node{'s' * (nodes > 1)}, with a global "
+            f"batch of {workload.samples} x {workload.tokens:,} tokens."
+        )
+        if self._options.batch is None:
+            job += " --batch sets another."
+        yield from advise(search, ranked, workload, job, self._config())
+        yield paragraph(self._target.describe(hardware, world) + self._assumption)
+        if ignored := [name for name in UNCOUNTED if getattr(self._cli.settings, name, False)]:
+            yield paragraph(f"The times leave out the effect of {' and '.join(ignored)}.")
+        if search.untraced:
+            yield paragraph(
+                f"Some choices cannot be traced, and are left out: {search.untraced[0]}"
+            )
+        yield from self._as_configured(search.given)
+        yield verdict(search, workload)
+        if ranked and self._target.is_named:
+            best = ranked[0].choice
+            arguments = strategy_arguments(best, search.given.choice)
+            yield from self._write(self.estimator.plan(best.layout), arguments)
+
+    def _followed(self, layouts: list[Layout]) -> Iterator[Layout]:
+        self._bar.total = len(layouts)
+        for layout in layouts:
+            self._bar.set_description_str(f"Trying {layout}".ljust(28))
+            yield layout
+            self._bar.update()
+
+    def _workload(self, samples: int) -> Workload:
+        """The FLOPs of a model of tokens are counted as `ShardedThroughputMonitor` counts them."""
+        estimator, tokens = self.estimator, self._batch[1]
+        flops, device = estimator.flops_of_sample, estimator.hardware.device
+        if tokens > 1:
+            flops = tokens * ModelFlops(estimator.model).per_token(tokens)
+        dtype = estimator.autocast or next(estimator.model.parameters()).dtype
+        is_half = dtype in (torch.bfloat16, torch.float16)
+        peak = (device.half_flops if is_half else device.full_flops) / device.share_of_peak
+        return Workload(samples, tokens, samples * flops / (peak * self._layout.world_size))
+
+    def _as_configured(self, given: Estimate) -> Iterator[str]:
+        yield from describe_given(given, self._batch[1], self._step, self._config())
+        if self.estimator.has_read_values:
+            yield paragraph(
+                "The step reads values that it computes, and got zeros. If its shapes or branches "
+                "depend on those, a real step may need more."
+            )
+
+    def _write(self, plan: Plan, arguments: dict[str, Any]) -> Iterator[str]:
+        if (out := self._options.out) is not None:
+            out.write_text(_as_config(plan, self._cli.settings, arguments), encoding="utf-8")
+            yield f"\nWrote {out}. Pass it to `fit` as one more --config."
+
+
+def _report_on_state(
+    estimator: Estimator, chosen: Layout, plan: Plan, assumption: str
+) -> Iterator[str]:
+    model, world, node = estimator.model, chosen.world_size, estimator.hardware.node_size
     total = sum(parameter.numel() for parameter in model.parameters())
     yield f"{total:,} parameters on {world} ranks. The plan at {chosen} (data x tensor parallel):"
     yield textwrap.indent(str(plan), "  ")
@@ -163,20 +350,12 @@ def _report(options: argparse.Namespace, arguments: list[str]) -> Iterator[str]:
         yield "Blocks this large are checked by their shapes here, and by their values in the run."
     yield "\nEach rank's memory, and the weights and gradients that it sends in a step:\n"
     yield from _table_of_state(estimator, chosen, node)
-    where = "" if options.batch is None else " in this table"
-    yield (
-        f"\n* is the config's layout. Activations are not counted{where}, in memory or in what is "
-        f"sent, and nor are the two or three layers that are gathered at a time.{assumption}"
+    yield paragraph(
+        "* is the config's layout. Activations are not counted in this table, in memory or in what "
+        f"is sent, and nor are the two or three layers that are gathered at a time.{assumption}"
     )
     if chosen.cp > 1:
         yield f"Each layout has context_parallel_size={chosen.cp}, and shards weights over dp x cp."
-    if options.out is not None:
-        options.out.write_text(_as_config(plan, settings), encoding="utf-8")
-        yield f"Wrote {options.out}. Pass it to `fit` as one more --config."
-    if options.batch is None:
-        yield "To count activations and see what fits, add --batch 4x2048 --memory 80GB."
-    else:
-        yield from _report_on_batch(options, cli, estimator, chosen, node)
 
 
 def _table_of_state(estimator: Estimator, chosen: Layout, node: int) -> Iterator[str]:
@@ -194,49 +373,13 @@ def _table_of_state(estimator: Estimator, chosen: Layout, node: int) -> Iterator
             continue
         state = estimator.state(layout)
         memory = state.parameters, state.gradients, state.optimizer
-        conditions = Conditions(estimator.settings.resident_bytes)
+        conditions = Conditions(estimator.hardware, estimator.settings.resident_bytes)
         outcome = dry_run(state, each_layer_once(state), conditions)
-        sent = round(sum(bytes_sent(state, outcome).values()))
+        sent = round(sum(outcome.sent.values()))
         share = sum(parameter.numel() for parameter in cuts) / max(total, 1)
         mark = "* " if tp == chosen.tp else ""
         name = f"{mark}{layout.dp}x{tp}"
         yield _row(name, *map(size, (*memory, sum(memory), sent)), f"{share:.0%}")
-
-
-def _report_on_batch(
-    options: argparse.Namespace,
-    cli: _WithoutHardware,
-    estimator: Estimator,
-    chosen: Layout,
-    node: int,
-) -> Iterator[str]:
-    samples, tokens = options.batch
-    try:
-        step = estimator.choose_step(steps_of(cli.model, tokens), samples)
-    except CannotTrace as error:
-        raise ValueError(
-            f"Activations cannot be counted, since the step of {type(cli.model).__name__} cannot "
-            f"be traced on a batch of {samples}x{tokens}. It was tried as:\n"
-            f"{textwrap.indent(str(error), '  ')}\nFor other inputs than token ids, give the "
-            "module a forward and an example_input_array."
-        ) from None
-    accumulation = cli.trainer.accumulate_grad_batches
-    if (fixed := cli.settings.global_batch_size) is not None:
-        accumulation = accumulation_for(fixed, samples, chosen.dp, accumulation)
-    given = estimator.estimate(Choice(chosen, cli.settings, samples, accumulation))
-    config = Config(_arguments_before_advice(cli, chosen.world_size, node), *_batch_size_of(cli))
-    yield from describe_given(given, tokens, step, config)
-    if estimator.has_read_values:
-        yield paragraph(
-            "The step reads values that it computes, and got zeros. If its shapes or branches "
-            "depend on those, a real step may need more."
-        )
-    if options.memory is None:
-        yield "\nTo rank the layouts and options that fit, add a device's memory: --memory 80GB."
-        return
-    room = round(USABLE_SHARE * options.memory)
-    search = Search(estimator, given, node, room, cli.model.automatic_optimization)
-    yield from advise(search, search.ranked(), options.memory, config)
 
 
 def _arguments_before_advice(cli: _WithoutHardware, world: int, node: int) -> list[str]:
@@ -264,19 +407,27 @@ def _batch_size_of(cli: LightningCLI) -> tuple[str | None, object]:
 def _sizes(options: argparse.Namespace, cli: _WithoutHardware) -> tuple[int, int]:
     devices = len(cli.devices) if isinstance(cli.devices, list) else str(cli.devices)
     per_node = int(devices) if str(devices).isdigit() else None
-    world = options.world_size
+    world, speeds = options.target.count or options.world_size, options.target.speeds
+    if options.world_size not in (None, world):
+        raise ValueError(f"--gpus gives {world} ranks, and --world_size another number. Give one.")
+    if speeds is not None:
+        per_node, nodes = speeds.node_size, speeds.nodes
+    else:
+        nodes = cli.nodes
+    most = 8 if speeds is None else speeds.node_size
+    is_given = world is not None
     if world is None and per_node is not None:
-        world = per_node * cli.nodes
+        world = per_node * nodes
     if world is None or not 1 <= world <= LARGEST_WORLD:
         raise ValueError(f"Give --world_size, the number of ranks, from 1 to {LARGEST_WORLD}.")
-    usual = per_node if options.world_size is None else max(d for d in divisors(world) if d <= 8)
+    usual = max(d for d in divisors(world) if d <= most) if is_given else per_node
     node = usual if options.node_size is None else options.node_size
     if node not in divisors(world):
         raise ValueError(f"--node_size={node} does not divide the {world} ranks.")
     return world, node
 
 
-def _configured(cli: LightningCLI) -> LightningModule:
+def _configure(cli: LightningCLI) -> None:
     model: LightningModule = cli.model
     model.trainer = cli.trainer
     cli.trainer.strategy.connect(model)
@@ -285,10 +436,9 @@ def _configured(cli: LightningCLI) -> LightningModule:
         # The model is copied many times, and a tokenizer would take longer than all the rest.
         if hasattr(value, "convert_ids_to_tokens"):
             vars(value)["__deepcopy__"] = partial(lambda same, memo: same, value)
-    return model
 
 
-def _estimator_for(cli: _WithoutHardware) -> tuple[Estimator, str]:
+def _estimator_for(cli: _WithoutHardware, hardware: Hardware) -> tuple[Estimator, str]:
     """With a sentence on what it had to assume, if anything."""
     model, dtypes = cli.model, dtypes_of(cli.trainer.precision_plugin)
     initialize_model(model, CPU, dtypes, loaded=model.state_dict().keys())
@@ -300,17 +450,20 @@ def _estimator_for(cli: _WithoutHardware) -> tuple[Estimator, str]:
     except Exception as error:  # It may need the data, as for estimated_stepping_batches.
         moments = {parameter: 2 for parameter in model.parameters() if parameter.requires_grad}
         assumption = f" The optimizer is taken to be Adam, since making it raised: {error}"
-    return Estimator(model, cli.settings, dtypes.autocast, moments, cli.on_gpu, at_once), assumption
+    room = round(USABLE_SHARE * hardware.device.memory)
+    room = min(room, getattr(cli.settings, "memory_limit", None) or room)
+    conditions = dtypes.autocast, moments, cli.on_gpu, at_once, hardware, room
+    return Estimator(model, cli.settings, *conditions), assumption
 
 
-def _as_config(plan: Plan, settings: Settings) -> str:
+def _as_config(plan: Plan, settings: Settings, advised: dict[str, Any]) -> str:
     styles = {pattern: style.value for pattern, style in settings.tp_plan.items()} | plan.styles
     arguments = {"tensor_parallel_size": plan.tensor_parallel_size, "tp_plan": styles}
     if settings.cp > 1:
         arguments["context_parallel_size"] = settings.cp
     if settings.global_batch_size is not None:
         arguments["global_batch_size"] = settings.global_batch_size
-    strategy = {"class_path": _class_path(), "init_args": arguments}
+    strategy = {"class_path": _class_path(), "init_args": arguments | advised}
     return yaml.safe_dump({"trainer": {"strategy": strategy}}, sort_keys=False)
 
 

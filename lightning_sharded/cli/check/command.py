@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_sharded.cli.check.cluster import TIMEOUT, Cluster
-from lightning_sharded.cli.check.links import link_rows
+from lightning_sharded.cli.check.links import link_rows, measure_speeds
 from lightning_sharded.cli.check.trial import Trials
 from lightning_sharded.comm.agreement import gather_objects, is_lost_connection, share_errors
 from lightning_sharded.comm.layout import Layout
@@ -55,7 +55,12 @@ def run(arguments: list[str]) -> None:
         default=Path(),
         help="a folder that all nodes share, for temporary checkpoints (default: this one)",
     )
+    parser.add_argument(
+        "--out", type=Path, help="write the measured speeds to this file, for `plan --speeds`"
+    )
     options = parser.parse_args(arguments)
+    if options.out is not None and (options.out.is_dir() or not options.out.parent.is_dir()):
+        parser.error(f"--out {options.out} is not a file in a folder that exists.")
     if options.devices is not None and options.devices < 1:
         parser.error(f"--devices {options.devices} is not a number of ranks. Use 1 or more.")
     if not options.dir.is_dir():
@@ -66,11 +71,11 @@ def run(arguments: list[str]) -> None:
         parser.error(str(error))
     logging.disable(logging.WARNING)
     with warnings.catch_warnings(action="ignore"):
-        if not check(cluster, options.dir):
+        if not check(cluster, options.dir, options.out):
             sys.exit(1)
 
 
-def check(cluster: Cluster, folder: Path) -> bool:
+def check(cluster: Cluster, folder: Path, out: Path | None = None) -> bool:
     """Start the ranks, run all parts and print the report. Returns False on rank 0 if one fails."""
     trainer = cluster.trainer()
     strategy = trainer.strategy
@@ -81,7 +86,7 @@ def check(cluster: Cluster, folder: Path) -> bool:
         by_node = Layout(cluster.nodes, len(cluster.devices))
         mesh = Mesh(by_node, strategy.root_device, TIMEOUT)
         with full_precision():
-            return _Report(cluster, mesh).run(folder) or mesh.world.rank > 0
+            return _Report(cluster, mesh).run(folder, out) or mesh.world.rank > 0
 
     assert strategy.launcher is not None
     return bool(strategy.launcher.launch(on_each_rank, trainer=trainer))
@@ -94,13 +99,17 @@ class _Report:
         self._cluster, self._mesh, self._world = cluster, mesh, mesh.world.control
         self._failures: list[str] = []
 
-    def run(self, parent: Path) -> bool:
+    def run(self, parent: Path, out: Path | None) -> bool:
         self._describe_ranks()
         self._print("")
         self._row(["Link", "Ranks", "Latency", "Bandwidth"])
-        for row in link_rows(self._mesh):
+        speeds = measure_speeds(self._mesh)
+        for row in link_rows(self._mesh, speeds):
             self._row(row)
         is_first = self._mesh.world.rank == 0
+        if out is not None:
+            share_errors(lambda: speeds.save(out) if is_first else None, self._world)
+            self._print(f"Wrote these speeds to {out}, for `lightning-sharded plan --speeds`.")
         make = partial(tempfile.mkdtemp, prefix="sharded-check-", dir=parent.resolve())
         own = share_errors(lambda: make() if is_first else "", self._world)
         try:

@@ -136,12 +136,15 @@ def compare(name, case, steps):
         speeds = on_nodes(case, enter, lambda: speeds_of(case))
         link = speeds.between_nodes
         print(f"\n{name}: {link.latency * 1e3:.1f} ms, {link.bandwidth / 1e6:.0f} MB/s for a rank")
+        print(f"CPU: {speeds.device.full_flops / 1e9:.0f} GFLOP/s")
         print("| layout | batch | options | estimated | measured | error |\n" + "|---" * 6 + "|")
         times = []
         for choice, arguments, estimated in results_of(1, lambda: estimates_of(case, speeds))[0]:
             times.append(on_nodes(case, enter, partial(step_time, case, choice, arguments, steps)))
             options = ", ".join(
-                key for key, value in arguments.items() if value and "size" not in key
+                key
+                for key, value in arguments.items()
+                if value not in (False, "0B") and "size" not in key
             )
             cells = [choice.layout, f"{choice.samples} x {choice.accumulation}", options]
             cells += [

@@ -109,10 +109,10 @@ def gpu_named(name: str) -> str | None:
     keys = {words(key): key for key in GPUS}
     if words(name) in keys:
         return keys[words(name)]
-    sized = re.fullmatch(r"(.*?)(\d+)gb?", " ".join(re.split(r"[\s_-]+", name.lower())))
-    if sized is None or (key := keys.get(words(sized[1]))) is None:
+    sized = re.fullmatch(r"(?i)(.*)[\s_-]([1-9]\d*) ?gb(.*)", name)
+    if sized is None or (key := keys.get(words(sized[1] + sized[3]))) is None:
         return None
-    return key if abs(GPUS[key].gigabytes / int(sized[2]) - 1.04) < 0.06 else None
+    return key if 1 <= GPUS[key].gigabytes / int(sized[2]) < 1.1 else None
 
 
 def from_data_sheet(name: str, node_size: int) -> Hardware:

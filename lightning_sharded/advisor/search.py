@@ -13,6 +13,8 @@ from lightning_sharded.runtime.options.settings import Settings, obstacle_to_com
 TIE = 0.02
 # Recomputing adds about a quarter to a step. So it can only win where more than this is waiting.
 LEAST_WAIT_TO_RECOMPUTE = 0.15
+LEAST_WAIT_TO_SPAN_NODES = 0.08
+MOST_GROWTH = 3  # Peers span more nodes only for as long as that has helped.
 
 
 @dataclass
@@ -39,30 +41,39 @@ class Search:
         self.untraced: list[str] = []
 
     def layouts(self) -> list[Layout]:
-        """Return those that can have the global batch, with tensor parallelism inside a node."""
+        """Return those that can have the global batch. Those whose peers span nodes come last."""
         own, layouts = self.given.choice.layout, []
-        for tp in sorted({*divisors(self.node_size), own.tp}):
+        for tp in divisors(own.world_size):
             for cp in divisors(own.world_size // tp):
                 dp = own.world_size // (tp * cp)
                 is_refused = self.estimator.settings.compile and obstacle_to_compiling(False, cp)
                 if self._batch_sizes(dp) and not is_refused:
                     layouts.append(Layout(dp, tp, cp=cp))
-        return sorted(layouts, key=self._exchanges_between_nodes)
+        return sorted(layouts, key=self._reach)
 
     def ranked(self, layouts: Iterable[Layout]) -> list[Estimate]:
         """Return the best options that fit for each of `layouts()`, with the fastest first."""
         found: list[Estimate] = []
         for layout in layouts:
-            # Tokens that cross nodes send no fewer weights, so they are the last resort.
-            if found and self._exchanges_between_nodes(layout):
-                continue
-            if best := self._best_at(layout):
-                found.append(best)
-        return sorted(found, key=lambda estimate: estimate.time.total)
+            if self._may_win(layout, found) and (best := self._best_at(layout)):
+                found = sorted([*found, best], key=lambda estimate: estimate.time.total)
+        return found
 
-    def _exchanges_between_nodes(self, layout: Layout) -> bool:
-        is_own = layout.cp in (1, self.given.choice.layout.cp)
-        return not is_own and layout.cp * layout.tp > self.node_size
+    def _reach(self, layout: Layout) -> int:
+        """How many consecutive ranks exchange activations, but no fewer than a node has."""
+        return max(layout.cp * layout.tp, self.node_size)
+
+    def _may_win(self, layout: Layout, found: list[Estimate]) -> bool:
+        """Sending activations between nodes may spare weights their trip, or recomputation."""
+        own = self.given.choice.layout
+        is_own = (layout.tp, layout.cp) == (own.tp, own.cp)
+        if is_own or not found or self._reach(layout) == self.node_size:
+            return True
+        best = found[0]
+        if self._reach(layout) > MOST_GROWTH * self._reach(best.choice.layout):
+            return False
+        recomputes = bool(best.choice.settings.activation_checkpointing)
+        return best.waiting_share > LEAST_WAIT_TO_SPAN_NODES or (recomputes and layout.tp == 1)
 
     def _batch_sizes(self, dp: int) -> list[int]:
         """The sizes of one rank's batch that make up the global batch, smallest first."""

@@ -112,7 +112,7 @@ def advise(
     yield from table(_rows(ranked[:MOST_ROWS], workload, search.estimator.hardware))
     yield paragraph(
         "A layout is data x tensor parallel, and a batch is a rank's samples x accumulation. "
-        "MFU is model FLOPs utilization. Waiting is the share of a step that communication holds up."
+        "MFU is model FLOPs utilization. Waiting is the share of a step lost to communication."
     )
     yield from _how_to_run(best.choice, search.given.choice, config)
 

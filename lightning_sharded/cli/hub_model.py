@@ -24,8 +24,8 @@ class HubModel(LightningModule):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        config = _config_of(name)
-        self.net = _loader_for(name, config).from_config(config, dtype=torch.float32).train()
+        config, loader = config_and_loader(name)
+        self.net = loader.from_config(config, dtype=torch.float32).train()
         text = config.get_text_config()
         config.use_cache = text.use_cache = False
         self.longest: int | None = getattr(text, "max_position_embeddings", None)
@@ -38,6 +38,12 @@ class HubModel(LightningModule):
     @override
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters())
+
+
+def config_and_loader(name: str) -> tuple[Any, Any]:
+    """Return the model's config and the auto class that builds it, or raise a ValueError."""
+    config = _config_of(name)
+    return config, _loader_for(name, config)
 
 
 def _config_of(name: str) -> Any:

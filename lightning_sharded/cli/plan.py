@@ -38,7 +38,7 @@ from lightning_sharded.cli.advice import (
     strategy_arguments,
     verdict,
 )
-from lightning_sharded.cli.hub_model import HubModel
+from lightning_sharded.cli.hub_model import HubModel, config_and_loader
 from lightning_sharded.cli.steps import steps_of
 from lightning_sharded.cli.table import paragraph, size
 from lightning_sharded.cli.target import Target
@@ -73,6 +73,7 @@ class _WithoutHardware(LightningCLI):
     def before_instantiate_classes(self) -> None:
         trainer = self.config.trainer
         self.devices, self.nodes = trainer.devices, trainer.num_nodes
+        self.precision = trainer.precision or "32-true"  # On the CPU, Lightning may take another.
         self.on_gpu = trainer.accelerator != "cpu"
         trainer.accelerator, trainer.devices, trainer.num_nodes, trainer.logger = "cpu", 1, 1, False
 
@@ -164,6 +165,7 @@ def _arguments_for_name(options: argparse.Namespace, rest: list[str]) -> list[st
         raise ValueError(f"{options.name} and --config or --model both name a model. Give one.")
     if not (options.target.is_named or options.world_size):
         raise ValueError(f"Say which GPUs to plan {options.name} for, such as --gpus 8xH100.")
+    config_and_loader(options.name)  # LightningCLI would bury its error in one of its own.
     precision = "16-mixed" if options.target.gpu in WITHOUT_BFLOAT16 else "bf16-mixed"
     model = {"class_path": f"{HubModel.__module__}.HubModel", "init_args": {"name": options.name}}
     return [
@@ -286,7 +288,7 @@ class Job:
         ranked = search.ranked(self._followed(search.layouts()))
         workload, nodes = self._workload(search.global_batch), world // hardware.node_size
         job = (
-            f"{self._name} ({self._parameters:,} parameters, {self._cli.trainer.precision}) on "
+            f"{self._name} ({self._parameters:,} parameters, {self._cli.precision}) on "
             f"{world} x {hardware.device.name} in {nodes} node{'s' * (nodes > 1)}, with a global "
             f"batch of {workload.samples} x {workload.tokens:,} tokens."
         )

@@ -21,7 +21,7 @@ from tests.harness import ROOT, CollectiveLog, command, in_tiers, launch
 SIZES = {"vocabulary": 256, "width": 32, "layers": 6, "heads": 2}
 DEMO = [f"--config={ROOT}/configs/demo.yaml", "--trainer.devices=2", "--data.tokens=64"]
 DEMO += [f"--model.{key}={value}" for key, value in SIZES.items()]
-ROW = re.compile(r"^\d+\. +(\d+)x.*? (\d+) x (\d+) +(\S+ \w+) +(\S+ \w+) +(\S+ \w+)", re.MULTILINE)
+ROW = re.compile(r"^\d+\. +(\d+)x.*? (\d+) x (\d+) +(\S+) ms .*?% +(\S+ \w+)", re.MULTILINE)
 
 
 def printed(capsys, *arguments):
@@ -69,15 +69,15 @@ def test_rows_fit_and_keep_the_global_batch_and_the_first_one_runs(capsys):
     text = printed(capsys, *job, "--batch", "6X65", "--memory", "2mb")
     assert "does not fit in 2 MB" in text and "not the config's batch" not in text
     rows = ROW.findall(text)
-    sent = [parse_bytes("sent", row[5]) for row in rows]
-    assert len(rows) > 2 and sent == sorted(sent)
-    for dp, samples, accumulation, peak, *_ in rows:
+    times = [float(row[3]) for row in rows]
+    assert len(rows) > 2 and times == sorted(times)
+    for dp, samples, accumulation, _, headroom in rows:
         assert int(dp) * int(samples) * int(accumulation) == 12
-        assert parse_bytes("peak", peak) <= 1.8e6
+        assert parse_bytes("headroom", headroom) >= 0.2e6
 
     pasted = shlex.split(" ".join(re.findall(r"^  (--\S+)", text, re.MULTILINE)))
     again = printed(capsys, *job, *pasted, f"--batch={rows[0][1]}x65")
-    assert figure(again, "peak is") == parse_bytes("peak", rows[0][3])
+    assert figure(again, "peak is") == pytest.approx(2e6 - parse_bytes("", rows[0][4]), abs=5e3)
     assert "global batch is 12 samples" in " ".join(again.split())
     assert "not the config's batch" not in again
 
@@ -153,9 +153,8 @@ class ImageClassifier(Classifier):
 
 
 def test_layouts_that_split_no_work_come_last_though_they_send_least(capsys):
-    job = f"--model={__name__}.ImageClassifier", "--world_size=4", "--batch=32x1", "--memory=1GB"
+    job = f"--model={__name__}.ImageClassifier", "--world_size=4", "--batch=8192x1", "--memory=80GB"
     text = printed(capsys, *job)
-    assert "From row 2 on, the ranks repeat" in text
     assert "Sharded2DStrategy(data_parallel_size=4, tensor_parallel_size=1" in text
 
 

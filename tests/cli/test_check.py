@@ -25,13 +25,16 @@ def rows_of(report):
     ]
 
 
-def test_from_the_command_line_with_no_test_tools():
+def test_from_the_command_line_with_no_test_tools(capsys):
     folder = Path("a $HOME; b")
     folder.mkdir()
     Path("pytest.py").write_text("raise ImportError")
     start = [sys.executable, "-m", "lightning_sharded.cli", "check", "--accelerator=CPU"]
     result = subprocess.run(
-        [*start, "--devices=2", "--dir", folder], capture_output=True, text=True, timeout=400
+        [*start, "--devices=2", "--dir", folder, "--out=speeds.json"],
+        capture_output=True,
+        text=True,
+        timeout=400,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert rows_of(result.stdout) == [
@@ -46,6 +49,9 @@ def test_from_the_command_line_with_no_test_tools():
         r"All ranks: Python .* torch 2.*\n(.*\n)*In a node +2 .* ms .* GB/s", result.stdout
     )
     assert not list(folder.iterdir())
+    command("plan", "--speeds=speeds.json", "--batch=6x65")
+    text = " ".join(capsys.readouterr().out.split())
+    assert "on 2 x CPU in 1 node" in text and "in a node (measured)" in text
 
 
 def checked(cluster):
@@ -94,6 +100,7 @@ def test_four_ranks_on_one_device(accelerator):
     ("arguments", "message"),
     [
         ("--devices=0", "1 or more"),
+        ("--out=missing/speeds.json", "is not a file in a folder"),
         ("--dir=missing", "is not a folder"),
         ("--devices=3", "has started 2 ranks"),
     ],

@@ -98,7 +98,7 @@ def run(arguments: list[str]) -> None:
         options, rest = parse(arguments)
         with _progress() as bar:
             lines = list(Job(options, rest, bar).report())
-        print(*lines, sep="\n")
+        sys.stdout.write("\n".join(lines) + "\n")  # At once, for a reader such as `head`.
     except (ValueError, OSError, ImportError) as error:
         sys.exit(f"error: {error}")
     finally:

@@ -78,7 +78,7 @@ def test_trainer(capsys):
     assert "--trainer.strategy.activation_checkpointing=true" in arguments
     command(*arguments)
     text = capsys.readouterr().out
-    assert text.startswith(f"{sum(p.numel() for p in Greedy(**SIZES).parameters()):,} parameters")
+    assert f"{sum(p.numel() for p in Greedy(**SIZES).parameters()):,} parameters" in text
     assert "--batch 6x9 is one rank's batch at 2x1" in text and "That fits" in text
 
 

@@ -2,12 +2,13 @@
 
 Half of the ranks are in each of two network namespaces. `check` measures the links and the CPU, and
 `plan` ranks the layouts from that alone. Then each layout runs with the options that `plan` gave
-it, and with none. Needs root, iproute2 and vde2.
+it, and with none. The jobs take turns, a step at a time. Needs
+root, iproute2 and vde2.
 """
 
 import argparse
-import itertools
 import logging
+import operator
 import statistics
 import tempfile
 import time
@@ -24,6 +25,7 @@ from tqdm import tqdm
 
 from benchmarks.launch import results_of
 from benchmarks.network import two_nodes
+from benchmarks.turns import in_turns
 from lightning_sharded import Sharded2DStrategy
 from lightning_sharded.advisor.estimator import Choice
 from lightning_sharded.cli import plan
@@ -61,14 +63,11 @@ CASES = {
 }
 
 
-def on_nodes(case, enter, work):
-    def quietly():
-        warnings.simplefilter("ignore")
-        logging.disable(logging.WARNING)
-        enter()
-        return work()
-
-    return results_of(case.ranks, quietly)[0]
+def on_nodes(enter, work, *arguments):
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    enter()
+    return work(*arguments)
 
 
 def speeds_of(case):
@@ -77,7 +76,7 @@ def speeds_of(case):
 
 
 def estimates_of(case, speeds):
-    """`plan`'s rows in its order, and then each layout with no options, if that fits."""
+    """`plan`'s rows in its order, and then the layouts with no options but those that they need."""
     with tempfile.TemporaryDirectory() as folder:
         speeds.save(file := Path(folder, "speeds.json"))
         arguments = [f"--model.{name}={value}" for name, value in case.sizes.items()]
@@ -89,7 +88,9 @@ def estimates_of(case, speeds):
         search = plan.Job(*plan.parse(arguments), tqdm(disable=True)).search()
     found = search.ranked(search.layouts())
     settings = replace(search.given.choice.settings, resident_bytes=0)
-    for layout in {Layout(case.ranks, 1), Layout(case.ranks // 2, 2), Layout(1, case.ranks)}:
+    for layout in search.layouts():
+        if layout.cp > 1 and (layout.tp > 1 or any(e.choice.layout.cp > 1 for e in found)):
+            continue
         for recomputes in (False, True):
             own = replace(settings, activation_checkpointing=recomputes)
             estimate = search.estimator.estimate(
@@ -102,58 +103,54 @@ def estimates_of(case, speeds):
     return [(e.choice, strategy_arguments(e.choice, plain), e.time.total) for e in found]
 
 
-class StepEnds(Callback):
-    def __init__(self):
-        self.moments = []
+class StepTimes(Callback):
+    def __init__(self, turns):
+        self.turns, self.seconds, self.started = turns, [], time.perf_counter()
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
-            self.moments.append(time.perf_counter())
+            self.seconds.append(time.perf_counter() - self.started)
+            self.turns.pass_on()
+            self.started = time.perf_counter()
 
 
-def step_time(case, choice, arguments, steps):
+def step_times(case, choice, arguments, steps, turns):
     """The estimate leaves out the weights that "auto" keeps, and so does the run."""
-    ends = StepEnds()
+    timer = StepTimes(turns)
     trainer = Trainer(
         accelerator="cpu",
         devices=case.ranks,
         strategy=Sharded2DStrategy(**{"resident_bytes": 0} | arguments),
         accumulate_grad_batches=choice.accumulation,
         max_epochs=1,
-        callbacks=ends,
+        callbacks=timer,
         barebones=True,
     )
     torch.manual_seed(0)
     rows = (WARM_UP + steps) * case.ranks * case.samples
     data = DataLoader(torch.randint(VOCABULARY, (rows, case.tokens + 1)), choice.samples)
     trainer.fit(SmallLlama(**case.sizes), data)
-    moments = ends.moments[WARM_UP - 1 :]
-    return statistics.median(end - start for start, end in itertools.pairwise(moments))
+    return timer.seconds[WARM_UP:]
 
 
 def compare(name, case, steps):
     with two_nodes(case.delay_ms, case.megabytes_per_second * 1e6) as enter:
-        speeds = on_nodes(case, enter, lambda: speeds_of(case))
-        link = speeds.between_nodes
-        print(f"\n{name}: {link.latency * 1e3:.1f} ms, {link.bandwidth / 1e6:.0f} MB/s for a rank")
-        print(f"CPU: {speeds.device.full_flops / 1e9:.0f} GFLOP/s")
-        print("| layout | batch | options | estimated | measured | error |\n" + "|---" * 6 + "|")
-        times = []
-        for choice, arguments, estimated in results_of(1, lambda: estimates_of(case, speeds))[0]:
-            times.append(on_nodes(case, enter, partial(step_time, case, choice, arguments, steps)))
-            options = ", ".join(
-                key
-                for key, value in arguments.items()
-                if value not in (False, "0B") and "size" not in key
-            )
-            cells = [choice.layout, f"{choice.samples} x {choice.accumulation}", options]
-            cells += [
-                f"{estimated:.3f} s",
-                f"{times[-1]:.3f} s",
-                f"{estimated / times[-1] - 1:+.0%}",
-            ]
-            print(f"| {' | '.join(map(str, cells))} |", flush=True)
-    print(f"The first choice takes {times[0] / min(times):.2f} times as long as the best.")
+        speeds = results_of(case.ranks, partial(on_nodes, enter, speeds_of, case))[0]
+        rows = results_of(1, partial(estimates_of, case, speeds))[0]
+        works = [partial(on_nodes, enter, step_times, case, *row[:2], steps) for row in rows]
+        jobs = [list(map(max, zip(*job, strict=True))) for job in in_turns(case.ranks, works)]
+    link, gigaflops = speeds.between_nodes, speeds.device.full_flops / 1e9
+    print(f"\n{name}: {link.latency * 1e3:.1f} ms, {link.bandwidth / 1e6:.0f} MB/s", end=", ")
+    print(f"and {gigaflops:.0f} GFLOP/s for a rank")
+    print("| layout | batch | options | estimated | measured | error |\n" + "|---" * 6 + "|")
+    for (choice, arguments, estimated), times in zip(rows, jobs, strict=True):
+        measured = statistics.median(times)
+        options = [k for k, v in arguments.items() if v not in (False, "0B") and "size" not in k]
+        cells = [choice.layout, f"{choice.samples} x {choice.accumulation}", ", ".join(options)]
+        cells += [f"{estimated:.3f} s", f"{measured:.3f} s", f"{estimated / measured - 1:+.0%}"]
+        print(f"| {' | '.join(map(str, cells))} |")
+    ratios = (statistics.median(map(operator.truediv, jobs[0], times)) for times in jobs)
+    print(f"The first choice takes {max(ratios):.2f} times as long as the best.", flush=True)
 
 
 def main():

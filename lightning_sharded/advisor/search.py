@@ -1,5 +1,6 @@
 """The layouts and options that fit a device, all with one global batch, and the fastest first."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -57,7 +58,12 @@ class Search:
         for layout in layouts:
             if self._may_win(layout, found) and (best := self._best_at(layout)):
                 found = sorted([*found, best], key=lambda estimate: estimate.time.total)
-        return found
+        if found and found[0].choice.settings.split_logits:  # It may gain nothing.
+            settings = replace(found[0].choice.settings, split_logits=False)
+            with contextlib.suppress(ValueError):
+                if plain := self._if_it_fits(found[0].choice._replace(settings=settings)):
+                    found[0] = _fastest([plain, found[0]])
+        return sorted(found, key=lambda estimate: estimate.time.total)
 
     def _reach(self, layout: Layout) -> int:
         """How many consecutive ranks exchange activations, but no fewer than a node has."""
@@ -98,7 +104,7 @@ class Search:
         return _fastest(fitting) if fitting else None
 
     def _options(self, layout: Layout, checkpointing: bool | tuple[str, ...]) -> Iterator[Settings]:
-        """The simplest come first. Splitting the logits costs nothing, so all that can do so."""
+        """The simplest come first. All split their logits if they can."""
         own = self.estimator.settings
         plain = replace(own, activation_checkpointing=checkpointing, resident_bytes="auto")
         plain = replace(plain, sequence_parallel=False, split_logits=self._can_split_logits(layout))

@@ -72,14 +72,23 @@ class Search:
     def _may_win(self, layout: Layout, found: list[Estimate]) -> bool:
         """Sending activations between nodes may spare weights their trip, or recomputation."""
         own = self.given.choice.layout
-        is_own = (layout.tp, layout.cp) == (own.tp, own.cp)
-        if is_own or not found or self._reach(layout) == self.node_size:
+        if not found or (layout.tp, layout.cp) == (own.tp, own.cp):
             return True
+        if self._reach(layout) == self.node_size:
+            return self._splits_something(layout)
         best = found[0]
         if self._reach(layout) > MOST_GROWTH * self._reach(best.choice.layout):
             return False
         recomputes = bool(best.choice.settings.activation_checkpointing)
-        return best.waiting_share > LEAST_WAIT_TO_SPAN_NODES or (recomputes and layout.tp == 1)
+        may_gain = best.waiting_share > LEAST_WAIT_TO_SPAN_NODES or (recomputes and layout.tp == 1)
+        return may_gain and self._splits_something(layout)
+
+    def _splits_something(self, layout: Layout) -> bool:
+        """Otherwise the peers only repeat each other's work."""
+        try:
+            return bool(self.estimator.plan(layout).blocks)
+        except ValueError:
+            return False
 
     def _batch_sizes(self, dp: int) -> list[int]:
         """The sizes of one rank's batch that make up the global batch, smallest first."""

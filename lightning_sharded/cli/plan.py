@@ -56,7 +56,7 @@ from lightning_sharded.runtime.options.global_batch_size import accumulation_for
 from lightning_sharded.runtime.options.quantities import parse_bytes
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.parallelize import initialize_model
-from lightning_sharded.runtime.work import ModelFlops
+from lightning_sharded.runtime.work import ModelFlops, samples_and_tokens
 
 LARGEST_WORLD = 2**20
 MOST_TOKENS = 2**28  # in one rank's batch
@@ -226,15 +226,15 @@ class Job:
         hardware, settings = self._target.hardware(node), cli.settings
         if self._target.is_named:
             cli.on_gpu = not hardware.is_cpu
-        if options.name is not None and settings.dp == settings.tp == "auto":
-            settings = replace(settings, tp=1)  # So --batch is that of each GPU.
+        is_for_each_gpu = options.name is not None or (self._target.is_named and not options.batch)
+        if is_for_each_gpu and settings.dp == settings.tp == "auto":
+            settings = replace(settings, tp=1)
         self._layout = settings.layout(world, node)
         self.estimator, self._assumption = _estimator_for(cli, hardware)
         self._parameters = sum(parameter.numel() for parameter in cli.model.parameters())
         self._batch = options.batch
         if self._batch is None and self._target.is_named:
-            longest = cli.model.longest if isinstance(cli.model, HubModel) else None
-            self._batch = 1, min(USUAL_TOKENS, longest or USUAL_TOKENS)
+            self._batch = 1, _usual_tokens(cli.model)
 
     def report(self) -> Iterator[str]:
         """Yield the lines to print, with the answer first."""
@@ -290,8 +290,9 @@ class Job:
         job = (
             f"{self._name} ({self._parameters:,} parameters, {self._cli.precision}) on "
             f"{world} x {hardware.device.name} in {nodes} node{'s' * (nodes > 1)}, with a global "
-            f"batch of {workload.samples} x {workload.tokens:,} tokens."
+            f"batch of {workload.samples:,}"
         )
+        job += f" x {workload.tokens:,} tokens." if workload.tokens > 1 else " samples."
         if self._options.batch is None:
             job += " --batch sets another."
         yield from advise(search, ranked, workload, job, self._config())
@@ -339,6 +340,13 @@ class Job:
         if (out := self._options.out) is not None:
             out.write_text(_as_config(plan, self._cli.settings, arguments), encoding="utf-8")
             yield f"\nWrote {out}. Pass it to `fit` as one more --config."
+
+
+def _usual_tokens(model: LightningModule) -> int:
+    if isinstance(model, HubModel):
+        return min(USUAL_TOKENS, model.longest or USUAL_TOKENS)
+    example = samples_and_tokens(model.example_input_array)
+    return 1 if example is not None and example[1] == 1 else USUAL_TOKENS
 
 
 def _report_on_state(

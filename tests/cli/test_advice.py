@@ -152,10 +152,12 @@ class ImageClassifier(Classifier):
         self.example_input_array = torch.zeros(1, 3, 32, 32)
 
 
-def test_layouts_that_split_no_work_come_last_though_they_send_least(capsys):
+def test_layouts_that_split_no_work_lose_though_they_send_least(capsys):
     job = f"--model={__name__}.ImageClassifier", "--world_size=4", "--batch=8192x1", "--memory=80GB"
     text = printed(capsys, *job)
     assert "Sharded2DStrategy(data_parallel_size=4, tensor_parallel_size=1" in text
+    text = printed(capsys, job[0], "--gpus=4xL4")
+    assert text.startswith("Fastest by estimate: 4x1") and "samples/s" in text
 
 
 @pytest.mark.extended

@@ -13,6 +13,13 @@ def total_memory(device: torch.device, ranks_on_host: int) -> int:
     return int(torch.get_device_module(device).mem_get_info(device)[1])
 
 
+def allocated_memory(device: torch.device) -> int:
+    """Return the bytes of this process's tensors, or 0 on the CPU, which does not count them."""
+    if device.type == "cpu":
+        return 0
+    return int(torch.get_device_module(device).memory_allocated(device))
+
+
 def free_memory(device: torch.device, ranks_on_host: int) -> int:
     """Return the bytes that new tensors can take. On the CPU, that is all of its share."""
     if device.type == "cpu":

@@ -13,6 +13,11 @@ _TORCH = {
         "_is_torch_function_enabled _parse_dispatch_key _set_conj _set_neg "
         "_set_throw_on_mutable_data_ptr _storage_Use_Count"
     ),
+    "torch:_C": (
+        "DisableTorchFunction _len_torch_dispatch_stack _pop_torch_dispatch_stack "
+        "_push_on_torch_dispatch_stack"
+    ),
+    "torch.autograd.graph": "_input_metadata",
     "torch._C:_autograd": "_top_saved_tensors_default_hooks",
     "torch._C:TensorBase": (
         "_backward_hooks _base _grad _make_wrapper_subclass _post_accumulate_grad_hooks _version"
@@ -57,7 +62,8 @@ _TORCH = {
         "_backward_hooks _backward_pre_hooks _compiled_call_impl _forward_hooks _forward_pre_hooks "
         "_global_backward_hooks _global_backward_pre_hooks _global_forward_hooks "
         "_global_forward_pre_hooks _load_from_state_dict _load_state_dict_pre_hooks _metadata "
-        "_buffers _modules _non_persistent_buffers_set _parameters"
+        "_buffers _modules _non_persistent_buffers_set _parameters "
+        "_forward_hooks_with_kwargs _forward_pre_hooks_with_kwargs"
     ),
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.optim._muon": "_adjust_lr _zeropower_via_newtonschulz",

@@ -24,6 +24,11 @@ def _looks_at_tensors(hook: Any) -> bool:
     return not _origin_of(hook).endswith(_PROFILERS)
 
 
+def is_users_hook(hook: Any) -> bool:
+    """Whether it may look at what goes in or out, and is none of torch's for computing a weight."""
+    return _looks_at_tensors(hook) and not computes_weight(hook)
+
+
 def watching_hooks(module: nn.Module) -> list[Any]:
     """Return the module's hooks that may look at what goes in or out."""
     return [hook for hook in call_hooks(module) if _looks_at_tensors(hook)]
@@ -38,4 +43,4 @@ def is_any_watched(modules: Iterable[nn.Module]) -> bool:
 def is_watched_by_user(modules: Iterable[nn.Module]) -> bool:
     """As `is_any_watched`, but torch's own hooks for computing a weight do not count."""
     hooks = [hook for module in modules for hook in call_hooks(module)] + global_call_hooks()
-    return any(_looks_at_tensors(hook) and not computes_weight(hook) for hook in hooks)
+    return any(map(is_users_hook, hooks))

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +71,22 @@ def global_call_hooks() -> list[Any]:
     """Return the hooks that see the inputs, outputs or gradients of all modules."""
     every = vars(nn.modules.module)
     return [hook for name in _HOOK_DICTS for hook in every[f"_global{name}"].values()]
+
+
+def forward_hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
+    """Return the live dicts of the hooks before and after forward: these modules', and global."""
+    return _tables(modules, _HOOK_DICTS[:2])
+
+
+def hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
+    """As `forward_hook_tables`, with the backward hooks and with what says how each is called."""
+    own = [vars(module)["_forward_pre_hooks_with_kwargs"] for module in modules]
+    return own + _tables(modules, (*_HOOK_DICTS, "_forward_hooks_with_kwargs"))
+
+
+def _tables(modules: Iterable[nn.Module], names: Collection[str]) -> list[dict[int, Any]]:
+    own = [vars(module)[name] for module in modules for name in names]
+    return own + [vars(nn.modules.module)[f"_global{name}"] for name in names]
 
 
 def state_without_hooks(module: nn.Module, keeps: Callable[[Any], bool]) -> dict[str, Any]:

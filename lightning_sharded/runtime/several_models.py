@@ -163,7 +163,7 @@ def _for_model(settings: Settings, model: nn.Module) -> Settings:
     if isinstance(recomputed, tuple):
         recomputed = tuple(pattern for pattern in recomputed if matching(pattern, paths))
     else:
-        recomputed = recomputed and has_blocks
+        recomputed = has_blocks and recomputed
     return replace(
         settings,
         tp_plan=plan,
@@ -178,8 +178,8 @@ def _requested_options(settings: Settings) -> set[str]:
     requested = set()
     for name in _FOR_SOME_MODELS:
         value = getattr(settings, name)
-        if value is True:
-            requested.add(f"{name}=True")
+        if value is True or value == "auto":
+            requested.add(f"{name}={value!r}")
         elif value:
             requested.update(f'The {name} pattern "{pattern}"' for pattern in value)
     return requested

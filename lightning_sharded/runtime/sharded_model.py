@@ -31,6 +31,7 @@ from lightning_sharded.parallel.tensor.shared import SharedParameters
 from lightning_sharded.runtime.checks.optimizers import require_same_settings, settings_of
 from lightning_sharded.runtime.checks.peers import PeerCheck
 from lightning_sharded.runtime.checks.world_group import WorldGroupWatch
+from lightning_sharded.runtime.memory.budget import MemoryBudget
 from lightning_sharded.runtime.options.settings import Settings
 from lightning_sharded.runtime.state import canonical
 from lightning_sharded.runtime.state.checkpoints import load_checkpoint, save_checkpoint
@@ -41,6 +42,7 @@ from lightning_sharded.runtime.work import samples_and_tokens
 from lightning_sharded.sharding.headroom import Size, size_of
 from lightning_sharded.sharding.manager import ParameterManager
 from lightning_sharded.sharding.options import EngineOptions
+from lightning_sharded.sharding.scheduler import AUTO_RESIDENT_SHARE
 from lightning_sharded.tensors.upstream import current_backward, reaches_any
 
 _ATTRIBUTE = "_sharded2d"
@@ -87,6 +89,7 @@ class ShardedModel:
         self._loop: str | None = None  # of the step or call in progress
         self.batch_shape: tuple[int, int] | None = None  # of the latest training batch
         self.on_error: Callable[[BaseException], None] = lambda error: None  # It may add a note.
+        self._memory: MemoryBudget | None = None  # for activation_checkpointing="auto"
         self.take_up_modules(options)
 
     @property
@@ -113,6 +116,11 @@ class ShardedModel:
         Of the `settings`, it takes those that may change from run to run.
         """
         self.manager.attach(options, training)
+        if self.settings.activation_checkpointing == "auto":
+            self._end_measuring(has_failed=True)
+            limit = (settings if settings.activation_checkpointing else self.settings).memory_limit
+            self._memory = MemoryBudget(self.manager, self._optimizers, limit)
+            self.manager.before_backward = self._memory.before_backward
         self._shared.collect()
         self.syncs = Syncs(self.mesh, self.lockstep, self.batch)
         self._peer_check = PeerCheck(self.mesh, self.lockstep, self._peer_hooks)
@@ -154,10 +162,22 @@ class ShardedModel:
         if opens_epoch:
             self._peer_check.check_next_batches()
         barrier = partial(self.lockstep.barrier, label, among=Among.DATA)
-        self.lockstep.offer(self.manager.spare_memory(size_of(batch)))
+        self.lockstep.offer(self._spare_memory(size_of(batch), "fit"))
         self.lockstep.begin_pass(("forward", opens_window), barrier)
         assert self.lockstep.peers is not None
         self.lockstep.peers.offer(self.lockstep.lowest_offer)  # The step starts with their barrier.
+
+    def _spare_memory(self, size: Size, loop: str) -> int:
+        if self._memory is None:
+            return self.manager.spare_memory(size, loop)
+        if loop == "fit":
+            return self._memory.spare_for(size)
+        under_limit = int(AUTO_RESIDENT_SHARE * self._memory.unused_bytes())
+        return min(self.manager.spare_memory(size, loop), under_limit)
+
+    def _end_measuring(self, has_failed: bool = False) -> None:
+        if self._memory is not None:
+            self._memory.end_batch(has_failed)
 
     @contextlib.contextmanager
     def step(
@@ -203,7 +223,8 @@ class ShardedModel:
 
     @contextlib.contextmanager
     def _less_work(self, batch: Any) -> Iterator[None]:
-        with self.step_wrappers.in_place(), self.padding.step(batch):
+        memory = contextlib.nullcontext() if self._memory is None else self._memory.step()
+        with self.step_wrappers.in_place(), self.padding.step(batch), memory:
             yield
 
     def own_stream(
@@ -239,7 +260,7 @@ class ShardedModel:
         if torch.is_grad_enabled():
             self._size_since_backward = size[-MOST_LENGTHS:]
         assert self.lockstep.peers is not None
-        self.lockstep.peers.offer(self.manager.spare_memory(size, loop))
+        self.lockstep.peers.offer(self._spare_memory(size, loop))
         self._peer_check.before_step(inputs, (loop, route))
         self.lockstep.offer(self.lockstep.peers.lowest_offer)  # The call starts with a barrier.
         earlier_loader, self.syncs.loader = self.syncs.loader, 0
@@ -289,7 +310,11 @@ class ShardedModel:
             self.batch.watch.switched(False),
             self.batch.backward(self.manager.backward),
         ):
+            if self.mesh.world.size == 1:  # Its manager may hold no barrier.
+                self.manager.before_backward()
             yield
+        if self._memory is not None:
+            self._memory.after_backward()
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -310,12 +335,13 @@ class ShardedModel:
     def end_training_step(self) -> None:
         """Release what the step still holds, after its last backward pass."""
         self._calls_since_backward, self._size_since_backward = 0, ()
+        self._end_measuring()
         self.manager.end_training_step()
 
     def begin_evaluation(self, has_all_data: bool = False) -> None:
         """Start an evaluation loop. With `has_all_data`, each rank sees every sample."""
         self.lockstep.barrier(Label.EVALUATION_START)
-        self.manager.begin_evaluation()
+        self.manager.begin_evaluation(self._memory.unused_bytes() if self._memory else None)
         self.syncs.has_all_data = has_all_data
         self.batch.buffers.make_equal()
 
@@ -333,6 +359,7 @@ class ShardedModel:
     def _end_loop(self, label: str) -> None:
         self.lockstep.barrier(label)
         self._world_group.check()
+        self._end_measuring()
         self.manager.drain()
         self.batch.buffers.make_equal()
 
@@ -342,6 +369,7 @@ class ShardedModel:
         try:
             yield
         except BaseException as error:
+            self._end_measuring(has_failed=True)
             self.manager.recover(error)
             self.on_error(error)
             raise
@@ -357,12 +385,12 @@ class ShardedModel:
             require_same_settings("the optimizer", settings_of(optimizer), self.mesh)
             self.manager.adopt_parameters(parameters)
             self._optimizers.add(optimizer)
-            wrap_step(
-                optimizer,
-                self.manager,
-                self.batch,
-                partial(self.padding.before_update, self.lockstep),
-            )
+            wrap_step(optimizer, self.manager, self.batch, self._before_update)
+
+    def _before_update(self) -> None:
+        self.padding.before_update(self.lockstep)
+        if self._memory is not None:
+            self._memory.note_update()
 
     def clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         """Scale the optimizer's gradients, so that their joint 2-norm is at most `clip_val`."""

@@ -39,9 +39,9 @@ class Headroom:
             size: What `size_of` gives for it.
             reserved: Bytes that the peak may lack, such as gradients that were not there then.
         """
-        if not any(_covers(earlier, size) for earlier in self._largest):
-            is_near = any(_covers(earlier, size, self._growth) for earlier in self._largest)
-            uncovered = [earlier for earlier in self._largest if not _covers(size, earlier)]
+        if not any(covers(earlier, size) for earlier in self._largest):
+            is_near = any(covers(earlier, size, self._growth) for earlier in self._largest)
+            uncovered = [earlier for earlier in self._largest if not covers(size, earlier)]
             self._largest = [size, *uncovered][:MOST_SIZES]
             if not is_near:
                 self._steps_to_reading = 0
@@ -65,7 +65,8 @@ def size_of(batch: Any) -> Size:
     return tuple(lengths)
 
 
-def _covers(larger: Size, smaller: Size, growth: float = 1) -> bool:
+def covers(larger: Size, smaller: Size, growth: float = 1) -> bool:
+    """Return whether no length of a batch is more than `growth` times that of the larger one."""
     if len(larger) != len(smaller):
         return False
     return all(old * growth >= new for old, new in zip(larger, smaller, strict=True))

@@ -51,6 +51,8 @@ class ParameterManager(ABC):
         self.model, self.mesh, self.lockstep = model, mesh, lockstep
         mesh.users.add(lockstep)  # which lives as long as any of the model's tensors
         self._after_backward = after_backward
+        # Runs on all ranks, before a backward pass needs any activation. It may communicate.
+        self.before_backward: Callable[[], None] = lambda: None
         # These are not sharded, and their gradients are averaged after each backward pass.
         self._replicated: dict[Tensor, None] = {}
 
@@ -68,8 +70,20 @@ class ParameterManager(ABC):
         """As `step`, for one forward call, which ranks with other batches need not make."""
         yield
 
-    def begin_evaluation(self) -> None:
-        """Get ready for an evaluation loop. Call it after a barrier."""
+    def begin_evaluation(self, free_bytes: int | None = None) -> None:
+        """Get ready for an evaluation loop, with at most so much memory. Call it after a barrier."""
+
+    def gathered_bytes(self) -> int:
+        """Return the bytes of the weights that are gathered now. It sends nothing."""
+        return 0
+
+    def working_bytes(self) -> int:
+        """Return the most that the weights in use take while gathered. It sends nothing."""
+        return 0
+
+    def resident_bytes(self, only_if_given: bool = False) -> int:
+        """Return the most that this training step spends to communicate less. It sends nothing."""
+        return 0
 
     def spare_memory(self, size: tuple[int, ...], loop: str = "fit") -> int:
         """Return the bytes that this rank could spend on resident weights for such a batch."""

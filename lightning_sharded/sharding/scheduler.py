@@ -46,12 +46,16 @@ class GatherScheduler:
         lowest, _ = extremes(own, mesh.world.control)
         self._resident_bytes, self._loop = "auto" if lowest == _AUTO else lowest, None
 
-    def measure_free_memory(self) -> None:
-        """Settle what "auto" means for the evaluation loop that starts now. A collective."""
+    def measure_free_memory(self, most: int | None = None) -> None:
+        """Settle what "auto" means for the evaluation loop that starts now. A collective.
+
+        Args:
+            most: The bytes that are free under the user's limit, if there is one.
+        """
         if self.is_automatic:
             self.drain()
             free = free_memory(self._mesh.device, self._mesh.layout.world_size)
-            own = int(AUTO_RESIDENT_SHARE * free)
+            own = int(AUTO_RESIDENT_SHARE * (free if most is None else min(free, most)))
             self._evaluation_bytes, _ = extremes(own, self._mesh.world.control)
             self._loop = None
 
@@ -64,6 +68,11 @@ class GatherScheduler:
     def resident_units(self) -> int:
         """How many stay gathered now."""
         return len(self._resident)
+
+    @property
+    def training_budget(self) -> int:
+        """The bytes that training may spend to communicate less."""
+        return self._budget("fit")
 
     def set_spare_memory(self, nbytes: int, loop: str) -> None:
         """Settle what "auto" means for the loop's next step. All peers must bring one number."""

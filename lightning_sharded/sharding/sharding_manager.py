@@ -32,6 +32,7 @@ from lightning_sharded.sharding.scheduler import GatherScheduler
 from lightning_sharded.sharding.units.engine import Engine
 from lightning_sharded.sharding.units.grouping import choose_units, is_callable
 from lightning_sharded.sharding.units.placement import place_parameters, replace_parameters
+from lightning_sharded.sharding.units.unit import State
 from lightning_sharded.sharding.weights.late_parameters import NewParameterWatch
 from lightning_sharded.sharding.weights.weight import Weights
 from lightning_sharded.tensors.lazy import explain_refused_pointer
@@ -144,6 +145,7 @@ class ShardingManager(ParameterManager):
         if not agreed:  # A hook that logs may be on one rank alone.
             everyones, flags = zip(*gather_objects(own, self.mesh.world.control), strict=True)
             hooked, postpones = sorted(set().union(*everyones)), all(flags)
+        self.before_backward()
         is_changed = self._weights.detached or len(parameters) > len(self._weights.all)
         unowned = list(filter(is_in_no_unit, parameters)) if is_changed else []
         with_hooks = [parameters[i] for i in hooked]
@@ -256,6 +258,11 @@ class ShardingManager(ParameterManager):
         self._evaluation_headroom = Headroom(*host, GROWTH_IN_GENERATION)
         self._has_updated = False
         self._shard_bytes = sum(shard.nbytes for unit in self._units for shard in unit.shards)
+        sizes = sorted(unit.gathered_bytes for unit in self._units)
+        self._working_bytes = sum(sizes[-2:])  # One unit computes while the next arrives.
+        # A budget that the user gave also keeps whole gradients, in fp32 for weights of 16 bits.
+        copies = 1 if self._scheduler.is_automatic else 3 if sharded_for else 2
+        self._most_resident_bytes = copies * sum(sizes)
         self._move_shards_back()
         move_all_but_parameters(self.model, self.mesh.device)
         self.adopt_parameters(self._watch.parameters_if_changed())
@@ -330,8 +337,22 @@ class ShardingManager(ParameterManager):
             self._scheduler.end_step()
 
     @override
-    def begin_evaluation(self) -> None:
-        self._scheduler.measure_free_memory()
+    def begin_evaluation(self, free_bytes: int | None = None) -> None:
+        self._scheduler.measure_free_memory(free_bytes)
+
+    @override
+    def gathered_bytes(self) -> int:
+        return sum(unit.gathered_bytes for unit in self._units if unit.state is not State.SHARDED)
+
+    @override
+    def working_bytes(self) -> int:
+        return self._working_bytes
+
+    @override
+    def resident_bytes(self, only_if_given: bool = False) -> int:
+        if only_if_given and self._scheduler.is_automatic:
+            return 0
+        return min(self._scheduler.training_budget, self._most_resident_bytes)
 
     @override
     def spare_memory(self, size: Size, loop: str = "fit") -> int:

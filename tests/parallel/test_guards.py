@@ -265,7 +265,6 @@ def test_compiled_block_stays_split_and_follows_a_flag(monkeypatch):
 
 
 @pytest.mark.one_engine_will_do
-@pytest.mark.slow_path("with hooks inside")
 def test_hook_inside_a_recomputed_block_fires_once():
     def scenario(run):
         model, widths = Language(), []

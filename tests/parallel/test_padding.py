@@ -272,7 +272,6 @@ def test_a_later_batch_that_depends_on_the_padding_is_refused_before_the_update(
     assert_refused("2x1", scenario, "left out positions that the loss depends on", "net.layers.*")
 
 
-@pytest.mark.slow_path("with hooks inside")  # Those for the hidden states.
 def test_fabric_with_two_calls_before_a_backward_pass():
     def scenario(run):
         fabric = launched(run, SKIP | {"activation_checkpointing": True})

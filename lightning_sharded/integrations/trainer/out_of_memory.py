@@ -74,7 +74,8 @@ class OutOfMemoryHint:
         strategy: dict[str, Any] = {"tensor_parallel_size": layout.tp}
         if layout.cp > 1:
             strategy["context_parallel_size"] = layout.cp
-        for name in ("replicate_size", "engine", "activation_checkpointing", "resident_bytes"):
+        for_memory = "activation_checkpointing", "memory_limit", "resident_bytes"
+        for name in ("replicate_size", "engine", *for_memory):
             if getattr(settings, name) != getattr(Settings, name):
                 strategy[name] = getattr(settings, name)
         strategy |= {name: True for name in SWITCHES if getattr(settings, name)}

@@ -119,7 +119,11 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             with `context_parallel_size`.
         activation_checkpointing: Save activation memory by running forward again during backward.
             `True` does so for each block of a `ModuleList` or `Sequential`. Patterns such as
-            `["net.layers.*.mlp"]` name other modules. Off by default.
+            `["net.layers.*.mlp"]` name other modules. `"auto"` recomputes only what
+            `memory_limit` requires, batch by batch. Off by default.
+        memory_limit: With `activation_checkpointing="auto"`, the bytes that a rank's tensors may
+            take, such as `76e9` or `"76GB"`. What activations leave goes to resident weights. The
+            default, `None`, is nine tenths of what the device has.
         compile: Run `torch.compile` on each block. Off by default. It needs torch 2.12 or later,
             and cannot be combined with `sequence_parallel` or `context_parallel_size`.
         cpu_offload: Keep the weight shards, their gradients and the optimizer's state in host

@@ -1,5 +1,6 @@
 """Sizes, bytes and durations as people type them, in YAML or in Python."""
 
+import math
 import re
 from datetime import timedelta
 from typing import Any
@@ -37,6 +38,14 @@ def parse_bytes(name: str, value: object) -> int:
             '"2GB" or "2GiB".'
         )
     return round(count)
+
+
+def bytes_rounded_up(count: float) -> str:
+    """Return text for `parse_bytes` that means at least so many bytes, with three digits."""
+    step = 10 ** max(len(str(int(count))) - 3, 0)
+    rounded = math.ceil(count / step) * step
+    unit = next((unit for unit in ("gb", "mb", "kb") if rounded >= _BYTES[unit]), "b")
+    return f"{rounded / _BYTES[unit]:g}{unit.upper()}"
 
 
 def parse_timeout(value: object) -> timedelta | None:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
 from lightning_sharded.comm.rng import replayed_rng, rng_state
 from lightning_sharded.modules.forwards import wrap_forward
-from lightning_sharded.modules.hooks import is_watched_by_user
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, make_split
 from lightning_sharded.parallel.tensor.planning.sources import matching_or_error
+from lightning_sharded.runtime.memory.budget import budget_of_step
+from lightning_sharded.runtime.memory.hook_replay import HookReplay
 from lightning_sharded.sharding.units.grouping import stacked_layers
 from lightning_sharded.sharding.weights.earlier_weights import WeightsOfCall
 
@@ -25,7 +25,7 @@ Place = tuple[nn.Module, str]
 
 def modules_to_recompute(model: nn.Module, setting: bool | Sequence[str]) -> list[nn.Module]:
     """Return the modules that the `activation_checkpointing` setting names."""
-    if setting is True:
+    if setting is True or setting == "auto":
         return require_blocks(model, "activation_checkpointing", "Name the modules instead")
     paths = [path for path, _ in model.named_modules() if path]
     matched = (
@@ -60,14 +60,10 @@ def _checkpointed(
 ) -> Any:
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
-    if is_watched_by_user(members[1:]):
-        warn_on_first_rank(
-            "activation_checkpointing keeps the activations of a block with hooks inside, which "
-            "would otherwise run twice. Remove the hooks to save that memory.",
-            SlowPathWarning,
-        )
-        return forward(*args, **kwargs)
     names, values = list(kwargs), (*args, *kwargs.values())
+    block, budget = members[0], budget_of_step.get()
+    kept = budget.begin_call(block, values) if budget else None
+    hooks = HookReplay(block, members[1:], device)
     caches = {i: _snapshot(value) for i, value in enumerate(values) if _is_cache(value)}
     before, weights, has_run = buffers.copy(), WeightsOfCall(members), False
     generators = rng_state(device)  # torch would restore neither Python's nor NumPy's.
@@ -84,8 +80,16 @@ def _checkpointed(
 
     def run(_: Tensor, *given: Any) -> Any:
         if not has_run:
-            return call(given)
-        with buffers.as_they_were(before), weights.as_they_were(), replayed_rng(generators, device):
+            with hooks.recording(), kept.keeping() if kept else contextlib.nullcontext():
+                return call(given)
+        if kept is not None:
+            kept.on_recompute()
+        with (
+            buffers.as_they_were(before),
+            weights.as_they_were(),
+            replayed_rng(generators, device),
+            hooks.replaying(),
+        ):
             return call([_snapshot(caches[i]) if i in caches else v for i, v in enumerate(given)])
 
     # torch restores autocast only for the device of a tensor among the arguments.
@@ -93,6 +97,9 @@ def _checkpointed(
     output = checkpoint(run, on_device, *values, use_reentrant=False, preserve_rng_state=False)
     has_run = True
     buffers.drop_constants(before)
+    if budget and kept:
+        kept.has_recipes = not hooks.may_have_written
+        budget.end_call(block, kept)
     return output
 
 

@@ -32,7 +32,8 @@ class Settings:
     engine: str = "fsdp2"
     tp_plan: dict[str, Style] = field(default_factory=dict)
     sequence_parallel: bool = False
-    activation_checkpointing: bool | tuple[str, ...] = False
+    activation_checkpointing: bool | Literal["auto"] | tuple[str, ...] = False
+    memory_limit: int | None = None
     compile: bool = False
     cpu_offload: bool = False
     split_logits: bool = False
@@ -76,6 +77,7 @@ class Settings:
         if given["compile"] and obstacle:
             raise ValueError(obstacle)
         given["activation_checkpointing"] = _checked_patterns(given["activation_checkpointing"])
+        given["memory_limit"] = _checked_limit(given)
         given["engine"] = _checked_engine(given["engine"])
         given["tp_plan"] = parse_user_plan(given["tp_plan"])
         _take_deepspeed_config(given)
@@ -141,16 +143,30 @@ def obstacle_to_compiling(sequence_parallel: bool, cp: int) -> str | None:
     return None
 
 
-def _checked_patterns(setting: Any) -> bool | tuple[str, ...]:
+def _checked_patterns(setting: Any) -> bool | str | tuple[str, ...]:
     if isinstance(setting, bool):
         return setting
+    if spelled(setting) == "auto":
+        return "auto"
     patterns = [setting] if isinstance(setting, str) else setting
     if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
         raise TypeError(
-            f"activation_checkpointing={setting!r} names no modules. Use True, False, or patterns "
-            'such as ["net.layers.*.mlp"].'
+            f"activation_checkpointing={setting!r} names no modules. Use True, False, "
+            '"auto", or patterns such as ["net.layers.*.mlp"].'
         )
     return tuple(pattern.strip() for pattern in patterns)
+
+
+def _checked_limit(given: dict[str, Any]) -> int | None:
+    if spelled(given["memory_limit"]) in (None, "auto"):
+        return None
+    limit = parse_bytes("memory_limit", given["memory_limit"])
+    if given["activation_checkpointing"] != "auto":
+        raise ValueError(
+            'memory_limit needs activation_checkpointing="auto", which recomputes what does not '
+            "fit. Set that, or leave the limit out."
+        )
+    return limit
 
 
 def _checked_engine(engine: object) -> str:

@@ -9,7 +9,7 @@ from typing import Literal
 from lightning_sharded.advisor.estimator import Choice, Estimate, Estimator
 from lightning_sharded.advisor.trace import CannotTrace
 from lightning_sharded.comm.layout import Layout, divisors
-from lightning_sharded.runtime.options.settings import Settings, obstacle_to_compiling
+from lightning_sharded.runtime.options.settings import Recomputed, Settings, obstacle_to_compiling
 
 # Layouts whose traffic is this close count as equal, and the simpler one wins.
 TIE = 0.02
@@ -98,7 +98,7 @@ class Search:
                     best.append(next(each for each in fitting if each.all_sent <= least))
         return best
 
-    def _options(self, layout: Layout, checkpointing: bool | tuple[str, ...]) -> Iterator[Settings]:
+    def _options(self, layout: Layout, checkpointing: Recomputed) -> Iterator[Settings]:
         """The simplest come first."""
         own = self.estimator.settings
         plain = replace(own, activation_checkpointing=checkpointing, resident_bytes="auto")

@@ -22,7 +22,7 @@ from lightning_sharded.parallel.tensor.apply import AppliedPlan
 from lightning_sharded.parallel.tensor.checking.copies import copy_module
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime.options.recompute import modules_to_recompute
-from lightning_sharded.runtime.options.settings import Settings
+from lightning_sharded.runtime.options.settings import Recomputed, Settings
 from lightning_sharded.runtime.parallelize import Sharder, run_stages
 from lightning_sharded.sharding.units.grouping import choose_units, stacked_layers
 from lightning_sharded.tensors.cuts import Cut
@@ -158,7 +158,7 @@ class Tracer:
         recomputed = in_copy(self._recomputed(settings.activation_checkpointing))
         run_stages(copied, mesh, settings, applied, sharder, recomputed, in_copy(self._blocks))
 
-    def _recomputed(self, setting: bool | tuple[str, ...]) -> list[str]:
+    def _recomputed(self, setting: Recomputed) -> list[str]:
         if setting is True and self._blocks:
             return self._blocks
         return [self._paths[module] for module in modules_to_recompute(self.model, setting)]

@@ -71,7 +71,7 @@ class ParameterManager(ABC):
         yield
 
     def begin_evaluation(self, free_bytes: int | None = None) -> None:
-        """Get ready for an evaluation loop, with at most so much memory. Call it after a barrier."""
+        """Get ready for an evaluation loop, within so much memory. Call it after a barrier."""
 
     def gathered_bytes(self) -> int:
         """Return the bytes of the weights that are gathered now. It sends nothing."""

@@ -174,6 +174,9 @@ class Program:
             program.strategy = {}
         if draw.random() < 0.15:  # no hook either, so that steps take their short cuts
             program.idioms = []
+        reads_gradient = "own_layer: with_state_on_the_weight" in program.idioms
+        if program.strategy and not reads_gradient and draw.random() < 0.25:
+            program.strategy["activation_checkpointing"] = "auto"
         return program
 
     def with_context_parallelism(self):

@@ -153,8 +153,8 @@ class HookReplay:
             for index, (memory, version) in enumerate(zip(memories, [*before, 0], strict=False)):
                 if untracked.are_possible or version_of(memory) != version:
                     effects.written[position, index] = _Made.of(memory)
-        for index, before in dicts.items():
-            if _changed(before, arguments[index]):
+        for index, items in dicts.items():
+            if _changed(items, arguments[index]):
                 effects.dicts[index] = tree_map_only(Tensor, stand_in, dict(arguments[index]))
         for name in _changed(attributes, vars(module)):
             effects.attributes.append((module, name, vars(module).get(name, _ABSENT)))

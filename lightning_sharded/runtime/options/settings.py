@@ -16,6 +16,7 @@ from lightning_sharded.sharding.backends.choice import ENGINES
 from lightning_sharded.sharding.backends.zero3.config import DeepSpeedConfig, parse_config
 from lightning_sharded.sharding.options import EngineOptions
 
+Recomputed = bool | Literal["auto"] | tuple[str, ...]
 SWITCHES = ("sequence_parallel", "compile", "cpu_offload", "split_logits", "skip_padding")
 # These change the model for good. A later Trainer may leave them out, but not add or change them.
 LASTING = ("tp_plan", "activation_checkpointing", *SWITCHES)
@@ -32,7 +33,7 @@ class Settings:
     engine: str = "fsdp2"
     tp_plan: dict[str, Style] = field(default_factory=dict)
     sequence_parallel: bool = False
-    activation_checkpointing: bool | Literal["auto"] | tuple[str, ...] = False
+    activation_checkpointing: Recomputed = False
     memory_limit: int | None = None
     compile: bool = False
     cpu_offload: bool = False
@@ -143,7 +144,7 @@ def obstacle_to_compiling(sequence_parallel: bool, cp: int) -> str | None:
     return None
 
 
-def _checked_patterns(setting: Any) -> bool | str | tuple[str, ...]:
+def _checked_patterns(setting: Any) -> Recomputed:
     if isinstance(setting, bool):
         return setting
     if spelled(setting) == "auto":

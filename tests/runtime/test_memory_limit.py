@@ -154,6 +154,21 @@ def test_elementwise_results_are_dropped_before_any_block():
     assert_identical(record, launch("1x1", scenario)[0][0])
 
 
+def test_a_graph_that_outlives_its_step_and_frozen_blocks_cause_no_recomputation():
+    class Remembering(MLP):
+        def forward(self, x):
+            self.unused = [*getattr(self, "unused", []), x.tanh()]
+            return super().forward(x)
+
+    def scenario(run):
+        passes, model = Passes(), language(mlp=Remembering)
+        nn.ModuleList([model.net.embed, *model.net.layers[:2]]).requires_grad_(False)
+        run.fit(model, rows(), callbacks=[passes], strategy=AUTO)
+        return passes.again
+
+    assert launch("1x1", scenario)[0] == [2, 0, 0, 0, 0]
+
+
 def test_weights_stay_gathered_only_in_what_activations_leave():
     def scenario(run, limit=None):
         options = AUTO | {"memory_limit": limit}

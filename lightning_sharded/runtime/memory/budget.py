@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -61,6 +62,7 @@ class _Batch:
     sizes: dict[type, int] = field(default_factory=dict)
     block_bytes: int = 0
     saved_bytes: int = 0
+    is_over: bool = False
     meter: Meter | None = None
     end_of_blocks: int = 0  # a moment of the meter's, as are the next
     recomputations: list[int] = field(default_factory=list)
@@ -86,7 +88,7 @@ class MemoryBudget:
         self._limit = int(USABLE_SHARE * has) if limit is None else limit
         self._positions = {module: i for i, module in enumerate(manager.model.modules())}
         self._measurements: list[_Measurement] = []
-        self._inexact: set[nn.Module] = set()  # the blocks whose recipes gave other values
+        self._has_exact_recipes: dict[nn.Module, bool] = {}
         self._batch: _Batch | None = None
         self._to_measure: set[_Measurement] = set()  # too large to stand for small batches
         self._demands: dict[Size, int] = {}  # by batch: what it needs if it keeps everything
@@ -107,9 +109,9 @@ class MemoryBudget:
 
     def begin_call(self, block: nn.Module, inputs: Any) -> BlockCall | None:
         """Make room for a block's activations, and return what will keep them."""
-        if block not in self._positions:
+        if block not in self._positions or not _may_save(block, inputs):
             return None
-        if self._batch is None or not self._batch.waiting():
+        if self._batch is None or self._batch.is_over or not self._batch.waiting():
             self.end_batch()
             self._batch = self._new_batch()
         batch, kind = self._batch, type(block)
@@ -131,12 +133,10 @@ class MemoryBudget:
             return
         batch.block_bytes = max(batch.block_bytes, call.saved_bytes)
         batch.saved_bytes += call.saved_bytes
-        if batch.meter is not None:
-            switch_outermost_mode(batch.meter, False)
-            if not call.are_recipes_exact():
-                self._inexact.add(block)
-            switch_outermost_mode(batch.meter, True)
-        call.has_recipes &= block not in self._inexact
+        exact = self._has_exact_recipes
+        if call.has_recipes and (batch.meter is not None or block not in exact):
+            exact[block] = exact.get(block, True) and call.are_recipes_exact()
+        call.has_recipes &= exact.get(block, False)
         self._make_room(batch, is_before_block=False)
         if batch.meter is not None:
             batch.end_of_blocks, batch.recomputations = batch.meter.now, []
@@ -174,7 +174,7 @@ class MemoryBudget:
         if (known := self._closest(batch)) is None:
             return True
         ratio = known.ratio(batch.sizes)
-        if ratio < 0.5 and known in self._to_measure and not batch.calls:
+        if ratio < 0.5 and known in self._to_measure and len(batch.elements) == 1:
             self._to_measure.remove(known)
             return True
         return ratio > 1 and self._need(batch, known, known.peak) > self._limit
@@ -183,7 +183,14 @@ class MemoryBudget:
         state, gradients, present = self._state_bytes()
         if allocated := allocated_memory(self._device):
             self._other_bytes = max(allocated - state - present - self._manager.gathered_bytes(), 0)
-        return _Batch(state + self._other_bytes, gradients)
+        # A later backward pass may reach these, or the user's code has only kept their graph.
+        earlier = [call for call in self._waiting() if not call.is_dropped]
+        for call in earlier:
+            call.count_again()
+        return _Batch(state + self._other_bytes, gradients, list(map(weakref.ref, earlier)))
+
+    def _waiting(self) -> list[BlockCall]:
+        return self._batch.waiting() if self._batch else []
 
     def _state_bytes(self) -> tuple[int, int, int]:
         """Those of weights and optimizers, of all gradients, and of the gradients there are now."""
@@ -210,7 +217,7 @@ class MemoryBudget:
         Raises:
             ValueError: On all ranks, if one cannot meet the user's limit.
         """
-        calls = self._batch.waiting() if self._batch else []
+        calls = self._waiting()
         last = max((call.position for call in calls if call.is_dropped), default=-1)
         own = last, self._least()
         (_, last), (_, least) = extremes_of_each(own, self._manager.mesh.world.control)
@@ -244,8 +251,9 @@ class MemoryBudget:
             self._note_demand(self._batch)
 
     def end_batch(self, has_failed: bool = False) -> None:
-        """Stop measuring, where no backward pass of ours has. It starts no collective."""
+        """Note that the training step is over. It starts no collective."""
         if self._batch is not None:
+            self._batch.is_over = True
             if has_failed:
                 self._batch.recomputations = []
             self._finish_measuring(self._batch)
@@ -291,3 +299,8 @@ class MemoryBudget:
     def unused_bytes(self) -> int:
         """Return what the weights and the optimizer's state leave of the limit."""
         return max(self._limit - self._state_bytes()[0] - self._other_bytes, 0)
+
+
+def _may_save(block: nn.Module, inputs: Any) -> bool:
+    with as_plain_tensors():
+        return any(t.requires_grad for t in chain(tensors_in(inputs), block.parameters()))

@@ -121,6 +121,7 @@ class HookReplay:
         for table in forward_hook_tables(self._modules) if self._tables else ():
             yield from ((table, key, hook) for key, hook in table.items() if is_users_hook(hook))
 
+    @torch.compiler.disable
     def _record(
         self, key: tuple[int, int], hook: Callable[..., Any], module: nn.Module, *arguments: Any
     ) -> Any:
@@ -157,7 +158,10 @@ class HookReplay:
             if _changed(items, arguments[index]):
                 effects.dicts[index] = tree_map_only(Tensor, stand_in, dict(arguments[index]))
         for name in _changed(attributes, vars(module)):
-            effects.attributes.append((module, name, vars(module).get(name, _ABSENT)))
+            value = vars(module).get(name, _ABSENT)
+            if type(value) is Tensor:  # With its graph, which holds this record, it would leak.
+                value = value.detach().requires_grad_(value.requires_grad)
+            effects.attributes.append((module, name, value))
         for place, (buffer, version) in self._buffers().items():
             earlier, earlier_version = buffers.get(place, (None, 0))
             if buffer is not earlier or version != earlier_version or untracked.are_possible:
@@ -173,6 +177,7 @@ class HookReplay:
             for name, buffer in owner.named_buffers(recurse=False)
         }
 
+    @torch.compiler.disable
     def _replay(
         self, calls: Iterator[_Effects], undo: contextlib.ExitStack, _: nn.Module, *arguments: Any
     ) -> Any:

@@ -152,8 +152,13 @@ class BlockCall:
 
     def are_recipes_exact(self) -> bool:
         """Whether each gives what was saved. A write through `.data` leaves no other trace."""
-        with without_torch_functions():
+        with without_torch_functions(), contextlib.suppress(RuntimeError):
             return all(torch.equal(v.computed(), tensor) for v, tensor in self._with_recipes())
+        return False  # The graph does not tell all, such as a move to another device.
+
+    def count_again(self) -> None:
+        """Leave out of `kept_bytes` what a backward pass has freed."""
+        self.kept_bytes = sum(values.size for values in self._values.values() if values.is_kept)
 
     def drop_elementwise(self) -> None:
         """Drop the tensors that can be computed from the others."""

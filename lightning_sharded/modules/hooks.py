@@ -1,6 +1,7 @@
 """Finding the hooks that may look at what goes in or out of a module."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -44,3 +45,17 @@ def is_watched_by_user(modules: Iterable[nn.Module]) -> bool:
     """As `is_any_watched`, but torch's own hooks for computing a weight do not count."""
     hooks = [hook for module in modules for hook in call_hooks(module)] + global_call_hooks()
     return any(map(is_users_hook, hooks))
+
+
+def unless_watched(block: nn.Module, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a forward for the block that is `compiled`, but eager while it has hooks inside.
+
+    Blocks share compiled code, and torch does not check that a layer with no hooks still has none.
+    """
+    eager, inner = block.forward, list(block.modules())[1:]
+
+    @functools.wraps(eager)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return (eager if is_watched_by_user(inner) else compiled)(*args, **kwargs)
+
+    return forward

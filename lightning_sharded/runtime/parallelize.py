@@ -17,6 +17,7 @@ from lightning_sharded.init.materialize import (
     prepare_values,
 )
 from lightning_sharded.modules.forwards import StepWrappers, wrap_forward
+from lightning_sharded.modules.hooks import unless_watched
 from lightning_sharded.modules.upstream import Compiler
 from lightning_sharded.parallel.context.apply import ContextParallel
 from lightning_sharded.parallel.context.planning import with_exchanges
@@ -224,7 +225,7 @@ def leave_unsharded(
         step_wrappers.add(head, LazyHead(head, None, lambda: step_wrappers.is_in_step))
     compile = partial(padding.compiled, torch.compile) if settings.skip_padding else torch.compile
     for block in modules_to_compile(model, plan, settings, recomputed, by_user={}):
-        block.forward = compile(block.forward)
+        block.forward = unless_watched(block, compile(block.forward))
     if settings.skip_padding:
         padding.take_up(model, blocks, known_layers(model), plan)
     for module in recomputed:

@@ -1,5 +1,7 @@
 """A block with hooks inside is recomputed, and each hook has one device's effects."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -82,6 +84,19 @@ def test_each_hook_runs_once_and_its_changes_hold(layout, options):
     found, again = launch(layout, scenario)[0]
     assert_close(found, reference(scenario)[0])
     assert again[0] == 2
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_one_rank_runs_the_hook_of_a_later_compiled_block(recomputes):
+    def scenario(run):
+        model = Language()
+        model.net.layers[1].mlp_norm.register_forward_hook(lambda _, args, output: output.tanh())
+        torch.compile = partial(torch.compile, backend="aot_eager")
+        strategy = {"compile": True, "activation_checkpointing": recomputes}
+        return run.fit(model, tokens(24), strategy=strategy)
+
+    assert_close(launch("1x1", scenario)[0], reference(scenario))
 
 
 def test_router_logits_leave_recomputation_on():

@@ -5,6 +5,7 @@ The limit lies halfway between the peak with every block recomputed and the peak
 
 import argparse
 import statistics
+import time
 from functools import partial
 
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -36,7 +37,7 @@ def peak(options, side, setting):
 
 
 def timed(options, side, setting, turns):
-    watch = Stopwatch(turns)
+    watch = Stopwatch(turns, time.process_time if options.cpu_time else time.perf_counter)
     fit(options, side, setting, WARM_UP + options.turns * BATCHES_PER_TURN, [watch])
     return {"times": watch.by_turn(), "losses": watch.losses}
 
@@ -45,6 +46,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layout", default="2x1")
     parser.add_argument("--engine", default="fsdp2")
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine with other load")
     for name, default in {"width": 256, "layers": 8, "tokens": 512, "turns": 7}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
@@ -61,11 +63,11 @@ def main():
     limit = (peaks["ours, none"] + peaks["ours, all"]) // 2
     sides["ours, auto"] = ours, {"activation_checkpointing": "auto", "memory_limit": limit}
     peaks["ours, auto"] = peak(options, *sides["ours, auto"])
+    print(f"memory_limit={limit / 1e6:.0f}MB", peaks, flush=True)
     works = [partial(timed, options, *side) for side in sides.values()]
     jobs = in_turns(world_size(options.layout), works)
     check_losses(jobs)
     times = {name: job[0]["times"] for name, job in zip(sides, jobs, strict=True)}
-    print(f"memory_limit={limit / 1e6:.0f}MB")
     print("| Recomputed | Peak | Step | Share of full recomputation's extra time |")
     for name in sorted(sides):
         side = name.partition(",")[0]

@@ -27,8 +27,8 @@ def test_the_meter_goes_under_other_modes_and_counts_new_storages():
         assert _get_current_dispatch_mode_stack() == [meter, other]
     kept = torch.ones(100).view(10, 10).sum(0)
     upstream.switch_outermost_mode(meter, False)
-    levels, remaining = meter.finish()
-    assert (max(levels), remaining) == (400, kept.nbytes)
+    levels, remaining = meter.finish(since=0)
+    assert (max(levels), remaining) == (440, kept.nbytes)
     assert not _get_current_dispatch_mode_stack()
 
 

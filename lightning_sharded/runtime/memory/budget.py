@@ -27,7 +27,9 @@ from lightning_sharded.sharding.manager import ParameterManager
 from lightning_sharded.tensors.upstream import as_plain_tensors, local_of
 
 USABLE_SHARE = 0.9  # of the device, with no `memory_limit`. The allocator leaves gaps.
-MOST_GROWTH = 1.25  # A batch that is larger than this times any measured one is measured too.
+# A batch that is larger than all measured ones is measured too, since code may take another way for
+# it. One that is only a little larger is not, if it fits with a multiple of the measured bytes.
+MOST_GROWTH, FACTOR_FOR_GROWTH = 1.25, 3
 MARGIN = 1.03  # on measured bytes, for the workspaces of kernels
 
 budget_of_step: ContextVar["MemoryBudget | None"] = ContextVar("budget_of_step", default=None)
@@ -39,6 +41,7 @@ class _Measurement:
 
     sizes: dict[type, int]  # the elements that a block of each class was given
     block_bytes: int  # the most that a block saved
+    saved_bytes: int  # by all blocks
     after_blocks: int  # the peak from the last block's forward until backward reaches it
     among_blocks: int  # the peak while the activations of earlier blocks could be kept
     peak: int
@@ -49,6 +52,10 @@ class _Measurement:
         return max(
             n / self.sizes[kind] if kind in self.sizes else math.inf for kind, n in sizes.items()
         )
+
+    def replaces(self, other: "_Measurement") -> bool:
+        """Whether the other is of a slightly smaller batch, and needed no more."""
+        return 1 / MOST_GROWTH <= self.ratio(other.sizes) <= 1 and other.peak <= self.peak
 
 
 @dataclass
@@ -64,7 +71,8 @@ class _Batch:
     saved_bytes: int = 0
     is_over: bool = False
     meter: Meter | None = None
-    end_of_blocks: int = 0  # a moment of the meter's, as are the next
+    end_of_blocks: int = 0  # a moment of the meter's, as are the next two
+    start_of_backward: int = 0
     recomputations: list[int] = field(default_factory=list)
 
     def waiting(self) -> list[BlockCall]:
@@ -160,15 +168,18 @@ class MemoryBudget:
 
     def _need(self, batch: _Batch, known: _Measurement, measured: int) -> int:
         """The batch's bytes with nothing kept, at a moment when the `known` one had `measured`."""
-        # Attention may grow with the square of the length, and padding may be less than it was.
-        growth = max(known.ratio(batch.sizes), 1) ** 2
+        growth = FACTOR_FOR_GROWTH if known.ratio(batch.sizes) > 1 else 1
+        # A batch of the same size may have longer rows, or less padding.
         larger_block = 2 * max(batch.block_bytes - growth * known.block_bytes, 0)
         passing = MARGIN * growth * measured + larger_block + self._manager.working_bytes()
         return int(batch.state + max(batch.gradients, known.remaining) + passing)
 
     def _closest(self, batch: _Batch) -> _Measurement | None:
         near = [each for each in self._measurements if each.ratio(batch.sizes) <= MOST_GROWTH]
-        return min(near, key=lambda each: self._need(batch, each, each.peak), default=None)
+        covering = [each for each in near if each.ratio(batch.sizes) <= 1]
+        return min(
+            covering or near, key=lambda each: abs(each.ratio(batch.sizes) - 1), default=None
+        )
 
     def _needs_measuring(self, batch: _Batch) -> bool:
         if (known := self._closest(batch)) is None:
@@ -177,7 +188,7 @@ class MemoryBudget:
         if ratio < 0.5 and known in self._to_measure and len(batch.elements) == 1:
             self._to_measure.remove(known)
             return True
-        return ratio > 1 and self._need(batch, known, known.peak) > self._limit
+        return ratio > 1 and self._need(batch, known, known.peak + known.saved_bytes) > self._limit
 
     def _new_batch(self) -> _Batch:
         state, gradients, present = self._state_bytes()
@@ -217,6 +228,8 @@ class MemoryBudget:
         Raises:
             ValueError: On all ranks, if one cannot meet the user's limit.
         """
+        if self._batch is not None and self._batch.meter is not None:
+            self._batch.start_of_backward = self._batch.meter.now
         calls = self._waiting()
         last = max((call.position for call in calls if call.is_dropped), default=-1)
         own = last, self._least()
@@ -263,13 +276,15 @@ class MemoryBudget:
         if meter is None:
             return
         switch_outermost_mode(meter, False)
-        levels, remaining = meter.finish()
+        levels, remaining = meter.finish(batch.start_of_backward)
         if batch.recomputations:
             first, last = batch.recomputations[0], batch.recomputations[-1]
             after = max(levels[batch.end_of_blocks : first + 1])
             peaks = after, max(levels[: last + 1]), max(levels)
-            found = _Measurement(dict(batch.sizes), batch.block_bytes, *peaks, remaining)
-            self._measurements.append(found)
+            saved = batch.block_bytes, batch.saved_bytes
+            found = _Measurement(dict(batch.sizes), *saved, *peaks, remaining)
+            others = (each for each in self._measurements if not found.replaces(each))
+            self._measurements = [*others, found]
 
     # Resident weights.
 

@@ -15,6 +15,9 @@ from typing_extensions import override
 from lightning_sharded.runtime.memory.upstream import TorchDispatchMode, without_torch_functions
 from lightning_sharded.tensors.nested import leaves_in
 
+# These kernels make a tensor of about their largest operand's size, which no result shows.
+WITH_WORKSPACE = ("logsumexp", "convolution")
+
 
 def storages_in(value: Any) -> Iterator[torch.UntypedStorage]:
     """Yield the storage of each dense tensor in nested containers, but for wrapper classes."""
@@ -52,10 +55,13 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_functions():
             result = func(*args, **(kwargs or {}))
-        given = {id(storage) for storage in storages_in((args, kwargs))}
+        given = {id(storage): storage.nbytes() for storage in storages_in((args, kwargs))}
         for storage in storages_in(result):
             if id(storage) not in given:
                 self.add(storage)
+        if func.__name__.startswith(WITH_WORKSPACE):
+            workspace = max(given.values(), default=0)
+            self._changes += workspace, -workspace
         return result
 
     def add(self, storage: torch.UntypedStorage) -> None:
@@ -76,14 +82,16 @@ class Meter(TorchDispatchMode):
         """The present moment, as an index into the levels that `finish` returns."""
         return len(self._changes)
 
-    def finish(self) -> tuple[list[int], int]:
-        """Return the bytes in use at each moment, and apart from those the bytes that remain."""
-        changes, remaining = list(self._changes), 0
-        for place, _ in list(self._alive.values()):
-            remaining += changes[place]
-            changes[place] = 0
+    def finish(self, since: int) -> tuple[list[int], int]:
+        """Return the bytes in use at each moment, and the bytes made `since` then that remain.
+
+        Those that remain count only at the moment when they were made. They are gradients, which
+        have room of their own, but which a later batch may make anew and add to the earlier ones.
+        """
+        remaining = {place for place, _ in list(self._alive.values()) if place >= since}
         self._alive.clear()
-        levels = [0]
-        for change in changes:
-            levels.append(levels[-1] + change)
-        return levels, remaining
+        levels, level = [0], 0
+        for place, change in enumerate(list(self._changes)):
+            levels.append(level + change)
+            level += 0 if place in remaining else change
+        return levels, sum(self._changes[place] for place in remaining)

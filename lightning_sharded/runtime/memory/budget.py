@@ -102,6 +102,7 @@ class MemoryBudget:
         self._demands: dict[Size, int] = {}  # by batch: what it needs if it keeps everything
         self._asked: list[Size] = []
         self._has_updated = False
+        self._state: tuple[int, int] | None = None
         self._other_bytes = 0  # on the device, and neither the model's nor the optimizer's
 
     @contextlib.contextmanager
@@ -191,8 +192,9 @@ class MemoryBudget:
         return ratio > 1 and self._need(batch, known, known.peak + known.saved_bytes) > self._limit
 
     def _new_batch(self) -> _Batch:
-        state, gradients, present = self._state_bytes()
+        state, gradients = self._state_bytes()
         if allocated := allocated_memory(self._device):
+            present = self._bytes_of(p.grad for p in self._manager.model.parameters())
             self._other_bytes = max(allocated - state - present - self._manager.gathered_bytes(), 0)
         # A later backward pass may reach these, or the user's code has only kept their graph.
         earlier = [call for call in self._waiting() if not call.is_dropped]
@@ -203,22 +205,23 @@ class MemoryBudget:
     def _waiting(self) -> list[BlockCall]:
         return self._batch.waiting() if self._batch else []
 
-    def _state_bytes(self) -> tuple[int, int, int]:
-        """Those of weights and optimizers, of all gradients, and of the gradients there are now."""
-        model = self._manager.model
-        with as_plain_tensors():
-            parameters = list(model.parameters())
-            trained = [parameter for parameter in parameters if parameter.requires_grad]
+    def _state_bytes(self) -> tuple[int, int]:
+        """Those of weights and optimizers, and of all gradients. They change only at an update."""
+        if self._state is None:
+            model = self._manager.model
             states = [each for optimizer in self._optimizers for each in state_tensors(optimizer)]
-            return (
+            parameters = list(model.parameters())
+            self._state = (
                 self._bytes_of([*parameters, *model.buffers(), *states]),
-                self._bytes_of(trained),
-                self._bytes_of(parameter.grad for parameter in trained),
+                self._bytes_of(parameter for parameter in parameters if parameter.requires_grad),
             )
+        return self._state
 
     def _bytes_of(self, values: Iterable[object]) -> int:
-        own = (local_of(value) for value in values if isinstance(value, Tensor))
-        return sum(t.numel() * t.element_size() for t in own if t.device.type == self._device.type)
+        kind = self._device.type
+        with as_plain_tensors():
+            own = (local_of(value) for value in values if isinstance(value, Tensor))
+            return sum(t.numel() * t.element_size() for t in own if t.device.type == kind)
 
     # The backward pass.
 
@@ -290,7 +293,7 @@ class MemoryBudget:
 
     def note_update(self) -> None:
         """Note that an optimizer steps, after which its state is there to be counted."""
-        self._has_updated = True
+        self._has_updated, self._state = True, None
 
     def _note_demand(self, batch: _Batch) -> None:
         asked, self._asked = self._asked, []

@@ -41,7 +41,8 @@ class _Saved:
     def __init__(self, call: "BlockCall", tensor: Tensor, values: _Values | None) -> None:
         self.call, self.values, self.version = call, values, version_of(tensor)
         # A result that kept its own graph would never be freed.
-        self.tensor: Tensor | None = tensor.detach() if has_storage(tensor) else tensor
+        is_result = tensor.grad_fn is not None and has_storage(tensor)
+        self.tensor: Tensor | None = tensor.detach() if is_result else tensor
         self.is_weight = _is_weight(tensor)
         self.for_checkpoint: Any = None
         if values is not None:
@@ -132,7 +133,7 @@ class BlockCall:
             return packed.read if has_storage(packed.tensor) else None
         if packed.tensor.dim() > 1 or not has_storage(packed.tensor):
             return None
-        copy = packed.tensor.clone()  # The weight may be released by then.
+        copy = packed.tensor.detach().clone()  # The weight may be released by then.
         return lambda: copy
 
     def compute(self, values: _Values) -> Tensor:

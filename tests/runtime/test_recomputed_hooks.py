@@ -9,6 +9,7 @@ import transformers
 from tests.harness import assert_close, in_tiers, launch, reference
 from tests.models import Language, tokens
 from tests.parallel.test_padding import causal, rows
+from tests.programs.program import Program
 from tests.runtime.test_memory_limit import Passes
 
 
@@ -110,3 +111,9 @@ def test_router_logits_leave_recomputation_on():
     found, again = launch("1x2", scenario)[0]
     assert_close(found, reference(scenario)[0])
     assert again == [2, 2]
+
+
+@pytest.mark.parametrize("setting", [True, "auto"])
+def test_one_rank_recomputes_with_the_data_that_forward_had(setting):
+    idioms = ["noise_that_is_taken_back_before_backward", "forward_hook"]
+    Program(1313, idioms, layouts=("1x1",), strategy={"activation_checkpointing": setting}).check()

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lightning_sharded.modules.upstream import parameter_slots
@@ -19,6 +20,7 @@ class _Found(NamedTuple):
     tensor: Tensor
     values: Values | None
     requires_grad: bool
+    data: Tensor | None  # of a plain parameter, as on one rank
 
 
 class WeightsOfCall:
@@ -32,15 +34,17 @@ class WeightsOfCall:
                     if held is not None:
                         tensor = current_parameter(held)
                         state = values_of(tensor), tensor.requires_grad
-                        self._found.append(_Found(slots, name, tensor, *state))
+                        self._found.append(_Found(slots, name, tensor, *state, _data_of(tensor)))
 
     @contextlib.contextmanager
     def as_they_were(self) -> Iterator[None]:
         """Return a context in which the modules have the weights and flags of the first call."""
         with contextlib.ExitStack() as undo:
-            for slots, name, tensor, values, requires_grad in self._found:
+            for slots, name, tensor, values, requires_grad, data in self._found:
                 if values is not None and values is not values_of(tensor):
                     tensor = LogicalTensor.over(values).requires_grad_(requires_grad)
+                elif data is not None and data.untyped_storage() is not tensor.untyped_storage():
+                    tensor = nn.Parameter(data, requires_grad)
                 with as_plain_tensors():
                     is_changed = tensor.requires_grad != requires_grad
                 if is_changed:
@@ -51,3 +55,8 @@ class WeightsOfCall:
                     undo.callback(slots.__setitem__, name, current)
                     slots[name] = tensor
             yield
+
+
+def _data_of(tensor: Tensor) -> Tensor | None:
+    is_plain = type(tensor) is nn.Parameter and tensor.layout == torch.strided
+    return tensor.detach() if is_plain else None

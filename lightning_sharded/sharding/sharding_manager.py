@@ -259,7 +259,8 @@ class ShardingManager(ParameterManager):
         self._has_updated = False
         self._shard_bytes = sum(shard.nbytes for unit in self._units for shard in unit.shards)
         sizes = sorted(unit.gathered_bytes for unit in self._units)
-        self._working_bytes = sum(sizes[-2:])  # One unit computes while the next arrives.
+        # One unit computes while the next arrives, and a backend may copy what it sends.
+        self._working_bytes = sum(sizes[-2:]) + max(sizes, default=0)
         # A budget that the user gave also keeps whole gradients, in fp32 for weights of 16 bits.
         copies = 1 if self._scheduler.is_automatic else 3 if sharded_for else 2
         self._most_resident_bytes = copies * sum(sizes)

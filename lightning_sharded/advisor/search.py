@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from lightning_sharded.advisor.estimator import Choice, Estimate, Estimator
 from lightning_sharded.advisor.trace import CannotTrace
 from lightning_sharded.comm.layout import Layout, divisors
-from lightning_sharded.runtime.options.settings import Settings, obstacle_to_compiling
+from lightning_sharded.runtime.options.settings import Recomputed, Settings, obstacle_to_compiling
 
 # Options whose times are this close count as equal, and the simpler ones win.
 TIE = 0.02
@@ -112,7 +112,7 @@ class Search:
                     continue
         return _fastest(fitting) if fitting else None
 
-    def _options(self, layout: Layout, checkpointing: bool | tuple[str, ...]) -> Iterator[Settings]:
+    def _options(self, layout: Layout, checkpointing: Recomputed) -> Iterator[Settings]:
         """The simplest come first. All split their logits if they can."""
         own = self.estimator.settings
         plain = replace(own, activation_checkpointing=checkpointing, resident_bytes="auto")

@@ -43,6 +43,7 @@ _FOR_SOME_MODELS = (
     "compile",
     "split_logits",
     "skip_padding",
+    "activation_offload",
 )
 
 
@@ -169,6 +170,7 @@ def _for_model(settings: Settings, model: nn.Module) -> Settings:
         tp_plan=plan,
         activation_checkpointing=recomputed,
         compile=settings.compile and has_blocks,
+        activation_offload=settings.activation_offload and has_blocks,
         skip_padding=settings.skip_padding and has_blocks,
         split_logits=settings.split_logits and bool(vocabulary_layers(model)[1] or plan),
     )

@@ -124,6 +124,9 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             and cannot be combined with `sequence_parallel` or `context_parallel_size`.
         cpu_offload: Keep the weight shards, their gradients and the optimizer's state in host
             memory, and step the optimizer on the CPU. Off by default.
+        activation_offload: Keep what the blocks save for backward in pinned host memory. With
+            `activation_checkpointing` that is their inputs, and feed-forward layers then take
+            long rows in tiles. Off by default.
         split_logits: With tensor parallelism, each rank computes only its share of the vocabulary
             for a loss, and all ranks must then use the logits alike. Off by default, where each
             gets the whole output layer. Either way a loss builds no logits.

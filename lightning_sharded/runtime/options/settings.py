@@ -16,7 +16,10 @@ from lightning_sharded.sharding.backends.choice import ENGINES
 from lightning_sharded.sharding.backends.zero3.config import DeepSpeedConfig, parse_config
 from lightning_sharded.sharding.options import EngineOptions
 
-SWITCHES = ("sequence_parallel", "compile", "cpu_offload", "split_logits", "skip_padding")
+SWITCHES = (
+    *("sequence_parallel", "compile", "cpu_offload", "split_logits", "skip_padding"),
+    "activation_offload",
+)
 # These change the model for good. A later Trainer may leave them out, but not add or change them.
 LASTING = ("tp_plan", "activation_checkpointing", *SWITCHES)
 
@@ -35,6 +38,7 @@ class Settings:
     activation_checkpointing: bool | tuple[str, ...] = False
     compile: bool = False
     cpu_offload: bool = False
+    activation_offload: bool = False
     split_logits: bool = False
     skip_padding: bool = False
     resident_bytes: int | Literal["auto"] = "auto"

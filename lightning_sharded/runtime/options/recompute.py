@@ -75,12 +75,14 @@ def _checkpointed(
     # A split activation remembers being gathered, so each run gets one that has not been.
     splits = {id(v): v for v in values if isinstance(v, SplitTensor) and v.has_current_part()}
     split_at = {i: id(value) for i, value in enumerate(values) if id(value) in splits}
-    parts = {key: (split.part, split.cut, split.peers) for key, split in splits.items()}
+    # Only torch's checkpoint may hold the inputs, or activation_offload could not release them.
+    places = {key: (split.cut, split.peers) for key, split in splits.items()}
+    values, count = tuple(v.part if id(v) in splits else v for v in values), len(args)
 
     def call(given: Sequence[Any]) -> Any:
-        anew = {key: make_split(*part) for key, part in parts.items()}
+        anew = {key: make_split(given[i], *places[key]) for i, key in split_at.items()}
         given = [anew[split_at[i]] if i in split_at else v for i, v in enumerate(given)]
-        return forward(*given[: len(args)], **dict(zip(names, given[len(args) :], strict=True)))
+        return forward(*given[:count], **dict(zip(names, given[count:], strict=True)))
 
     def run(_: Tensor, *given: Any) -> Any:
         if not has_run:

@@ -8,6 +8,7 @@ _FSDP = "torch.distributed.fsdp._fully_shard"
 _TORCH = {
     "torch": "_foreach_norm _foreach_mul_",
     "torch._C": (
+        "DisableTorchFunction "
         "DisableTorchFunctionSubclass DispatchKeySet TensorBase _are_functorch_transforms_active "
         "_current_graph_task_id _dispatch_get_all_op_names _is_alias_of _is_fwd_grad_enabled "
         "_is_torch_function_enabled _parse_dispatch_key _set_conj _set_neg "

@@ -36,9 +36,15 @@ from lightning_sharded.runtime.checks.model import (
     shape_lazy_modules,
 )
 from lightning_sharded.runtime.options.compiling import modules_to_compile, take_over_compilation
+from lightning_sharded.runtime.options.offload import Offloader
 from lightning_sharded.runtime.options.precision import Dtypes
-from lightning_sharded.runtime.options.recompute import modules_to_recompute, recompute_in_backward
+from lightning_sharded.runtime.options.recompute import (
+    modules_to_recompute,
+    recompute_in_backward,
+    require_blocks,
+)
 from lightning_sharded.runtime.options.settings import Settings
+from lightning_sharded.runtime.options.tiles import compute_in_tiles, feed_forward_layers
 from lightning_sharded.runtime.quantized import pack_weights, share_scales
 from lightning_sharded.runtime.sharded_model import ShardedModel
 from lightning_sharded.sharding.backends.choice import ENGINES, needs_sharding, parallelizes_itself
@@ -103,8 +109,12 @@ def split_and_shard(
     broadcast_from_first(model.buffers(), mesh.world.group, mesh.device)
     applied = AppliedPlan(_checked_plan(model, mesh, settings))
     blocks, known = stacked_layers(model), known_layers(model)
+    offloaded = _modules_to_offload(model, settings, recomputed)
+    tiled = feed_forward_layers(blocks, known) if _uses_tiles(settings) else []
 
     def shard(cuts: Mapping[nn.Parameter, Cut], split_layers: Collection[nn.Module]) -> None:
+        for layer in tiled:  # Around its split forward, and inside what leaves the padding out.
+            compute_in_tiles(layer, known, mesh.device)
         # A block is compiled inside its gathers, so that the compiler sees plain tensors.
         compiled = modules_to_compile(model, applied.plan, settings, recomputed, by_user)
         compilers = {block: partial(compile_block, compiler=own) for block, own in compiled.items()}
@@ -119,7 +129,33 @@ def split_and_shard(
     lockstep = manager.lockstep
     sharder = Sharder(shard, is_working, lockstep.wait_for_peers, lambda: lockstep.in_step)
     run_stages(model, mesh, settings, applied, sharder, recomputed, blocks)
+    _offload(offloaded, mesh, padding)
     return applied
+
+
+def _modules_to_offload(
+    model: nn.Module, settings: Settings, recomputed: Sequence[nn.Module]
+) -> list[nn.Module]:
+    if not settings.activation_offload:
+        return []
+    if recomputed:
+        return list(dict.fromkeys([*stacked_layers(model), *recomputed]))
+    return require_blocks(model, "activation_offload", "Leave the option out")
+
+
+def _uses_tiles(settings: Settings) -> bool:
+    """Tiles cost one more forward pass, so they are for those who have asked for least memory."""
+    saves_most = settings.activation_offload and bool(settings.activation_checkpointing)
+    return saves_most and not settings.compile
+
+
+def _offload(modules: list[nn.Module], mesh: Mesh, padding: PaddingSkipper) -> None:
+    """The last stage, so that it gets what a recomputation saves."""
+    if modules:
+        # A recomputation finds its batch's padding by the storage of its input.
+        offloader = Offloader(mesh.device, padding._calls.by_input)
+        for module in modules:
+            offloader.take_up(module)
 
 
 class Sharder(NamedTuple):
@@ -219,14 +255,18 @@ def leave_unsharded(
         note = "The module parallelizes itself in configure_model."
         return AppliedPlan(Plan(mesh.layout.tp, note=note))
     plan = resolve_plan(model, settings.tp_plan, mesh)
-    blocks = stacked_layers(model)
+    blocks, known = stacked_layers(model), known_layers(model)
+    offloaded = _modules_to_offload(model, settings, recomputed)
+    for layer in feed_forward_layers(blocks, known) if _uses_tiles(settings) else ():
+        compute_in_tiles(layer, known, mesh.device)
     for head in find_heads(model, plan, blocks, splits_logits=False):
         step_wrappers.add(head, LazyHead(head, None, lambda: step_wrappers.is_in_step))
     compile = partial(padding.compiled, torch.compile) if settings.skip_padding else torch.compile
     for block in modules_to_compile(model, plan, settings, recomputed, by_user={}):
         block.forward = compile(block.forward)
     if settings.skip_padding:
-        padding.take_up(model, blocks, known_layers(model), plan)
+        padding.take_up(model, blocks, known, plan)
     for module in recomputed:
         recompute_in_backward(module, mesh.device)
+    _offload(offloaded, mesh, padding)
     return AppliedPlan(plan)

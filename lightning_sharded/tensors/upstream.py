@@ -29,6 +29,9 @@ T = TypeVar("T", bound=Tensor)
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 """A context in which no subclass's `__torch_function__` runs."""
 
+without_torch_functions = torch._C.DisableTorchFunction
+"""A context in which no `TorchFunctionMode` runs either."""
+
 current_backward = torch._C._current_graph_task_id
 """A number for the backward pass that is running, or -1."""
 

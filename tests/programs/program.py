@@ -170,6 +170,8 @@ class Program:
             program.trainer["gradient_clip_val"] = draw.choice([None, 0.3])
             program.monitor = draw.choice([None, "train_loss", "val_loss"])
         program.data = Data.drawn(seed)
+        if random.Random(f"offload {seed}").random() < 0.25:  # Each seed keeps its other draws.
+            program.strategy["activation_offload"] = True
         if draw.random() < 0.3:  # all of the strategy's arguments at their defaults
             program.strategy = {}
         if draw.random() < 0.15:  # no hook either, so that steps take their short cuts

@@ -22,7 +22,7 @@ from tests.simulated import build, kernels
 torch.utils.rename_privateuse1_backend("sim")
 native = ctypes.CDLL(str(build.library()))
 native.memory_limit.restype = native.allocated_bytes.restype = ctypes.c_size_t
-native.peak_bytes.restype = ctypes.c_size_t
+native.peak_bytes.restype = native.pinned_blocks.restype = ctypes.c_size_t
 native.races.restype = ctypes.c_char_p
 
 DEVICE = torch.device("sim", 0)
@@ -79,6 +79,7 @@ def _device_module():
 
     module.mem_get_info = mem_get_info
     module.max_memory_allocated = lambda device=None: native.peak_bytes()
+    module.reset_peak_memory_stats = lambda device=None: native.reset_peak()
     module.memory_allocated = module.memory_reserved = lambda device=None: native.allocated_bytes()
     return module
 

@@ -35,6 +35,17 @@ def register():
         _libraries[1].impl(kernel.__name__, kernel, "PrivateUse1")
 
 
+def use_flash_attention():
+    """As on a GPU, attention then keeps no matrix of tokens by tokens. It takes no dropout."""
+
+    def attend(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        given = {"attn_mask": attn_mask, "scale": options.get("scale")}
+        return flash(query, key, value, dropout_p, is_causal, **given)[0]
+
+    _libraries[1].impl("scaled_dot_product_attention", attend, "AutogradPrivateUse1")
+
+
 def _fused_sgd_(
     parameters, grads, buffers, *, is_first_step, grad_scale=None, found_inf=None, **options
 ):

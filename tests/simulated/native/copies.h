@@ -25,6 +25,11 @@ class PinnedAllocator : public c10::Allocator {
     return addresses.count(data);
   }
 
+  static size_t count() {
+    Lock lock(books);
+    return addresses.size();
+  }
+
  private:
   static void release(void* data) {
     Lock lock(books);

@@ -114,6 +114,8 @@ extern "C" {
 void set_memory_limit(size_t bytes) { sim::memory_limit = bytes; }
 size_t memory_limit() { return sim::memory_limit; }
 size_t peak_bytes() { return sim::peak_bytes; }
+void reset_peak() { sim::peak_bytes = sim::allocated_bytes; }
+size_t pinned_blocks() { return sim::PinnedAllocator::count(); }
 size_t allocated_bytes() { return sim::allocated_bytes; }
 void use_generator(c10::GeneratorImpl* generator) {
   using Shared = c10::intrusive_ptr<c10::GeneratorImpl>;

@@ -95,27 +95,39 @@ def attempt(side: str, tokens: int, options: argparse.Namespace) -> tuple[int, f
     return max(results)
 
 
+def fits(side: str, tokens: int, options: argparse.Namespace) -> bool:
+    found = attempt(side, tokens, options)
+    outcome = f"{found[0] / 1e6:.2f} MB, loss {found[1]:.6f}" if found else "out of memory"
+    print(f"{side} at {tokens} tokens: {outcome}", flush=True)
+    return found is not None
+
+
+def longest(side: str, options: argparse.Namespace) -> int:
+    """Double the length until it fails, and then bisect."""
+    low, high = 0, options.stride
+    while fits(side, high, options):
+        low, high = high, 2 * high
+    while high - low > options.stride:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(side, middle, options) else (low, middle)
+    return low
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"width": 64, "layers": 32, "vocabulary": 2004, "steps": 2}.items():
+    for name, default in {"width": 32, "layers": 32, "vocabulary": 1002, "steps": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--layout", default="2x1")
-    parser.add_argument("--limit", type=float, default=40e6, help="bytes of each device")
+    parser.add_argument("--limit", type=float, default=20e6, help="bytes of each device")
     parser.add_argument("--sides", nargs="+", default=list(SIDES), choices=list(SIDES))
-    parser.add_argument("--start", type=int, default=512, help="the first length to try")
     parser.add_argument("--stride", type=int, default=64, help="the search's precision in tokens")
-    parser.add_argument("--once", action="store_true", help="try that length alone")
+    parser.add_argument("--tokens", type=int, nargs="+", help="try these, and do not search")
     options = parser.parse_args()
     for side in options.sides:
-        fits, fails, tokens = 0, None, options.start
-        while tokens > fits:
-            found = attempt(side, tokens, options)
-            outcome = f"{found[0] / 1e6:.2f} MB, loss {found[1]:.6f}" if found else "out of memory"
-            print(f"{side} at {tokens} tokens: {outcome}", flush=True)
-            fits, fails = (tokens, fails) if found else (fits, tokens)
-            tokens = 2 * fits if fails is None else (fits + fails) // 2
-            tokens = 0 if options.once else tokens - tokens % options.stride
-        print(f"{side} fits {fits} tokens")
+        for tokens in options.tokens or ():
+            fits(side, tokens, options)
+        if not options.tokens:
+            print(f"{side} fits {longest(side, options)} tokens")
 
 
 if __name__ == "__main__":

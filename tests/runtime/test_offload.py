@@ -26,7 +26,6 @@ from tests.harness import (
     whole,
 )
 from tests.integrations.test_fabric import launched
-from tests.models import MLP
 from tests.parallel.test_padding import inputs, rows
 from tests.runtime.test_options import compiles
 
@@ -164,6 +163,10 @@ class Residual(nn.Module):
         return x + self.mlp(self.norm(x))
 
 
+def negated(x):
+    return -x if x.is_floating_point() else x
+
+
 def stack(*layers):
     blocks = nn.Sequential(*map(Residual, layers))
     return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), blocks, nn.Linear(WIDTH, VOCABULARY))
@@ -189,7 +192,7 @@ def test_a_kept_graph_a_second_derivative_and_the_users_hooks(case):
         found.append(gradients(model))
 
         # These give the right result only if each tensor passes through both.
-        for hooks in ((torch.neg, torch.neg), (lambda x: [-x], lambda packed: -packed[0])):
+        for hooks in ((negated, negated), (lambda x: [negated(x)], lambda x: negated(x[0]))):
             with torch.autograd.graph.saved_tensors_hooks(*hooks):
                 loss = loss_of(model, batch)
             fabric.backward(loss)
@@ -217,14 +220,19 @@ def test_a_write_to_a_saved_tensor_raises_as_on_one_device():
 
 
 @pytest.mark.extended
-def test_it_says_where_it_can_do_nothing():
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_it_warns_of_a_models_own_checkpointing(is_reentrant):
     def scenario(run):
-        for is_reentrant in (False, True):
-            model = causal().train()
-            model.net.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
-            found = warnings_of(partial(run.fit, model, rows(12), strategy=OFFLOAD))
-            assert any("a model's own checkpointing" in text for text in found)
-        run.fit(MLP(), rows(12), strategy=OFFLOAD)
+        model = causal().train()
+        model.net.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        return warnings_of(partial(run.fit, model, rows(12), strategy=OFFLOAD))
+
+    assert any("a model's own checkpointing" in text for text in launch("1x1", scenario)[0])
+
+
+def test_a_model_with_no_blocks_is_refused():
+    def scenario(run):
+        run.fit(Supervised(Layer(F.gelu), inputs), rows(12), strategy=OFFLOAD)
 
     assert_refused("1x1", scenario, "activation_offload=True found no blocks")
 
@@ -402,6 +410,33 @@ def test_long_rows_go_through_feed_forward_layers_in_tiles(case):
         return found
 
     assert_matches_reference(layout, scenario)
+
+
+@pytest.mark.extended
+@pytest.mark.also_simulated
+@pytest.mark.parametrize("engine", ["fsdp2", "zero3"], indirect=True)
+def test_ranks_may_have_different_numbers_of_tiles():
+    def scenario(run):
+        options = RECOMPUTE | {"resident_bytes": 0, "loss_weight": False}
+        fabric, model = set_up(run, stack(*[Layer(F.gelu) for _ in range(4)]), options)
+        lengths = [1600, 100] if run.layout is None else [(1600, 100)[run.rank]]
+        losses = [loss_of(model, ids(run, length)) for length in lengths]
+        fabric.backward(sum(losses) / len(losses))
+        return gradients(model)
+
+    assert_matches_reference("2x1", scenario)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "phi3", "gpt_neox", "mixtral"])
+def test_other_families_give_one_devices_numbers_on_several_long_rows(family):
+    def scenario(run):
+        net = causal(family, max_position_embeddings=1100, num_key_value_heads=4).net
+        fabric, model = set_up(run, net, RECOMPUTE)
+        fabric.backward(model(**unpadded(ids(run, 1100, samples=2))).loss)
+        return gradients(model)
+
+    assert_matches_reference("1x1", scenario)
 
 
 class Storing(Layer):

@@ -238,13 +238,15 @@ class _Weights:
         working = [p if weight is None else weight.unsharded_param for p, weight in found]
         with as_plain_tensors():
             self._storages = weakref.WeakSet(each.untyped_storage() for each in working)
-            self._shapes = {tuple(sorted(each.shape)) for each in working}
+            self._dtypes = {tuple(sorted(each.shape)): each.dtype for each in working}
 
     def __contains__(self, tensor: Tensor) -> bool:
         base = base_of(tensor)
         if isinstance(base, nn.Parameter) or tensor.untyped_storage() in self._storages:
             return True
-        if type(base) is not Tensor or tuple(sorted(base.shape)) not in self._shapes:
+        # A cast has a weight's shape in another dtype, and comes straight from a leaf.
+        shape = tuple(sorted(base.shape))
+        if type(base) is not Tensor or self._dtypes.get(shape, base.dtype) == base.dtype:
             return False
         sources = base.grad_fn.next_functions if base.grad_fn else ()
         return all(node is None or not node.next_functions for node, _ in sources)

@@ -129,8 +129,9 @@ def _tiles_of(input: Any, count: int) -> list[Any]:
     own, sharers = (input.part, input.peers.size) if is_split else (input, 1)
     lengths = [input.shape[TOKENS] // sharers // count] * (count - 1)
     parts = own.split([*lengths, own.shape[TOKENS] - sum(lengths)], TOKENS)
+    parts = [part.contiguous() for part in parts]  # GPT-2's layers take a view of their input.
     if not is_split:
-        return list(parts)
+        return parts
     totals = [sharers * length for length in lengths]
     totals.append(input.shape[TOKENS] - sum(totals))
     pairs = zip(parts, totals, strict=True)

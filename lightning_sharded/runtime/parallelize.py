@@ -145,8 +145,9 @@ def _modules_to_offload(
 
 def _uses_tiles(settings: Settings) -> bool:
     """Tiles cost one more forward pass, so they are for those who have asked for least memory."""
-    saves_most = settings.activation_offload and bool(settings.activation_checkpointing)
-    return saves_most and not settings.compile
+    recomputed = settings.activation_checkpointing
+    always_recomputes = isinstance(recomputed, bool | tuple) and bool(recomputed)
+    return settings.activation_offload and always_recomputes and not settings.compile
 
 
 def _offload(modules: list[nn.Module], mesh: Mesh, padding: PaddingSkipper) -> None:

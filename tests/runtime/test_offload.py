@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from lightning_sharded.demos.llama import Llama
 from lightning_sharded.runtime.options import offload
@@ -221,13 +222,25 @@ def test_a_write_to_a_saved_tensor_raises_as_on_one_device():
 
 @pytest.mark.extended
 @pytest.mark.parametrize("is_reentrant", [False, True])
-def test_it_warns_of_a_models_own_checkpointing(is_reentrant):
+def test_it_warns_of_a_checkpoint_around_a_block(is_reentrant):
     def scenario(run):
-        model = causal().train()
-        model.net.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
-        return warnings_of(partial(run.fit, model, rows(12), strategy=OFFLOAD))
+        set_up(run, net := llama(), OFFLOAD)
+        hidden = net.tok_embeddings(ids(run, 40))
+        return warnings_of(partial(checkpoint, net.layers[0], hidden, use_reentrant=is_reentrant))
 
     assert any("a model's own checkpointing" in text for text in launch("1x1", scenario)[0])
+
+
+@pytest.mark.extended
+@pytest.mark.slow_path("a model's own checkpointing")  # Older releases put it around the block.
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_hugging_faces_own_checkpointing_gives_one_devices_numbers(is_reentrant):
+    def scenario(run):
+        model = TwoCalls(causal().net, inputs).train()
+        model.net.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        return run.fit(model, rows(36), strategy=OFFLOAD | {"skip_padding": True})
+
+    assert_matches_reference("1x1", scenario)
 
 
 def test_a_model_with_no_blocks_is_refused():
@@ -445,6 +458,15 @@ class Storing(Layer):
         return self.down(self.hidden)
 
 
+SEEN = []
+
+
+class Collecting(Layer):
+    def forward(self, x):
+        SEEN.append(hidden := self.up(x))
+        return self.down(hidden)
+
+
 @pytest.mark.also_simulated
 def test_only_layers_that_treat_each_token_alone_are_tiled():
     untiled = [
@@ -459,7 +481,7 @@ def test_only_layers_that_treat_each_token_alone_are_tiled():
     def scenario(run):
         fabric, found = launched(run, RECOMPUTE), []
         tiled = [Layer(nn.Sequential(nn.GELU(), nn.Dropout(0.0))), Layer(F.silu)]
-        for layer in [*tiled, Storing(None), *map(Layer, untiled)]:
+        for layer in [*tiled, Storing(None), Collecting(None), *map(Layer, untiled)]:
             model = fabric.setup(stack(layer))
             torch.manual_seed(1)
             with LongestProduct() as product:
@@ -467,6 +489,6 @@ def test_only_layers_that_treat_each_token_alone_are_tiled():
             fabric.backward(loss)
             assert product.rows == (512 if run.layout and layer in tiled else 1024)
             found.append(gradients(model))
-        return found
+        return found, whole(SEEN[0])
 
     assert_close(launch("1x1", scenario)[0], reference(scenario))

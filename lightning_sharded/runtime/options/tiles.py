@@ -4,6 +4,8 @@ Its inner activations are the widest of a block. Each tile is recomputed alone i
 one tile's exist at a time.
 """
 
+import dis
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
@@ -15,7 +17,7 @@ from typing_extensions import override
 
 from lightning_sharded.modules.forwards import CodeWatch, wrap_forward
 from lightning_sharded.modules.hooks import is_any_watched
-from lightning_sharded.modules.upstream import child_slots
+from lightning_sharded.modules.upstream import BOOKKEEPING, child_slots
 from lightning_sharded.parallel.padding.sites import Known
 from lightning_sharded.parallel.padding.tokenwise import is_tokenwise
 from lightning_sharded.parallel.tensor.activations.compiled import own_part
@@ -36,7 +38,6 @@ TOKENS = -2
 LEAST_TILE_TOKENS = 512  # A tile also has at least as many as it is wide, or weights outweigh it.
 MOST_TILES = 8  # Each one more saves less, and rounds the weights' gradients once more.
 _TRIAL_TOKENS = torch.Size([2, 3])
-_CONTAINERS = (list, dict, set)
 
 
 def feed_forward_layers(blocks: list[nn.Module], known: Mapping[nn.Module, Known]) -> list[Any]:
@@ -50,7 +51,7 @@ def feed_forward_layers(blocks: list[nn.Module], known: Mapping[nn.Module, Known
 
     def has_only_linears(module: nn.Module) -> bool:
         state = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        is_plain = not state and "forward" not in vars(module)
+        is_plain = not state and "forward" not in vars(module) and _uses_no_state(type(module))
         return module in linears or (is_plain and all(map(has_only_linears, module.children())))
 
     return [
@@ -62,6 +63,26 @@ def feed_forward_layers(blocks: list[nn.Module], known: Mapping[nn.Module, Known
         and len(linears.intersection(module.children())) > 1
         and has_only_linears(module)
     ]
+
+
+def _uses_no_state(kind: type[nn.Module]) -> bool:
+    """Whether its forward names nothing like a global list, or Python's random numbers."""
+    if not inspect.isfunction(kind.forward):
+        return False
+    found = inspect.getclosurevars(kind.forward)
+    # It may also take the name of an attribute for that of a global.
+    names = {op.argval for op in dis.get_instructions(kind.forward) if op.opname == "LOAD_GLOBAL"}
+    used = [value for name, value in found.globals.items() if name in names]
+    return all(map(_is_stateless, [*used, *found.nonlocals.values()]))
+
+
+def _is_stateless(value: Any) -> bool:
+    if inspect.ismodule(value):
+        return value.__name__.partition(".")[0] in ("torch", "math")
+    if isinstance(value, partial):
+        return all(map(_is_stateless, [value.func, *value.args, *value.keywords.values()]))
+    is_constant = isinstance(value, int | float | str | torch.dtype | None)
+    return is_constant or inspect.isfunction(value) or inspect.isbuiltin(value)
 
 
 def compute_in_tiles(module: nn.Module, linears: Collection[Any], device: torch.device) -> None:
@@ -161,8 +182,10 @@ def _without_weights(
     copy = object.__new__(type(module))
     copies.append(copy)
     for name, value in vars(module).items():
-        if name != "forward":
-            vars(copy)[name] = value.copy() if isinstance(value, _CONTAINERS) else value
+        if name in BOOKKEEPING and isinstance(value, dict | set):
+            vars(copy)[name] = value.copy()
+        elif _is_stateless(value):  # Code that needs any other fails the trial.
+            vars(copy)[name] = value
     if module in widths:
         vars(copy)["forward"] = partial(trial.linear, widths[module])
         return copy

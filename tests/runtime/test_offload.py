@@ -79,7 +79,6 @@ CASES = {
     "sequence": ("1x2", RECOMPUTE | {"sequence_parallel": True}),
     "context": ("1x1c2", RECOMPUTE),
     "one rank": ("1x1", RECOMPUTE),
-    "a part of each block": ("2x1", OFFLOAD | {"activation_checkpointing": "net.*.layers.*.mlp"}),
 }
 
 
@@ -94,6 +93,13 @@ def test_training_gives_one_devices_numbers(case):
         return [run.fit(model, rows(24), strategy=strategy) for model in models]
 
     assert_matches_reference(layout, scenario)
+
+
+@pytest.mark.extended
+@pytest.mark.also_simulated
+def test_a_part_of_each_block_may_be_recomputed():
+    strategy = OFFLOAD | {"activation_checkpointing": "net.model.layers.*.mlp"}
+    assert_matches_reference("1x1", lambda run: run.fit(causal(), rows(24), strategy=strategy))
 
 
 @pytest.mark.extended

@@ -461,7 +461,7 @@ def _estimator_for(cli: _WithoutHardware, hardware: Hardware) -> tuple[Estimator
         moments = {parameter: 2 for parameter in model.parameters() if parameter.requires_grad}
         assumption = f" The optimizer is taken to be Adam, since making it raised: {error}"
     room = round(USABLE_SHARE * hardware.device.memory)
-    room = min(room, getattr(cli.settings, "memory_limit", None) or room)
+    room = min(room, cli.settings.memory_limit or room)
     conditions = dtypes.autocast, moments, cli.on_gpu, at_once, hardware, room
     return Estimator(model, cli.settings, *conditions), assumption
 

@@ -155,7 +155,7 @@ def _offload(modules: list[nn.Module], mesh: Mesh, padding: PaddingSkipper) -> N
     """The last stage, so that it gets what a recomputation saves."""
     if modules:
         # A recomputation finds its batch's padding by the storage of its input.
-        offloader = Offloader(mesh.device, padding._calls.by_input)
+        offloader = Offloader(mesh.device, padding.calls.by_input)
         for module in modules:
             offloader.take_up(module)
 

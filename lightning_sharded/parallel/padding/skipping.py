@@ -55,7 +55,7 @@ class PaddingSkipper:
     """Skips the padding in the blocks of the models that it has taken up."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._calls = mesh, Calls()
+        self._mesh, self.calls = mesh, Calls()
         self._names: list[str] = []  # of the sites, by their number
         self._verdicts: dict[bool, dict[int, Verdict]] = {False: {}, True: {}}  # by `is_trailing`
         self._is_in_step = False
@@ -91,7 +91,7 @@ class PaddingSkipper:
                 if module not in wrapped:
                     wrapped.add(module)
                     site = Site(
-                        len(self._names), module, block, self._calls, known, module not in in_split
+                        len(self._names), module, block, self.calls, known, module not in in_split
                     )
                     self._names.append(path)
                     wrap_forward(module, site, is_traceable=True)
@@ -105,7 +105,7 @@ class PaddingSkipper:
 
     def compiled(self, compile: Compile, forward: Callable[..., Any]) -> Callable[..., Any]:
         """Return a block's compiled forward. On a padded batch, only the parts that skip are."""
-        calls, whole = self._calls, compile(forward)
+        calls, whole = self.calls, compile(forward)
 
         @wraps(forward)
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -121,8 +121,8 @@ class PaddingSkipper:
     def step(self, batch: Any) -> Iterator[None]:
         """Surround the forward calls of one batch."""
         # A NaN of an earlier batch whose update was skipped must not count.
-        self._calls.dependence = {
-            k: size.nan_to_num() for k, size in self._calls.dependence.items()
+        self.calls.dependence = {
+            k: size.nan_to_num() for k, size in self.calls.dependence.items()
         }
         self._is_in_step, self._batch = True, batch
         try:
@@ -158,7 +158,7 @@ class PaddingSkipper:
         self, sites: range, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """`sites` are those of a stack's last block, whose output gets zeros where they skip."""
-        calls = self._calls
+        calls = self.calls
         if torch.compiler.is_compiling() or is_transforming() or calls.is_in_block:
             return forward(*args, **kwargs)
         hidden = first_tensor(args, kwargs)
@@ -232,7 +232,7 @@ class PaddingSkipper:
             )
 
     def _findings(self) -> list[tuple[tuple[bool, int], Verdict]]:
-        probes, self._calls.probes = self._calls.probes, {}
+        probes, self.calls.probes = self.calls.probes, {}
         findings = []
         for probe in probes.values():
             at_hidden, at_kept = torch.stack(probe.sizes).sum(0).tolist() if probe.sizes else (0, 1)
@@ -245,7 +245,7 @@ class PaddingSkipper:
         return findings
 
     def _wrongly_skipped(self) -> list[int]:
-        dependence, self._calls.dependence = self._calls.dependence, {}
+        dependence, self.calls.dependence = self.calls.dependence, {}
         sizes = torch.stack(list(dependence.values())).tolist() if dependence else []
         return [site for site, size in zip(dependence, sizes, strict=True) if size != 0]
 

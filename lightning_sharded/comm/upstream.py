@@ -56,6 +56,23 @@ def traced_all_gather(part: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
     return list(collectives.wait_tensor(stacked).unbind())
 
 
+def traced_reduce_scatter(parts: list[Tensor], group: dist.ProcessGroup) -> Tensor:
+    """Return the sum of all ranks' parts for this one, in a form that the compiler can lower."""
+    collectives, name = torch.ops._c10d_functional, group.group_name
+    own = collectives.reduce_scatter_tensor(torch.stack(parts), "sum", len(parts), name)
+    total: Tensor = collectives.wait_tensor(own)[0]
+    return total
+
+
+def traced_all_to_all(pieces: list[Tensor], sizes: list[int], group: dist.ProcessGroup) -> Tensor:
+    """Send each rank its piece, and return the flat ones of these `sizes` that arrive."""
+    collectives, sent_sizes = torch.ops._c10d_functional, [piece.numel() for piece in pieces]
+    sent = torch.cat([piece.reshape(-1) for piece in pieces])
+    started = collectives.all_to_all_single(sent, sizes, sent_sizes, group.group_name)
+    received: Tensor = collectives.wait_tensor(started)
+    return received
+
+
 def is_profiling() -> bool:
     """Whether one of torch's profilers is recording."""
     return torch.autograd.profiler._is_profiler_enabled

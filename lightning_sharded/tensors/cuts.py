@@ -1,6 +1,5 @@
 """How the tensor-parallel ranks divide a tensor."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ def chunk_span(length: int, rank: int, ranks: int) -> tuple[int, int]:
 
     As in `torch.chunk`, the last ones may be short.
     """
-    full = math.ceil(length / ranks)
+    full = (length + ranks - 1) // ranks
     start = min(full * rank, length)
     return start, min(full, length - start)
 

@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from lightning_sharded.comm.collectives import all_reduce
 from lightning_sharded.comm.observe import Observed
-from lightning_sharded.comm.upstream import is_traced
+from lightning_sharded.comm.upstream import is_traced, traced_all_to_all, traced_reduce_scatter
 from lightning_sharded.parallel.tensor.randomness import Randomness
 from lightning_sharded.tensors.cuts import Cut, chunk_span, gather_parts, padded_to
 
@@ -150,9 +150,12 @@ class ReduceScatterToSequenceParallel(torch.autograd.Function):
         ctx.cut, ctx.peers = cut, peers
         parts = [cut.part(partial, rank, peers.size) for rank in range(peers.size)]
         padded = [padded_to(p, cut.dim, parts[0].shape[cut.dim]).contiguous() for p in parts]
-        own = torch.empty_like(padded[0])
-        with _observed("reduce-scatter", partial, peers):
-            dist.reduce_scatter(own, padded, group=peers.group)
+        if is_traced(partial):
+            own = traced_reduce_scatter(padded, peers.group)
+        else:
+            own = torch.empty_like(padded[0])
+            with _observed("reduce-scatter", partial, peers):
+                dist.reduce_scatter(own, padded, group=peers.group)
         return own.narrow(cut.dim, 0, parts[peers.rank].shape[cut.dim]).contiguous()
 
     @staticmethod
@@ -182,11 +185,14 @@ class AllToAll(torch.autograd.Function):
         for rank, shape in enumerate(shapes):
             shape[before.dim] = before.length(rank, peers.size)
         sent_sizes, sizes = [piece.numel() for piece in outgoing], list(map(math.prod, shapes))
-        sent, received = part.new_empty(sum(sent_sizes)), part.new_empty(sum(sizes))
-        for slot, piece in zip(sent.split(sent_sizes), outgoing, strict=True):
-            slot.view(piece.shape).copy_(piece)
-        with Observed("exchange", "tokens and heads", peers.group):
-            dist.all_to_all_single(received, sent, sizes, sent_sizes, group=peers.group)
+        if is_traced(part):
+            received = traced_all_to_all(outgoing, sizes, peers.group)
+        else:
+            sent, received = part.new_empty(sum(sent_sizes)), part.new_empty(sum(sizes))
+            for slot, piece in zip(sent.split(sent_sizes), outgoing, strict=True):
+                slot.view(piece.shape).copy_(piece)
+            with Observed("exchange", "tokens and heads", peers.group):
+                dist.all_to_all_single(received, sent, sizes, sent_sizes, group=peers.group)
         pieces = zip(received.split(sizes), shapes, strict=True)
         return before.joined([piece.view(shape) for piece, shape in pieces])
 

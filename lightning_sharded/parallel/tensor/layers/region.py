@@ -12,14 +12,17 @@ from typing_extensions import override
 
 from lightning_sharded.comm.messages import SlowPathWarning
 from lightning_sharded.modules.hooks import is_any_watched
-from lightning_sharded.parallel.tensor.activations.compiled import split_activation
+from lightning_sharded.parallel.tensor.activations.compiled import (
+    collective,
+    marked_copy,
+    split_activation,
+)
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor
 from lightning_sharded.parallel.tensor.collectives import (
     CopyToTensorParallel,
     GatherFromSequenceParallel,
     Peers,
     ReduceFromTensorParallel,
-    ReduceScatterToSequenceParallel,
     even_cut,
 )
 from lightning_sharded.parallel.tensor.layers.overlap import can_overlap, copy_and_multiply
@@ -34,6 +37,8 @@ from lightning_sharded.tensors.whole.proxies import Proxy
 
 def copy_to_peers(whole: Tensor, peers: Peers) -> Tensor:
     """Return the input for layers that each rank computes a part of. Its gradient is summed."""
+    if peers.splits_sequence and torch.compiler.is_dynamo_compiling():
+        return marked_copy(whole, peers.number)
     result = whole.materialize() if isinstance(whole, Proxy) else whole
     if isinstance(whole, SplitTensor):
         if whole.is_split_among(peers):
@@ -52,7 +57,7 @@ def reduce_from_peers(partial_sum: Tensor, peers: Peers) -> Tensor:
     splits_tokens = peers.splits_sequence and partial_sum.ndim > 2
     if splits_tokens and peers.can_split_tokens(partial_sum.shape[-2]):
         tokens = even_cut(partial_sum, -2)
-        part = ReduceScatterToSequenceParallel.apply(partial_sum, tokens, peers)
+        part = collective("reduce-scatter", partial_sum, tokens, peers=peers)
         return split_activation(part, tokens, peers)
     whole: Tensor = ReduceFromTensorParallel.apply(partial_sum, peers)
     return whole

@@ -6,6 +6,8 @@ a rank holds before it, and so counts the gathered weights and their gradients t
 
 import argparse
 import itertools
+import statistics
+import time
 
 import torch
 import torch.distributed as dist
@@ -56,14 +58,50 @@ def measure(settings: dict, model: torch.nn.Module, tokens: int) -> tuple[int, i
     return peak, sent_bytes() - before, losses[-1]
 
 
+def step_seconds(settings: dict, model: torch.nn.Module, tokens: int) -> float:
+    """Returns the median of five steps, after an eager one and one that may compile."""
+    dist.init_process_group("gloo")
+    checked, ranks = Settings.checked(dp=1, **settings), dist.get_world_size()
+    sharded = parallelize(model, Mesh(checked.layout(ranks, ranks), torch.device("cpu")), checked)
+    ids, times = torch.randint(model.config.vocab_size, (1, tokens)), []
+    for _ in range(7):
+        start = time.perf_counter()
+        with sharded.step(ids):
+            loss = model(ids, labels=ids).loss
+        sharded.backward(loss)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[2:])
+
+
+def compare_compiled(options: argparse.Namespace, common: dict) -> None:
+    print("| side | eager | compiled |\n|---|---|---|")
+    sides = {
+        "context_parallel_size": {"cp": 2},
+        "sequence_parallel": {"tp": 2, "sequence_parallel": True},
+    }
+    for name, settings in sides.items():
+        cells = []
+        for compiles in (False, True):
+
+            def work(settings=settings | {"compile": compiles}):
+                model = llama(options.width, options.layers, options.vocabulary)
+                return step_seconds(common | settings, model, options.tokens)
+
+            cells.append(f"{max(results_of(2, work, seconds=1800)) * 1e3:.0f} ms")
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"tokens": 8192, "width": 128, "layers": 4, "vocabulary": 2048}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--engine", default="fsdp2")
     parser.add_argument("--recompute", action="store_true")
+    parser.add_argument("--compile", action="store_true", help="time a step with it and without")
     options = parser.parse_args()
     common = {"engine": options.engine, "activation_checkpointing": options.recompute}
+    if options.compile:
+        return compare_compiled(options, common)
     by_sequence = {"sequence_parallel": True, "split_logits": True}
     sides = [("one device", 1, {})]
     for ranks in (2, 4):

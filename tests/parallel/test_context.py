@@ -378,7 +378,6 @@ def test_too_few_heads_are_refused_with_the_sizes_that_work():
     [
         ({"context_parallel_size": "auto"}, "is not a size"),
         ({"sequence_parallel": True}, "Leave sequence_parallel out"),
-        ({"compile": True}, "context_parallel_size=2 and compiling"),
     ],
 )
 def test_settings_that_cannot_work(options, message):

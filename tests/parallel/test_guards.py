@@ -11,7 +11,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 from lightning_sharded import load_full_checkpoint
-from lightning_sharded.parallel.tensor.activations import compiled
+from lightning_sharded.parallel.tensor.activations import backend
 from tests.families import tiny
 from tests.harness import (
     CollectiveLog,
@@ -247,7 +247,7 @@ def test_compiled_block_stays_split_and_follows_a_flag(monkeypatch):
 
         return aot_autograd(fw_compiler=keep, bw_compiler=lambda graph, _: graph)(module, inputs)
 
-    monkeypatch.setattr(compiled, "default_compiler", quick_compiler)
+    monkeypatch.setattr(backend, "default_compiler", quick_compiler)
 
     class Switching(Language):
         def on_train_batch_start(self, batch, batch_idx):

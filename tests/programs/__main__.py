@@ -6,6 +6,9 @@ import itertools
 import sys
 import tempfile
 
+import torch
+
+from lightning_sharded.parallel.tensor.activations import backend
 from tests import conftest  # noqa: F401  (sets up this process for forking)
 from tests.harness import Run
 from tests.programs.program import InvalidProgram, Program
@@ -16,12 +19,16 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--context", action="store_true", help="start with tokens split")
+    parser.add_argument("--compile", action="store_true", help="compile, with tokens split")
     options = parser.parse_args()
+    if options.compile:  # Inductor would take a minute for each program.
+        backend.default_compiler = torch._dynamo.lookup_backend("aot_eager")
     Run.slow_paths = [""]  # Any fallback will do here.
     seeds, compared, failed = itertools.count(options.first), 0, []
     while compared < options.count:
         program = Program.drawn(next(seeds))
         program = program.with_context_parallelism() if options.context else program
+        program = program.with_compilation() if options.compile else program
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             try:
                 program.check()

@@ -183,6 +183,13 @@ class Program:
             self.strategy.pop(name, None)
         return self
 
+    def with_compilation(self):
+        """Its blocks are compiled, with tokens that the context or the sequence option splits."""
+        self.strategy["compile"] = True
+        if not any("c" in layout for layout in self.layouts):
+            self.strategy["sequence_parallel"] = True
+        return self
+
     def build(self):
         draw = random.Random(self.seed)
         torch.manual_seed(self.seed)

@@ -268,7 +268,6 @@ def test_blocks_with_dropout_on_split_activations_stay_eager():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"sequence_parallel": True, "compile": True}, "cannot work together"),
         ({"compile": "yes"}, "not a switch"),
         ({"activation_checkpointing": [nn.Linear]}, "names no modules"),
         ({"replicate_size": 0}, "not a size"),

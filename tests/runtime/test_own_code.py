@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.harness import assert_matches_reference, in_tiers, warnings_of, weights_of
+from tests.harness import assert_matches_reference, in_tiers, weights_of
 from tests.models import WIDTH, Language, Regression, tokens, vectors
 from tests.runtime.test_options import compiles
 
@@ -81,19 +81,6 @@ def test_own_compile_is_honoured(compile_it):
         return list(weights_of(model).values()), copied
 
     assert_matches_reference("2x2", scenario)
-
-
-def test_own_compile_gives_way_to_sequence_parallelism():
-    def scenario(run):
-        model, records = Language(), []
-        if run.layout:
-            the_net(model, lambda *_: 1 / 0)
-        options = {"strategy": {"sequence_parallel": True}}
-        messages = warnings_of(lambda: records.append(run.fit(model, tokens(24), **options)))
-        assert any("runs eagerly" in m for m in messages) == (run.tp == 2 and run.rank == 0)
-        return records[0]["losses"]
-
-    assert_matches_reference("1x2", scenario)
 
 
 @pytest.mark.both_engines

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_sharded.comm.mesh import Mesh
@@ -60,10 +61,13 @@ class ContextParallel:
                 planned.update(self._model.get_submodule(block.full_path(name)).modules())
             if not (block.exchanges or block.adaptation.is_guarded):
                 self._keep_tokens_split(block)
+        bare = [b.path for b in blocks if b.exchanges and not b.adaptation.is_guarded]
+        may_get_heads = {m for path in bare for m in self._model.get_submodule(path).modules()}
         for layer in self._model.modules():
             # nn.Linear needs nothing: F.linear has a rule.
             if linear_kind(layer) is not PLAIN and layer not in planned:
-                wrap_forward(layer, partial(self.tokens.around_linear, layer))
+                around = self._around_eager if layer in may_get_heads else self.tokens.around_linear
+                wrap_forward(layer, partial(around, layer))
         for experts in self._experts:
             wrap_forward(experts, partial(self._around_experts, list(experts.modules())[1:]))
 
@@ -102,6 +106,12 @@ class ContextParallel:
                 continue
             for product in products_of(layer, style.splits_outputs):
                 wrap_forward(product, partial(self.tokens.around_linear, product))
+
+    def _around_eager(self, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Traced code cannot tell a rank's own heads from a whole tensor, which it would cut."""
+        if torch.compiler.is_dynamo_compiling():
+            return forward(*args, **kwargs)
+        return self.tokens.around_linear(layer, forward, *args, **kwargs)
 
     def _around_experts(
         self, inner: list[nn.Module], forward: Any, /, *args: Any, **kwargs: Any

@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from lightning_sharded.parallel.context.tokens import Tokens
-from lightning_sharded.parallel.tensor.activations.split_tensor import make_split
+from lightning_sharded.parallel.tensor.activations.compiled import (
+    collective,
+    own_part,
+    split_activation,
+)
 from lightning_sharded.parallel.tensor.collectives import (
-    AllToAll,
-    GatherFromSequenceParallel,
-    GatherFromTensorParallel,
     Peers,
     ScaleGradientOfView,
-    ScatterToTensorParallel,
 )
 from lightning_sharded.parallel.tensor.layers.linear import (
     Pairing,
@@ -48,11 +48,15 @@ def _colwise(tokens: Tokens, weight: SplitWeight, region: Region, _: Any, input:
     if tokens.suit(layer, input):
         own_tokens = region.enter(tokens.part_of(input), layer.training, weight.peers)
         outputs = ScaleGradientOfView.apply(own_outputs(weight, own_tokens), peers.size)
-        part = AllToAll.apply(outputs, input.cut, _own_features(weight), peers)
+        part = collective(
+            "exchange", outputs, tokens.cut_in_use(input), _own_features(weight), peers=peers
+        )
     else:  # as for a generated token
         outputs = own_outputs(weight, region.enter(input, layer.training, weight.peers))
-        part = ScatterToTensorParallel.apply(outputs, _own_features(weight), peers)
-    return make_split(part, weight.cut, region.peers) if region.adaptation.is_guarded else part
+        part = collective("scatter", outputs, _own_features(weight), peers=peers)
+    return (
+        split_activation(part, weight.cut, region.peers) if region.adaptation.is_guarded else part
+    )
 
 
 def _shared_heads(
@@ -71,8 +75,9 @@ def _shared_heads(
     if not tokens.suit(layer, input):
         return shared_heads(layer, spans, region, forward, input)
     # The weight's gradient needs no factor here: the block sums it over all of its ranks.
-    heads = forward(region.enter(input.part, layer.training, tensor_parallel))
-    return take_spans(GatherFromSequenceParallel.apply(heads, input.cut, tokens.peers), -1, spans)
+    cut, peers = tokens.cut_in_use(input), tokens.peers
+    heads = forward(region.enter(own_part(input, cut, peers), layer.training, tensor_parallel))
+    return take_spans(collective("gather tokens", heads, cut, peers=peers), -1, spans)
 
 
 def _rowwise(tokens: Tokens, weight: SplitWeight, region: Region, _: Any, input: Tensor) -> Any:
@@ -80,8 +85,9 @@ def _rowwise(tokens: Tokens, weight: SplitWeight, region: Region, _: Any, input:
         region.require_split(input, weight.cut)
         part, features = own(input, -1, weight.cut, region.peers), _own_features(weight)
         if (cut := tokens.cut_of(part)) is None:
-            input = GatherFromTensorParallel.apply(part, features, tokens.peers)
+            input = collective("gather", part, features, peers=tokens.peers)
         else:
-            input = make_split(AllToAll.apply(part, features, cut, tokens.peers), cut, tokens.peers)
+            own_tokens = collective("exchange", part, features, cut, peers=tokens.peers)
+            input = split_activation(own_tokens, cut, tokens.peers)
     region.leave()
     return tokens.around_linear(weight.layer, partial(split_by_inputs, weight, None), input)

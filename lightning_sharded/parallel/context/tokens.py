@@ -11,7 +11,12 @@ from torch import Tensor, nn
 
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
-from lightning_sharded.parallel.tensor.activations.compiled import own_part
+from lightning_sharded.parallel.tensor.activations.backend import TOKENS, Tracing
+from lightning_sharded.parallel.tensor.activations.compiled import (
+    marked_among,
+    own_part,
+    split_activation,
+)
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, make_split
 from lightning_sharded.parallel.tensor.collectives import (
     Peers,
@@ -30,7 +35,6 @@ from lightning_sharded.tensors.upstream import (
     version_of,
 )
 
-TOKENS = -2  # as in (batch, tokens, width)
 _SCALED_PART = "scaled_part"
 _NO_FUNCTION = "a layer or a custom function"
 
@@ -83,19 +87,28 @@ class Tokens:
         """Run a linear layer of any kind on this rank's tokens."""
         if kwargs or len(args) != 1 or not self.suit(layer, args[0]):
             return forward(*args, **kwargs)
-        return self._result(forward(self.part_of(args[0])), args[0].cut)
+        return self._result(forward(self.part_of(args[0])), self.cut_in_use(args[0]))
+
+    def cut_in_use(self, split: Any) -> Cut:
+        """Return the cut of an input that suits its layer."""
+        return even_cut(split, TOKENS) if torch.compiler.is_dynamo_compiling() else split.cut
 
     def suit(self, layer: nn.Module, input: Any) -> bool:
         """Whether the input's tokens are split, in shares that the linear layer can take."""
-        if not self.are_split(input):
+        if torch.compiler.is_dynamo_compiling():  # It sees no SplitTensor. A whole one is cut.
+            if not (Tracing.has_split_tokens and isinstance(input, Tensor) and self.cut_of(input)):
+                return False
+        elif not self.are_split(input):
             return False
-        size, cut = self.peers.size, input.cut
+        size, cut = self.peers.size, self.cut_in_use(input)
         others = math.prod(input.shape[:-1]) // input.shape[cut.dim]
         lengths = (others * cut.length(rank, size) for rank in range(size))
         return not any(linear_kind(layer).why_not_length(layer, length) for length in lengths)
 
     def around_experts(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run Hugging Face's stacked experts on this rank's tokens and their routes."""
+        if Tracing.has_split_tokens:
+            _leave_the_graph()
         is_usual = not kwargs and len(args) == 3 and self.are_split(args[0])
         if not (is_usual and all(isinstance(x, Tensor) and x.ndim == 2 for x in args)):
             return forward(*args, **kwargs)
@@ -110,6 +123,8 @@ class Tokens:
 
         Layers with one input get one tensor, so that they can share an all-reduce.
         """
+        if torch.compiler.is_dynamo_compiling():
+            return self._traced_part_of(split)
         part: Tensor = split.part
         if not (part.requires_grad and torch.is_grad_enabled()):
             return part
@@ -120,10 +135,18 @@ class Tokens:
         result: Tensor = scaled
         return result
 
+    def _traced_part_of(self, whole: Tensor) -> Tensor:
+        latest, is_tracked = Tracing.latest_input, torch.is_grad_enabled()
+        if latest is None or latest[0] is not whole or latest[1] != is_tracked:
+            part = own_part(whole, self.cut_in_use(whole), self.peers)
+            scaled = ScaleGradientOfView.apply(part, 1 / self.peers.size)
+            latest = Tracing.latest_input = whole, is_tracked, scaled
+        return latest[2]
+
     def _result(self, part: Tensor, cut: Cut) -> Tensor:
         if part.requires_grad:
             part = ScaleGradient.apply(part, self.peers.size)
-        return make_split(part, cut, self.peers)
+        return split_activation(part, cut, self.peers)
 
     def without_rules(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """For a block with no guard, whose bare heads a rule would take for a whole tensor."""
@@ -134,6 +157,9 @@ class Tokens:
         return self._call_among(self.peers, forward, args, kwargs)
 
     def _call_among(self, peers: Peers, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            args, kwargs = _traced_among(peers, args, kwargs)
+            return forward(*args, **kwargs)
         other = self._without_rules if peers is self.peers else self.peers
         made: dict[int, Tensor] = {}
 
@@ -166,3 +192,24 @@ class Tokens:
                 "the memory of the whole sequence there.",
                 SlowPathWarning,
             )
+
+
+def _traced_among(peers: Peers, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    """As `_call_among` converts its arguments. One that is given twice stays one tensor."""
+    made: list[tuple[Tensor, Tensor]] = []
+
+    def convert(value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            return value
+        for source, result in made:
+            if source is value:
+                return result
+        made.append((value, marked_among(value, peers.number)))
+        return made[-1][1]
+
+    return [convert(value) for value in args], {k: convert(v) for k, v in kwargs.items()}
+
+
+@torch.compiler.disable(reason="Experts take a rank's own tokens only in eager code.")
+def _leave_the_graph() -> None:
+    pass

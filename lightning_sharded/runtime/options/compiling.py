@@ -4,12 +4,16 @@ A graph of the whole model would need all weights at once. So each block is comp
 inside its gather.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 from torch import nn
 
 from lightning_sharded.comm.messages import SlowPathWarning, warn_on_first_rank
 from lightning_sharded.modules.upstream import Compiler, compiler_of, undo_compile
+from lightning_sharded.parallel.tensor.activations.backend import compile_block
+from lightning_sharded.parallel.tensor.apply import AppliedPlan
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime.options.recompute import require_blocks
 from lightning_sharded.runtime.options.settings import Settings, obstacle_to_compiling
@@ -47,7 +51,7 @@ def modules_to_compile(
                 "compile=True cannot recompute a part of a compiled block. Use "
                 "activation_checkpointing=True, or patterns that name whole blocks."
             )
-    if by_user and (obstacle := obstacle_to_compiling(settings.sequence_parallel, settings.cp)):
+    if by_user and (obstacle := obstacle_to_compiling()):
         warn_on_first_rank(
             f"The model runs eagerly, though you compiled it. {obstacle}", SlowPathWarning
         )
@@ -60,6 +64,22 @@ def modules_to_compile(
     outermost = [module for module in wanted if module not in inner]
     eager = _left_eager(outermost, model, plan, recomputed)
     return {module: wanted[module] for module in outermost if module not in eager}
+
+
+def compilers_for(
+    modules: Compilers, model: nn.Module, applied: AppliedPlan
+) -> dict[nn.Module, Callable[[Any], Any]]:
+    """Return the function that compiles each module's forward, once the plan has been applied."""
+    splitting = {
+        model.get_submodule(path): region.peers
+        for path, region in applied.regions.items()
+        if region.peers.splits_sequence
+    }
+    compilers: dict[nn.Module, Callable[[Any], Any]] = {}
+    for module, compiler in modules.items():
+        peers = next((splitting[inner] for inner in module.modules() if inner in splitting), None)
+        compilers[module] = partial(compile_block, compiler=compiler, sequence=peers)
+    return compilers
 
 
 def _parts_to_compile(

@@ -62,8 +62,9 @@ class SplitTensor(LazyActivation):
 
     def _announce_gather(self, part: Tensor) -> None:
         self.peers.lazy_gathers += 1
-        if not is_traced(part):
-            self.peers.barrier(Label.SPLIT_ACTIVATION, even_in_step=True)
+        if is_traced(part):
+            return
+        self.peers.barrier(Label.SPLIT_ACTIVATION, even_in_step=True)
         if part is self.part:
             self.peers.on_gather(self)
 

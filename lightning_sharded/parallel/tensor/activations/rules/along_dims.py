@@ -106,7 +106,9 @@ def _join(func: Any, args: Arguments, kwargs: Options) -> Tensor | None:
             return None
         sections = tuple(section for tensor in tensors for section in tensor.cut.sections)
         return like(model, func([tensor.part for tensor in tensors], dim), Cut(dim, sections))
-    if not all_fit(tensors, cut) or len({int(tensor.shape[cut.dim]) for tensor in tensors}) > 1:
+    if not all_fit(tensors, cut) or any(
+        t.shape[cut.dim] != tensors[0].shape[cut.dim] for t in tensors
+    ):
         return None
     part = func([own_share(tensor, cut, peers) for tensor in tensors], dim)
     return like(model, part, moved(cut, cut.dim - (stacks and dim >= cut.dim)))

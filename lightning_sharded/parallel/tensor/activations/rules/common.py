@@ -24,6 +24,7 @@ from lightning_sharded.tensors.lazy import materialized
 
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
+AVERAGED_BY = "averaged_by"  # On a traced weight, the numbers of the peers for which it is.
 
 
 def like(model: SplitTensor, part: Tensor, cut: Cut | None = None) -> Tensor:
@@ -46,8 +47,15 @@ def moved(cut: Cut, dim: int) -> Cut:
     return cut if dim == cut.dim else cut_of(dim, cut.sections)
 
 
-cut_of = functools.lru_cache(maxsize=1024)(Cut)
-"""Equal cuts are then mostly one object, which is quick to compare."""
+_cached_cut = functools.lru_cache(maxsize=1024)(Cut)
+
+
+def cut_of(dim: int, sections: tuple[int, ...]) -> Cut:
+    """Return the cut. Equal ones are mostly one object, which is quick to compare."""
+    try:
+        return _cached_cut(dim, sections)
+    except TypeError:  # The compiler's sizes cannot be hashed.
+        return Cut(dim, sections)
 
 
 def argument(
@@ -110,7 +118,8 @@ def shared(operand: Tensor, peers: Peers) -> Tensor:
     if not (operand.requires_grad and torch.is_grad_enabled()):
         return operand
     result: Tensor
-    if peers.is_averaged(operand):  # That mean is then a sum for this use, and nothing is sent.
+    if peers.is_averaged(operand) or peers.number in vars(operand).get(AVERAGED_BY, ()):
+        # That mean is then a sum for this use, and nothing is sent.
         result = ScaleGradientOfView.apply(operand, peers.size)
     else:
         result = CopyOperand.apply(operand, peers)

@@ -121,15 +121,16 @@ def _cut_after_reshape(old: Sequence[int], cut: Cut, new: Sequence[int], ranks: 
         return cut
     is_uneven = any(section % ranks for section in cut.sections)
     step = math.prod(old[len(old) + cut.dim + 1 :])
-    sections = cut.sections[:1] if len(set(cut.sections)) == 1 else cut.sections
+    are_equal = all(section == cut.sections[0] for section in cut.sections[1:])
+    sections = cut.sections[:1] if are_equal else cut.sections
     runs, inner = [section * step for section in sections], 1
     for dim in range(-1, -len(new) - 1, -1):
-        repeats, rest = divmod(new[dim] * inner, sum(runs))
+        repeats, rest = new[dim] * inner // sum(runs), new[dim] * inner % sum(runs)
         if repeats and not rest:
             # Uneven chunks stay the same only where one index spans the same elements as before.
             if inner != step if is_uneven else any(run % (inner * ranks) for run in runs):
                 return None
-            return cut_of(dim, tuple(int(run // inner) for run in runs) * int(repeats))
+            return cut_of(dim, tuple(run // inner for run in runs) * int(repeats))
         inner *= new[dim]
     return None
 

@@ -9,7 +9,7 @@ from typing import Literal
 from lightning_sharded.advisor.estimator import Choice, Estimate, Estimator
 from lightning_sharded.advisor.trace import CannotTrace
 from lightning_sharded.comm.layout import Layout, divisors
-from lightning_sharded.runtime.options.settings import Settings, obstacle_to_compiling
+from lightning_sharded.runtime.options.settings import Settings
 
 # Layouts whose traffic is this close count as equal, and the simpler one wins.
 TIE = 0.02
@@ -67,8 +67,7 @@ class Search:
         for tp in sorted({*divisors(self.node_size), own.tp}):
             for cp in divisors(world // tp):
                 dp = world // (tp * cp)
-                is_refused = self.estimator.settings.compile and obstacle_to_compiling(False, cp)
-                if self._batch_sizes(dp) and not is_refused:
+                if self._batch_sizes(dp):
                     yield Layout(dp, tp, cp=cp)
 
     def _batch_sizes(self, dp: int) -> list[int]:
@@ -109,7 +108,7 @@ class Search:
         splits_logits = self._can_split_logits(layout)
         if splits_logits:
             yield replace(plain, split_logits=True)
-        if layout.cp == 1 and not own.compile:
+        if layout.cp == 1:
             yield replace(plain, split_logits=splits_logits, sequence_parallel=True)
 
     def _can_split_logits(self, layout: Layout) -> bool:

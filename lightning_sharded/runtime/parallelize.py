@@ -22,7 +22,6 @@ from lightning_sharded.parallel.context.apply import ContextParallel
 from lightning_sharded.parallel.context.planning import with_exchanges
 from lightning_sharded.parallel.logits.heads import LazyHead, find_heads
 from lightning_sharded.parallel.padding.skipping import PaddingSkipper, known_layers
-from lightning_sharded.parallel.tensor.activations.compiled import compile_block
 from lightning_sharded.parallel.tensor.apply import AppliedPlan, apply_plan
 from lightning_sharded.parallel.tensor.checking.conditions import CheckGroup
 from lightning_sharded.parallel.tensor.collectives import Peers
@@ -35,7 +34,11 @@ from lightning_sharded.runtime.checks.model import (
     require_shardable,
     shape_lazy_modules,
 )
-from lightning_sharded.runtime.options.compiling import modules_to_compile, take_over_compilation
+from lightning_sharded.runtime.options.compiling import (
+    compilers_for,
+    modules_to_compile,
+    take_over_compilation,
+)
 from lightning_sharded.runtime.options.precision import Dtypes
 from lightning_sharded.runtime.options.recompute import modules_to_recompute, recompute_in_backward
 from lightning_sharded.runtime.options.settings import Settings
@@ -107,7 +110,7 @@ def split_and_shard(
     def shard(cuts: Mapping[nn.Parameter, Cut], split_layers: Collection[nn.Module]) -> None:
         # A block is compiled inside its gathers, so that the compiler sees plain tensors.
         compiled = modules_to_compile(model, applied.plan, settings, recomputed, by_user)
-        compilers = {block: partial(compile_block, compiler=own) for block, own in compiled.items()}
+        compilers = compilers_for(compiled, model, applied)
         if settings.skip_padding:
             compilers = {block: partial(padding.compiled, own) for block, own in compilers.items()}
         values_of = partial(first_ranks_values, mesh)

@@ -26,7 +26,7 @@ from lightning_sharded.sharding.weights.working import (
     take_hint_of_write,
     with_attributes_in_place,
 )
-from lightning_sharded.tensors.lazy import LazyTensor, materialized
+from lightning_sharded.tensors.lazy import LazyTensor
 from lightning_sharded.tensors.shards import is_sharded
 from lightning_sharded.tensors.upstream import (
     as_plain_tensors,
@@ -224,7 +224,6 @@ class CompiledCallSite(CallSite):
         kind = call_features(args, kwargs)
         if self._first_steps.setdefault(kind, self._scheduler.steps) < self._scheduler.steps:
             self._compiled = self._compiled or self._compile(forward)
-            args, kwargs = tree_map_only(LazyTensor, materialized, (args, kwargs))
             working = (weight.unsharded_param for weight in self._weights)
             around = self._all_weights.around_compiled
             with around(), letting_the_compiler_in(), with_attributes_in_place(working):

@@ -72,8 +72,7 @@ class Settings:
                 f"sequence_parallel=True and context_parallel_size={given['cp']} both split the "
                 "tokens between blocks, and cannot work together. Leave sequence_parallel out."
             )
-        obstacle = obstacle_to_compiling(given["sequence_parallel"], given["cp"])
-        if given["compile"] and obstacle:
+        if given["compile"] and (obstacle := obstacle_to_compiling()):
             raise ValueError(obstacle)
         given["activation_checkpointing"] = _checked_patterns(given["activation_checkpointing"])
         given["engine"] = _checked_engine(given["engine"])
@@ -124,14 +123,8 @@ class Settings:
                 )
 
 
-def obstacle_to_compiling(sequence_parallel: bool, cp: int) -> str | None:
+def obstacle_to_compiling() -> str | None:
     """Return why no block of a sharded model can be compiled, with the fix, or None."""
-    if sequence_parallel or cp > 1:
-        option = "sequence_parallel=True" if sequence_parallel else f"context_parallel_size={cp}"
-        return (
-            f"{option} and compiling cannot work together: the compiler cannot trace "
-            "activations that are split by token. Choose one."
-        )
     if torch.__version__ < "2.12":  # compares as a version
         return (
             f"Compiling cannot work on torch {torch.__version__}: its compiler gives a zero "

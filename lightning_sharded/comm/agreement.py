@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from lightning_sharded.comm.lockstep.gate import before_direct_sends
+
 T = TypeVar("T")
 _UNUSED_TAG = 0x2D2C
 exchanges_started = Counter[dist.ProcessGroup]()
@@ -132,7 +134,9 @@ def minimum(own: torch.Tensor, group: dist.ProcessGroup, tag: int = 0) -> torch.
     a step.
     """
     size, rank, distance = group.size(), group.rank(), 1
-    exchanges_started[group] += tag == 0  # Other threads use other tags.
+    if tag == 0:  # Other threads use other tags.
+        before_direct_sends(group)
+        exchanges_started[group] += 1
     known, heard = own, torch.empty_like(own)
     while distance < size:
         # The group's own methods, since the checks of `dist.isend` take longer than a send.

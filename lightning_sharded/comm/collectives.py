@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_sharded.comm.lockstep.gate import before_direct_sends
 from lightning_sharded.comm.upstream import is_traced, traced_all_gather, traced_all_reduce
 
 # Up to this many bytes sent by a rank, direct sends beat a ring.
@@ -46,6 +47,7 @@ class Transfers(dist.Work):
 
 def _exchange(outgoing: Sequence[Tensor], incoming: Sequence[Tensor], group: Any) -> list[Any]:
     """One round trip. gloo's collectives take two for each rank, through a worker thread."""
+    before_direct_sends(group)
     peers = [(group.rank() + distance) % group.size() for distance in range(1, group.size())]
     receives = [dist.irecv(incoming[peer], None, group, TAG, group_src=peer) for peer in peers]
     sends = [dist.isend(outgoing[peer], None, group, TAG, group_dst=peer) for peer in peers]

@@ -9,6 +9,7 @@ _TORCH = {
     "torch": "_foreach_norm _foreach_mul_",
     "torch._C": (
         "DisableTorchFunctionSubclass DispatchKeySet TensorBase _are_functorch_transforms_active "
+        "DispatchKey "
         "_current_graph_task_id _dispatch_get_all_op_names _is_alias_of _is_fwd_grad_enabled "
         "_is_torch_function_enabled _parse_dispatch_key _set_conj _set_neg "
         "_set_throw_on_mutable_data_ptr _storage_Use_Count"
@@ -18,13 +19,16 @@ _TORCH = {
         "_backward_hooks _base _grad _make_wrapper_subclass _post_accumulate_grad_hooks _version"
     ),
     "torch._dynamo": "lookup_backend",
+    "torch._dynamo.exc": "BackendCompilerFailed Unsupported UserError inner_exception",
     "torch._dynamo.eval_frame": "_dynamic _torchdynamo_orig_backend callback dynamo_ctx",
     "torch._functorch.pyfunctorch": "temporarily_clear_interpreter_stack",
     "torch._ops": "_schema",
     "torch._subclasses.fake_tensor": "FakeTensor",
     "torch._subclasses.functional_tensor": "FunctionalTensor",
     "torch:UntypedStorage": "_cdata",
-    "torch:ops._c10d_functional": "all_gather_into_tensor all_reduce wait_tensor",
+    "torch:ops._c10d_functional": (
+        "all_gather_into_tensor all_reduce all_to_all_single reduce_scatter_tensor wait_tensor"
+    ),
     "torch:ops.aten": "_fused_adam _fused_adamw _fused_sgd _has_compatible_shallow_copy_type",
     "torch.amp:GradScaler": "_unscale_grads_",
     "torch.amp.grad_scaler": "_per_optimizer_states",
@@ -34,7 +38,8 @@ _TORCH = {
     "torch.distributed:ProcessGroup": (
         "_get_sequence_number_for_group _register_backend _set_default_backend"
     ),
-    "torch.distributed.distributed_c10d": "_world",
+    "torch.distributed.distributed_c10d": "_get_default_store _world",
+    "torch.library": "_destroy",
     "torch.distributed.checkpoint.metadata": "_MEM_FORMAT_ENCODING",
     "torch.distributed.tensor._api": "_local_tensor _spec",
     "torch.distributed.tensor._dtensor_spec": (
@@ -74,6 +79,14 @@ _LIGHTNING = {
     "lightning.fabric.strategies.ddp": "_backward_sync_control _configure_launcher _start_method",
     "lightning.fabric.strategies.strategy": "_BackwardSyncControl _checkpoint_io",
     "lightning.fabric.utilities.imports": "_IS_INTERACTIVE",
+    "lightning.pytorch.callbacks.batch_size_finder": (
+        "_TunerExitException _active_loop _batch_arg_name _early_exit _init_val _margin "
+        "_max_trials _max_val _steps_per_trial"
+    ),
+    "lightning.pytorch.loops.progress": "_BaseProgress",
+    "lightning.pytorch.loops.prediction_loop": "_module_mode",
+    "lightning.pytorch.tuner.batch_size_scaling": "_dataset_length",
+    f"{_CONNECTORS}.accelerator_connector": "_AcceleratorConnector _lazy_init_strategy",
     "lightning.pytorch.callbacks.throughput_monitor": "_plugin_to_compute_dtype _throughputs",
     "lightning.pytorch.callbacks.weight_averaging": (
         "_average_model _copy_average_to_current _swap_models"
@@ -101,7 +114,8 @@ _LIGHTNING = {
     ),
     "lightning.pytorch.utilities.combined_loader": "_iterator _mode",
     f"{_CONNECTORS}.checkpoint_connector": (
-        "_CheckpointConnector__max_ckpt_version_in_folder _parse_ckpt_path hpc_save_path"
+        "_CheckpointConnector__max_ckpt_version_in_folder _parse_ckpt_path hpc_save_path "
+        "_loaded_checkpoint"
     ),
     f"{_CONNECTORS}.logger_connector.logger_connector": (
         "_callback_metrics epoch_end_reached on_batch_end on_batch_start on_epoch_end"

@@ -226,6 +226,14 @@ class Lockstep:
             self._schedule.invalidate()
         self._schedule = None
 
+    def realign(self, world: Axis) -> None:
+        """Count alike again, after an error has stopped the ranks at different places."""
+        for each in (self, self.peers) if self.peers else (self,):
+            each._schedules.clear()
+            counts = extremes_of_each((each.rounds, each.barriers), world.control)
+            each.rounds, each.barriers = (highest for _, highest in counts)
+            each.collectives_at_last_round = each._axis.count_collectives()
+
     def barrier(self, label: str, value: int = 0, among: Among = Among.ALL) -> bool:
         """Wait for the other ranks to reach `label`, and serve their requests until then.
 

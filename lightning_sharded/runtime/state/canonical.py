@@ -55,6 +55,21 @@ def copy_weights(manager: ParameterManager) -> dict[str, Any]:
     return map_leaves(lambda _, v: v.clone() if isinstance(v, Tensor) else v, manager.model_state())
 
 
+def copy_weights_to_host(manager: ParameterManager) -> dict[str, Any]:
+    """As `copy_weights`, in host memory. A collective."""
+
+    def copy(_: Any, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if is_sharded(value):
+            return placed_like(value, local_of(value).detach().to("cpu", copy=True))
+        return value.detach().to("cpu", copy=True)
+
+    manager.drain()
+    weights: dict[str, Any] = map_leaves(copy, manager.model_state())
+    return weights
+
+
 def _storage(tensor: Tensor) -> list[int]:
     return [piece.values.data_ptr() for piece in pieces_of(tensor)]
 

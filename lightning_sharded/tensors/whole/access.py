@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lightning_sharded.comm.agreement import gather_objects
+from lightning_sharded.comm.agreement import extremes, gather_objects
 from lightning_sharded.comm.lockstep.labels import Label
 from lightning_sharded.comm.lockstep.protocol import Lockstep
 from lightning_sharded.comm.lockstep.side_channel import SideChannel
@@ -144,6 +144,10 @@ class ShardAccess:
     def remember(self, values: Values, whole: Tensor) -> None:
         """Keep the whole tensor for the next read alone, as in a loop over a weight's rows."""
         self._latest = None if values.is_exposed or self.in_spmd_region else (values.number, whole)
+
+    def realign(self) -> None:
+        """Count writes alike again, after an error has stopped the ranks at different places."""
+        self._rounds.progress = extremes(self._rounds.progress, self.mesh.world.control)[1]
 
     def forget_latest(self) -> None:
         """Drop what `remember` has kept, and the norms."""

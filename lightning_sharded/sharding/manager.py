@@ -227,6 +227,10 @@ class ParameterManager(ABC):
         self.drain()
         return self.model.state_dict()
 
+    def realign(self) -> None:
+        """Make the ranks' counts agree, after all have recovered from an error. A collective."""
+        self.lockstep.realign(self.mesh.world)
+
     def load_model_state(self, state: Mapping[str, Any], strict: bool) -> None:
         """Load a `state_dict` whose values are whole tensors, or come from `take_share`."""
         self.drain()

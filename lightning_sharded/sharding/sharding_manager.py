@@ -397,6 +397,11 @@ class ShardingManager(ParameterManager):
             self._scheduler.drain()
 
     @override
+    def realign(self) -> None:
+        super().realign()
+        self._access.realign()
+
+    @override
     def inflight_stats(self) -> dict[str, InflightStats]:
         return {loop: registry.stats for loop, registry in self._scheduler.registries.items()}
 

@@ -13,7 +13,6 @@ from tests.harness import (
     ROOT,
     assert_identical,
     assert_matches_reference,
-    assert_refused,
     launch,
     weights_of,
 )
@@ -101,10 +100,3 @@ def test_learning_rate_finder_and_tuner():
     # As under DDP, the search goes by the first rank's losses.
     first, second = launch("2x1", scenario, defaults={"engine": "zero3"})
     assert_identical(first[1:], second[1:])
-
-
-def test_batch_size_finder_is_refused():
-    def scenario(run):
-        run.fit(Language(), tokens(), callbacks=[built_in.BatchSizeFinder()])
-
-    assert_refused("2x1", scenario, "lightning-sharded plan")

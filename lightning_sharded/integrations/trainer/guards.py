@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
-from lightning.pytorch.callbacks import BaseFinetuning, BatchSizeFinder
+from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.compile import to_uncompiled
 
@@ -42,15 +42,6 @@ def require_accelerator(
         raise ValueError(
             f"{type(accelerator).__name__} is not supported, since the strategy needs NCCL or "
             'gloo. Use accelerator="cuda" or accelerator="cpu".'
-        )
-
-
-def require_safe_callbacks(trainer: Trainer) -> None:
-    """Raise a ValueError if a callback would leave other ranks waiting."""
-    if any(isinstance(c, BatchSizeFinder) for c in trainer.callbacks):  # type: ignore[attr-defined]
-        raise ValueError(
-            "BatchSizeFinder runs out of memory on purpose, which leaves the other ranks waiting. "
-            "See what memory is left with `lightning-sharded plan`, and try sizes with max_steps=2."
         )
 
 

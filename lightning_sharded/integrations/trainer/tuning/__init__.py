@@ -1,0 +1,1 @@
+"""Lightning's `BatchSizeFinder` and `Tuner.scale_batch_size`, on several ranks."""

@@ -63,6 +63,11 @@ from lightning_sharded.integrations.trainer.resume.latest import choose_on_first
 from lightning_sharded.integrations.trainer.resume.progress import Progress
 from lightning_sharded.integrations.trainer.savers import prepare_savers, savers_of_a_run
 from lightning_sharded.integrations.trainer.signals import Signals
+from lightning_sharded.integrations.trainer.tuning.batch_size import (
+    note_random_state,
+    take_over_finders,
+)
+from lightning_sharded.integrations.trainer.tuning.upstream import allow_search
 from lightning_sharded.parallel.tensor.plan import Plan
 from lightning_sharded.runtime import report
 from lightning_sharded.runtime.checks.optimizers import require_same_settings
@@ -115,13 +120,12 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             with `*` for any one part, and its values are styles such as `"colwise"` and
             `"rowwise"`.
         sequence_parallel: Save activation memory: between blocks, each tensor-parallel rank keeps
-            only its share of the tokens. Off by default. It cannot be combined with `compile` or
-            with `context_parallel_size`.
+            only its share of the tokens. Off by default. It cannot be combined with
+            `context_parallel_size`.
         activation_checkpointing: Save activation memory by running forward again during backward.
             `True` does so for each block of a `ModuleList` or `Sequential`. Patterns such as
             `["net.layers.*.mlp"]` name other modules. Off by default.
-        compile: Run `torch.compile` on each block. Off by default. It needs torch 2.12 or later,
-            and cannot be combined with `sequence_parallel` or `context_parallel_size`.
+        compile: Run `torch.compile` on each block. Off by default. It needs torch 2.12 or later.
         cpu_offload: Keep the weight shards, their gradients and the optimizer's state in host
             memory, and step the optimizer on the CPU. Off by default.
         split_logits: With tensor parallelism, each rank computes only its share of the vocabulary
@@ -300,6 +304,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
         precision.require_supported(self.precision_plugin)
         guards.require_fork_in_notebook(upstream.start_method_of(self))
         self._settle_layout(self.num_nodes, self.num_processes)
+        allow_search()
 
     def run_in_rank(self, trainer: Trainer, run: Callable[[], Any]) -> Any:
         """Run a fit or an evaluation. The launcher calls this in each rank."""
@@ -349,7 +354,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             self._current_mesh = mesh_for(
                 self, self._layout, self.root_device, self.settings.timeout
             )
-        guards.require_safe_callbacks(trainer)
+        take_over_finders(trainer)
         averaging.postpone_setup(trainer)
         guards.require_one_kind_of_batchnorm(self, self.settings.local_batchnorm)
         upstream.set_device_mesh(model, self.device_mesh)
@@ -360,6 +365,32 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             self._mesh, Lockstep(self._mesh.distinct_batches)
         )  # until the model is sharded
         self._is_set_up = False
+        self._begin_loaders(trainer)
+
+    @torch.inference_mode(False)
+    def start_over(self, checkpoint: dict[str, Any]) -> None:
+        """Forget a trial of a batch size. A fit then takes the position of `checkpoint`, if any."""
+        trainer, autocast = (
+            self._module.trainer,
+            precision.dtypes_of(self.precision_plugin).autocast,
+        )
+        self._metrics.teardown()
+        self._begin_loaders(trainer)
+        self._read_position(checkpoint)
+        self._sharded.begin_run(
+            self.settings.engine_options(autocast), self.settings, self._is_fitting
+        )
+        self._set_up_loops(trainer)
+        if self._is_fitting:  # A schedule's length may depend on the batch size.
+            self.setup_optimizers(trainer)
+            self.setup_precision_plugin()
+
+    def _read_position(self, checkpoint: Mapping[str, Any]) -> None:
+        if self._progress is not None and self._is_fitting:
+            self._resumed_windows.read(dict(checkpoint))
+            self._progress.read(dict(checkpoint))
+
+    def _begin_loaders(self, trainer: Trainer) -> None:
         self._end_loaders()
         self._loaders = Loaders(trainer, self._mesh, self.settings.seed_per_rank, self._lockstep)
         if self._is_fitting:
@@ -392,6 +423,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
             uploads.warn_of_folders(trainer, self.store)
         self._set_up_model(trainer)
         self._set_up_loops(trainer)
+        note_random_state(trainer, is_model_made=True)
         if not self._is_fitting:
             self._restore = None
         elif self._restore is None:
@@ -791,9 +823,7 @@ class Sharded2DStrategy(Sharded2DStrategyBase, DDPStrategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         """Lightning calls this before `setup`. Callbacks load next, and must find the weights."""
         self._restore = Restore(checkpoint, strict)
-        if self._progress is not None and self._is_fitting:
-            self._resumed_windows.read(dict(checkpoint))
-            self._progress.read(dict(checkpoint))
+        self._read_position(checkpoint)
         awaits_optimizers = self._is_fitting and not self._is_set_up
         self._set_up_model(self._module.trainer)
         self._restore.load_weights(self._sharded.manager, keeps_old=awaits_optimizers)

@@ -102,7 +102,7 @@ def keep_loops(trainer: Trainer, loop: Any) -> Callable[[], None]:
             if "_module_mode" in attributes:
                 each._module_mode = copy.copy(each._module_mode)
                 each._module_mode.mode = dict(each._module_mode.mode)
-            if "_results" in attributes:
+            if attributes.get("_results") is not None:
                 each._results.clear()
         trainer._logger_connector.reset_metrics()
         trainer._logger_connector._callback_metrics.update(metrics)

@@ -85,8 +85,7 @@ def test_blocks_are_one_graph_on_a_ranks_own_tokens(layout):
         record, graphs = fit(run, Language(), tokens(48))
         if run.layout:
             assert_blocks_are_compiled(run, graphs, steps=4, products=7)
-            # Under sequence parallelism, the first block gets all tokens.
-            assert graphs.by_step == [0, *[1 if run.cp > 1 else 2] * 3]
+            assert graphs.by_step == [0, 1, 1, 1]
         return record
 
     assert_matches_reference(layout, scenario)

@@ -164,7 +164,7 @@ def test_validate():
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("most", "error", "message"),
-    [(0, torch.OutOfMemoryError, "Not even batch_size=1"), (2, KeyError, "No memory is left")],
+    [(0, torch.OutOfMemoryError, "not even batch_size=1"), (2, KeyError, "No memory is left")],
 )
 def test_search_that_fails_raises_on_all_ranks(most, error, message):
     def scenario(run):

@@ -118,7 +118,9 @@ def _search(
         else:
             size = _nearest(sizes, 2 * size if is_fit else size // 2)
     if not best:
-        raise OutOfMemoryError(f"Not even {search.attribute}={size} fits in memory.")
+        raise OutOfMemoryError(
+            f"The search found no batch that fits in memory, not even {search.attribute}={size}."
+        )
     has_margin = search.mode == "binsearch" and has_all_sizes
     return max(int(best * (1 - search.margin)), 1) if has_margin else best
 

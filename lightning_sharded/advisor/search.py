@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from lightning_sharded.advisor.estimator import Choice, Estimate, Estimator
 from lightning_sharded.advisor.trace import CannotTrace
 from lightning_sharded.comm.layout import Layout, divisors
-from lightning_sharded.runtime.options.settings import Recomputed, Settings, obstacle_to_compiling
+from lightning_sharded.runtime.options.settings import Recomputed, Settings
 
 # Options whose times are this close count as equal, and the simpler ones win.
 TIE = 0.02
@@ -47,8 +47,7 @@ class Search:
         for tp in divisors(own.world_size):
             for cp in divisors(own.world_size // tp):
                 dp = own.world_size // (tp * cp)
-                is_refused = self.estimator.settings.compile and obstacle_to_compiling(False, cp)
-                if self._batch_sizes(dp) and not is_refused:
+                if self._batch_sizes(dp):
                     layouts.append(Layout(dp, tp, cp=cp))
         return sorted(layouts, key=self._reach)
 
@@ -118,7 +117,7 @@ class Search:
         plain = replace(own, activation_checkpointing=checkpointing, resident_bytes="auto")
         plain = replace(plain, sequence_parallel=False, split_logits=self._can_split_logits(layout))
         yield plain
-        if layout.tp > 1 and layout.cp == 1 and not own.compile:
+        if layout.tp > 1 and layout.cp == 1:
             yield replace(plain, sequence_parallel=True)
 
     def _can_split_logits(self, layout: Layout) -> bool:

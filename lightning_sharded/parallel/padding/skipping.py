@@ -121,9 +121,7 @@ class PaddingSkipper:
     def step(self, batch: Any) -> Iterator[None]:
         """Surround the forward calls of one batch."""
         # A NaN of an earlier batch whose update was skipped must not count.
-        self.calls.dependence = {
-            k: size.nan_to_num() for k, size in self.calls.dependence.items()
-        }
+        self.calls.dependence = {k: size.nan_to_num() for k, size in self.calls.dependence.items()}
         self._is_in_step, self._batch = True, batch
         try:
             yield

@@ -12,7 +12,7 @@ from tests.harness import ROOT, launch, warnings_of
 from tests.models import MLP, vectors
 from tests.saving import Stamped, whole_step
 
-RELEASED = sorted((ROOT / "tests" / "checkpoints").iterdir())
+RELEASED = sorted((ROOT / "tests" / "checkpoints").glob("version*"))
 
 
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.name)

@@ -74,7 +74,7 @@ class BlockCall:
         self.inputs = weakref.WeakSet(storages_in(inputs))
         self.saved_bytes = self.kept_bytes = 0
         self.is_dropped = False
-        self.has_recipes = True
+        self.has_recipes = self.can_run_again = True
         self._saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
         self._values: weakref.WeakValueDictionary[int, _Values] = weakref.WeakValueDictionary()
         self._cached: deque[weakref.ref[_Values]] = deque()
@@ -172,7 +172,9 @@ class BlockCall:
         self.has_recipes = False
 
     def drop(self) -> None:
-        """Drop everything, so that backward runs the block again."""
+        """Drop everything, so that backward runs the block again, if it can."""
+        if not self.can_run_again:
+            return
         for saved in list(self._saved):
             saved.tensor = saved.values = None
         self.is_dropped, self.has_recipes, self.kept_bytes = True, False, 0

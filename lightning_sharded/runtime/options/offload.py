@@ -176,7 +176,7 @@ class Offloader:
         if self._is_worth_a_copy(packed) and packed not in weights:
             unpack = self._offloaded(call, packed)
         elif outer is None:
-            unpack = _kept(tensor)
+            unpack = kept_on_device(tensor)
         else:
             return partial(outer[1], packed)
         return unpack if outer is None else lambda: outer[1](unpack())
@@ -261,8 +261,9 @@ def _as_tensor(storage: UntypedStorage, dtype: torch.dtype, *layout: Any) -> Ten
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
 
 
-def _kept(tensor: Tensor) -> Unpack:
-    """A saved output must be detached, or it and its node would keep each other alive."""
+def kept_on_device(tensor: Tensor) -> Unpack:
+    """Pack a saved tensor as autograd does without hooks, and return what unpacks it."""
+    # A saved output must be detached, or it and its node would keep each other alive.
     kept = tensor if tensor.grad_fn is None else tensor.detach()
     with as_plain_tensors():
         version = version_of(kept)

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.comm.rng import replayed_rng, rng_state
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, make_split
 from lightning_sharded.parallel.tensor.planning.sources import matching_or_error
 from lightning_sharded.runtime.memory.budget import budget_of_step
 from lightning_sharded.runtime.memory.hook_replay import HookReplay
+from lightning_sharded.runtime.memory.saved import BlockCall
 from lightning_sharded.sharding.units.grouping import stacked_layers
 from lightning_sharded.sharding.weights.earlier_weights import WeightsOfCall
 
@@ -62,8 +64,10 @@ def _checkpointed(
         return forward(*args, **kwargs)
     names, values = list(kwargs), (*args, *kwargs.values())
     block, budget = members[0], budget_of_step.get()
-    kept = budget.begin_call(block, values) if budget else None
-    hooks = HookReplay(block, members[1:], device)
+    kept = budgeted = budget.begin_call(block, values) if budget else None
+    hooks = HookReplay(block, members[1:], values, device)
+    if kept is None and hooks.has_hooks:  # Only the first pass shows if there can be a second.
+        kept = BlockCall(0, values, on_recompute=lambda: None)
     caches = {i: _snapshot(value) for i, value in enumerate(values) if _is_cache(value)}
     before, weights, has_run = buffers.copy(), WeightsOfCall(members), False
     generators = rng_state(device)  # torch would restore neither Python's nor NumPy's.
@@ -99,9 +103,19 @@ def _checkpointed(
     output = checkpoint(run, on_device, *values, use_reentrant=False, preserve_rng_state=False)
     has_run = True
     buffers.drop_constants(before)
-    if budget and kept:
-        kept.has_recipes = not hooks.may_have_written
-        budget.end_call(block, kept)
+    if not hooks.is_repeatable:
+        warn_on_first_rank(
+            "activation_checkpointing keeps the activations of a block, since a hook inside it "
+            "does what a second pass cannot repeat, such as writing to a weight or to the block's "
+            "input. Let the hook return a new tensor instead to save that memory."
+        )
+    if kept is not None:
+        kept.can_run_again = hooks.is_repeatable
+        kept.has_recipes = hooks.is_repeatable and not hooks.may_have_written
+        if budget and budgeted:
+            budget.end_call(block, kept)
+        else:
+            kept.drop()
     return output
 
 

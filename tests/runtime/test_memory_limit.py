@@ -21,7 +21,7 @@ from tests.harness import (
     weights_of,
 )
 from tests.integrations.test_fabric import launched
-from tests.models import MLP, VOCABULARY, Language, Layer, adamw, sgd
+from tests.models import MLP, VOCABULARY, WIDTH, Language, Layer, Regression, adamw, sgd
 from tests.parallel.test_padding import causal
 
 AUTO = {"activation_checkpointing": "auto"}
@@ -101,6 +101,32 @@ def test_the_devices_own_peak_stays_under_the_limit(layout):
     for limit in (1.05 * least, 1.6 * least):
         peak = max(launch(layout, lambda run, limit=limit: scenario(run, limit)))
         assert 0.6 * limit < peak <= limit
+
+
+@pytest.mark.extended
+@pytest.mark.needs_device
+def test_the_inputs_that_a_kept_block_holds_count_under_activation_offload():
+    def scenario(run, limit):
+        model = Regression(nn.Sequential(*(MLP(12) for _ in range(24))))
+        options = AUTO | {"memory_limit": limit, "activation_offload": True}
+        run.fit(model, torch.randn(36, 200, WIDTH), strategy=options)
+        return torch.get_device_module(run.device).max_memory_allocated()
+
+    limit = 2.5 * least_limit("1x1", scenario)
+    assert 0.6 * limit < launch("1x1", lambda run: scenario(run, limit))[0] <= limit
+
+
+def test_measuring_ends_after_a_call_that_gets_no_backward_pass():
+    def scenario(run):
+        fabric = launched(run, AUTO)
+        model, batch, modes = fabric.setup(language().net), fabric.to_device(rows()), []
+        for has_gradients in (True, False):
+            with torch.set_grad_enabled(has_gradients):
+                model(batch)
+            modes.append(torch._C._len_torch_dispatch_stack())
+        return modes
+
+    assert launch("1x1", scenario)[0] == [1, 0]
 
 
 def with_batch_norm():

@@ -108,6 +108,8 @@ class MemoryBudget:
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         """Surround forward calls. A block that is called elsewhere is always recomputed."""
+        if self._batch is not None and self._batch.meter is not None and not self._waiting():
+            self.end_batch()  # Its graph was dropped with no backward pass.
         token = budget_of_step.set(self)
         try:
             yield

@@ -65,13 +65,15 @@ class BlockCall:
 
     Args:
         position: The block's place in the model, which is the same on all ranks.
-        inputs: The call's arguments. A recomputation needs them, so they never count as kept.
+        inputs: The call's arguments. A recomputation needs them, so they do not count as kept,
+            unless saved-tensor hooks such as `activation_offload`'s take them off the device.
         on_recompute: Called when the block's second pass begins.
     """
 
     def __init__(self, position: int, inputs: Any, on_recompute: Callable[[], None]) -> None:
         self.position, self.on_recompute = position, on_recompute
         self.inputs = weakref.WeakSet(storages_in(inputs))
+        self._inputs_stay = saved_tensor_hooks() is None
         self.saved_bytes = self.kept_bytes = 0
         self.is_dropped = False
         self.has_recipes = self.can_run_again = True
@@ -111,7 +113,7 @@ class BlockCall:
         if _is_weight(tensor) or not (has_storage(tensor) and has_storage(base)):
             return None
         storage = tensor.untyped_storage()
-        if storage in self.inputs:
+        if self._inputs_stay and storage in self.inputs:
             return None
         values = self._values.get(id(storage))
         if values is None:

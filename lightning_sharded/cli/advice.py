@@ -20,6 +20,7 @@ from lightning_sharded.cli.table import (
     wrapped,
 )
 from lightning_sharded.integrations.trainer.out_of_memory import as_flags
+from lightning_sharded.runtime.options.quantities import parse_bytes
 
 MOST_ROWS = 6
 
@@ -209,6 +210,11 @@ def strategy_arguments(best: Choice, given: Choice) -> dict[str, Any]:
     for name, (value, default) in optional(best).items():
         if value != default or before[name][0] != default:
             arguments[name] = list(value) if isinstance(value, tuple) else value
+    if given.settings.activation_checkpointing == "auto":  # It recomputes nothing that fits.
+        arguments["activation_checkpointing"] = "auto"
+    if (limit := given.settings.memory_limit) is not None:
+        is_exact = parse_bytes("memory_limit", _as_argument(limit)) == limit
+        arguments["memory_limit"] = _as_argument(limit) if is_exact else limit
     return arguments
 
 

@@ -8,6 +8,7 @@ import torch
 import yaml
 from lightning.pytorch import Callback
 
+from lightning_sharded import Sharded2DStrategy
 from lightning_sharded.demos.llama import SmallLlama
 from tests.families import tiny_config
 from tests.harness import ROOT, CollectiveLog, command, launch
@@ -98,3 +99,15 @@ def test_context_parallel_size_is_planned_and_written(capsys):
     assert "1x2 is refused: context_parallel_size=2 cannot split" in text
     assert sizes == {"2x1": planned(capsys, *common)[1]["4x1"]}
     assert "context_parallel_size: 2" in Path("plan.yaml").read_text()
+
+
+@pytest.mark.parametrize(("limit", "written"), [("30GB", "30GB"), ("30GiB", 30 * 2**30)])
+def test_advice_keeps_automatic_checkpointing_and_its_limit(capsys, limit, written):
+    options = {"activation_checkpointing": "auto", "memory_limit": limit}
+    flags = [f"--trainer.strategy.{name}={value}" for name, value in options.items()]
+    job = f"--config={CONFIGS}/demo.yaml", "--gpus=1xA100", "--batch=2x16", "--out=plan.yaml"
+    text, _ = planned(capsys, *job, *flags)
+    assert "--trainer.strategy.activation_checkpointing=auto " in text
+    advised = yaml.safe_load(Path("plan.yaml").read_text())["trainer"]["strategy"]["init_args"]
+    assert {name: advised[name] for name in options} == options | {"memory_limit": written}
+    assert Sharded2DStrategy(**advised).settings.memory_limit >= 30e9

@@ -33,7 +33,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         gate, hidden = self.branches(self.first(self.norm(x)))
-        return x + self.last(self.drop(self.second(gate * hidden.values).tanh()).relu_())
+        return x + self.last(self.drop(self.second(gate * hidden.values)).relu_())
 
 
 def linear():
@@ -195,3 +195,18 @@ def test_a_write_to_what_a_hook_has_saved_is_refused_as_on_one_device():
 
     for layout in (None, "1x1"):
         assert_refused(layout, scenario, "modified by an inplace operation")
+
+
+@pytest.mark.parametrize("setting", [True, "auto"])
+def test_a_block_runs_again_in_the_mode_of_its_first_pass(setting):
+    class Consistent(Regression):
+        def forward(self, x):
+            noisy, clean = self.net(x), self.net.eval()(x)
+            self.net.train()
+            return noisy + clean
+
+    def scenario(run):
+        model = Consistent(nn.Sequential(Block(), Block()))
+        return run.fit(model, ROWS, strategy={"activation_checkpointing": setting})
+
+    assert_close(launch("1x1", scenario)[0], reference(scenario))

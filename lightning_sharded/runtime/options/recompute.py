@@ -70,6 +70,7 @@ def _checkpointed(
         kept = BlockCall(0, values, on_recompute=lambda: None)
     caches = {i: _snapshot(value) for i, value in enumerate(values) if _is_cache(value)}
     before, weights, has_run = buffers.copy(), WeightsOfCall(members), False
+    modes = {module: module.training for module in members}
     generators = rng_state(device)  # torch would restore neither Python's nor NumPy's.
 
     # A split activation remembers being gathered, so each run gets one that has not been.
@@ -93,6 +94,7 @@ def _checkpointed(
         with (
             buffers.as_they_were(before),
             weights.as_they_were(),
+            _in_modes(modes),
             replayed_rng(generators, device),
             hooks.replaying(),
         ):
@@ -117,6 +119,17 @@ def _checkpointed(
         else:
             kept.drop()
     return output
+
+
+@contextlib.contextmanager
+def _in_modes(modes: Mapping[nn.Module, bool]) -> Iterator[None]:
+    """A step may call `train()` or `eval()` between a forward pass and its backward pass."""
+    with contextlib.ExitStack() as undo:
+        for module, is_training in modes.items():
+            if module.training != is_training:
+                undo.callback(setattr, module, "training", module.training)
+                module.training = is_training
+        yield
 
 
 def _is_cache(value: object) -> bool:

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_sharded.comm.messages import warn_on_first_rank
 from lightning_sharded.comm.rng import replayed_rng, rng_state
 from lightning_sharded.modules.forwards import wrap_forward
 from lightning_sharded.parallel.tensor.activations.split_tensor import SplitTensor, make_split
 from lightning_sharded.parallel.tensor.planning.sources import matching_or_error
 from lightning_sharded.runtime.memory.budget import budget_of_step
 from lightning_sharded.runtime.memory.hook_replay import HookReplay
+from lightning_sharded.runtime.memory.saved import BlockCall
 from lightning_sharded.sharding.units.grouping import stacked_layers
 from lightning_sharded.sharding.weights.earlier_weights import WeightsOfCall
 
@@ -62,10 +64,13 @@ def _checkpointed(
         return forward(*args, **kwargs)
     names, values = list(kwargs), (*args, *kwargs.values())
     block, budget = members[0], budget_of_step.get()
-    kept = budget.begin_call(block, values) if budget else None
-    hooks = HookReplay(block, members[1:], device)
+    kept = budgeted = budget.begin_call(block, values) if budget else None
+    hooks = HookReplay(block, members[1:], values, device)
+    if kept is None and hooks.has_hooks:  # Only the first pass shows if there can be a second.
+        kept = BlockCall(0, values, on_recompute=lambda: None)
     caches = {i: _snapshot(value) for i, value in enumerate(values) if _is_cache(value)}
     before, weights, has_run = buffers.copy(), WeightsOfCall(members), False
+    modes = {module: module.training for module in members}
     generators = rng_state(device)  # torch would restore neither Python's nor NumPy's.
 
     # A split activation remembers being gathered, so each run gets one that has not been.
@@ -89,6 +94,7 @@ def _checkpointed(
         with (
             buffers.as_they_were(before),
             weights.as_they_were(),
+            _in_modes(modes),
             replayed_rng(generators, device),
             hooks.replaying(),
         ):
@@ -99,10 +105,31 @@ def _checkpointed(
     output = checkpoint(run, on_device, *values, use_reentrant=False, preserve_rng_state=False)
     has_run = True
     buffers.drop_constants(before)
-    if budget and kept:
-        kept.has_recipes = not hooks.may_have_written
-        budget.end_call(block, kept)
+    if not hooks.is_repeatable:
+        warn_on_first_rank(
+            "activation_checkpointing keeps the activations of a block, since a hook inside it "
+            "does what a second pass cannot repeat, such as writing to a weight or to the block's "
+            "input. Let the hook return a new tensor instead to save that memory."
+        )
+    if kept is not None:
+        kept.can_run_again = hooks.is_repeatable
+        kept.has_recipes = hooks.is_repeatable and not hooks.may_have_written
+        if budget and budgeted:
+            budget.end_call(block, kept)
+        else:
+            kept.drop()
     return output
+
+
+@contextlib.contextmanager
+def _in_modes(modes: Mapping[nn.Module, bool]) -> Iterator[None]:
+    """A step may call `train()` or `eval()` between a forward pass and its backward pass."""
+    with contextlib.ExitStack() as undo:
+        for module, is_training in modes.items():
+            if module.training != is_training:
+                undo.callback(setattr, module, "training", module.training)
+                module.training = is_training
+        yield
 
 
 def _is_cache(value: object) -> bool:

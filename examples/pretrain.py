@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import json
 from pathlib import Path
 
 import torch
@@ -13,6 +14,11 @@ from torch.utils.data import DataLoader
 
 from lightning_sharded import Sharded2DStrategy
 from lightning_sharded.demos.text import read_text
+
+
+def parse(lines):
+    """Return the texts of JSONL lines."""
+    return {"text": [json.loads(line).get("text") for line in lines if line.strip()]}
 
 
 def pack(texts, tokenizer, length):
@@ -28,9 +34,13 @@ def pack(texts, tokenizer, length):
 
 def packed_stream(files, tokenizer, length):
     """The stream knows nothing of ranks: the strategy divides its files, and saves its position."""
-    kind = "parquet" if files[0].suffix.lower() == ".parquet" else "json"
-    stream = load_dataset(kind, data_files=list(map(str, files)), split="train", streaming=True)
-    documents = stream.select_columns("text").shuffle(seed=0, buffer_size=10_000)
+    source = {"data_files": list(map(str, files)), "split": "train", "streaming": True}
+    if files[0].suffix.lower() == ".parquet":
+        stream = load_dataset("parquet", columns=["text"], **source)
+    else:  # As lines, since the JSON reader wants the same other keys in all files.
+        lines = load_dataset("text", encoding="utf-8-sig", **source)
+        stream = lines.map(parse, batched=True, input_columns="text")
+    documents = stream.shuffle(seed=0, buffer_size=10_000)
     return documents.map(
         pack,
         batched=True,

@@ -105,7 +105,7 @@ def built(kind=Limited, *args, **options):
 @pytest.mark.both_engines
 @pytest.mark.also_simulated
 @pytest.mark.parametrize("layout", in_tiers(["2x1", "2x2", "1x2", "1x2c2"], quick=1, in_ci=2))
-@pytest.mark.slow_path("for a layer or a custom function")  # The test fails backward with one.
+@pytest.mark.slow_path("for a layer or a custom function")
 def test_one_rank_runs_out_anywhere_and_training_is_as_with_that_size(layout):
     def scenario(run):
         expected = train(run, built(), Data(4))

@@ -69,7 +69,7 @@ def test_pretraining_that_is_killed_and_resized_trains_on_each_row_once(kind):
     draw, files, texts = random.Random(0), [], []
     for number, count in enumerate([90, 10, 45, 60, 5, 30, 70]):
         own = [f"{number}.{index} " + "x" * draw.randrange(40) for index in range(count)]
-        shard = datasets.Dataset.from_dict({"text": own, "source": [number] * count})
+        shard = datasets.Dataset.from_dict({"text": own, f"of {number}": [number] * count})
         files.append(f"{number}.{kind}")
         (shard.to_parquet if kind == "parquet" else shard.to_json)(files[-1])
         texts += own

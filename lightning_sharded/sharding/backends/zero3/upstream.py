@@ -174,7 +174,14 @@ class DeepSpeed:
         """Start to gather the holder's parameters. `gathered` waits for them."""
         with self._active():
             start = coordinator._PartitionedParameterCoordinator__all_gather_params
-            start(set(holder.parameters()), forward=True)
+            try:
+                start(set(holder.parameters()), forward=True)
+            except BaseException:
+                # DeepSpeed marks a gather as in flight before it has the memory to start it.
+                for parameter in holder.parameters():
+                    status = vars(parameter)["ds_status"]
+                    vars(parameter)["ds_status"] = type(status).NOT_AVAILABLE
+                raise
 
     @contextlib.contextmanager
     def gathered(self, coordinator: Any, holder: nn.Module) -> Iterator[None]:

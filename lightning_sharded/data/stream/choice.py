@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from lightning_sharded.comm.mesh import Axis
+from lightning_sharded.data.samplers import batch_size_of
 from lightning_sharded.data.stream.hugging_face import HuggingFaceSource
 from lightning_sharded.data.stream.litdata import LitDataSource
 from lightning_sharded.data.stream.reader import Reader
@@ -38,8 +39,7 @@ class Settings:
     @property
     def batch_size(self) -> int | None:
         """The samples of a batch, or None if the source gives batches."""
-        sampler: Any = getattr(self._loader, "batch_sampler", None)
-        return None if sampler is None else int(sampler.batch_size)
+        return batch_size_of(self._loader)
 
     @property
     def workers(self) -> int:

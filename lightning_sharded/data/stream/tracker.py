@@ -97,11 +97,11 @@ class Tracker:
         if not self.is_dealt:
             is_same = saved[0].plan.keys() >= fresh.plan.keys()
             return takeover.of_whole_stream(saved, fresh) if is_same else None
-        if not saved[0].is_dealt and saved[0].plan.keys() == fresh.plan.keys():
+        if saved[0].plan.keys() != fresh.plan.keys():
+            return None
+        if not saved[0].is_dealt:
             raise takeover.divided_by_the_user(saved[0].ranks)
-        parts = (
-            self.source.parts(saved[0].plan) if saved[0].plan.keys() == fresh.plan.keys() else []
-        )
+        parts = self.source.parts(saved[0].plan)
         is_same = not takeover.names_in(saved).isdisjoint(parts)
         return takeover.of_dealt_parts(saved, fresh, parts) if is_same else None
 
